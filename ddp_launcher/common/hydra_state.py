@@ -1,0 +1,62 @@
+"""Hydra's and OmegaConf's process-wide state. Their private names for it are used here and nowhere else."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from omegaconf import DictConfig, Node, flag_override
+from omegaconf.basecontainer import BaseContainer
+
+# Called as (root config, parent, node, resolved arguments, their text).
+Resolver = Callable[..., Any]
+
+
+def singletons() -> dict[type, Any]:
+    # `Singleton.set_state` would scan all plugins again in every rank, and drop what the script registered.
+    return Singleton._instances
+
+
+def resolvers() -> dict[str, Resolver]:
+    return BaseContainer._resolvers
+
+
+def key_of(node: Node | None) -> str:
+    return "" if node is None else node._get_full_key(None)
+
+
+def as_literal(value: Any) -> Any:
+    """Escape resolved text, so that a config gives it back as it is."""
+    if isinstance(value, dict):
+        return {key: as_literal(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
+    return value
+
+
+@contextmanager
+def current_job(config: DictConfig) -> Iterator[None]:
+    """Let `${hydra:...}` see this job. `set_config` would copy the config, and make it read-only."""
+    instance: Any = HydraConfig.instance()
+    before, instance.cfg = instance.cfg, config
+    try:
+        yield
+    finally:
+        instance.cfg = before
+
+
+def without_hydra(config: DictConfig) -> DictConfig:
+    """The config as the task gets it."""
+    app_config = copy.deepcopy(config)
+    with flag_override(app_config, ["readonly", "struct"], False):
+        del app_config["hydra"]
+    return app_config
+
+
+def changes_directory(config: DictConfig) -> bool:
+    """Unset, `hydra.job.chdir` means yes for an app that asks for Hydra 1.1's behaviour."""
+    chdir = config.hydra.job.chdir
+    return bool(chdir) if chdir is not None else str(config.hydra.runtime.get("version_base")) == "1.1"

@@ -1,0 +1,1 @@
+"""Plain data: settings, messages between processes, variable names and the stored format."""

@@ -1,0 +1,46 @@
+from pathlib import Path
+
+from setuptools import find_namespace_packages, setup
+
+setup(
+    name="hydra-ddp-launcher",
+    version="0.1.0",
+    description="Parallel Hydra sweeps of distributed PyTorch jobs",
+    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    # Hydra scans the namespace package's folders, which an editable install exposes only so.
+    package_dir={"": "."},
+    packages=find_namespace_packages(include=["hydra_plugins.*", "ddp_launcher", "ddp_launcher.*"]),
+    package_data={"ddp_launcher": ["py.typed"]},
+    python_requires=">=3.10",
+    install_requires=[
+        "hydra-core>=1.3.2,<1.5",
+        "omegaconf>=2.3",
+        "torch>=2.4",
+        "joblib>=1.4",
+        "cloudpickle>=3.0",
+        "nvidia-ml-py>=12",
+        "psutil>=5.9",
+        "rich>=13",
+    ],
+    extras_require={
+        "etcd": ["python-etcd>=0.4.5"],
+        "examples": ["scikit-learn"],
+        "dev": [
+            "hypothesis",
+            "mypy",
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "ruff",
+            "scikit-learn",
+            "tqdm",
+            "types-psutil",
+        ],
+    },
+    classifiers=[
+        "Operating System :: POSIX :: Linux",
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+    ],
+)
