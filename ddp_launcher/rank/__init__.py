@@ -1,0 +1,1 @@
+"""Runs in a rank: imports the script and calls the task."""

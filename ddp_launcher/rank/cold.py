@@ -1,0 +1,23 @@
+"""Turning a forked process into a rank with an interpreter of its own."""
+
+import os
+import pickle
+import signal
+import tempfile
+from typing import NoReturn
+
+from ddp_launcher.common.channel import Channel
+from ddp_launcher.common.process import HELD_SIGNALS
+from ddp_launcher.records.messages import Assignment
+
+
+def exec_cold(assignment: Assignment, channel: Channel) -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
+    with tempfile.TemporaryFile() as file:  # it has no name, so nothing can be left behind
+        pickle.dump(assignment, file)
+        file.seek(0)
+        fds = (channel.fileno(), file.fileno())
+        for fd in fds:
+            os.set_inheritable(fd, True)
+        command = [*assignment.cold_command, *map(str, fds)]
+        os.execve(command[0], command, assignment.environment)

@@ -1,0 +1,113 @@
+"""Calling the task as Hydra would. Rank 0 owns the job; the others get the same surroundings."""
+
+import contextlib
+import functools
+import os
+import pickle
+import zlib
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import configure_log, run_job
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf
+
+from ddp_launcher.common import hydra_state
+from ddp_launcher.rank import resolvers
+from ddp_launcher.rank.reporter import Reporter
+from ddp_launcher.rank.torch_hooks import TorchHooks
+from ddp_launcher.records.errors import JobError
+from ddp_launcher.records.messages import Assignment
+
+
+class HydraJob:
+    def __init__(self, assignment: Assignment, reporter: Reporter, hooks: TorchHooks) -> None:
+        self._assignment = assignment
+        self._reporter = reporter
+        self._hooks = hooks
+        self._restore_hydra_state()
+        self._config: DictConfig = pickle.loads(zlib.decompress(assignment.job.config))
+        self._context: HydraContext = pickle.loads(assignment.app.context)
+
+    def run(self, task: TaskFunction) -> None:
+        resolvers.fix_now(self._assignment.start.now)
+        if self._assignment.world_size > 1:
+            resolvers.agree(self._config, self._assignment, self._reporter)
+
+        @functools.wraps(task, updated=())
+        def supervised(config: DictConfig) -> Any:
+            return self._call(task, config)
+
+        if self._assignment.rank == 0:
+            self._run_as_owner(supervised)
+        else:
+            self._run_as_peer(supervised)
+
+    def _restore_hydra_state(self) -> None:
+        """After the script's import, which would refuse to register a resolver that is there already."""
+        app = self._assignment.app
+        for pickled in app.singletons:
+            instance = pickle.loads(pickled)
+            hydra_state.singletons()[type(instance)] = instance
+        hydra_state.resolvers().update({name: pickle.loads(pickled) for name, pickled in app.resolvers.items()})
+
+    def _call(self, task: TaskFunction, config: DictConfig) -> Any:
+        pid = os.getpid()
+        try:
+            if self._assignment.job.init_process_group:
+                self._hooks.form_group()
+            return task(config)
+        except (Exception, SystemExit) as error:
+            if os.getpid() != pid:
+                raise
+            if isinstance(error, SystemExit) and not error.code:
+                return None
+            # At once, not after the callbacks: peers may be waiting in a collective.
+            self._reporter.raised(error, callbacks_ran=True)
+            if isinstance(error, SystemExit):
+                raise JobError(f"The task called sys.exit({error.code!r})") from error
+            raise
+
+    def _run_as_owner(self, task: TaskFunction) -> None:
+        if isinstance(self._context.callbacks, type):  # they could not be pickled
+            self._context.callbacks = self._context.callbacks(self._config)
+        result = run_job(
+            task_function=task,
+            config=self._config,
+            job_dir_key="hydra.runtime.output_dir",
+            job_subdir_key=None,
+            hydra_context=self._context,
+        )
+        if not self._reporter.failed:
+            self._reporter.returned(self._hooks.formed_group, result)
+
+    def _run_as_peer(self, task: TaskFunction) -> None:
+        config, job = self._config, self._assignment.job
+        HydraConfig.instance().set_config(config)
+        os.makedirs(job.output_dir, exist_ok=True)
+        if hydra_state.changes_directory(config):
+            os.chdir(job.output_dir)
+        # Hydra 1.4 can restrict what logging and `instantiate` may call.
+        allowed = getattr(self._context, "execution_whitelist", None)
+        with contextlib.nullcontext() if allowed is None else _whitelist(allowed):
+            configure_log(_own_log_files(config.hydra.job_logging, self._assignment.rank), config.hydra.verbose)
+            os.environ.update(job.env_set)  # as run_job does on rank 0
+            task(hydra_state.without_hydra(config))
+        self._reporter.returned(self._hooks.formed_group, None)
+
+
+def _whitelist(allowed: Any) -> Any:
+    import hydra.utils
+
+    return hydra.utils.execution_whitelist(allowed, reset=True)  # type: ignore[attr-defined,unused-ignore]
+
+
+def _own_log_files(job_logging: DictConfig | None, rank: int) -> Any:
+    if job_logging is None:
+        return None
+    logging_config: Any = OmegaConf.to_container(job_logging, resolve=True)
+    for handler in (logging_config.get("handlers") or {}).values():
+        if handler and (name := handler.get("filename")) and not str(name).startswith("/dev/"):
+            handler["filename"] = str(Path(name).with_suffix(f".rank{rank}{Path(name).suffix}"))
+    return OmegaConf.create(hydra_state.as_literal(logging_config))

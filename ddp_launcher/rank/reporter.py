@@ -1,0 +1,132 @@
+"""A rank's side of the connection to its warden."""
+
+import contextlib
+import json
+import os
+import pickle
+import reprlib
+import traceback
+import zlib
+from typing import Any
+
+from hydra.core.utils import JobReturn
+
+from ddp_launcher.common import pickling
+from ddp_launcher.common.channel import Channel
+from ddp_launcher.records.errors import JobError
+from ddp_launcher.records.messages import Assignment, Joining, Raised, Resolved, Returned, Value
+
+# Rank 0 holds the store, which slower peers may still read. Not for ever: a peer that waits for rank 0 in a
+# collective learns of its end only when it exits.
+_LINGER_S = 5
+_LARGEST_JSON = 4096
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Reporter:
+    def __init__(self, assignment: Assignment, channel: Channel) -> None:
+        self._rank = assignment.rank
+        self._script = assignment.app.script
+        self._channel = channel
+        self._pid = os.getpid()
+        self.failed = False
+
+    def joining(self) -> None:
+        self._send(Joining(self._rank))
+
+    def resolved(self, values: bytes) -> None:
+        self._send(Resolved(values))
+
+    def wait_for_resolved(self) -> bytes:
+        return next(message.values for message in self._channel if isinstance(message, Resolved))
+
+    def wait_for_peers(self) -> None:
+        self._channel.connection.poll(_LINGER_S)
+
+    def returned(self, formed_group: bool, result: JobReturn | None) -> None:
+        if result is None:
+            self._send(Returned(self._rank, formed_group))
+            return
+        value = result.return_value
+        try:
+            pickled = pickling.dumps(value, self._script)
+        except Exception as error:
+            problem = JobError(
+                f"The task's return value, a {type(value).__name__}, cannot be pickled: {error}. "
+                "Return plain data, such as a number or a dict."
+            )
+            self.raised(problem, callbacks_ran=True)
+            return
+        configs = None
+        with contextlib.suppress(Exception):  # the task may have put anything into its config
+            configs = zlib.compress(pickling.dumps((result.cfg, result.hydra_cfg), self._script), 1)
+        self._send(Returned(self._rank, formed_group, Value(pickled, _text(value), _json(value)), configs))
+
+    def raised(self, error: BaseException, *, callbacks_ran: bool) -> None:
+        if self.failed:
+            return
+        self.failed = True
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OURS):
+            frames = frames.tb_next
+        self._send(
+            Raised(
+                rank=self._rank,
+                summary=_summary(error),
+                traceback="".join(traceback.format_exception(type(error), error, frames)) if frames else "",
+                exception=self._pickle_exception(error),
+                frames=[(f.f_code.co_filename, f.f_code.co_name, line) for f, line in traceback.walk_tb(frames)],
+                callbacks_ran=callbacks_ran,
+            )
+        )
+
+    def _pickle_exception(self, error: BaseException) -> bytes | None:
+        # SystemExit and its kind would end the launcher, not the job.
+        if isinstance(error, Exception):
+            with contextlib.suppress(Exception):
+                pickled = pickling.dumps(error, self._script)
+                if str(pickle.loads(pickled)) == str(error):
+                    return pickled
+        return None
+
+    def _send(self, message: object) -> None:
+        if os.getpid() == self._pid:  # the task's forked children share the connection
+            self._channel.send(message)
+
+
+def _summary(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"called sys.exit({error.code!r})"
+    if isinstance(error, JobError):
+        return f"failed: {error}"
+    try:
+        message = str(error).strip().partition("\n")[0]
+    except Exception:
+        message = ""
+    return f"raised {type(error).__name__}" + (f": {message[:500]}" if message else "")
+
+
+def _text(value: object) -> str:
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 100
+    return shortener.repr(value)
+
+
+def _json(value: object) -> str | None:
+    budget = _LARGEST_JSON
+
+    def is_exact(item: Any) -> bool:
+        nonlocal budget
+        budget -= len(item) + 2 if type(item) is str else 8
+        if budget < 0:
+            return False
+        if type(item) is dict:
+            return all(type(key) is str and is_exact(key) and is_exact(entry) for key, entry in item.items())
+        if type(item) is list:
+            return all(map(is_exact, item))
+        return item is None or type(item) in (bool, int, float, str)
+
+    try:
+        return json.dumps(value, allow_nan=False) if is_exact(value) else None
+    except ValueError:
+        return None

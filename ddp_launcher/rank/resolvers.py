@@ -1,0 +1,91 @@
+"""One config on all ranks, although each rank resolves its own interpolations."""
+
+import contextlib
+import pickle
+import re
+from datetime import datetime
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from ddp_launcher.common import hydra_state
+from ddp_launcher.rank.reporter import Reporter
+from ddp_launcher.records.messages import Assignment
+
+# Equal everywhere, or like `${oc.env:LOCAL_RANK}` meant to differ.
+_BUILT_IN = re.compile(r"oc\..*|hydra(_.*)?|now|python_version")
+
+Call = tuple[str, str, str]  # resolver, config key, arguments
+
+
+def fix_now(now: datetime) -> None:
+    def resolve(root: DictConfig, parent: Any, node: Any, args: tuple[str], args_text: tuple[str]) -> str:
+        # The cache holds the patterns that the launcher has resolved, such as the sweep folder's.
+        return str(OmegaConf.get_cache(root)["now"].setdefault(args_text, now.strftime(*args)))
+
+    hydra_state.resolvers()["now"] = resolve
+
+
+def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> None:
+    """Rank 0 calls the config's custom resolvers, and all ranks answer those calls with its values.
+
+    Calls are fixed, not config values: the saved config keeps its interpolations, and one whose arguments the
+    task changes is computed again.
+    """
+    app_keys = [key for key in config if key != "hydra"]
+    raw: Any = OmegaConf.to_container(config)
+    used = set(re.findall(r"\$\{\s*([\w.-]+)\s*:", str([raw[key] for key in app_keys])))
+    custom = {name for name in used if not _BUILT_IN.fullmatch(name)}
+    if not custom:
+        return
+    values: dict[Call, Any] = {}
+    recording = False
+
+    def fixed(name: str, resolver: hydra_state.Resolver) -> hydra_state.Resolver:
+        def resolve(root: Any, parent: Any, node: Any, args: Any, args_text: Any) -> Any:
+            call = (name, hydra_state.key_of(node), repr(args))
+            if call in values:
+                return values[call]
+            value = resolver(root, parent, node, args, args_text)
+            if recording and _is_plain(value):
+                values[call] = value
+            return value
+
+        return resolve
+
+    registered = hydra_state.resolvers()
+    registered.update({name: fixed(name, registered[name]) for name in custom & registered.keys()})
+    if assignment.start.resolved is not None:
+        values.update(pickle.loads(assignment.start.resolved))
+    elif assignment.rank == 0:
+        recording = True
+        with hydra_state.current_job(config):
+            _touch(config, app_keys)
+        recording = False
+        reporter.resolved(pickle.dumps(values))
+    else:
+        values.update(pickle.loads(reporter.wait_for_resolved()))
+
+
+def _touch(node: Any, keys: Any) -> None:
+    for key in keys:
+        # A value that cannot be resolved yet is the task's business, if it ever reads it.
+        with contextlib.suppress(Exception):
+            child = node[key]
+            if isinstance(child, DictConfig | ListConfig) and not OmegaConf.is_interpolation(node, key):
+                _touch(child, list(child) if isinstance(child, DictConfig) else range(len(child)))
+
+
+def _is_plain(value: object) -> bool:
+    """Objects such as a device or a module stay each rank's own."""
+    if isinstance(value, dict):
+        return _is_plain(list(value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return type(value).__module__.partition(".")[0] in (
+        "builtins",
+        "datetime",
+        "numpy",
+        "pathlib",
+        "uuid",
+    ) and (not callable(value) and not hasattr(value, "__next__") and not hasattr(value, "__spec__"))

@@ -1,0 +1,47 @@
+"""An exit that does what a program can observe of Python's, and skips tearing torch down."""
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import sys
+import threading
+from typing import NoReturn
+
+from ddp_launcher.common.libraries import is_library
+from ddp_launcher.common.process import flush_c_streams
+
+
+def quick_exit(code: int, inherited_modules: set[str]) -> NoReturn:
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]  # joins the threads that are no daemons
+        atexit._run_exitfuncs()
+        _finalize_globals(inherited_modules)
+        _flush_open_files()
+    finally:
+        os._exit(code)
+
+
+def _finalize_globals(inherited_modules: set[str]) -> None:
+    """Close what the script left open in its globals, such as an archive that still lacks its index."""
+    threading.excepthook = lambda _: None  # daemon threads may miss their globals now
+    own = [name for name in sys.modules if name not in inherited_modules and name != "__mp_main__"]
+    for name in ["__main__", *reversed(own)]:
+        module = sys.modules.get(name)
+        if module is not None and (name == "__main__" or not is_library(module)):
+            namespace = vars(module)
+            # Last first, as an object's __del__ may need the imports above it.
+            for key in reversed(list(namespace)):
+                if not key.startswith("__"):
+                    namespace[key] = None
+
+
+def _flush_open_files() -> None:
+    # The template's objects are frozen, so in a warm rank this list is short.
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    files = [item for item in gc.get_objects() if type(item) in kinds]
+    for file in (*files, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            file.flush()  # type: ignore[union-attr]
+    flush_c_streams()

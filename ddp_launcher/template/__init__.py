@@ -1,0 +1,1 @@
+"""Runs in a template: imports libraries once, then forks a warden for each attempt."""

@@ -1,0 +1,1 @@
+"""Runs in a warden: the parent of one attempt's ranks on one node."""
