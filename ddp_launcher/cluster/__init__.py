@@ -1,0 +1,1 @@
+"""Runs in every launcher: how they find each other and talk."""

@@ -1,0 +1,113 @@
+"""The leader's view of its followers."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+
+from ddp_launcher.cluster.boards import Board
+from ddp_launcher.cluster.link import Link
+from ddp_launcher.cluster.members import Member
+from ddp_launcher.cluster.plan import Plan
+from ddp_launcher.common.network import is_loopback
+from ddp_launcher.common.process import start_thread
+from ddp_launcher.records import messages as m
+
+_GOODBYE_S = 10
+
+
+class RemoteNode:
+    """Takes the same commands as a LocalNode, and passes them on."""
+
+    def __init__(
+        self,
+        orders: m.Serve,
+        link: Link,
+        emit: Callable[[int, m.Event], None],
+        on_lost: Callable[[str], None],
+    ) -> None:
+        self.info = orders.info
+        self.emit, self.on_lost = emit, on_lost
+        self._link = link
+        link.send(orders)
+
+    def send(self, attempt_id: int, command: m.Command) -> None:
+        self._link.send(m.About(attempt_id, command))
+
+
+@dataclasses.dataclass
+class _Follower:
+    link: Link
+    node: RemoteNode | None = None
+    gone: str | None = None
+
+
+class Followers:
+    def __init__(self, plan: Plan, me: Member, board: Board, store: object) -> None:
+        self.members = [me]
+        self._plan, self._board, self._store = plan, board, store
+        self._followers: list[_Follower] = []
+        self._readers: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._finished = threading.Event()
+        self._pulse = start_thread(self._keep_in_touch)
+
+    def admit(self, member: Member, link: Link, via: str) -> None:
+        if not is_loopback(member.address):  # so `via` is known to work from another machine
+            self.members[0] = dataclasses.replace(self.members[0], address=via)
+        self.members.append(member)
+        self._followers.append(follower := _Follower(link))
+        self._readers.append(start_thread(self._read, follower))
+
+    def make_node(
+        self,
+        index: int,
+        orders: m.Serve,
+        emit: Callable[[int, m.Event], None],
+        on_lost: Callable[[str], None],
+    ) -> RemoteNode:
+        follower = self._followers[index - 1]
+        with self._lock:
+            follower.node = RemoteNode(orders, follower.link, emit, on_lost)
+            gone = follower.gone
+        if gone:
+            on_lost(gone)
+        return follower.node
+
+    def finish(self, finish: m.Finish) -> None:
+        self._finished.set()
+        self._pulse.join()
+        for follower in self._followers:
+            follower.link.send(finish)
+        # The store ends with us, so wait until they have read it.
+        deadline = time.monotonic() + _GOODBYE_S
+        for follower, reader in zip(self._followers, self._readers, strict=True):
+            reader.join(max(0, deadline - time.monotonic()))
+            follower.link.close()
+            reader.join()
+        self._board.close()
+
+    def _read(self, follower: _Follower) -> None:
+        for message in follower.link:
+            if isinstance(message, m.Leaving):
+                self._lose(follower, message.reason)
+            elif follower.node:
+                follower.node.emit(message.attempt_id, message.message)
+
+    def _keep_in_touch(self) -> None:
+        while not self._finished.wait(self._plan.heartbeat_s):
+            for follower in [follower for follower in self._followers if not follower.gone]:
+                if follower.link.silent_s < self._plan.silence_s:
+                    follower.link.send(None)
+                else:
+                    # In case it was only stalled, and comes back.
+                    follower.link.send(m.Finish(1, "The leader has given this node up as lost."))
+                    self._lose(follower, f"has not been heard for {self._plan.silence_s:g} s")
+
+    def _lose(self, follower: _Follower, reason: str) -> None:
+        with self._lock:
+            node = None if follower.gone else follower.node
+            follower.gone = reason
+        follower.link.close()
+        if node and not self._finished.is_set():
+            node.on_lost(reason)

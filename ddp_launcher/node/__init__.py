@@ -1,0 +1,1 @@
+"""Runs in every launcher: its machine's ports, devices, templates and attempts."""

@@ -1,0 +1,73 @@
+"""A rank's environment, built as a value. docs/settings.md gives the order of its layers."""
+
+from collections.abc import Mapping
+
+from ddp_launcher.records import variables
+from ddp_launcher.records.messages import JobSpec, Share, Start
+
+# An outer launcher's rank, and its lines to an agent or a process manager that knows nothing of our ranks.
+_LEFT_OVER = ("TORCHELASTIC_", "ROLE_", "PMIX_", "PMI_", "OMPI_MCA_ess", "OMPI_MCA_orte")
+# torchrun sets it for NCCL, so that a lost peer ends in an error and not in a hang.
+_DEFAULTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+
+
+def inherit(launcher: Mapping[str, str]) -> dict[str, str]:
+    dropped = {*variables.IDENTITY, variables.KEY, variables.JOB_NUM, "MASTER_ADDR", "MASTER_PORT"}
+    return {
+        name: value
+        for name, value in launcher.items()
+        if name in variables.ALIASES or not (name in dropped or name.startswith(_LEFT_OVER))
+    }
+
+
+def per_rank_names(inherited: Mapping[str, str]) -> frozenset[str]:
+    return variables.PER_RANK | (variables.ALIASES.keys() & inherited.keys())
+
+
+def template_environment(inherited: Mapping[str, str], env_set: Mapping[str, str], threads: int) -> dict[str, str]:
+    """The part of a job's environment that is equal on all its ranks, whatever it leases."""
+    environment = {**_DEFAULTS, "OMP_NUM_THREADS": str(threads), **inherited, **env_set}
+    per_rank = per_rank_names(inherited)
+    return {name: value for name, value in environment.items() if name not in per_rank}
+
+
+def rank_environment(
+    inherited: Mapping[str, str],
+    job: JobSpec,
+    share: Share,
+    start: Start,
+    rank: int,
+    gloo_interface: str | None,
+) -> dict[str, str]:
+    defaults = {**_DEFAULTS, "OMP_NUM_THREADS": share.threads}
+    if gloo_interface:
+        defaults["GLOO_SOCKET_IFNAME"] = gloo_interface
+    lease = {"MASTER_ADDR": start.master_addr, "MASTER_PORT": start.master_port, variables.JOB_NUM: job.num}
+    if share.devices is not None:
+        lease["CUDA_VISIBLE_DEVICES"] = ",".join(share.devices)
+        if "HIP_VISIBLE_DEVICES" in inherited:  # it would win over CUDA's name
+            lease["HIP_VISIBLE_DEVICES"] = ",".join(share.devices)
+    identity = {
+        "RANK": rank,
+        "LOCAL_RANK": share.ranks.index(rank),
+        "WORLD_SIZE": share.world_size,
+        "LOCAL_WORLD_SIZE": len(share.ranks),
+        "GROUP_RANK": share.group_rank,
+        "GROUP_WORLD_SIZE": share.group_world_size,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": share.world_size,
+        "TORCHELASTIC_RUN_ID": job.run_id,
+        "TORCHELASTIC_RESTART_COUNT": start.restart_count,
+        "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
+    }
+    aliases = {alias: identity[name] for alias, name in variables.ALIASES.items() if alias in inherited}
+    layers = {**defaults, **inherited, **lease, **aliases, **job.env_set, **identity}
+    return {name: str(value) for name, value in layers.items()}
+
+
+def module_path(launcher_path: list[str], inherited: Mapping[str, str], environment: Mapping[str, str]) -> list[str]:
+    """The launcher's sys.path, with a job's own PYTHONPATH where Python would put it."""
+    own = environment.get("PYTHONPATH", "")
+    extra = [entry for entry in own.split(":") if entry] if own != inherited.get("PYTHONPATH") else []
+    return [*launcher_path[:1], *extra, *launcher_path[1:]]

@@ -1,0 +1,53 @@
+"""Choosing what a template imports."""
+
+import importlib.util
+import inspect
+import sys
+from dataclasses import dataclass
+
+from hydra.types import TaskFunction
+
+from ddp_launcher.common.libraries import CORE, is_library
+from ddp_launcher.records.errors import LauncherError
+
+# What torch imports only when a model is wrapped or an optimiser steps.
+_TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor")
+# Known to fix their rank at import. A template finds others by itself, at the cost of starting again.
+_RANK_AT_IMPORT = ("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics")
+_LAUNCHER_ONLY = ("__main__", "__mp_main__", "hydra_plugins", "optuna")
+
+
+@dataclass(frozen=True)
+class Libraries:
+    modules: list[str]
+    excluded: frozenset[str]  # modules that only a rank may import
+    requested: frozenset[str]  # named in `preload`
+
+
+def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: TaskFunction) -> Libraries:
+    requested = [name for name in preload if name != "auto"]
+    for name in requested:
+        if _package(name) not in sys.modules and importlib.util.find_spec(_package(name)) is None:
+            raise LauncherError(f"hydra.launcher.preload names {name}, which is not installed.")
+    loaded = {name: module for name in app_modules if (module := sys.modules.get(name))}
+    own = {_package(name) for name, module in loaded.items() if "." not in name and not is_library(module)}
+    # The app itself may be installed, as one with a console entry point is.
+    own.add(_package(getattr(inspect.unwrap(task), "__module__", None) or ""))
+    own.add(_package(getattr(sys.modules["__main__"], "__package__", None) or ""))
+    own -= {*CORE, *map(_package, requested), "functools", *_LAUNCHER_ONLY}
+    modules = requested
+    if "auto" in preload:
+        modules = [name for name in loaded if _package(name) not in _LAUNCHER_ONLY and _has_own_spec(name)] + modules
+    if "torch" in map(_package, modules):
+        modules += _TORCH_LATE
+    return Libraries(modules, frozenset({*own, *_RANK_AT_IMPORT}), frozenset(requested))
+
+
+def _package(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _has_own_spec(name: str) -> bool:
+    """Aliases and generated modules cannot be imported by name; they come with whatever makes them."""
+    spec = inspect.getattr_static(sys.modules[name], "__spec__", None)
+    return getattr(spec, "name", None) == name and getattr(spec, "origin", None) is not None

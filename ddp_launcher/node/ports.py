@@ -1,0 +1,65 @@
+"""Holding a job's port from before its ranks start until they have all ended."""
+
+import errno
+import itertools
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from ddp_launcher.common import network
+from ddp_launcher.records.errors import LauncherError
+
+DEFAULT_BASE = 20000
+
+
+class HeldByAnotherJob(OSError):
+    pass
+
+
+class Port:
+    """Raises OSError if the port is busy."""
+
+    def __init__(self, number: int, *, loopback: bool) -> None:
+        self.number = number
+        # Two TCP sockets that leave a port open to a later server do not exclude each other. The UDP port of
+        # the same number is the lock among launchers: it has the same scope, and ends with its process.
+        self._lock = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        try:
+            self._lock.bind((network.LOOPBACK, number))
+        except OSError as error:
+            self._lock.close()
+            raise HeldByAnotherJob(*error.args) if error.errno == errno.EADDRINUSE else error from None
+        try:
+            network.bind(number, loopback=False).close()  # a server on any address makes it busy
+            self._held = network.bind(number, loopback=loopback)
+        except OSError:
+            self._lock.close()
+            raise
+
+    def release(self) -> None:
+        self._held.close()
+        self._lock.close()
+
+
+def hold_port(base: int, job_num: int, *, loopback: bool) -> Port:
+    for number in candidates(base, job_num, _first_ephemeral_port()):
+        try:
+            return Port(number, loopback=loopback)
+        except OSError as error:
+            if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                raise
+    raise LauncherError(f"Every port is busy, starting from hydra.launcher.master_port={base}.")
+
+
+def candidates(base: int, job_num: int, first_ephemeral: int) -> Iterator[int]:
+    """From the job's own port up, wrapping below those that the kernel gives to clients; then below the base."""
+    end = first_ephemeral if base < first_ephemeral else 65536
+    own = base + job_num % (end - base)
+    return itertools.chain(range(own, end), range(base, own), range(base - 1, 1023, -1))
+
+
+def _first_ephemeral_port() -> int:
+    try:
+        return int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    except OSError:
+        return 49152  # macOS

@@ -1,0 +1,125 @@
+"""`ddp_launcher.init()`: one run under an engine, with no sweep."""
+
+import itertools
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddp_launcher.cluster.boards import open_board
+from ddp_launcher.cluster.engines import Task, detect_task
+from ddp_launcher.cluster.meeting import Meeting, meetings
+from ddp_launcher.cluster.plan import plan_for_task
+from ddp_launcher.common import network, stores
+from ddp_launcher.common.group import form_group
+from ddp_launcher.records import parsers
+from ddp_launcher.records.errors import LauncherError
+from ddp_launcher.records.settings import SweepSettings
+from ddp_launcher.records.variables import JOB_NUM
+
+_store: dist.Store | None = None
+_formed = itertools.count()
+# A DDP model that holds the last reference to a gloo group can deadlock when it is freed.
+_groups: list[object] = []
+
+
+def join(backend: str, timeout_s: float) -> tuple[int, int, int]:
+    global _store
+    task = detect_task(os.environ)
+    if dist.is_initialized():
+        local_rank = int(os.environ.get("LOCAL_RANK", task.local_rank if task else 0))
+        return dist.get_rank(), local_rank, dist.get_world_size()
+    if _store is None and JOB_NUM not in os.environ:
+        _store = _find_store(task, timeout_s)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    options: dict[str, Any] = {}
+    if _store is not None:  # it outlives the group, so each group gets keys of its own
+        options = {
+            "store": dist.PrefixStore(f"init{next(_formed)}", _store),
+            "rank": rank,
+            "world_size": size,
+        }
+    form_group(backend, _own_device(local_rank), **options)
+    if dist.get_backend() != "nccl":
+        _groups.append(dist.group.WORLD)
+    return rank, local_rank, size
+
+
+def _own_device(local_rank: int) -> int | None:
+    count = torch.cuda.device_count()
+    if count == 0:
+        return None
+    # With `srun --gpus-per-task`, a task sees its own devices only.
+    return local_rank if local_rank < count else 0
+
+
+def _find_store(task: Task | None, timeout_s: float) -> dist.Store:
+    environ = os.environ
+    if (task is None and {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environ.keys()) or (
+        task and task.port
+    ):
+        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s)))
+        return dist.PrefixStore(environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    if task is None or task.size == 1:
+        server = stores.serve(0, loopback=True)
+        meeting = Meeting(server, "", leads=True, host=network.LOOPBACK)
+    else:
+        meeting = _meet(task, timeout_s)
+    environ.update(
+        RANK=str(task.rank if task else 0),
+        WORLD_SIZE=str(task.size if task else 1),
+        LOCAL_RANK=str(task.local_rank if task else 0),
+        MASTER_ADDR=meeting.host,
+        MASTER_PORT=str(meeting.store.port),
+    )
+    if local_size := task.local_size if task else 1:
+        environ["LOCAL_WORLD_SIZE"] = str(local_size)
+    return meeting.store
+
+
+def _meet(task: Task, timeout_s: float) -> Meeting:
+    settings = SweepSettings(
+        master_addr=os.environ.get("MASTER_ADDR") or None,
+        master_port=_given_port(),
+        rdzv_conf={"join_timeout": timeout_s},
+    )
+    board = open_board(plan_for_task(task, settings))
+    try:
+        meeting = next(meetings(board))
+        store = meeting.store
+        store.set_timeout(timedelta(seconds=timeout_s))
+        if meeting.leads:
+            addresses = _wait_for_ranks(meeting, task.size, str(board))
+        else:
+            addresses = [network.own_address_towards(meeting.host, store.port) or network.LOOPBACK]
+            store.set(f"via/{task.rank}", meeting.host)
+    finally:
+        board.close()
+    # Beside rank 0, we may have come by loopback while other ranks are on other machines.
+    candidates = addresses if board.plan.one_machine else [*addresses, *network.public_addresses()]
+    usable = [address for address in candidates if board.plan.one_machine or not network.is_loopback(address)]
+    if interface := next(filter(None, map(network.gloo_interface, usable)), None):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return meeting
+
+
+def _wait_for_ranks(meeting: Meeting, size: int, place: str) -> list[str]:
+    """Gives the addresses by which they came."""
+    keys = [f"via/{rank}" for rank in range(1, size)]
+    try:
+        meeting.store.wait(keys)
+    except RuntimeError:
+        missing = ", ".join(key.removeprefix("via/") for key in keys if not meeting.store.check([key]))
+        raise LauncherError(f"These ranks did not come to {place} in time: {missing}.") from None
+    return [meeting.store.get(key).decode() for key in keys]
+
+
+def _given_port() -> int | None:
+    text = os.environ.get("MASTER_PORT")
+    try:
+        return parsers.PORT.parse(text) if text else None
+    except ValueError:
+        raise LauncherError(f"MASTER_PORT={text} is not valid. Use {parsers.PORT.expects}.") from None
