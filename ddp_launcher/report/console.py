@@ -1,0 +1,126 @@
+"""The launcher's stdout and stderr, shared by its log, the ranks' lines and the live view."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ddp_launcher.records.messages import Output, Progress
+from ddp_launcher.records.state import JobRecord
+
+if TYPE_CHECKING:
+    from ddp_launcher.report.live import LiveView
+
+_PLAIN_PROGRESS_EVERY_S = 5
+
+
+class Console:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._live: LiveView | None = None
+        self._progress: dict[int, dict[int, str]] = {}  # job -> rank -> its bar
+        self._printed_at: dict[int, dict[int, float]] = {}
+
+    def write(self, text: str, *, is_stderr: bool = False) -> None:
+        """Never raises: a sweep outlives its console, and everything is in files too."""
+        stream = sys.stderr if is_stderr else sys.stdout
+        if stream is None:
+            return
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        if not text.isascii():
+            text = text.encode(encoding, "replace").decode(encoding)
+        with self._lock:
+            try:
+                if self._live and stream.isatty():
+                    self._live.print(text)
+                else:
+                    stream.write(text)
+                    stream.flush()
+            except (OSError, ValueError):
+                _discard(stream)
+
+    def rank_output(self, job: int, output: Output) -> None:
+        prefix = _prefix(job, output.rank)
+        if output.is_stderr:
+            self._progress.get(job, {}).pop(output.rank, None)
+        self.write(prefix + output.text[:-1].replace("\n", "\n" + prefix) + "\n", is_stderr=output.is_stderr)
+
+    def rank_progress(self, job: int, progress: Progress) -> None:
+        self._progress.setdefault(job, {})[progress.rank] = progress.text
+        printed_at = self._printed_at.setdefault(job, {})
+        if not self._live and time.monotonic() >= printed_at.get(progress.rank, 0):
+            printed_at[progress.rank] = time.monotonic() + _PLAIN_PROGRESS_EVERY_S
+            self.write(f"{_prefix(job, progress.rank)}{progress.text}\n", is_stderr=True)
+
+    def end_job(self, job: int) -> None:
+        self._progress.pop(job, None)
+        self._printed_at.pop(job, None)
+
+    @contextlib.contextmanager
+    def taking_log_lines(self) -> Iterator[None]:
+        """Hydra's handler holds the stream itself, and would write across the live view."""
+        handlers: list[Any] = [h for h in logging.getLogger().handlers if isinstance(h, logging.StreamHandler)]
+        before = {h: h.stream for h in handlers if h.stream in (sys.stdout, sys.stderr)}
+        for handler, stream in before.items():
+            handler.stream = _LogStream(self, is_stderr=stream is sys.stderr)
+        try:
+            yield
+        finally:
+            for handler, stream in before.items():
+                handler.stream = stream
+
+    @contextlib.contextmanager
+    def showing(self, records: Sequence[JobRecord], progress: str) -> Iterator[None]:
+        if progress == "plain" or not _is_terminal() or os.environ.get("TERM") == "dumb":
+            yield
+            return
+        from ddp_launcher.report.live import LiveView
+
+        view = LiveView(records, self._progress, self._lock)
+        with view.shown():
+            self._live = view
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._live = None
+
+    def summary(self, records: Sequence[JobRecord], sweep_dir: Path) -> None:
+        if records:
+            from ddp_launcher.report.table import render_table
+
+            self.write(render_table(records, sweep_dir, is_live=False))
+
+
+class _LogStream:
+    def __init__(self, console: Console, is_stderr: bool) -> None:
+        self._console, self._is_stderr = console, is_stderr
+
+    def write(self, text: str) -> None:
+        self._console.write(text, is_stderr=self._is_stderr)
+
+    def flush(self) -> None:
+        """Each write is flushed."""
+
+    def isatty(self) -> bool:
+        """Colouring formatters ask."""
+        return _is_terminal()
+
+
+def _prefix(job: int, rank: int) -> str:
+    return f"[job {job} rank {rank}] "
+
+
+def _is_terminal() -> bool:
+    return sys.stdout is not None and not sys.stdout.closed and sys.stdout.isatty()
+
+
+def _discard(stream: Any) -> None:
+    """Or Python's last flush would fail too, and change the exit code."""
+    with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

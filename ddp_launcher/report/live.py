@@ -1,0 +1,96 @@
+"""The view at the bottom of a terminal while jobs run."""
+
+import contextlib
+import statistics
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.segment import Segment, Segments
+from rich.text import Text
+
+from ddp_launcher.common.process import start_thread
+from ddp_launcher.records.state import JobRecord
+from ddp_launcher.report import text
+
+_REFRESH_S = 1
+_MOST_JOBS = 8
+
+
+class LiveView:
+    def __init__(self, records: Sequence[JobRecord], progress: Mapping[int, Mapping[int, str]], lock: Any) -> None:
+        self._records, self._progress, self._lock = records, progress, lock
+        self._console = Console(highlight=False)
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._shared: tuple[int, list[str]] = (0, [])
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        over = threading.Event()
+
+        def keep_fresh() -> None:
+            wait_s = 0.1
+            while not over.wait(wait_s):
+                view, wait_s = self._render(), _REFRESH_S
+                with self._lock, contextlib.suppress(OSError):  # the terminal may be gone
+                    self._live.update(view, refresh=True)
+
+        self._live.start()
+        self._console.show_cursor()  # a launcher that is killed could not bring it back
+        thread = start_thread(keep_fresh)
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+            with self._lock, contextlib.suppress(OSError):
+                self._live.stop()
+
+    def print(self, lines: str) -> None:
+        """Above the view, and as they are: rich would wrap and style them, slowly."""
+        self._console.print(Segments([Segment(lines)]), end="", crop=False)
+
+    def _render(self) -> Group:
+        records = list(self._records)
+        running = [record for record in records if record.status == "running"]
+        if self._shared[0] != len(records):
+            self._shared = len(records), text.shared_overrides(records)
+        head = text.counts(records, is_live=True)
+        if (left_s := estimate_left_s(records)) is not None:
+            head.append(f"; about {text.duration(left_s)} left")
+        lines = [Text("─" * self._console.width, "dim"), head]
+        most = max(1, min(_MOST_JOBS, (self._console.height - 6) // 3))
+        for record in running[:most]:
+            lines += self._rows(record)
+        if len(running) > most:
+            lines.append(Text(f"and {len(running) - most} more running", "dim"))
+        for line in lines:
+            line.no_wrap, line.overflow = True, "ellipsis"
+        return Group(*lines)
+
+    def _rows(self, record: JobRecord) -> list[Text]:
+        row = Text(f"job {record.job:<4} {text.duration(text.elapsed(record, is_live=True)):>7}  ")
+        row += text.literal(f"devices {','.join(record.devices)}  " if record.devices else "", "cyan")
+        row += text.literal(" ".join(override for override in record.overrides if override not in self._shared[1]))
+        bars = dict(self._progress.get(record.job, {}))
+        return [row, Text(f"  rank {min(bars)}: ", "dim") + Text.from_ansi(bars[min(bars)])] if bars else [row]
+
+
+def estimate_left_s(records: Sequence[JobRecord]) -> float | None:
+    """If the jobs to come take as long as the finished ones, and run as many at once as now."""
+    finished = [record.seconds for record in records if record.status == "done" and record.seconds is not None]
+    spent = [text.elapsed(record, is_live=True) or 0 for record in records if record.status == "running"]
+    if not finished or not spent:
+        return None
+    typical = statistics.fmean(finished)
+    remaining = [max(0.0, typical - seconds) for seconds in spent]
+    waiting = sum(record.status == "waiting" for record in records)
+    return max(*remaining, (sum(remaining) + waiting * typical) / len(spent))

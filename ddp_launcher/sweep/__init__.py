@@ -1,0 +1,1 @@
+"""Runs in the leading launcher: composes, places, watches and records the jobs."""

@@ -1,0 +1,174 @@
+"""Fixing a job: its config, settings, environment and folder, each checked."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import pickle
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.utils import filter_overrides
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, flag_override
+from omegaconf.errors import OmegaConfBaseException
+
+from ddp_launcher.common import hydra_state, pickling
+from ddp_launcher.records import parsers, variables
+from ddp_launcher.records.errors import LauncherError
+from ddp_launcher.records.messages import JobSpec, Script
+from ddp_launcher.records.settings import JobSettings, read_settings
+from ddp_launcher.sweep.placement import Demand
+
+# Where and when a job runs, not what it computes: these may change before a resume.
+_INCIDENTAL = re.compile(
+    r"(SLURM|SGE|PET|OMPI|PMI|MASTER)_.*|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|DDP_JOB_NUM|PWD"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    spec: JobSpec
+    overrides: list[str]  # as shown
+    demand: Demand
+    timeout_s: float | None
+    fingerprint: str
+
+
+class Composer:
+    def __init__(self, context: HydraContext, master: DictConfig, script: Script | None, sweep_id: str) -> None:
+        self._loader, self._master, self._script, self._sweep_id = (
+            context.config_loader,
+            master,
+            script,
+            sweep_id,
+        )
+        self._environ = dict(os.environ)
+
+    def compose(self, overrides: Sequence[str], num: int) -> Job:
+        config = self._loader.load_sweep_config(self._master, list(overrides))
+        return self._fix(config, filter_overrides(overrides), num)
+
+    def move(self, job: Job, output_dir: str) -> Job:
+        """The same job in another folder."""
+        config = pickle.loads(zlib.decompress(job.spec.config))
+        config.hydra.runtime.output_dir = hydra_state.as_literal(output_dir)
+        spec = dataclasses.replace(job.spec, config=self._pack(config), output_dir=output_dir)
+        return dataclasses.replace(job, spec=spec)
+
+    def _pack(self, config: DictConfig) -> bytes:
+        return zlib.compress(pickling.dumps(config, self._script), 1)
+
+    def _fix(self, config: DictConfig, overrides: Sequence[str], num: int) -> Job:
+        hydra = config.hydra
+        fingerprint = _fingerprint(config, self._environ)
+        hydra.job.id, hydra.job.num = str(num), num
+        try:
+            with hydra_state.current_job(config):
+                # First, since variables may name it.
+                output_dir = os.path.abspath(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
+                hydra.runtime.output_dir = hydra_state.as_literal(output_dir)
+                names = [field.name for field in dataclasses.fields(JobSettings)]
+                settings = read_settings(JobSettings, resolve_settings(config, names), self._environ)
+                env_set = _resolve_env_set(hydra.job, self._environ)
+        except (LauncherError, OmegaConfBaseException) as error:
+            raise LauncherError(f"{describe(num, overrides)}: {error}") from None
+        with flag_override(hydra.job, "struct", False):
+            # Hydra resolves them again in the rank, where on 1.3 the app's keys are out of reach.
+            hydra.job.env_set = hydra_state.as_literal(env_set)
+        spec = JobSpec(
+            num=num,
+            run_id=f"{self._sweep_id}-{num}",
+            config=self._pack(config),
+            output_dir=output_dir,
+            env_set=env_set,
+            init_process_group=settings.init_process_group,
+            backend=settings.backend,
+            devices_per_rank=settings.devices_per_rank,
+            max_restarts=settings.max_restarts,
+        )
+        return Job(spec, list(overrides), _demand(settings, env_set), settings.timeout_s, fingerprint)
+
+
+def describe(num: int, overrides: Sequence[str]) -> str:
+    return f"Job {num} ({' '.join(overrides)})" if overrides else f"Job {num}"
+
+
+def resolve_settings(config: DictConfig, names: Sequence[str]) -> dict[str, Any]:
+    settings = {}
+    for name in names:
+        try:
+            value = config.hydra.launcher.get(name)
+            settings[name] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        except OmegaConfBaseException as error:
+            raise LauncherError(f"hydra.launcher.{name} has no value: {str(error).splitlines()[0]}") from None
+    return settings
+
+
+def _resolve_env_set(job: DictConfig, environ: dict[str, str]) -> dict[str, str]:
+    env_set = {}
+    for name in job.env_set:
+        _check_name(name)
+        try:
+            # A copied value is text, whatever it looks like.
+            value = environ[name] if name in job.env_copy else job.env_set[name]
+        except OmegaConfBaseException as error:
+            raise LauncherError(f"hydra.job.env_set.{name} has no value: {str(error).splitlines()[0]}") from None
+        if value is None or OmegaConf.is_config(value) or "\0" in str(value):
+            raise LauncherError(f"hydra.job.env_set.{name}={value!r} is not valid. Use text, a number or a boolean.")
+        env_set[name] = str(value)
+    if "MASTER_PORT" in env_set:
+        try:
+            parsers.PORT.parse(env_set["MASTER_PORT"])
+        except ValueError:
+            raise LauncherError(
+                f"hydra.job.env_set.MASTER_PORT={env_set['MASTER_PORT']} is not valid. Use {parsers.PORT.expects}."
+            ) from None
+    return env_set
+
+
+def _check_name(name: str) -> None:
+    setting = f"hydra.job.env_set.{name}"
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise LauncherError(f"{setting}: {name!r} is no variable name. Use letters, digits and _, and no digit first.")
+    if instead := variables.IDENTITY.get(variables.ALIASES.get(name, name)):
+        raise LauncherError(f"{setting} is refused, since the launcher gives each rank its {name}. Use {instead}.")
+    if name == "ROCR_VISIBLE_DEVICES":
+        raise LauncherError(f"{setting} is refused, since it renumbers the leased devices. Use HIP_VISIBLE_DEVICES.")
+    if name == variables.KEY:
+        raise LauncherError(f"{setting} is refused, since Hydra would save it. Export it in each launcher's shell.")
+
+
+def _demand(settings: JobSettings, env_set: dict[str, str]) -> Demand:
+    named = [variables.device_names(env_set[name]) for name in variables.DEVICE_LISTS if name in env_set]
+    return Demand(
+        nproc=settings.nproc_per_node,
+        devices_per_rank=settings.devices_per_rank,
+        nodes=settings.nodes_per_job,
+        devices=named[0] if named else None,
+        port=int(env_set["MASTER_PORT"]) if "MASTER_PORT" in env_set else None,
+    )
+
+
+def _fingerprint(config: DictConfig, environ: dict[str, str]) -> str:
+    """What makes two jobs the same one. Stored records hold it, so it must not change between releases.
+
+    The config is taken unresolved, which keeps `${now:}` out of it; the variables that it reads are added.
+    """
+    app: Any = OmegaConf.to_container(config, enum_to_str=True)
+    env_set = app.pop("hydra")["job"]["env_set"]
+    env_set = {name: value for name, value in env_set.items() if not _INCIDENTAL.fullmatch(name)}
+    read = re.findall(r"\$\{oc\.env:\s*(\w+)", str([app, env_set]))
+    environment = {name: environ.get(name) for name in read if not _INCIDENTAL.fullmatch(name)}
+    return hashlib.sha256(_canonical([app, env_set, environment]).encode()).hexdigest()
+
+
+def _canonical(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(sorted(f"{_canonical(key)}:{_canonical(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_canonical, value)) + "]"
+    return json.dumps(value, default=str)

@@ -1,0 +1,83 @@
+"""What the sweeper gets back."""
+
+import contextlib
+import functools
+import inspect
+import pickle
+import zlib
+from types import TracebackType
+from typing import Any
+
+from hydra.core.utils import JobReturn, JobRuntime, JobStatus
+from omegaconf import DictConfig, OmegaConf
+
+from ddp_launcher.common.hydra_state import changes_directory, without_hydra
+from ddp_launcher.records.errors import JobError
+from ddp_launcher.sweep.failure import Failure
+
+
+class LazyJobReturn(JobReturn):
+    """Keeps its configs compressed until they are read: as objects, 10,000 jobs' would take a gigabyte."""
+
+    def __init__(
+        self,
+        status: JobStatus,
+        value: object,
+        composed: bytes,
+        after_run: bytes | None = None,
+        *,
+        started: bool = True,
+    ) -> None:
+        self.status, self.return_value = status, value
+        self.started = started
+        self.task_name = JobRuntime.instance().get("name")
+        self._composed, self._after_run = composed, after_run
+
+    @functools.cached_property
+    def config(self) -> DictConfig:
+        """As composed, with the `hydra` node."""
+        config: DictConfig = pickle.loads(zlib.decompress(self._composed))
+        return config
+
+    @functools.cached_property
+    def _configs(self) -> Any:
+        if self._after_run:  # with the task's own changes
+            return pickle.loads(zlib.decompress(self._after_run))
+        return without_hydra(self.config), OmegaConf.masked_copy(self.config, "hydra")
+
+    @functools.cached_property
+    def cfg(self) -> DictConfig:  # type: ignore[override]
+        config: DictConfig = self._configs[0]
+        return config
+
+    @functools.cached_property
+    def hydra_cfg(self) -> DictConfig:  # type: ignore[override]
+        config: DictConfig = self._configs[1]
+        return config
+
+    @functools.cached_property
+    def overrides(self) -> Any:  # type: ignore[override]
+        return OmegaConf.to_container(self.config.hydra.overrides.task)
+
+    @functools.cached_property
+    def working_dir(self) -> str:  # type: ignore[override]
+        hydra = self.config.hydra
+        return str(hydra.runtime.output_dir if changes_directory(self.config) else hydra.runtime.cwd)
+
+
+def as_exception(title: str, failure: Failure) -> Exception:
+    """The user's own exception with its traceback, if it can be had."""
+    if (raised := failure.raised) and raised.exception:
+        with contextlib.suppress(Exception):
+            error: Exception = pickle.loads(raised.exception)
+            return error.with_traceback(_rebuild_traceback(raised.frames))
+    return JobError(f"{title} failed: {failure.summary}")
+
+
+def _rebuild_traceback(frames: list[tuple[str, str, int]]) -> TracebackType | None:
+    # Hydra hides all that lies above run_job, as it does for a job in its own process.
+    traceback = None
+    for file, function, line in reversed([(__file__, "run_job", 1), *frames]):
+        code = compile("current_frame()", file, "eval").replace(co_name=function, co_firstlineno=line or 1)
+        traceback = TracebackType(traceback, eval(code, {"current_frame": inspect.currentframe}), -1, line or 1)
+    return traceback

@@ -1,0 +1,36 @@
+"""The class that Hydra instantiates. The machinery is imported only when a sweep starts."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.utils import JobReturn
+from hydra.errors import CompactHydraException
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from hydra_plugins.hydra_ddp_launcher._env_copy import explain_unset_env_copy
+
+explain_unset_env_copy()
+
+
+class DDPLauncher(Launcher):
+    def __init__(self, **_settings: Any) -> None:
+        """Settings are read in `setup`, where an error reaches the user unwrapped."""
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        if os.name != "posix":
+            raise CompactHydraException(
+                f"hydra/launcher=ddp runs on Linux and macOS, and this system is {sys.platform}. On Windows, use WSL."
+            )
+        # Taken first, so that the list holds what the app imported and nothing of ours.
+        app_modules = list(sys.modules)
+
+        from ddp_launcher.sweep.start import start_sweep
+
+        self._sweep = start_sweep(hydra_context, task_function, config, app_modules)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        return self._sweep.launch(job_overrides, initial_job_idx)
