@@ -1,0 +1,34 @@
+# NOT RUN ON A REAL CLUSTER. What is tested is plain processes on two hosts, with the PET_* variables that
+# Kubeflow's operator gives these pods.
+#
+#   kubectl create secret generic ddp-launcher --from-literal=key="$(openssl rand -hex 32)"
+#   kubectl apply -f kubernetes.yaml
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: sweep
+spec:
+  nprocPerNode: "2"
+  pytorchReplicaSpecs:
+    Master: &replica
+      replicas: 1
+      restartPolicy: Never
+      template:
+        spec:
+          terminationGracePeriodSeconds: 45 # more than hydra.launcher.grace_s
+          containers:
+            - name: pytorch
+              image: your-training-image
+              command: [python, train.py, -m, hydra/launcher=ddp, hydra.sweep.dir=/results/sweep, "lr=0.1,0.01"]
+              env:
+                - name: DDP_LAUNCHER_KEY
+                  valueFrom:
+                    secretKeyRef: { name: ddp-launcher, key: key }
+              resources:
+                limits: { nvidia.com/gpu: 2 }
+              volumeMounts:
+                - { name: results, mountPath: /results }
+          volumes:
+            - name: results
+              persistentVolumeClaim: { claimName: your-results }
+    Worker: *replica

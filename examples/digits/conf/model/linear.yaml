@@ -1,0 +1,3 @@
+_target_: torch.nn.Linear
+in_features: 64
+out_features: 10
