@@ -30,8 +30,9 @@ class TiedSweep:
 
         @functools.wraps(run_sweeper)
         def sweep_and_close(*args: Any, **kwargs: Any) -> Any:
-            with resources, sweep.running():
-                results = run_sweeper(*args, **kwargs)
+            with resources:
+                with sweep.running():
+                    results = run_sweeper(*args, **kwargs)
                 sweep.raise_first_failure()  # the sweeper may have let it pass
                 return results
 

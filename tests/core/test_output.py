@@ -1,0 +1,132 @@
+"""Logs, console lines, the table and the live view."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddp_launcher.records.state import JobRecord
+from ddp_launcher.report.live import estimate_left_s
+from ddp_launcher.report.table import render_table
+from ddp_launcher.warden.output import LineSplitter
+from harness import wait_until
+
+
+def test_every_rank_has_its_logs_and_console_lines_say_whose_they_are(app):
+    app.write("log.info(f'logged by {RANK}'); os.write(2, f'raw from {RANK}\\n'.encode())")
+    output = app.run("+x=1,2", nproc_per_node=2)
+    for rank, name in enumerate(["app.log", "app.rank1.log"]):
+        assert re.fullmatch(
+            rf"\[.*\]\[__main__\]\[INFO\] - logged by {rank}\n", (app.sweep_dir / "1" / name).read_text()
+        )
+        assert f"raw from {rank}" in (app.sweep_dir / f"1/console/rank{rank}.log").read_text()
+        assert f"[job 1 rank {rank}] raw from {rank}\n" in output
+    assert "\x1b" not in output
+
+
+def test_progress_bars_stay_readable_in_a_file(app):
+    app.write(
+        """
+        from tqdm import trange
+        for _ in trange(3, desc="outer", mininterval=0):
+            for _ in trange(500, desc="inner", mininterval=0, miniters=1, leave=False):
+                pass
+        """
+    )
+    lines = [line for line in app.run().split("\n") if line.startswith("[job 0 rank 0]")]
+    assert len(lines) < 15
+    assert re.match(r"\[job 0 rank 0\] outer: 100%.*3/3", lines[-1])
+    assert not any("\r" in line or "\x1b" in line for line in lines)
+
+
+@given(st.lists(st.text("ab\r\n", max_size=6)))
+def test_lines_do_not_depend_on_how_they_were_cut(pieces):
+    whole, cut = LineSplitter(), LineSplitter()
+    expected = whole.feed("".join(pieces).encode()) + whole.flush()
+    assert b"".join(cut.feed(piece.encode()) for piece in pieces) + cut.flush() == expected
+
+
+def test_a_flood_and_a_large_value_arrive_whole_and_hold_up_no_other_job(app):
+    app.write(
+        """
+        if JOB == 0:
+            chunks = 0
+            while chunks < 20 or not (HERE / "3").exists():
+                sys.stdout.write(("x" * 999 + "\\n") * 1000); chunks += 1
+            note(chunks=chunks)
+            return b"x" * 20_000_000
+        touch(str(JOB))
+        """
+    )
+    output = app.run("+x=range(4)", n_jobs=2)
+    assert output.count("[job 0 rank 0] " + "x" * 999 + "\n") == app.facts("chunks")[0] * 1000
+    assert (app.sweep_dir / ".ddp/jobs" / app.records()[0]["value_file"]).stat().st_size > 20_000_000
+
+
+def record(job, status, **fields):
+    return JobRecord(job, [f"lr={job}", "model=[bold]x\x1b[2J"], "", str(job), status, **fields)
+
+
+def test_the_table_stays_short_shows_failures_and_takes_text_literally():
+    records = [record(job, "failed" if job in (700, 701, 900) else "done", failure="why") for job in range(1000)]
+    table = render_table(records, Path("dir"), is_live=False)
+    assert len(table.splitlines()) < 40
+    assert re.search(r"900 +lr=900 +failed +why", table)
+    assert "Failed: 700-701, 900." in table
+    assert r"model=[bold]x\x1b[2J" in table
+    assert len(render_table(records, Path("dir"), is_live=False, every_job=True).splitlines()) > 1000
+
+
+def test_the_estimate():
+    running = [record(job, "running") for job in (1, 2)]
+    assert estimate_left_s(running) is None
+    assert estimate_left_s([record(0, "done", seconds=10), *running, *[record(3, "waiting")] * 4]) == 30
+
+
+def test_status_of_a_running_and_a_finished_sweep(app):
+    run = app.write("note(); JOB and wait_for('go'); return {'loss': JOB}").start("+x=range(3)", n_jobs=1)
+    app.wait_for_notes(2)
+    assert "3 jobs: 1 done, 1 running, 1 waiting" in app.status()
+    app.touch("go")
+    assert run.wait().output.endswith(app.status())
+    assert [job["value"] for job in json.loads(app.status("--json"))["jobs"]] == [{"loss": job} for job in range(3)]
+
+
+def test_status_of_another_folder(app):
+    assert "holds no sweep" in app.status(code=1)
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_the_live_view_on_a_terminal(app, no_color):
+    app.write("print('a line'); print('\\rstep 7', end='', flush=True); JOB and wait_for('seen')")
+    screen, terminal = pty.openpty()
+    subprocess_env = {"TERM": "xterm", "NO_COLOR": no_color or None, "COLUMNS": "80", "LINES": "24"}
+    run = app.spawn(app.command("+x=a,b", devices="[7]"), subprocess_env, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    shown = bytearray()
+
+    def read():
+        with contextlib.suppress(OSError):
+            while data := os.read(screen, 4096):
+                shown.extend(data)
+
+    def plain():
+        return re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode(errors="replace"))
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    view = r"2 jobs: 1 done, 1 running; about \S+ left\s+job 1 .* devices 7  \+x=b\s+rank 0: step 7"
+    wait_until(lambda: re.search(view, plain()), "the live view", timeout_s=30)
+    app.touch("seen")
+    run.wait()
+    reader.join()
+    os.close(screen)
+    assert "[job 1 rank 0] a line" in plain()
+    assert bool(re.search(rb"\x1b\[3\dm", shown)) == (not no_color)

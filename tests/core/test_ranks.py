@@ -1,0 +1,187 @@
+"""Scripts that run under torchrun run here. Each case is a job, so that one sweep's start serves many."""
+
+import sys
+import zipfile
+
+import pytest
+
+from harness import free_ports
+
+BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
+
+GROUPS = """
+    import psutil
+    ADDRESS = os.environ.get("MASTER_ADDR"), int(os.environ.get("MASTER_PORT", 0))
+
+    def total():
+        value = torch.tensor(dist.get_rank() + 1)
+        dist.all_reduce(value)
+        return value.item()
+
+    def plain(cfg):
+        dist.init_process_group("gloo")
+        return total()
+
+    def twice(cfg):
+        for _ in range(5):
+            result = plain(cfg)
+            dist.destroy_process_group()
+        return result
+
+    def own_port(cfg):
+        os.environ["MASTER_PORT"] = str(cfg.port)
+        return twice(cfg)
+
+    def own_store(cfg):
+        store = dist.TCPStore(*ADDRESS, 2, RANK == 0)
+        dist.init_process_group("gloo", store=store, rank=RANK, world_size=2)
+        return total()
+
+    def store_beside_group(cfg):
+        dist.init_process_group("gloo")
+        return read_after_rank_0_has_left(dist.TCPStore(*ADDRESS, is_master=RANK == 0))
+
+    def clients_only(cfg):
+        return read_after_rank_0_has_left(dist.TCPStore(host_name=ADDRESS[0], port=ADDRESS[1]))
+
+    def read_after_rank_0_has_left(store):
+        if RANK == 0:
+            store.set("key", "3")
+            touch(f"left{JOB}")
+            return 3
+        wait_for(f"left{JOB}")
+        time.sleep(0.2)
+        return int(store.get("key"))
+
+    def loopback_only(cfg):
+        result = plain(cfg)
+        sockets = psutil.Process().connections() if psutil.version_info < (6,) else psutil.Process().net_connections()
+        assert sockets and {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}, sockets
+        dist.barrier()
+        return result
+
+    def child(rank):
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        note(total=total())
+        dist.destroy_process_group()
+"""
+
+
+@BOTH_PATHS
+def test_ways_to_form_a_group(app, start_method):
+    cases = ["plain", "twice", "own_port", "own_store", "store_beside_group", "clients_only", "loopback_only"]
+    cases = cases if start_method == "warm" else ["twice"]
+    app.write("note(total=globals()[cfg.case](cfg))", top=GROUPS, torch=True)
+    output = app.run(f"+case={','.join(cases)}", f"+port={free_ports(1)}", nproc_per_node=2, start_method=start_method)
+    assert app.facts("total") == [3] * 2 * len(cases)
+    assert "[c10d]" not in output
+
+
+def test_one_rank_may_spawn_its_own_on_the_inherited_port(app):
+    app.write("torch.multiprocessing.start_processes(child, nprocs=2, start_method=cfg.how)", top=GROUPS, torch=True)
+    app.run("+how=spawn,fork")
+    assert app.facts("total") == [3] * 4
+
+
+def test_init_process_group_setting_and_its_hints(app):
+    app.write(
+        """
+        if cfg.call:
+            dist.init_process_group("gloo")
+        return [dist.get_backend(), total()]
+        """,
+        top=GROUPS,
+        config="{ready: false, call: false}",
+        torch=True,
+    )
+    app.run("ready=true,false", "call=false,true", nproc_per_node=2, init_process_group="${ready}", code=1)
+    assert app.values() == [["gloo", 3], None, None, ["gloo", 3]]
+    assert "init_process_group=true has formed the group already" in (app.sweep_dir / "1/failure.txt").read_text()
+    assert "set hydra.launcher.init_process_group=true" in (app.sweep_dir / "2/failure.txt").read_text()
+
+
+def test_groups_outlive_their_destruction(app):
+    """What keeps the gloo exit deadlock away. tests/soak runs 200 such jobs under load."""
+    app.write(
+        """
+        import gc, weakref
+        dist.init_process_group("gloo")
+        groups = [weakref.ref(dist.group.WORLD), weakref.ref(dist.new_group())]
+        dist.destroy_process_group()
+        gc.collect()
+        return [group() is not None for group in groups]
+        """,
+        torch=True,
+    )
+    assert "process group" not in app.run(nproc_per_node=2)
+    assert app.values() == [[True, True]]
+
+
+def test_ranks_that_form_no_group_draw_one_warning(app):
+    assert app.write("pass").run("+x=1,2", nproc_per_node=2).count("process group") == 1
+
+
+def test_ranks_are_fresh_and_draw_different_numbers(app):
+    app.write(
+        """
+        SERVED.append(JOB)
+        note(served=len(SERVED), draws=[random.random(), numpy.random.rand(), torch.rand(1, dtype=float).item()])
+        """,
+        top="import random, numpy, numpy.random\nSERVED = []",
+        torch=True,
+    ).run("+x=range(3)", nproc_per_node=2)
+    assert app.facts("served") == [1] * 6
+    assert len(set(app.facts("pid"))) == 6
+    assert len({draw for draws in app.facts("draws") for draw in draws}) == 18
+
+
+def test_data_loader_workers_and_checkpoints_of_the_scripts_classes(app):
+    app.write(
+        """
+        if cfg.how == "load":
+            with open(HERE / "saved.pt", "rb") as file:
+                return note(loaded=type(torch.load(file, weights_only=False)) is Squares)
+        loader = torch.utils.data.DataLoader(Squares(), num_workers=1, multiprocessing_context=cfg.how)
+        torch.save(Squares(), HERE / "saved.pt")
+        return [int(item) for item in loader]
+        """,
+        top="""
+            class Squares(torch.utils.data.Dataset):
+                def __len__(self): return 3
+                def __getitem__(self, index): return index ** 2
+        """,
+        torch=True,
+    )
+    app.run("+how=fork,spawn,forkserver", n_jobs=1)
+    assert app.values() == [[0, 1, 4]] * 3
+    assert b"__main__\nSquares" in (app.folder / "saved.pt").read_bytes()
+    app.spawn([sys.executable, app.script, "+how=load"]).wait()
+    assert app.facts("loaded") == [True]
+
+
+@BOTH_PATHS
+def test_a_rank_ends_as_a_python_program_does(app, start_method):
+    app.write(
+        """
+        import atexit, ctypes, threading, zipfile
+        global archive
+        atexit.register(print, "from atexit")
+        threading.Timer(0.1, print, ["from a thread"]).start()
+        archive = zipfile.ZipFile(HERE / "open.zip", "w")
+        archive.writestr("name", "text")
+        sys.left_open = open(HERE / "open.txt", "w")
+        sys.left_open.write("buffered")
+        ctypes.CDLL(None).printf(b"from C")
+        sys.stderr.write("no newline")
+        """
+    )
+    output = app.run(start_method=start_method)
+    for text in ("from atexit", "from a thread", "from C", "no newline"):
+        assert f"[job 0 rank 0] {text}\n" in output
+    assert zipfile.ZipFile(app.folder / "open.zip").read("name") == b"text"
+    assert (app.folder / "open.txt").read_text() == "buffered"
+
+
+def test_a_child_that_the_task_forks_does_not_speak_for_it(app):
+    app.write("if (pid := os.fork()) == 0: sys.exit(4)\nreturn os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])").run()
+    assert app.values() == [4]

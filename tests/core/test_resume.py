@@ -1,0 +1,126 @@
+"""Records, resume and the folder's lock."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+TASK = """
+    note(x=str(cfg.x), folder=os.path.basename(HydraConfig.get().runtime.output_dir))
+    assert cfg.x != "bad" or (HERE / "mended").exists()
+    return cfg.x
+"""
+CONFIG = "{x: 0, stamp: '${now:%f}', data: '${oc.env:DATA,none}'}"
+
+
+@pytest.fixture
+def swept(app):
+    app.write(TASK, config=CONFIG).run("x=1,2")
+    app.forget_notes()
+    return app
+
+
+def test_only_unfinished_jobs_run_again(app):
+    app.write(TASK, config=CONFIG).run("x=1,bad,3", code=1)
+    app.forget_notes()
+    app.touch("mended")
+    app.run("x=1,bad,3", resume=True, n_jobs=1, grace_s=5, nproc_per_node=2)
+    assert app.facts("x") == ["bad", "bad"]
+    assert app.values() == [1, "bad", 3]
+
+
+def test_saved_values_are_handed_back_with_their_types(app):
+    app.write(
+        "note(); return VALUES[JOB]",
+        top="""
+            import collections
+            Point = collections.namedtuple("Point", "x")
+            VALUES = [None, {"a": [1.5]}, (1, 2), {1: 2}, float("inf"), Point(1), "x" * 10000]
+        """,
+        guard="""
+            from hydra._internal.hydra import Hydra
+            multirun = Hydra.multirun
+            def checked(*args, **kwargs):
+                values = [result.return_value for result in multirun(*args, **kwargs)[0]]
+                note(equal=values == VALUES and list(map(type, values)) == list(map(type, VALUES)))
+            Hydra.multirun = checked
+        """,
+    )
+    for _ in range(2):
+        app.run("+x=range(7)", resume=True)
+    assert app.facts("equal") == [True, True]
+    assert app.facts("job") == [-1, -1, *range(7)]
+
+
+def test_a_new_job_never_takes_a_finished_jobs_folder(swept):
+    before = (swept.sweep_dir / "0/.hydra/config.yaml").read_text()
+    output = swept.run("x=5,1,2", resume=True)
+    assert [(note["x"], note["folder"]) for note in swept.notes()] == [("5", "0-2")]
+    assert "folder 0 holds a job with another config (x=1)" in output
+    assert (swept.sweep_dir / "0/.hydra/config.yaml").read_text() == before
+    assert [(record["value"], record["folder"]) for record in swept.records()] == [(5, "0-2"), (1, "0"), (2, "1")]
+
+
+@pytest.mark.parametrize("change", ["yaml", "env_set", "oc.env"])
+def test_what_makes_a_job_new(swept, change):
+    if change == "yaml":
+        swept.file("config.yaml", CONFIG.replace("{x: 0", "{depth: 2, x: 0"))
+    overrides = ["+hydra.job.env_set.MODE=fast"] * (change == "env_set")
+    swept.run("x=1,2", *overrides, resume=True, env={"DATA": "other"} if change == "oc.env" else {})
+    assert swept.facts("folder") == ["0-2", "1-2"]
+
+
+def test_equal_jobs_are_counted(app):
+    app.write(TASK, config=CONFIG).run("x=1,1")
+    app.run("x=1,1,1", resume=True)
+    assert app.facts("folder") == ["0", "1", "2"]
+
+
+def test_without_resume_overwriting_is_said_and_the_old_record_goes(swept):
+    assert "writes over a finished job" in swept.run("x=7")
+    swept.run("x=1,2", resume=True)
+    assert sorted(swept.facts("x")) == ["1", "7"]
+
+
+@pytest.mark.parametrize("torn", ["", '{"format": 1, "job": 0, "sta', "[]", '{"format": 1}'])
+def test_a_torn_record_means_not_done(swept, torn):
+    next(swept.sweep_dir.glob(".ddp/jobs/0-*.json")).write_text(torn)
+    swept.run("x=1,2", resume=True)
+    assert swept.facts("folder") == ["0"]
+
+
+def test_a_newer_format_is_refused_by_name(swept):
+    path = next(swept.sweep_dir.glob(".ddp/jobs/0-*.json"))
+    path.write_text('{"format": 2}')
+    for output in (swept.run("x=1,2", resume=True, code=1), swept.status(code=1)):
+        assert f"{path} has format 2" in output
+    assert not swept.notes()
+
+
+def test_format_1_opens_and_resumes(app):
+    """These files stand for every sweep that users have stored. Never change them."""
+    shutil.copytree(Path(__file__).parent / "format_1", app.sweep_dir / ".ddp/jobs")
+    shown = json.loads(app.status("--json"))["jobs"]
+    assert [(job["status"], job["value_text"]) for job in shown] == [
+        ("done", "1"),
+        ("failed", None),
+        ("done", "[1, inf]"),
+    ]
+    app.write(TASK, config=CONFIG).touch("mended")
+    app.run("x=1,bad,[1,inf]", "+hydra.job.env_set.MODE=a", resume=True)
+    assert app.facts("x") == ["bad"]
+
+
+def test_a_live_sweep_owns_its_folder_and_a_dead_one_does_not(app):
+    first = app.write("note(); wait_for('go')").start("+x=1")
+    app.wait_for_notes(1)
+    saved = (app.sweep_dir / "multirun.yaml").read_text()
+    assert f"still running (process {first.process.pid} on" in app.run("+x=2", code=1)
+    assert (app.sweep_dir / "multirun.yaml").read_text() == saved
+    assert json.loads(app.status("--json"))["live"]
+    first.process.kill()
+    app.assert_nothing_left()
+    app.touch("go")
+    app.run("+x=1", resume=True)
+    assert [(record["status"], record["attempts"]) for record in app.records()] == [("done", 2)]

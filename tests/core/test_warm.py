@@ -1,0 +1,221 @@
+"""Warm must equal cold."""
+
+import os
+import subprocess
+
+import pytest
+
+BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
+
+
+@pytest.fixture
+def library(app):
+    """Installs a module that notes the process which imported it."""
+    app.env["PYTHONPATH"] = str(app.folder / "site-packages")
+
+    def install(name, code=""):
+        app.file(f"site-packages/{name}.py", f"import os\nIMPORTED_BY = os.getpid()\n{code}")
+
+    return install
+
+
+def compile_library(app, name, code):
+    source = app.file(f"{name}.c", code)
+    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", app.folder / name, source], check=True)
+    return app.folder / name
+
+
+@BOTH_PATHS
+def test_variables_that_torch_and_python_read_at_import(app, start_method):
+    app.write(
+        """
+        logs = logging.getLogger("torch._dynamo").getEffectiveLevel()
+        note(seen=[logs, torch.get_num_threads(), sys.flags.hash_randomization, hash("text") if JOB == 3 else None])
+        """,
+        config="""
+            x: a
+            logs: {a: -dynamo, b: +dynamo, c: -dynamo, d: -dynamo}
+            threads: {a: 1, b: 1, c: 2, d: 1}
+            seeds: {a: 0, b: 0, c: 0, d: 7}
+            hydra:
+              job:
+                env_set:
+                  TORCH_LOGS: ${logs.${x}}
+                  OMP_NUM_THREADS: ${threads.${x}}
+                  PYTHONHASHSEED: ${seeds.${x}}
+        """,
+        torch=True,
+    )
+    output = app.run("x=a,b,c,d", start_method=start_method, n_jobs=2)
+    reference = app.spawn([app.command()[0], "-c", "print(hash('text'))"], {"PYTHONHASHSEED": "7"}).wait().output
+    threads = min(2, len(os.sched_getaffinity(0)))
+    assert app.facts("seen") == [[40, 1, 0, None], [10, 1, 0, None], [40, threads, 0, None], [40, 1, 1, int(reference)]]
+    assert ("is read at import" in output) == (start_method == "warm")
+    assert "cold" not in output
+
+
+def test_one_template_serves_all_batches_and_unread_variables(app, library):
+    library("lib")
+    app.file("own.py", "import os\nIMPORTED_BY = os.getpid()")
+    app.write("note(lib=lib.IMPORTED_BY, own=own.IMPORTED_BY)", top="import lib, own")
+    app.run("+x=range(4)", "+hydra.job.env_set.UNREAD=${x}", "hydra.sweeper.max_batch_size=2", nproc_per_node=2)
+    assert len(set(app.facts("lib"))) == 1
+    assert app.facts("own") == app.facts("pid")
+
+
+@pytest.mark.parametrize("how", ["by name", "by a walk", "from C"])
+def test_a_variable_that_a_library_reads_gets_a_template_for_each_value(app, library, how):
+    native = compile_library(
+        app,
+        "libmode.so",
+        """
+        #include <stdlib.h>
+        int mode = -1;
+        __attribute__((constructor)) static void load(void) { if (getenv("LIB_MODE")) mode = atoi(getenv("LIB_MODE")); }
+        """,
+    )
+    reads = {
+        "by name": "MODE = int(os.environ.get('LIB_MODE', -1))",
+        "by a walk": "MODE = int(dict(os.environ).get('LIB_MODE', -1))",
+        "from C": f"import ctypes\nMODE = ctypes.c_int.in_dll(ctypes.CDLL('{native}'), 'mode').value",
+    }
+    library("lib", reads[how])
+    app.write("note(mode=lib.MODE, template=lib.IMPORTED_BY)", top="import lib")
+    output = app.run("+x=1,2,1,2", "+hydra.job.env_set.LIB_MODE=${x}", n_jobs=1)
+    assert app.facts("mode") == [1, 2, 1, 2]
+    assert len(set(app.facts("template"))) == 2
+    assert output.count("LIB_MODE differs between jobs") == 1
+
+
+def test_only_a_few_templates_are_kept(app):
+    app.write("if JOB == 7: note(); wait_for('counted')")
+    run = app.start("+x=range(8)", "+hydra.job.env_set.PYTHONHASHSEED=${x}", n_jobs=1)
+    app.wait_for_notes(1)
+    count = len(app.processes("ddp-template"))
+    app.touch("counted")
+    run.wait()
+    assert 1 <= count <= 5
+
+
+@pytest.mark.parametrize(
+    "code, reason",
+    [
+        ("SEEN = os.environ.get('RANK')", "reads RANK at import"),
+        ("SEEN = os.environ.get('CUDA_VISIBLE_DEVICES')", "reads CUDA_VISIBLE_DEVICES at import"),
+        ("import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()", "starts a thread"),
+        ("import own", "imports own"),
+    ],
+)
+def test_a_library_that_is_unsafe_to_fork_is_imported_in_the_rank(app, library, code, reason):
+    library("safe")
+    library("unsafe", f"import safe\n{code}")
+    library("user_of_it", "import unsafe")
+    app.file("own.py", "")
+    app.write(
+        "note(in_rank=[m.IMPORTED_BY == os.getpid() for m in (safe, unsafe, user_of_it)])",
+        top="import user_of_it, unsafe, safe",
+    )
+    assert f"imports unsafe itself, since it {reason}" in app.run(nproc_per_node=2)
+    assert app.facts("in_rank") == [[False, True, True]] * 2
+
+
+def test_what_imports_put_into_the_environment_reaches_the_ranks(app, library):
+    library("lib", "os.environ['FORCED'] = 'by lib'")
+    app.write("pass", top="import lib\nnote(forced=os.environ['FORCED'])").run("+hydra.job.env_set.FORCED=by job")
+    assert app.facts("forced") == ["by lib"] * 2
+
+
+def test_a_script_that_sets_a_variable_above_its_imports_starts_cold(app, library):
+    library("lib", "MODE = os.environ['LIB_MODE']")
+    app.write("note(mode=lib.MODE)", top="os.environ['LIB_MODE'] = f'rank {RANK}'\nimport lib")
+    assert "Starting cold: the script changes LIB_MODE" in app.run(nproc_per_node=2)
+    assert app.facts("mode") == ["rank 0", "rank 1"]
+
+
+@BOTH_PATHS
+def test_a_jobs_pythonpath_and_the_interpreters_flags(app, start_method):
+    for name in "ab":
+        app.file(f"{name}/variant.py", f"NAME = {name!r}")
+    app.write("import variant; note(seen=[variant.NAME, __debug__])")
+    python, *rest = app.command("+x=a,b", "+hydra.job.env_set.PYTHONPATH=${x}", start_method=start_method)
+    app.spawn([python, "-O", *rest]).wait()
+    assert app.facts("seen") == [["a", False], ["b", False]]
+
+
+def test_preload_names_what_the_task_imports_late(app, library):
+    library("early")
+    library("late")
+    app.write("import late; note(warm=[m.IMPORTED_BY != os.getpid() for m in (early, late)])", top="import early")
+    for preload in ("auto", "[late]", "[auto,late]"):
+        app.run(preload=preload)
+    assert app.facts("warm") == [[True, False], [False, True], [True, True]]
+
+
+def test_a_template_that_cannot_import_gives_way_to_a_cold_start(app, library):
+    library("lib", "if open('/proc/self/comm').read().startswith('ddp-template'): os._exit(7)")
+    output = app.write("return 1", top="import lib").run("+x=1,2")
+    assert output.count("Starting ranks cold, since the template exited with code 7") == 1
+    assert app.values() == [1, 1]
+
+
+def test_ranks_start_cold_where_a_fork_is_not_safe(app, library):
+    library("lib")
+    app.write(
+        "return lib.IMPORTED_BY == os.getpid()",
+        top="import lib",
+        guard="from ddp_launcher.common import process; process.IS_LINUX = False",
+    )
+    assert "a fork is not safe" in app.run()
+    assert app.values() == [True]
+
+
+DRIVER = """
+    #include <stdio.h>
+    #include <stdlib.h>
+    #include <unistd.h>
+    static int ready;
+    int cuInit(unsigned flags) {
+        FILE *calls = fopen(getenv("CUINIT_CALLS"), "a");
+        fprintf(calls, "%d\\n", getpid());
+        fclose(calls);
+        ready = 1;
+        return 0;
+    }
+    int cuDeviceGetCount(int *count) { *count = 0; return ready ? 0 : 3; }
+    int start(void) { return cuInit(0); }
+"""
+
+
+@pytest.fixture
+def cuinit_callers(app):
+    """A stand-in for the CUDA driver that records who initialises it."""
+    compile_library(app, "libcuda.so.1", DRIVER)
+    calls = app.file("calls.txt", "")
+    app.env.update(LD_LIBRARY_PATH=str(app.folder), CUINIT_CALLS=str(calls), CUDA_VISIBLE_DEVICES="0,1")
+    return lambda: set(map(int, calls.read_text().split()))
+
+
+TOUCH_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+
+
+def test_only_ranks_initialise_cuda(app, cuinit_callers):
+    app.write(f"torch.cuda.is_available(); {TOUCH_CUDA}; note()", torch=True)
+    assert "itself" not in app.run(nproc_per_node=2)
+    assert cuinit_callers() == set(app.facts("pid"))
+
+
+def test_a_script_and_a_library_may_touch_cuda_at_import(app, library, cuinit_callers):
+    library("by_torch", "import torch; torch.cuda.is_available()")
+    library("by_ctypes", TOUCH_CUDA)
+    app.write("pass", top=f"import by_torch, by_ctypes\n{TOUCH_CUDA}\nnote()")
+    assert "imports by_ctypes itself, since it uses CUDA" in app.run(nproc_per_node=2)
+    # The script's own top level runs in the launcher too, as in any Hydra app. The template is not among them.
+    assert cuinit_callers() == set(app.facts("pid"))
+    assert app.facts("rank") == [-1, 0, 1]
+
+
+def test_a_template_in_which_compiled_code_initialised_cuda_is_not_used(app, library, cuinit_callers):
+    library("lib", "import ctypes; ctypes.CDLL('libcuda.so.1').start()")
+    app.write("return lib.IMPORTED_BY == os.getpid()", top="import lib")
+    assert "since it initialises CUDA at import" in app.run()
+    assert app.values() == [True]
