@@ -1,5 +1,6 @@
 """`ddp_launcher.init()`: one run under an engine, with no sweep."""
 
+import atexit
 import itertools
 import os
 from datetime import timedelta
@@ -23,6 +24,8 @@ _store: dist.Store | None = None
 _formed = itertools.count()
 # A DDP model that holds the last reference to a gloo group can deadlock when it is freed.
 _groups: list[object] = []
+# Nor may they last into Python's teardown, where a gloo thread that asks for the GIL aborts the process.
+atexit.register(_groups.clear)
 
 
 def join(backend: str, timeout_s: float) -> tuple[int, int, int]:

@@ -73,8 +73,8 @@ def test_optuna_across_batches_and_past_a_failed_trial(app):
     assert output.count("5 jobs: 4 done, 1 failed") == 1
 
 
-def test_an_accelerator_that_forms_no_group_draws_the_warning(app):
-    app.write("Accelerator()", top="from accelerate import Accelerator")
+def test_a_fabric_that_forms_no_group_draws_the_warning(app):
+    app.write("Fabric().launch()", top="from lightning.fabric import Fabric")
     assert "none formed a process group" in app.run(nproc_per_node=2)
 
 
