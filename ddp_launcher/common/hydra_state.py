@@ -1,7 +1,8 @@
-"""Hydra's and OmegaConf's process-wide state. Their private names for it are used here and nowhere else."""
+"""Hydra's configs and process-wide state. Private names for that state are used here and nowhere else."""
 
-import copy
+import pickle
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
 from omegaconf import DictConfig, Node, flag_override
 from omegaconf.basecontainer import BaseContainer
+
+from ddp_launcher.common import pickling
+from ddp_launcher.records.messages import Script
 
 # Called as (root config, parent, node, resolved arguments, their text).
 Resolver = Callable[..., Any]
@@ -48,12 +52,20 @@ def current_job(config: DictConfig) -> Iterator[None]:
         instance.cfg = before
 
 
-def without_hydra(config: DictConfig) -> DictConfig:
-    """The config as the task gets it."""
-    app_config = copy.deepcopy(config)
-    with flag_override(app_config, ["readonly", "struct"], False):
-        del app_config["hydra"]
-    return app_config
+def pack(configs: object, script: Script | None) -> bytes:
+    """A job's config is 3 KB so, and 90 KB as objects."""
+    return zlib.compress(pickling.dumps(configs, script), 1)
+
+
+def unpack(packed: bytes) -> Any:
+    return pickle.loads(zlib.decompress(packed))
+
+
+def drop_hydra_node(config: DictConfig) -> DictConfig:
+    """Makes it the config that the task gets."""
+    with flag_override(config, ["readonly", "struct"], False):
+        del config["hydra"]
+    return config
 
 
 def changes_directory(config: DictConfig) -> bool:

@@ -10,11 +10,12 @@ from hydra.types import TaskFunction
 from ddp_launcher.common.libraries import CORE, is_library
 from ddp_launcher.records.errors import LauncherError
 
-# What torch imports only when a model is wrapped or an optimiser steps.
-_TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor")
+# What is imported only when a model is wrapped, an optimiser steps or a group forms.
+_TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor", "ddp_launcher.common.stores")
 # Known to fix their rank at import. A template finds others by itself, at the cost of starting again.
 _RANK_AT_IMPORT = ("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics")
-_LAUNCHER_ONLY = ("__main__", "__mp_main__", "hydra_plugins", "optuna")
+_LAUNCHER_ONLY = ("__main__", "__mp_main__", "optuna")
+_OUR_PLUGIN = "hydra_plugins.hydra_ddp_launcher"
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,14 @@ def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: Tas
         if _package(name) not in sys.modules and importlib.util.find_spec(_package(name)) is None:
             raise LauncherError(f"hydra.launcher.preload names {name}, which is not installed.")
     loaded = {name: module for name in app_modules if (module := sys.modules.get(name))}
-    own = {_package(name) for name, module in loaded.items() if "." not in name and not is_library(module)}
+    own = {name for name, module in loaded.items() if _is_top(name) and not is_library(module)}
     # The app itself may be installed, as one with a console entry point is.
     own.add(_package(getattr(inspect.unwrap(task), "__module__", None) or ""))
     own.add(_package(getattr(sys.modules["__main__"], "__package__", None) or ""))
-    own -= {*CORE, *map(_package, requested), "functools", *_LAUNCHER_ONLY}
+    own -= {*CORE, *map(_package, requested), "functools", "hydra_plugins", _OUR_PLUGIN, *_LAUNCHER_ONLY}
     modules = requested
     if "auto" in preload:
-        modules = [name for name in loaded if _package(name) not in _LAUNCHER_ONLY and _has_own_spec(name)] + modules
+        modules = [name for name in loaded if _ranks_may_need(name) and _has_own_spec(name)] + modules
     if "torch" in map(_package, modules):
         modules += _TORCH_LATE
     return Libraries(modules, frozenset({*own, *_RANK_AT_IMPORT}), frozenset(requested))
@@ -45,6 +46,16 @@ def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: Tas
 
 def _package(name: str) -> str:
     return name.partition(".")[0]
+
+
+def _is_top(name: str) -> bool:
+    """Each plugin in Hydra's namespace package is installed by itself."""
+    return name.count(".") == (_package(name) == "hydra_plugins")
+
+
+def _ranks_may_need(name: str) -> bool:
+    # Ranks unpickle plugins' config classes. By Hydra's convention, a plugin's work is in its _modules.
+    return _package(name) not in _LAUNCHER_ONLY and not (_package(name) == "hydra_plugins" and "._" in name)
 
 
 def _has_own_spec(name: str) -> bool:

@@ -4,11 +4,10 @@ import contextlib
 import functools
 import os
 import pickle
-import zlib
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
+import hydra.utils
 from hydra.core.utils import configure_log, run_job
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
@@ -27,7 +26,7 @@ class HydraJob:
         self._reporter = reporter
         self._hooks = hooks
         self._restore_hydra_state()
-        self._config: DictConfig = pickle.loads(zlib.decompress(assignment.job.config))
+        self._config: DictConfig = hydra_state.unpack(assignment.job.config)
         self._context: HydraContext = pickle.loads(assignment.app.context)
 
     def run(self, task: TaskFunction) -> None:
@@ -83,31 +82,29 @@ class HydraJob:
             self._reporter.returned(self._hooks.formed_group, result)
 
     def _run_as_peer(self, task: TaskFunction) -> None:
-        config, job = self._config, self._assignment.job
-        HydraConfig.instance().set_config(config)
+        job = self._assignment.job
         os.makedirs(job.output_dir, exist_ok=True)
-        if hydra_state.changes_directory(config):
+        if hydra_state.changes_directory(self._config):
             os.chdir(job.output_dir)
+        OmegaConf.set_readonly(self._config.hydra, True)
+        own = hydra_state.unpack(job.config)  # several times faster than a copy
         # Hydra 1.4 can restrict what logging and `instantiate` may call.
         allowed = getattr(self._context, "execution_whitelist", None)
-        with contextlib.nullcontext() if allowed is None else _whitelist(allowed):
-            configure_log(_own_log_files(config.hydra.job_logging, self._assignment.rank), config.hydra.verbose)
+        with hydra_state.current_job(self._config), _whitelist(allowed):
+            _rename_log_files(own.hydra.job_logging, self._assignment.rank)
+            configure_log(own.hydra.job_logging, own.hydra.verbose)
             os.environ.update(job.env_set)  # as run_job does on rank 0
-            task(hydra_state.without_hydra(config))
+            task(hydra_state.drop_hydra_node(own))
         self._reporter.returned(self._hooks.formed_group, None)
 
 
 def _whitelist(allowed: Any) -> Any:
-    import hydra.utils
-
+    if allowed is None:
+        return contextlib.nullcontext()
     return hydra.utils.execution_whitelist(allowed, reset=True)  # type: ignore[attr-defined,unused-ignore]
 
 
-def _own_log_files(job_logging: DictConfig | None, rank: int) -> Any:
-    if job_logging is None:
-        return None
-    logging_config: Any = OmegaConf.to_container(job_logging, resolve=True)
-    for handler in (logging_config.get("handlers") or {}).values():
+def _rename_log_files(job_logging: DictConfig | None, rank: int) -> None:
+    for handler in ((job_logging or {}).get("handlers") or {}).values():
         if handler and (name := handler.get("filename")) and not str(name).startswith("/dev/"):
-            handler["filename"] = str(Path(name).with_suffix(f".rank{rank}{Path(name).suffix}"))
-    return OmegaConf.create(hydra_state.as_literal(logging_config))
+            handler.filename = hydra_state.as_literal(str(Path(name).with_suffix(f".rank{rank}{Path(name).suffix}")))

@@ -6,12 +6,11 @@ import os
 import pickle
 import reprlib
 import traceback
-import zlib
 from typing import Any
 
 from hydra.core.utils import JobReturn
 
-from ddp_launcher.common import pickling
+from ddp_launcher.common import hydra_state, pickling
 from ddp_launcher.common.channel import Channel
 from ddp_launcher.records.errors import JobError
 from ddp_launcher.records.messages import Assignment, Joining, Raised, Resolved, Returned, Value
@@ -59,7 +58,7 @@ class Reporter:
             return
         configs = None
         with contextlib.suppress(Exception):  # the task may have put anything into its config
-            configs = zlib.compress(pickling.dumps((result.cfg, result.hydra_cfg), self._script), 1)
+            configs = hydra_state.pack((result.cfg, result.hydra_cfg), self._script)
         self._send(Returned(self._rank, formed_group, Value(pickled, _text(value), _json(value)), configs))
 
     def raised(self, error: BaseException, *, callbacks_ran: bool) -> None:

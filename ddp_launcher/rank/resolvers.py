@@ -33,8 +33,7 @@ def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> Non
     task changes is computed again.
     """
     app_keys = [key for key in config if key != "hydra"]
-    raw: Any = OmegaConf.to_container(config)
-    used = set(re.findall(r"\$\{\s*([\w.-]+)\s*:", str([raw[key] for key in app_keys])))
+    used = set(re.findall(r"\$\{\s*([\w.-]+)\s*:", str([value for _, value in config.items_ex(False, app_keys)])))
     custom = {name for name in used if not _BUILT_IN.fullmatch(name)}
     if not custom:
         return

@@ -4,9 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-import pickle
 import re
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +14,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
-from ddp_launcher.common import hydra_state, pickling
+from ddp_launcher.common import hydra_state
 from ddp_launcher.records import parsers, variables
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.messages import JobSpec, Script
@@ -54,13 +52,10 @@ class Composer:
 
     def move(self, job: Job, output_dir: str) -> Job:
         """The same job in another folder."""
-        config = pickle.loads(zlib.decompress(job.spec.config))
+        config = hydra_state.unpack(job.spec.config)
         config.hydra.runtime.output_dir = hydra_state.as_literal(output_dir)
-        spec = dataclasses.replace(job.spec, config=self._pack(config), output_dir=output_dir)
+        spec = dataclasses.replace(job.spec, config=hydra_state.pack(config, self._script), output_dir=output_dir)
         return dataclasses.replace(job, spec=spec)
-
-    def _pack(self, config: DictConfig) -> bytes:
-        return zlib.compress(pickling.dumps(config, self._script), 1)
 
     def _fix(self, config: DictConfig, overrides: Sequence[str], num: int) -> Job:
         hydra = config.hydra
@@ -82,7 +77,7 @@ class Composer:
         spec = JobSpec(
             num=num,
             run_id=f"{self._sweep_id}-{num}",
-            config=self._pack(config),
+            config=hydra_state.pack(config, self._script),
             output_dir=output_dir,
             env_set=env_set,
             init_process_group=settings.init_process_group,

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import inspect
 import pickle
-import zlib
 from types import TracebackType
 from typing import Any
 
 from hydra.core.utils import JobReturn, JobRuntime, JobStatus
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.common.hydra_state import changes_directory, without_hydra
+from ddp_launcher.common.hydra_state import changes_directory, drop_hydra_node, unpack
 from ddp_launcher.records.errors import JobError
 from ddp_launcher.sweep.failure import Failure
 
@@ -36,14 +35,14 @@ class LazyJobReturn(JobReturn):
     @functools.cached_property
     def config(self) -> DictConfig:
         """As composed, with the `hydra` node."""
-        config: DictConfig = pickle.loads(zlib.decompress(self._composed))
+        config: DictConfig = unpack(self._composed)
         return config
 
     @functools.cached_property
     def _configs(self) -> Any:
         if self._after_run:  # with the task's own changes
-            return pickle.loads(zlib.decompress(self._after_run))
-        return without_hydra(self.config), OmegaConf.masked_copy(self.config, "hydra")
+            return unpack(self._after_run)
+        return drop_hydra_node(unpack(self._composed)), OmegaConf.masked_copy(self.config, "hydra")
 
     @functools.cached_property
     def cfg(self) -> DictConfig:  # type: ignore[override]

@@ -1,0 +1,89 @@
+"""The same sweep under each contender, whole command, side by side. Names as arguments choose contenders."""
+
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from measure import CORES, HERE, spread, sweep, timed
+
+RUNS = 3
+SLOW_S = 120  # a contender that takes longer runs once
+SCRIPTS = HERE / "contenders"
+LOOP = 'seq 0 $(($1 - 1)) | xargs -P "$2" -I @ torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 "$0" @'
+
+
+def hydra(script, launcher, *overrides):
+    return lambda jobs, at_once: sweep(SCRIPTS / script, launcher, jobs, *(o.format(at_once) for o in overrides))
+
+
+def script(name):
+    return lambda jobs, at_once: [sys.executable, SCRIPTS / name, jobs, at_once]
+
+
+N_JOBS = "hydra.launcher.n_jobs={}"
+# name -> (its command, the sweep sizes that it runs)
+CONTENDERS = {
+    "ddp": (hydra("ddp.py", "ddp", "hydra.launcher.nproc_per_node=2", N_JOBS), (16, 64)),
+    "joblib": (hydra("joblib_spawn.py", "joblib", N_JOBS), (16, 64)),
+    # It starts a whole batch at once, and has no other limit.
+    "submitit": (
+        hydra(
+            "submitit_local.py", "submitit_local", "hydra.launcher.tasks_per_node=2", "hydra.sweeper.max_batch_size={}"
+        ),
+        (16, 64),
+    ),
+    "torchrun": (lambda jobs, at_once: ["sh", "-c", LOOP, SCRIPTS / "torchrun_job.py", jobs, at_once], (64,)),
+    "torchrunx": (script("torchrunx_loop.py"), (64,)),
+    "hand-forked": (hydra("basic_fork.py", "basic"), (64,)),
+    "floor": (script("floor.py"), (16, 64)),
+    "ddp-empty": (hydra("empty.py", "ddp", N_JOBS), (100,)),
+    "joblib-empty": (hydra("empty.py", "joblib", N_JOBS), (100,)),
+}
+IMPORTS_FOR_EACH_JOB = ("joblib", "submitit", "torchrun", "torchrunx")
+
+
+def best_concurrency(name):
+    """From a short trial of each candidate."""
+    if name == "hand-forked":  # the basic launcher runs one job at a time
+        return 1
+    jobs = 2 * CORES * (1 if name in IMPORTS_FOR_EACH_JOB else 8)
+    trials = {at_once: timed(CONTENDERS[name][0](jobs, at_once))[0] for at_once in (CORES, 2 * CORES)}
+    print(f"{name}: {jobs} jobs took", ", ".join(f"{s:.1f} s at {n} at once" for n, s in trials.items()), flush=True)
+    return min(trials, key=trials.get)
+
+
+def measure(names):
+    at_once = {name: best_concurrency(name) for name in names}
+    seconds, reference = defaultdict(list), {}
+    for _ in range(RUNS):
+        for jobs in (16, 64, 100):
+            for name in names:
+                command, sizes = CONTENDERS[name]
+                if jobs in sizes and max(seconds[name, jobs], default=0) < SLOW_S:
+                    took, results = timed(command(jobs, at_once[name]))
+                    if len(results) != jobs or results != reference.setdefault(jobs, results):
+                        raise SystemExit(f"{name} gave other results for {jobs} jobs")
+                    seconds[name, jobs].append(took)
+                    print(f"{name}, {jobs} jobs: {took:.1f} s", flush=True)
+    return at_once, seconds
+
+
+def report(at_once, seconds):
+    print("\n| Contender | Jobs | At once | Median (range) | Its time / ours |\n|---|---|---|---|---|")
+    for (name, jobs), runs in seconds.items():
+        ours = seconds.get(("ddp-empty" if jobs == 100 else "ddp", jobs), runs)
+        print(f"| {name} | {jobs} | {at_once[name]} | {spread(runs)} | {median(runs) / median(ours):.2f} |")
+    if {"ddp", "floor"} <= at_once.keys():
+        ours, floor = ((median(seconds[name, 64]) - median(seconds[name, 16])) / 48 for name in ("ddp", "floor"))
+        print(f"\nEach further job: {ours * 1000:.0f} ms, {ours / floor:.2f} times the floor's {floor * 1000:.0f} ms")
+    Path("build").mkdir(exist_ok=True)
+    saved = {name: median(runs) for (name, jobs), runs in seconds.items() if jobs == 64}
+    Path("build/compare.json").write_text(json.dumps(saved))
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - CONTENDERS.keys():
+        raise SystemExit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(CONTENDERS)}.")
+    report(*measure(sys.argv[1:] or list(CONTENDERS)))

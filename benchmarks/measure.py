@@ -1,0 +1,60 @@
+"""Running a command in a folder of its own, and saying what it took."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent.resolve()
+CORES = len(os.sched_getaffinity(0))
+# The same for every contender: one thread for each rank, no GPU, gloo on loopback, cached bytecode.
+ENVIRONMENT = {
+    **{name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"},
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+}
+
+
+def sweep(script, launcher, jobs, *overrides):
+    return [sys.executable, HERE / script, "-m", f"hydra/launcher={launcher}", f"+index=range({jobs})", *overrides]
+
+
+@contextlib.contextmanager
+def started(command, **variables):
+    """Gives the process and its folder, and checks at the end that it succeeded."""
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile() as output:
+        folder = Path(name)
+        (folder / "results").mkdir()
+        env = {**ENVIRONMENT, "RESULTS": str(folder / "results"), **variables}
+        with subprocess.Popen(list(map(str, command)), cwd=folder, env=env, stdout=output, stderr=output) as process:
+            try:
+                yield process, folder
+            except BaseException:
+                process.terminate()
+                raise
+        if process.returncode:
+            output.seek(0)
+            raise SystemExit(f"{command} failed:\n{output.read()[-3000:].decode(errors='replace')}")
+
+
+def results_in(folder):
+    return {path.name: path.read_text() for path in (folder / "results").iterdir()}
+
+
+def timed(command, **variables):
+    """Seconds for the whole command, and its results."""
+    start = time.perf_counter()
+    with started(command, **variables) as (process, folder):
+        process.wait()
+        return time.perf_counter() - start, results_in(folder)
+
+
+def spread(seconds):
+    runs = f"{min(seconds):.1f} to {max(seconds):.1f}" if len(seconds) > 1 else "one run"
+    return f"{statistics.median(seconds):.1f} s ({runs})"
