@@ -33,7 +33,11 @@ def _status(sweep_dir: Path, as_json: bool, every_job: bool) -> str:
     is_live = state.is_live(sweep_dir)
     records = list(state.read_records(sweep_dir).values())
     if not as_json:
-        return render_table(records, sweep_dir, is_live=is_live, every_job=every_job)
+        last_run = max((record.run for record in records), default=0)
+        shown = [record for record in records if every_job or record.run == last_run]
+        others = len(records) - len(shown)
+        note = f"{others} more from earlier runs in this folder: add --all.\n" if others else ""
+        return render_table(shown, sweep_dir, is_live=is_live, every_job=every_job) + note
     jobs = [{**record.as_json(), "status": shown_status(record, is_live)} for record in records]
     return json.dumps({"format": state.FORMAT, "live": is_live, "jobs": jobs}, indent=2) + "\n"
 

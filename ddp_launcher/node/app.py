@@ -87,12 +87,26 @@ def _capture_script(speaks: bool) -> Script | None:
     for guard in guards:
         guard.test = _AsImported().visit(guard.test)
     spec = frame.f_globals.get("__spec__")
+    argv = _original_argv(path, spec is not None)
     return Script(
+        argv=argv,
+        # Python made the path absolute at its start, which keeps the folder that it started in.
+        cwd=path.removesuffix(argv[0]) if path.endswith(os.sep + argv[0]) else os.getcwd(),
         path=path,
         module=spec.name if spec else None,
         code=marshal.dumps(_compile(shared, path)),
         launcher_only=_names_bound_by([*rest, *(line for guard in guards for line in guard.body)], path),
     )
+
+
+def _original_argv(path: str, is_module: bool) -> list[str]:
+    """The script's top level may have taken its own options out of sys.argv, and must find them again."""
+    for index, word in enumerate(sys.orig_argv[1:], 1):
+        if is_module and word.startswith("-m"):
+            return [path, *sys.orig_argv[index + 1 + (word == "-m") :]]
+        if not is_module and os.path.basename(word) == os.path.basename(path):
+            return sys.orig_argv[index:]
+    return list(sys.argv)
 
 
 def _main_frame() -> FrameType | None:
@@ -109,10 +123,9 @@ def _is_guard(statement: ast.stmt) -> TypeGuard[ast.If]:
 
 
 def _does_more_than_call(guard: ast.If) -> bool:
-    # pip's console scripts tidy sys.argv[0] first, and ranks get the launcher's argv.
-    return (
-        len([line for line in guard.body if not ast.unparse(line).startswith(("sys.argv[0] =", "if sys.argv[0]"))]) > 1
-    )
+    # pip's console scripts tidy sys.argv[0] first.
+    lines = [line for line in guard.body if not ast.unparse(line).startswith(("sys.argv[0] =", "if sys.argv[0]"))]
+    return len(lines) > 1 or not all(isinstance(line, ast.Expr | ast.Raise) for line in lines)
 
 
 class _AsImported(ast.NodeTransformer):

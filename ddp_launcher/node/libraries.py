@@ -21,6 +21,7 @@ _OUR_PLUGIN = "hydra_plugins.hydra_ddp_launcher"
 @dataclass(frozen=True)
 class Libraries:
     modules: list[str]
+    late: list[str]
     excluded: frozenset[str]  # modules that only a rank may import
     requested: frozenset[str]  # named in `preload`
 
@@ -39,9 +40,8 @@ def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: Tas
     modules = requested
     if "auto" in preload:
         modules = [name for name in loaded if _ranks_may_need(name) and _has_own_spec(name)] + modules
-    if "torch" in map(_package, modules):
-        modules += _TORCH_LATE
-    return Libraries(modules, frozenset({*own, *_RANK_AT_IMPORT}), frozenset(requested))
+    late = list(_TORCH_LATE) if "torch" in map(_package, modules) else []
+    return Libraries(modules, late, frozenset({*own, *_RANK_AT_IMPORT}), frozenset(requested))
 
 
 def _package(name: str) -> str:

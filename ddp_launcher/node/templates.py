@@ -133,8 +133,8 @@ class Templates:
         return slot
 
     def _spawn(self, slot: _Slot) -> None:
-        modules = self._libraries.modules if slot.warm else []
-        orders = Preload(slot.warm, modules, self._excluded, environments.per_rank_names(self._inherited))
+        modules, late = (self._libraries.modules, self._libraries.late) if slot.warm else ([], [])
+        orders = Preload(slot.warm, modules, late, self._excluded, environments.per_rank_names(self._inherited))
         path = environments.module_path(self._app.path, self._inherited, slot.environment)
         slot.template = Template(orders, slot.environment, path, self._app.cwd)
 

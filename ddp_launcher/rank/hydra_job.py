@@ -104,7 +104,7 @@ def _whitelist(allowed: Any) -> Any:
     return hydra.utils.execution_whitelist(allowed, reset=True)  # type: ignore[attr-defined,unused-ignore]
 
 
-def _rename_log_files(job_logging: DictConfig | None, rank: int) -> None:
+def _rename_log_files(job_logging: Any, rank: int) -> None:
     for handler in ((job_logging or {}).get("handlers") or {}).values():
         if handler and (name := handler.get("filename")) and not str(name).startswith("/dev/"):
             handler.filename = hydra_state.as_literal(str(Path(name).with_suffix(f".rank{rank}{Path(name).suffix}")))

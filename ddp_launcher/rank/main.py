@@ -5,14 +5,11 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable
 from typing import NoReturn
 
 from ddp_launcher.common import process
 from ddp_launcher.common.channel import Channel
-from ddp_launcher.common.environ_watch import watching_environ
 from ddp_launcher.rank import script
-from ddp_launcher.rank.cold import exec_cold
 from ddp_launcher.rank.hydra_job import HydraJob
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.shutdown import quick_exit
@@ -25,37 +22,10 @@ def main(channel_fd: int, assignment_fd: int) -> NoReturn:
     os.set_inheritable(channel_fd, False)
     with open(assignment_fd, "rb") as file:
         assignment = pickle.load(file)
-    _run(assignment, Channel(channel_fd), is_stale=lambda name, value: False)
+    run(assignment, Channel(channel_fd))
 
 
-def run_forked(
-    assignment: Assignment,
-    channel: Channel,
-    set_by_imports: dict[str, str | None],
-    is_stale: Callable[[str, str | None], bool],
-) -> NoReturn:
-    """The entry of a warm rank. `is_stale` tells whether a value comes too late for the template's imports."""
-    wanted = {**assignment.environment, **set_by_imports}
-    for name in os.environ.keys() | wanted.keys():
-        if (value := wanted.get(name)) is None:
-            os.environ.pop(name, None)
-        elif os.environ.get(name) != value:
-            os.environ[name] = value
-    # Python's own generator reseeds itself at a fork.
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    _run(assignment, channel, is_stale)
-
-
-def _run(assignment: Assignment, channel: Channel, is_stale: Callable[[str, str | None], bool]) -> NoReturn:
-    def start_over_if_stale(name: str, value: str | None) -> None:
-        if os.environ.get(name) != value and is_stale(name, value):
-            print(f"Starting cold: the script changes {name}, which libraries read at import.", file=sys.stderr)
-            sys.stdout.flush()
-            exec_cold(assignment, channel)
-
+def run(assignment: Assignment, channel: Channel) -> NoReturn:
     pid = os.getpid()
     inherited_modules = set(sys.modules)
     reporter = Reporter(assignment, channel)
@@ -63,8 +33,7 @@ def _run(assignment: Assignment, channel: Channel, is_stale: Callable[[str, str 
     try:
         _set_up_process()
         hooks.install()
-        with watching_environ(on_write=start_over_if_stale):
-            task = script.load_task(assignment.app)
+        task = script.load_task(assignment.app)
         HydraJob(assignment, reporter, hooks).run(task)
         if hooks.serves_peers and not reporter.failed:
             reporter.wait_for_peers()

@@ -19,12 +19,14 @@ is_loading = False
 
 def load_task(app: App) -> TaskFunction:
     global is_loading
-    os.chdir(app.cwd)
-    sys.argv[:] = app.argv
     is_loading = True
+    sys.argv = list((app.script or app).argv)
+    os.chdir((app.script or app).cwd)
     if app.script:
         _run_as_main(app.script)
     task: TaskFunction = pickle.loads(app.task)
+    sys.argv = list(app.argv)
+    os.chdir(app.cwd)
     is_loading = False
     return task
 

@@ -18,6 +18,8 @@ def quick_exit(code: int, inherited_modules: set[str]) -> NoReturn:
         threading._shutdown()  # type: ignore[attr-defined]  # joins the threads that are no daemons
         atexit._run_exitfuncs()
         _finalize_globals(inherited_modules)
+        _flush_open_files()  # first, since a cycle's files are closed in any order
+        gc.collect()
         _flush_open_files()
     finally:
         os._exit(code)

@@ -15,6 +15,8 @@ class Script:
     module: str | None  # its name under `python -m`
     code: bytes  # marshalled
     launcher_only: frozenset[str]  # names that the rest of the script binds
+    argv: list[str]  # this and `cwd` are as before the script's first line
+    cwd: str
 
 
 @dataclass(frozen=True)
@@ -218,6 +220,7 @@ class Preload:
 
     warm: bool
     modules: list[str]
+    late: list[str]  # those that a cold rank would import only during the task
     excluded: frozenset[str]
     per_rank: frozenset[str]
 

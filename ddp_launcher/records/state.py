@@ -20,6 +20,7 @@ class JobRecord:
     fingerprint: str
     folder: str  # relative to the sweep folder, which may be moved
     status: str = "waiting"
+    run: int = 1  # the latest start of the sweep that included this job
     attempts: int = 0
     started_at: float | None = None
     seconds: float | None = None
@@ -68,7 +69,7 @@ def _read(path: Path) -> JobRecord | None:
         record = JobRecord(**{f.name: data[f.name] for f in fields(JobRecord)})
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-    kinds = {"job": int, "overrides": list, "fingerprint": str, "folder": str, "attempts": int}
+    kinds = {"job": int, "overrides": list, "fingerprint": str, "folder": str, "attempts": int, "run": int}
     whole = record.status in STATUSES and all(isinstance(data[name], kind) for name, kind in kinds.items())
     return record if whole else None
 

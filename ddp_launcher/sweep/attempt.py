@@ -199,6 +199,8 @@ class Attempt:
 
     def _confirm(self, symptom: Failure) -> None:
         """No better cause has turned up, unless a rank simply left."""
-        if self._left_first is not None and symptom.rank is not None:
-            self._failure = failures.from_early_end(self._left_first, symptom.rank)
+        silent = [rank for rank in self._exited if rank not in self._returned]  # by os._exit(0)
+        left = next(iter(silent), self._left_first)
+        if left is not None and symptom.rank is not None:
+            self._failure = failures.from_early_end(left, symptom.rank)
         self._observer.failed(self._failure or symptom)

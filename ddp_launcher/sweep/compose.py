@@ -23,7 +23,7 @@ from ddp_launcher.sweep.placement import Demand
 
 # Where and when a job runs, not what it computes: these may change before a resume.
 _INCIDENTAL = re.compile(
-    r"(SLURM|SGE|PET|OMPI|PMI|MASTER)_.*|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|DDP_JOB_NUM|PWD"
+    r"(SLURM|SGE|PET|OMPI|PMI|MASTER)_.*(?<!TASK_ID)|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|DDP_JOB_NUM|PWD"
 )
 
 
@@ -59,7 +59,7 @@ class Composer:
 
     def _fix(self, config: DictConfig, overrides: Sequence[str], num: int) -> Job:
         hydra = config.hydra
-        fingerprint = _fingerprint(config, self._environ)
+        fingerprint = _fingerprint(config, num, self._environ)
         hydra.job.id, hydra.job.num = str(num), num
         try:
             with hydra_state.current_job(config):
@@ -148,17 +148,21 @@ def _demand(settings: JobSettings, env_set: dict[str, str]) -> Demand:
     )
 
 
-def _fingerprint(config: DictConfig, environ: dict[str, str]) -> str:
+def _fingerprint(config: DictConfig, num: int, environ: dict[str, str]) -> str:
     """What makes two jobs the same one. Stored records hold it, so it must not change between releases.
 
-    The config is taken unresolved, which keeps `${now:}` out of it; the variables that it reads are added.
+    The config is taken unresolved, which keeps `${now:}` out of it. What it reads from outside itself is added.
     """
     app: Any = OmegaConf.to_container(config, enum_to_str=True)
-    env_set = app.pop("hydra")["job"]["env_set"]
-    env_set = {name: value for name, value in env_set.items() if not _INCIDENTAL.fullmatch(name)}
-    read = re.findall(r"\$\{oc\.env:\s*(\w+)", str([app, env_set]))
-    environment = {name: environ.get(name) for name in read if not _INCIDENTAL.fullmatch(name)}
-    return hashlib.sha256(_canonical([app, env_set, environment]).encode()).hexdigest()
+    hydra = app.pop("hydra")
+    env_set = {name: value for name, value in hydra["job"]["env_set"].items() if not _INCIDENTAL.fullmatch(name)}
+    choices = {group: option for group, option in hydra["runtime"]["choices"].items() if not group.startswith("hydra/")}
+    text = str([app, env_set])
+    read = {
+        name: environ.get(name) for name in re.findall(r"\$\{oc\.env:\s*(\w+)", text) if not _INCIDENTAL.fullmatch(name)
+    }
+    uses_num = re.search(r"\$\{(hydra[.:]job\.(num|id)|oc\.env:DDP_JOB_NUM)\b", text)
+    return hashlib.sha256(_canonical([app, env_set, choices, read, num if uses_num else None]).encode()).hexdigest()
 
 
 def _canonical(value: Any) -> str:

@@ -9,8 +9,9 @@ from ddp_launcher.records import messages as m
 
 # What gloo, NCCL and the store say when the other side has gone.
 _LOST_PEER = re.compile(
-    r"(RuntimeError|Dist\w*Error): .*(Connection (closed|reset|refused)|Broken pipe|[Ss]ocket (closed|unexpectedly)"
-    r"|Failed to recv|(Read|[Ww]rite|writev) (error )?\[|remote process exited|NCCL communicator was aborted)"
+    r"(Dist\w*Error: |RuntimeError: .*(gloo|NCCL|c10d)).*(Connection (closed|reset|refused)|Broken pipe"
+    r"|[Ss]ocket (closed|unexpectedly)|Failed to recv|(Read|[Ww]rite|writev) (error )?\[|remote process exited"
+    r"|communicator was aborted)"
 )
 _GROUP_TWICE = "initialize the default process group twice"
 _NO_GROUP = "Default process group has not been initialized"

@@ -82,6 +82,7 @@ class Ledger:
 
     def _load(self) -> None:
         records = state.read_records(self.dir)
+        self._run = 1 + max((record.run for record in records.values()), default=0)
         for unfinished in self._jobs_dir.glob("*.tmp"):
             unfinished.unlink()
         for path, record in records.items():
@@ -115,6 +116,7 @@ class Ledger:
             name = next(name for name in names if name not in self._names)
             self._names.add(name)
             entry = Entry(name, JobRecord(num, job.overrides, job.fingerprint, folder))
+        entry.record.run = self._run
         return entry
 
     def _unused_folder(self, job: Job, taken: str) -> str:

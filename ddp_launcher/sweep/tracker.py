@@ -26,6 +26,7 @@ class Tracker:
         self.callbacks_ran = False
         self._first_start: datetime | None = None
         self._started = 0.0
+        self._earlier_status = "interrupted" if self.record.status == "done" else self.record.status
 
     def mark_waiting(self) -> None:
         self.record.status = "waiting"
@@ -64,7 +65,9 @@ class Tracker:
             record.seconds = round(time.monotonic() - self._started, 3)
         if result or failure or self.starts:
             record.status = "done" if result else "failed" if failure else "interrupted"
-        record.failure = failure.summary if failure else None
+            record.failure = failure.summary if failure else None
+        else:
+            record.status = self._earlier_status
         self._ledger.save(self._entry, result.value if result else None)
 
     def _file_away_report(self) -> None:

@@ -1,10 +1,14 @@
-"""Which variables a template's imports may have depended on. In doubt, they did."""
+"""What a template's imports took from their process: variables and seeds. In doubt, a variable was read."""
 
+import contextlib
 import mmap
 import os
+import random
 import struct
 import sys
 import traceback
+import weakref
+from collections.abc import Iterator
 
 from ddp_launcher.records.variables import is_read_early
 
@@ -19,6 +23,15 @@ class Dependencies:
         self._read: set[str] = set()
         self._prefixes: set[str] = set()
         self.written: dict[str, str | None] = {}
+        self.read_late: set[str] = set()
+        self.unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
+
+    @contextlib.contextmanager
+    def late_imports(self) -> Iterator[None]:
+        """A cold rank has not made these imports when its task starts, so it has none of their variables."""
+        read, written = set(self._read), dict(self.written)
+        yield
+        self.read_late, self.written = self._read - read, written
 
     def note_read(self, name: str) -> None:
         self._read.add(name)

@@ -27,9 +27,9 @@ def main(channel_fd: int, launcher: int) -> NoReturn:
     report = Preloaded({}, {})
     if orders.warm:
         report = _warm_up(orders, dependencies)
-        from ddp_launcher.rank.main import run_forked
+        from ddp_launcher.template.forked import run_forked  # it imports Hydra, which a cold template spares
 
-        run_rank = functools.partial(run_forked, set_by_imports=dependencies.written, is_stale=dependencies.is_stale)
+        run_rank = functools.partial(run_forked, dependencies)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the wardens
     node.send(report)
     for request in node:

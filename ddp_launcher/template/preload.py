@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import os
+import random
 import sys
 import traceback
 import warnings
@@ -15,7 +16,7 @@ from ddp_launcher.common.environ_watch import watching_environ
 from ddp_launcher.common.process import flush_c_streams
 from ddp_launcher.records.messages import Preload, Preloaded
 from ddp_launcher.template.dependencies import Dependencies
-from ddp_launcher.template.rehearsal import rehearse
+from ddp_launcher.template.rehearsal import rehearse, skip_operator_teardown
 
 
 class _Unsafe(BaseException):
@@ -34,19 +35,26 @@ class Preloader:
     def run(self) -> Preloaded:
         with self._patches:
             self._patches.enter_context(
-                watching_environ(self._on_read, self._dependencies.note_walk, self._dependencies.note_write)
+                watching_environ(self._dependencies.note_write, self._on_read, self._dependencies.note_walk)
             )
             sys.meta_path.insert(0, self)
             self._patches.callback(sys.meta_path.remove, self)
             self._guard_ctypes()
-            for name in _with_parents(self._orders.modules):
-                if name not in sys.modules and not self._is_excluded(name):
-                    self._import(name)
+            self._find_unseeded_generators()
+            self._import_all(self._orders.modules)
             rehearse()
+            with self._dependencies.late_imports():
+                self._import_all(self._orders.late)
+        skip_operator_teardown()
         # Or every rank would print it again.
         sys.stdout.flush()
         flush_c_streams()
         return self._report
+
+    def _import_all(self, names: list[str]) -> None:
+        for name in _with_parents(names):
+            if name not in sys.modules and not self._is_excluded(name):
+                self._import(name)
 
     def _import(self, name: str) -> None:
         try:
@@ -93,6 +101,17 @@ class Preloader:
     def _replace(self, owner: object, name: str, replacement: object) -> None:
         self._patches.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, replacement)
+
+    def _find_unseeded_generators(self) -> None:
+        """A library's own unseeded `random.Random` would give every rank the same numbers."""
+        seed = random.Random.seed
+
+        def noting(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            unseeded = self._dependencies.unseeded
+            unseeded.add(generator) if a is None else unseeded.discard(generator)
+            seed(generator, a, version)
+
+        self._replace(random.Random, "seed", noting)
 
     def _guard_torch(self) -> None:
         """All of torch.cuda reaches the driver through these two, which a CPU build lacks."""

@@ -57,6 +57,12 @@ def run_warden(node: Channel, run_rank: RunRank) -> NoReturn:
         os._exit(0)
 
 
+def _signal_descendants(signum: int) -> None:
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.send_signal(signum)
+
+
 class Warden:
     def __init__(self, node: Channel, assignments: list[m.Assignment], run_rank: RunRank) -> None:
         self._node = node
@@ -64,7 +70,7 @@ class Warden:
         self._ranks: list[_Rank] = []
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._childless = threading.Event()
-        self._stopping = False
+        self._stopping = self._killed = False
         self._timers: list[tuple[float, int]] = []  # when to send which signal
         # All forks come before the first thread.
         for assignment in assignments:
@@ -149,6 +155,7 @@ class Warden:
         self._timers += [(when, signal.SIGKILL), (when + _KILL_WAIT_S, 0)]
 
     def _signal_stop(self, signum: int) -> None:
+        self._killed |= signum == signal.SIGKILL
         for rank in self._running():
             # One that has reported is leaving already, through its callbacks and atexit handlers.
             if signum == signal.SIGKILL or not rank.reported:
@@ -156,17 +163,19 @@ class Warden:
                 process.send_signal(rank.pid, signum)
 
     def _end_leftovers(self) -> None:
+        """A rank's children may be the ones that train, so in a stop they have the rest of the grace."""
+        if not self._childless.wait(0.01):
+            _signal_descendants(signal.SIGTERM)
+            while self._stopping and not self._killed and not self._childless.is_set():
+                self._step()
+            self._childless.wait(_LEFTOVER_GRACE_S)
         deadline = time.monotonic() + _KILL_WAIT_S
-        signum, wait_s = signal.SIGTERM, float(_LEFTOVER_GRACE_S)
         if not process.IS_LINUX:  # there we adopt no orphans, and know only the ranks' groups
             for rank in self._ranks:
                 process.send_signal(-rank.pid, signal.SIGKILL)
-        while not self._childless.wait(0.01) and time.monotonic() < deadline:
-            for child in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.send_signal(signum)
-            self._childless.wait(wait_s)
-            signum, wait_s = signal.SIGKILL, 0.05
+        while not self._childless.is_set() and time.monotonic() < deadline:
+            _signal_descendants(signal.SIGKILL)
+            self._childless.wait(0.05)
 
     def _reap(self) -> None:
         by_pid = {rank.pid: rank for rank in self._ranks}
@@ -178,6 +187,7 @@ class Warden:
                     rank.own_end.hang_up()
                     self._events.put(None)
         self._childless.set()
+        self._events.put(None)
 
     def _listen(self, rank: _Rank) -> None:
         for event in rank.channel:

@@ -16,6 +16,7 @@ CAUSES = {
     "segfault": ("import ctypes; ctypes.string_at(0)", ["rank 1 was killed by SIGSEGV", "in string_at"]),
     "unpicklable": ("import threading; raise KeyError(threading.Lock())", ["rank 1 raised KeyError"]),
     "returns": ("return", ["rank 1 ended while rank 0 was waiting for it"]),
+    "leaves": ("os._exit(0)", ["rank 1 ended while rank 0 was waiting for it"]),
     "destroys": ("dist.destroy_process_group(); time.sleep(0.3); 1 / 0", ["rank 1 raised ZeroDivisionError"]),
     "at_import": ("pass", ["rank 1 raised ImportError: at import"]),
     "never_joins": ("pass", ["rank 1 ended while rank 0 was waiting for it"]),
@@ -49,6 +50,15 @@ def test_the_report_names_the_cause_and_not_its_consequences(app):
 def test_rank_0_that_returns_early_is_the_cause(app):
     app.write("dist.barrier(); RANK == 1 and dist.barrier()", torch=True)
     assert "rank 0 ended while rank 1" in app.run(nproc_per_node=2, init_process_group=True, code=1)
+
+
+def test_a_connection_error_of_the_users_own_is_the_cause(app):
+    app.write("""
+        if RANK == 1: return touch("left")
+        wait_for("left"); time.sleep(0.2)
+        raise RuntimeError("upload failed: Connection refused")
+        """)
+    assert "failed: rank 0 raised RuntimeError: upload failed" in app.run(nproc_per_node=2, code=1)
 
 
 def test_sys_exit_0_is_success_and_os_exit_0_leaves_no_result(app):

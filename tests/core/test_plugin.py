@@ -53,6 +53,27 @@ def test_ways_to_start_an_app(app, entry):
     assert [note["rank"] for note in app.notes("after")] == ([-1] if "script" in entry else [])
 
 
+def test_the_top_level_finds_its_own_options_and_folder_again(app):
+    app.write(
+        "note(seen=[OPTIONS.epochs, os.getcwd(), sys.argv[1]])",
+        top="""
+            import argparse
+            parser = argparse.ArgumentParser()
+            parser.add_argument("--epochs", default="1")
+            OPTIONS, sys.argv[1:] = parser.parse_known_args()
+            os.chdir("tmp")
+        """,
+    )
+    python, _, *arguments = app.command()
+    app.spawn([python, "app.py", "--epochs", "50", *arguments]).wait()
+    assert app.facts("seen") == [["50", str(app.folder / "tmp"), "-m"]]
+
+
+def test_one_compound_statement_under_the_guard_draws_the_notice(app):
+    app.script.write_text(app.write("pass").script.read_text().replace("    main()", "    if True: main()"))
+    assert "runs in the launcher only" in app.run()
+
+
 def test_a_module_that_sweeps_at_import_is_told_to_use_a_guard(app):
     app.file("pkg/__init__.py", "")
     app.file("pkg/eager.py", "import hydra\n@hydra.main(version_base='1.3')\ndef main(cfg): pass\nmain()")

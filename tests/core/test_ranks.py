@@ -1,5 +1,6 @@
 """Scripts that run under torchrun run here. Each case is a job, so that one sweep's start serves many."""
 
+import gzip
 import sys
 import zipfile
 
@@ -163,12 +164,14 @@ def test_data_loader_workers_and_checkpoints_of_the_scripts_classes(app):
 def test_a_rank_ends_as_a_python_program_does(app, start_method):
     app.write(
         """
-        import atexit, ctypes, threading, zipfile
+        import atexit, ctypes, gzip, threading, zipfile
         global archive
         atexit.register(print, "from atexit")
         threading.Timer(0.1, print, ["from a thread"]).start()
         archive = zipfile.ZipFile(HERE / "open.zip", "w")
         archive.writestr("name", "text")
+        class InCycle: file = gzip.open(HERE / "open.gz", "wb")
+        InCycle.file.write(b"text")
         sys.left_open = open(HERE / "open.txt", "w")
         sys.left_open.write("buffered")
         ctypes.CDLL(None).printf(b"from C")
@@ -179,6 +182,7 @@ def test_a_rank_ends_as_a_python_program_does(app, start_method):
     for text in ("from atexit", "from a thread", "from C", "no newline"):
         assert f"[job 0 rank 0] {text}\n" in output
     assert zipfile.ZipFile(app.folder / "open.zip").read("name") == b"text"
+    assert gzip.decompress((app.folder / "open.gz").read_bytes()) == b"text"
     assert (app.folder / "open.txt").read_text() == "buffered"
 
 

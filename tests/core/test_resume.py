@@ -71,6 +71,29 @@ def test_what_makes_a_job_new(swept, change):
     assert swept.facts("folder") == ["0-2", "1-2"]
 
 
+@pytest.mark.parametrize(
+    "config, second",
+    [
+        ("x: ${hydra:runtime.choices.data}", ["+data=b"]),
+        ("x: ${oc.env:SLURM_ARRAY_TASK_ID}", ["+data=a"]),
+        ("x: ${hydra:job.num}", ["+data=b,a"]),
+    ],
+)
+def test_what_a_config_reads_from_outside_makes_a_job_new(app, config, second):
+    for name in "ab":
+        app.file(f"data/{name}.yaml", "{}")
+    app.write(TASK, config=config).run("+data=a", env={"SLURM_ARRAY_TASK_ID": "1"})
+    assert "done already" not in app.run(*second, resume=True, env={"SLURM_ARRAY_TASK_ID": "2"})
+
+
+def test_status_sets_earlier_runs_jobs_apart_and_unreached_jobs_keep_their_cause(app):
+    app.write(TASK, config=CONFIG).run("x=bad", "+y=1,2", code=1)
+    app.run("x=bad", "+y=1,2", resume=True, on_failure="stop", n_jobs=1, code=1)
+    assert [(record["attempts"], record["failure"][:6]) for record in app.records()] == [(2, "rank 0"), (1, "rank 0")]
+    app.run("x=1", resume=True)
+    assert app.status().endswith("1 job: 1 done\n2 more from earlier runs in this folder: add --all.\n")
+
+
 def test_equal_jobs_are_counted(app):
     app.write(TASK, config=CONFIG).run("x=1,1")
     app.run("x=1,1,1", resume=True)

@@ -38,6 +38,22 @@ def test_ranks_get_the_signal_once_and_may_save(app, signum, start_method):
     assert app.statuses() == ["interrupted", "waiting", "waiting"]
 
 
+def test_a_ranks_children_have_the_grace_too(app):
+    app.write(
+        """
+        if os.fork() == 0:
+            signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1.5), note(saved=True), os._exit(0)))
+            note(ready=True)
+        wait_for("never")
+        """
+    )
+    run = app.start()
+    app.wait_for_notes(1, "ready")
+    run.process.terminate()
+    run.wait(143)
+    assert app.facts("saved") == [True]
+
+
 def test_ranks_are_killed_after_the_grace(app):
     run = app.write(STUBBORN).start(nproc_per_node=2, grace_s=0.3)
     app.wait_for_notes(2, "ready")

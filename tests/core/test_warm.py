@@ -142,6 +142,28 @@ def test_a_jobs_pythonpath_and_the_interpreters_flags(app, start_method):
     assert app.facts("seen") == [["a", False], ["b", False]]
 
 
+def test_a_task_that_sets_a_compiler_variable_is_warned(app):
+    app.write(
+        """
+        note(cache=os.environ.get("TORCHINDUCTOR_CACHE_DIR"))
+        os.environ.update(TORCHDYNAMO_SUPPRESS_ERRORS="1", UNREAD="1")
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+        """,
+        torch=True,
+    )
+    output = app.run()
+    assert "Warning: the task sets TORCHDYNAMO_SUPPRESS_ERRORS" in output
+    assert output.count("Warning: the task sets") == 1
+    assert app.facts("cache") == [None]
+
+
+def test_a_librarys_own_generators(app, library):
+    library("lib", "import random\nUNSEEDED, SEEDED = random.Random(), random.Random(1)")
+    app.write("note(unseeded=lib.UNSEEDED.random(), seeded=lib.SEEDED.random())", top="import lib")
+    app.run(nproc_per_node=2)
+    assert [len(set(app.facts(name))) for name in ("unseeded", "seeded")] == [2, 1]
+
+
 def test_preload_names_what_the_task_imports_late(app, library):
     library("early")
     library("late")
