@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+import socket
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,7 @@ from ddp_launcher.cluster.meeting import Meeting, meetings
 from ddp_launcher.cluster.plan import plan_for_task
 from ddp_launcher.common import network, stores
 from ddp_launcher.common.group import form_group
+from ddp_launcher.common.process import has_terminal
 from ddp_launcher.records import parsers
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.settings import SweepSettings
@@ -30,7 +32,7 @@ atexit.register(_groups.clear)
 
 def join(backend: str, timeout_s: float) -> tuple[int, int, int]:
     global _store
-    task = detect_task(os.environ)
+    task = detect_task(os.environ, has_terminal())
     if dist.is_initialized():
         local_rank = int(os.environ.get("LOCAL_RANK", task.local_rank if task else 0))
         return dist.get_rank(), local_rank, dist.get_world_size()
@@ -61,9 +63,7 @@ def _own_device(local_rank: int) -> int | None:
 
 def _find_store(task: Task | None, timeout_s: float) -> dist.Store:
     environ = os.environ
-    if (task is None and {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environ.keys()) or (
-        task and task.port
-    ):
+    if _has_torch_variables(task):
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s)))
         return dist.PrefixStore(environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     if task is None or task.size == 1:
@@ -81,6 +81,13 @@ def _find_store(task: Task | None, timeout_s: float) -> dist.Store:
     if local_size := task.local_size if task else 1:
         environ["LOCAL_WORLD_SIZE"] = str(local_size)
     return meeting.store
+
+
+def _has_torch_variables(task: Task | None) -> bool:
+    """From torchrun, or from a launcher such as deepspeed that runs inside the engine's task."""
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        return False
+    return task is None or task.engine == "torchrun" or int(os.environ["WORLD_SIZE"]) > task.size
 
 
 def _meet(task: Task, timeout_s: float) -> Meeting:
@@ -102,9 +109,9 @@ def _meet(task: Task, timeout_s: float) -> Meeting:
     finally:
         board.close()
     # Beside rank 0, we may have come by loopback while other ranks are on other machines.
-    candidates = addresses if board.plan.one_machine else [*addresses, *network.public_addresses()]
-    usable = [address for address in candidates if board.plan.one_machine or not network.is_loopback(address)]
-    if interface := next(filter(None, map(network.gloo_interface, usable)), None):
+    if not board.plan.one_machine:
+        addresses = [address for address in addresses if not network.is_loopback(address)] or [socket.gethostname()]
+    if interface := network.gloo_interface(addresses[0]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return meeting
 

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from ddp_launcher.records.state import read_records
+
 ROOT = Path(__file__).parent.parent
 DEADLINE_S = 120
 
@@ -168,8 +170,7 @@ class App:
         (self.folder / name).touch()
 
     def records(self):
-        records = [json.loads(path.read_text()) for path in self.sweep_dir.glob(".ddp/jobs/*.json")]
-        return sorted(records, key=lambda record: record["job"])
+        return [record.as_json() for record in read_records(self.sweep_dir).values()]
 
     def statuses(self):
         return [record["status"] for record in self.records()]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ddp_launcher.records.errors import LauncherError
+from ddp_launcher.records.variables import device_names
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps
 
@@ -27,9 +28,11 @@ class Task:
     pmi_fd: int | None = None
 
 
-def detect_task(environ: Mapping[str, str]) -> Task | None:
+def detect_task(environ: Mapping[str, str], on_terminal: bool = False) -> Task | None:
     """The innermost engine wins: under mpirun in an allocation, Slurm's variables describe mpirun's daemons."""
-    for detect in (_torchrun, _open_mpi, _mpich, _srun):
+    # `srun --pty bash` is task 0 of N too. Steps that are started from that shell inherit its variable.
+    is_shell = on_terminal and "SLURM_PTY_PORT" in environ
+    for detect in (_torchrun, _open_mpi, _mpich, *(() if is_shell else (_srun,))):
         if task := detect(environ):
             if task.rank >= task.size:
                 raise LauncherError(f"{task.marker}={task.rank} is no rank among {task.size} {task.engine} tasks.")
@@ -110,15 +113,18 @@ def _mpich(environ: Mapping[str, str]) -> Task | None:
 
 
 def _srun(environ: Mapping[str, str]) -> Task | None:
-    # A batch script and an interactive shell look like task 0 of N, but run once.
-    if "SLURM_STEP_NUM_TASKS" not in environ or "SLURM_PTY_PORT" in environ:
+    # A batch script and salloc's shell look like task 0 of N, but run once.
+    if "SLURM_STEP_NUM_TASKS" not in environ:
         return None
     if not environ.get("SLURM_STEP_ID", "").isdigit() or int(environ["SLURM_STEP_ID"]) >= _FIRST_SPECIAL_STEP:
         return None
     per_node = _tasks_per_node(environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     node = _optional(environ, "SLURM_NODEID") or 0
+    # A task that sees only its own GPUs may be unable to open the others', so it is a node by itself.
+    confined = environ.get("SLURM_GPUS_PER_TASK") == str(len(device_names(environ.get("CUDA_VISIBLE_DEVICES", ""))))
     return Task(
         engine="srun",
+        node=environ.get("SLURM_PROCID") if confined else None,
         marker="SLURM_STEP_ID",
         rank=_number(environ, "SLURM_PROCID"),
         size=_number(environ, "SLURM_STEP_NUM_TASKS"),

@@ -35,7 +35,7 @@ class Follower:
             if finish.reason and (self._node or not self._plan.task):
                 log.error(finish.reason)
             if self._node:
-                self._node.close(m.Stop(self._stop_signal or signal.SIGTERM, self._grace_s))
+                self._node.close(m.Stop(process.signal_for_ranks(self._stop_signal or signal.SIGTERM), self._grace_s))
             self._outbox.put(m.Leaving(finish.reason or "has finished"))
             writer.join(2)
             reader.join(2)
@@ -46,7 +46,7 @@ class Follower:
             try:
                 message = self._inbox.get(timeout=self._plan.heartbeat_s)
             except queue.Empty:
-                if self._link.silent_s > self._plan.silence_s:
+                if self._link.count_silence(self._plan.heartbeat_s) > self._plan.silence_s:
                     return m.Finish(1, f"The leader has not been heard for {self._plan.silence_s:g} s.")
                 continue
             if isinstance(message, m.Finish):

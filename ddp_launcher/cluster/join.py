@@ -12,7 +12,7 @@ from ddp_launcher.cluster.boards import Board, open_board
 from ddp_launcher.cluster.leader import Followers
 from ddp_launcher.cluster.link import Link
 from ddp_launcher.cluster.meeting import Meeting, meetings
-from ddp_launcher.cluster.members import Member, check_agreement
+from ddp_launcher.cluster.members import Member, check_agreement, find_twins
 from ddp_launcher.cluster.plan import Plan
 from ddp_launcher.common import network
 from ddp_launcher.records.errors import LauncherError
@@ -33,6 +33,8 @@ def join(plan: Plan, me: Member) -> Followers | Link:
                 return _gather(board, meeting, key, me)
             if link := _report(board, meeting, key, me):
                 board.close()
+                if plan.task is None:
+                    log.info(f"{me} has joined the leader at {meeting.host}")
                 return link
     except BaseException:
         board.close()
@@ -66,16 +68,22 @@ def _gather(board: Board, meeting: Meeting, key: keys.Key, me: Member) -> Follow
     store.set(f"{session}/proof", key.seal(f"{session}/proof", b""))  # type: ignore[arg-type]
     followers = Followers(plan, dataclasses.replace(me, address=meeting.host), board, store)
     deadline = time.monotonic() + plan.join_timeout_s
-    last_call = deadline
+    last_call = last_arrival = deadline
     arrivals, links = 0, set()
     try:
-        while (count := len(followers.members)) < plan.most and time.monotonic() < min(deadline, last_call):
-            if count >= plan.fewest:
-                last_call = min(last_call, time.monotonic() + plan.last_call_s)
+        while (now := time.monotonic()) < min(deadline, last_call):
+            followers.forget_gone()
+            count = len(followers.members)
+            # Of two with one rank, the first may be a dead pod that has not been missed yet.
+            undecided = find_twins(followers.members) and now < last_arrival + plan.silence_s + 2 * plan.heartbeat_s
+            if count >= plan.most and not undecided:
+                break
+            if plan.fewest <= count and not undecided:
+                last_call = min(last_call, now + plan.last_call_s)
             if not store.check([place := f"{session}/hello/{arrivals + 1}"]):
                 time.sleep(0.01)
                 continue
-            arrivals += 1
+            arrivals, last_arrival = arrivals + 1, now
             if (data := key.open(session, store.get(place))) is None:
                 log.warning(f"Turned away a launcher with another key. {keys.ADVICE}")
             elif (hello := json.loads(data))["link"] not in links:
@@ -101,6 +109,7 @@ def _check_count(board: Board, members: list[Member], turned_away: int) -> None:
         raise LauncherError(
             f"Only {len(members)} of {plan.fewest} launchers came to {board} within {plan.join_timeout_s:g} s: {came}."
             + (f" Missing ranks: {', '.join(missing)}." if missing else "")
+            + (" That address takes launchers of this machine only." if plan.one_machine and not plan.task else "")
             + (f" {turned_away} more had another key." if turned_away else "")
         )
     if len(members) < plan.most:

@@ -59,6 +59,12 @@ class Followers:
         self._followers.append(follower := _Follower(link))
         self._readers.append(start_thread(self._read, follower))
 
+    def forget_gone(self) -> None:
+        """While they gather, a launcher that has died makes way for its successor."""
+        for index in reversed(range(len(self._followers))):
+            if self._followers[index].gone:
+                del self.members[index + 1], self._followers[index], self._readers[index]
+
     def make_node(
         self,
         index: int,
@@ -97,7 +103,7 @@ class Followers:
     def _keep_in_touch(self) -> None:
         while not self._finished.wait(self._plan.heartbeat_s):
             for follower in [follower for follower in self._followers if not follower.gone]:
-                if follower.link.silent_s < self._plan.silence_s:
+                if follower.link.count_silence(self._plan.heartbeat_s) <= self._plan.silence_s:
                     follower.link.send(None)
                 else:
                     # In case it was only stalled, and comes back.

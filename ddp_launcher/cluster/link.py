@@ -4,7 +4,6 @@ import contextlib
 import logging
 import pickle
 import threading
-import time
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -30,12 +29,13 @@ class Link:
         self._sent = self._received = 0
         self._sending = threading.Lock()
         self._closed = False
-        self._heard_at = time.monotonic()
+        self._silent_s = 0.0
         reader.set_timeout(_FOREVER)
 
-    @property
-    def silent_s(self) -> float:
-        return time.monotonic() - self._heard_at
+    def count_silence(self, waited_s: float) -> float:
+        """Gives the total since the last message. Not by the clock, which runs on while a job is suspended."""
+        self._silent_s += waited_s
+        return self._silent_s
 
     def send(self, message: object) -> None:
         """None is a heartbeat. A store that is gone is no error here: the reading side reports it."""
@@ -63,7 +63,7 @@ class Link:
                     log.warning("Dropped a message that did not carry this sweep's key.")
                 continue
             self._received += 1
-            self._heard_at = time.monotonic()
+            self._silent_s = 0
             pieces.append(piece[1:])
             if piece[:1] == _LAST:
                 message, pieces = pickle.loads(b"".join(pieces)), []

@@ -46,11 +46,14 @@ class Plan:
         return self.heartbeat_s * max(2.0, float(self.conf.get("keep_alive_max_attempt", 3)))
 
 
-def make_plan(settings: SweepSettings, environ: Mapping[str, str]) -> Plan:
+def make_plan(settings: SweepSettings, environ: Mapping[str, str], on_terminal: bool = False) -> Plan:
     # A sweep inside one of our own ranks is that rank's private affair.
-    if settings.standalone or JOB_NUM in environ:
+    if JOB_NUM in environ:
         return Plan()
-    task = detect_task(environ)
+    task = detect_task(environ, on_terminal)
+    # Under an outer torchrun, PET_STANDALONE was meant for that.
+    if settings.standalone and not (task and task.engine == "torchrun"):
+        return Plan()
     if task and task.size > 1:
         return plan_for_task(task, settings)
     fewest, most = settings.nnodes or (1, 1)
@@ -97,13 +100,16 @@ def plan_for_task(task: Task, settings: SweepSettings) -> Plan:
         board = "static"
     else:
         board = "file"
+    ports: tuple[int, ...] = (port,) if port else ()
+    if board == "static" and not task.port:  # master_port may be in use by another sweep's job
+        ports += _ports_for(task.run_id)
     return Plan(
         fewest=task.size,
         most=task.size,
         rank=task.rank,
         board=board,
         host=host,
-        ports=(port,) if port else _ports_for(task.run_id),
+        ports=ports,
         run_id=f"{settings.rdzv_id or ''}/{task.run_id}",
         task=task,
         local_addr=settings.local_addr,

@@ -76,4 +76,6 @@ def gloo_interface(address: str) -> str | None:
     if is_loopback(address):
         return LOOPBACK_INTERFACE
     own = _interfaces()
-    return next((own[ip] for ip in resolve(address) if ip in own and not is_loopback(ip)), None)
+    # Our name may resolve to 127.0.1.1 here, or be a service's in front of us.
+    addresses = [*resolve(address), *public_addresses()]
+    return next((own[ip] for ip in addresses if ip in own and not is_loopback(ip)), None)

@@ -119,13 +119,14 @@ class Run:
 
     def _fork(self, template: Template) -> tuple[Channel, m.Started | m.Ended | None]:
         warden = template.fork_warden()
-        warden.send([self._assignment(rank) for rank in self._share.ranks])
+        alone = self._share.group_world_size == 1
+        interface = network.gloo_interface(network.LOOPBACK if alone else self._node.info.address)
+        warden.send([self._assignment(rank, interface) for rank in self._share.ranks])
         return warden, warden.receive()
 
-    def _assignment(self, rank: int) -> m.Assignment:
+    def _assignment(self, rank: int, interface: str | None) -> m.Assignment:
         assert self._start
         node, share = self._node, self._share
-        interface = network.gloo_interface(node.info.address if share.group_world_size > 1 else network.LOOPBACK)
         variables = environment.rank_environment(node.inherited, self._job, share, self._start, rank, interface)
         path = environment.module_path(node.app.path, node.inherited, variables)
         return m.Assignment(

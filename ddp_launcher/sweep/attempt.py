@@ -164,7 +164,7 @@ class Attempt:
             self._exited.append(event.rank)
             self._check_joins()
         elif event.rank not in self._raised and not event.stopped:
-            self._fail(failures.from_exit(event, self._nodes.where(node)))
+            self._fail(failures.from_exit(event, self._nodes.where(node), spans_nodes=len(self._shares) > 1))
 
     def _on_ended(self, node: int, event: m.Ended) -> None:
         if node not in self._active:
@@ -201,6 +201,6 @@ class Attempt:
         """No better cause has turned up, unless a rank simply left."""
         silent = [rank for rank in self._exited if rank not in self._returned]  # by os._exit(0)
         left = next(iter(silent), self._left_first)
-        if left is not None and symptom.rank is not None:
-            self._failure = failures.from_early_end(left, symptom.rank)
+        if left is not None and symptom.raised:
+            self._failure = failures.from_early_end(left, symptom.raised.rank)
         self._observer.failed(self._failure or symptom)

@@ -45,7 +45,7 @@ def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
     )
 
 
-def from_exit(exited: m.Exited, where: str) -> Failure:
+def from_exit(exited: m.Exited, where: str, spans_nodes: bool) -> Failure:
     lines = [line for line in exited.stderr_tail.splitlines() if not line.startswith("Extension modules:")]
     crash = [number for number, line in enumerate(lines) if line.startswith("Fatal Python error")]
     hints = {
@@ -58,6 +58,8 @@ def from_exit(exited: m.Exited, where: str) -> Failure:
         rank=exited.rank,
         detail="\n".join(lines[crash[-1] :] if crash else lines[-10:]),
         hint=hints.get(exited.code, ""),
+        # NCCL's watchdog aborts a rank whose peer has gone, long before we know that a node is lost.
+        is_symptom=spans_nodes and exited.code == -signal.SIGABRT,
     )
 
 

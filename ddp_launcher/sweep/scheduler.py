@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterable
 
 from ddp_launcher.common.guest import import_joblib
+from ddp_launcher.common.process import signal_for_ranks
 from ddp_launcher.node.ports import DEFAULT_BASE
 from ddp_launcher.records import messages as m
 from ddp_launcher.records.settings import SweepSettings
@@ -80,7 +81,7 @@ class Scheduler:
             # Engines send SIGTERM by more than one way, so only a second Ctrl-C means haste.
             hurry = self.stop_signal is not None and signum == signal.SIGINT
             self.stop_signal = self.stop_signal or signum
-            stop = m.Stop(signal.SIGTERM if signum == signal.SIGHUP else signum, 0 if hurry else self._settings.grace_s)
+            stop = m.Stop(signal_for_ranks(signum), 0 if hurry else self._settings.grace_s)
             for attempt in self._attempts.values():
                 attempt.interrupt(stop)
             self.halt()

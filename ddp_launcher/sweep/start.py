@@ -15,9 +15,11 @@ from omegaconf import DictConfig
 
 from ddp_launcher.cluster import members
 from ddp_launcher.cluster.banner import describe_cluster
+from ddp_launcher.cluster.orphan import end_with_engine
 from ddp_launcher.cluster.plan import Plan, make_plan
 from ddp_launcher.common import hydra_state
 from ddp_launcher.common.guest import fill_standard_descriptors
+from ddp_launcher.common.process import has_terminal
 from ddp_launcher.node.app import capture_app
 from ddp_launcher.node.libraries import choose_libraries
 from ddp_launcher.node.node import LocalNode
@@ -51,7 +53,7 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
     setup_globals()
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
     explicit, settings = _read_settings(config)
-    plan = make_plan(settings, os.environ)
+    plan = make_plan(settings, os.environ, has_terminal())
     speaks = plan.task is None or plan.task.rank == 0
     if speaks and (unsupported := setting.unsupported_pet(os.environ)):
         log.warning(f"Ignoring {', '.join(unsupported)}: hydra/launcher=ddp has no such option.")
@@ -64,6 +66,8 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
 
     with contextlib.ExitStack() as resources:
         resources.enter_context(console.taking_log_lines())
+        if plan.task:
+            end_with_engine(plan.task)
         me = members.describe_self(plan, settings, os.environ)
         followers = _join(plan, me, make_node, settings.grace_s, resources) if plan.most > 1 else None
         served = members.form_nodes(followers.members if followers else [me])
@@ -98,10 +102,7 @@ def _join(
     from ddp_launcher.cluster.follower import Follower
     from ddp_launcher.cluster.join import join
     from ddp_launcher.cluster.link import Link
-    from ddp_launcher.cluster.orphan import end_with_engine
 
-    if plan.task:
-        end_with_engine(plan.task)
     joined = join(plan, me)
     if isinstance(joined, Link):
         Follower(plan, joined, make_node, grace_s).run()

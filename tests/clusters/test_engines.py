@@ -130,6 +130,13 @@ def test_a_batch_script_is_one_launcher(app, slurm):
     assert_swept(app, ["node1"] * 2)
 
 
+def test_a_shell_from_srun_is_one_launcher_and_may_start_a_step(app, slurm):
+    command = shell(app.write("note()").command())
+    script = f"{command} && srun --overlap -N2 -n2 {command}"
+    app.spawn([*slurm, "script", "-qec", shell(["srun", "-N2", "--pty", "sh", "-c", script]), "/dev/null"]).wait()
+    assert app.facts("rank") == [0, 0, 1]
+
+
 def test_two_sweeps_in_one_allocation_do_not_meet(app, slurm):
     app.write("touch(f'{cfg.x}{RANK}'); wait_for('a0', 'a1', 'b0', 'b1'); note(x=cfg.x)")
     steps = [

@@ -1,6 +1,7 @@
 """Nodes that are missing, differ, fail or vanish."""
 
 import signal
+import time
 
 import pytest
 
@@ -49,6 +50,40 @@ def test_a_range_starts_with_the_nodes_that_came(app, pod, etcd, backend, endpoi
     assert "started without this node" in pod(1, env=env).wait(1).output
     app.touch("go")
     assert "Starting with the 1 of up to 3 nodes that came: node1" in leader.wait().output
+
+
+def test_a_pod_that_restarts_while_they_gather(app, pod):
+    app.write("note()")
+    env = {"PET_NNODES": "3"}
+    leader, doomed = pod(0, env=env), pod(1, env=env)
+    doomed.wait_for_output("has joined")
+    doomed.process.kill()
+    for run in [pod(1, env=env), pod(2, env=env, node="node2"), leader]:
+        run.wait()
+    assert app.facts("rank") == [0, 1, 2]
+
+
+def test_a_leader_whose_name_resolves_to_loopback(app, cluster, pod):
+    app.write("dist.barrier()", torch=True)
+    hosts = app.file("hosts", "127.0.0.1 localhost\n127.0.1.1 node1\n")
+    with_hosts = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts]
+    env = {"PET_NNODES": "2", "PET_MASTER_ADDR": "node1"}
+    leader = app.spawn([*cluster.on("node1"), *with_hosts, *app.command(init_process_group=True)], env)
+    pod(1, init_process_group=True).wait()
+    leader.wait()
+
+
+def test_a_suspended_sweep_goes_on(app, pod):
+    app.write(WAITS)
+    runs = [pod(0), pod(1)]
+    app.wait_for_notes(2)
+    for signum, pause_s in ((signal.SIGSTOP, 7), (signal.SIGCONT, 2)):  # longer than the nodes may be silent
+        for run in runs:
+            run.process.send_signal(signum)
+        time.sleep(pause_s)
+    app.touch("go")
+    for run in runs:
+        run.wait()
 
 
 def test_different_commands_are_refused(app, pod):
@@ -116,8 +151,10 @@ def test_a_lost_followers_job_runs_again_elsewhere(app, pod, cut_link, fault):
     assert app.values() == [0, 1]
 
 
-def test_jobs_that_span_a_lost_node_fail_and_name_it(app, pod):
-    app.write("dist.barrier(); note(); RANK and wait_for('never'); dist.barrier()", torch=True)
+@pytest.mark.parametrize("on_error", ["raise", "os.abort()"])
+def test_jobs_that_span_a_lost_node_fail_and_name_it(app, pod, on_error):
+    task = "dist.barrier(); note(); RANK and wait_for('never')\ntry: dist.barrier()\nexcept RuntimeError: "
+    app.write(task + on_error, torch=True)
     leader, follower = (pod(rank, "+x=1,2", n_jobs=1, init_process_group=True) for rank in (0, 1))
     app.wait_for_notes(2)
     follower.process.kill()

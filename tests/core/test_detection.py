@@ -60,7 +60,6 @@ def test_the_innermost_engine_gives_the_rank(environ, expected):
         ALLOCATION,
         BATCH,
         SGE,
-        STEP | {"SLURM_PTY_PORT": "1234"},
         STEP | {"SLURM_STEP_ID": "4294967290"},
         variables("RANK=1 WORLD_SIZE=2"),
         TORCHRUN | {"DDP_JOB_NUM": "0"},
@@ -69,6 +68,27 @@ def test_the_innermost_engine_gives_the_rank(environ, expected):
 )
 def test_these_are_one_launcher(environ):
     assert plan(environ).most == 1
+
+
+def test_an_interactive_shell_is_one_launcher_and_its_steps_are_not():
+    environ = STEP | {"SLURM_PTY_PORT": "1234"}
+    assert detect_task(environ, on_terminal=True) is None
+    assert detect_task(environ, on_terminal=False).size == 5
+
+
+def test_standalone_was_meant_for_an_outer_torchrun():
+    assert plan(TORCHRUN | {"PET_STANDALONE": "1"}).most == 4
+
+
+def test_a_task_that_sees_only_its_own_gpu_is_a_node_by_itself():
+    environ = STEP | {"SLURM_GPUS_PER_TASK": "1"}
+    assert detect_task(environ | {"CUDA_VISIBLE_DEVICES": "0"}).node == "4"
+    assert detect_task(environ | {"CUDA_VISIBLE_DEVICES": "0,1"}).node is None
+
+
+def test_under_an_engine_a_busy_master_port_has_stand_ins():
+    ports = plan(STEP, master_port=23456).ports
+    assert ports == (23456, *plan(STEP).ports)
 
 
 def test_a_broken_engine_variable_is_named():

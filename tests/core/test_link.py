@@ -1,6 +1,7 @@
 """Keys, and messages through a real store."""
 
 import pickle
+import socket
 import threading
 
 import pytest
@@ -29,6 +30,12 @@ def test_messages_arrive_in_order_whatever_their_size_and_leave_no_key_behind(st
         leader.send(message)
     assert [next(follower) for _ in messages] == messages
     assert store.num_keys() == keys_before
+
+
+def test_a_silent_server_is_given_up(monkeypatch):
+    monkeypatch.setattr(stores, "_CONNECT_S", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert stores.connect(*silent.getsockname()) is None
 
 
 class MakesFile:

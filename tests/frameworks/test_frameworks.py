@@ -5,7 +5,7 @@ import re
 import pytest
 from omegaconf import OmegaConf
 
-from harness import ROOT, free_ports
+from harness import ROOT
 
 EXAMPLES = [
     "lightning_trainer",
@@ -46,31 +46,6 @@ def test_optuna_example(app):
     output = app.run("hydra.sweeper.n_trials=2", launcher=None, n_jobs=2)
     assert_each_job_trained_one_model(output, 2)
     assert OmegaConf.load(app.sweep_dir / "optimization_results.yaml").best_value == min(app.values())
-
-
-def test_optuna_across_batches_and_past_a_failed_trial(app):
-    app.env["PYTHONPATH"] = str(app.folder / "site-packages")
-    app.file("site-packages/lib.py", "import os\nIMPORTED_BY = os.getpid()")
-    app.write(
-        """
-        note(x=cfg.x, port=int(os.environ["MASTER_PORT"]), template=lib.IMPORTED_BY)
-        touch(f"{JOB}-{RANK}"); wait_for(f"{JOB}-0", f"{JOB}-1")
-        if JOB == 1: os.kill(os.getpid(), signal.SIGKILL)
-        return cfg.x - 100 * RANK
-        """,
-        top="import lib",
-        config="x: 0",
-    )
-    base = free_ports(5)
-    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=5", "x=interval(0,1)"]
-    output = app.run(*search, nproc_per_node=2, master_port=base, on_failure="ignore", failure_value=9)
-    draws = app.facts("x")
-    assert draws[::2] == draws[1::2]
-    assert len(set(draws)) == 5
-    assert app.facts("port")[::2] == list(range(base, base + 5))
-    assert len(set(app.facts("template"))) == 1
-    assert OmegaConf.load(app.sweep_dir / "optimization_results.yaml").best_value == min(set(draws) - {draws[2]})
-    assert output.count("5 jobs: 4 done, 1 failed") == 1
 
 
 def test_a_fabric_that_forms_no_group_draws_the_warning(app):

@@ -39,5 +39,5 @@ class Board(ABC):
         return [network.LOOPBACK] if self.plan.one_machine else network.public_addresses()[:6]
 
     def __str__(self) -> str:
-        first, last = self.plan.ports[0], self.plan.ports[-1]
-        return f"{self.plan.host}:{first}" + (f"-{last}" if last != first else "")
+        first, *spare = self.plan.ports
+        return f"{self.plan.host}:{first}" + (f" (or port {', '.join(map(str, spare))})" if spare else "")

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+# The version that the tests are run with. Users may have any that setup.py allows.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+FULL := .venv-full/bin
+PYTEST := -m pytest -n 2
+
+.PHONY: demo test lint test-frameworks test-versions test-install test-clusters soak faults bench bench-scale
+
+demo: .venv/ready
+	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
+
+test: .venv/ready
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-frameworks: .venv-full/ready
+	$(FULL)/python $(PYTEST) tests/frameworks
+
+test-versions: .venv-hydra14/ready
+	.venv-hydra14/bin/python $(PYTEST) tests/core tests/frameworks/test_optuna.py
+
+test-install: .venv/ready
+	$(BIN)/python $(PYTEST) tests/install
+
+# Needs root and CLUSTER_SCRIPTS: see CONTRIBUTING.md.
+test-clusters: .venv-full/ready
+	$(FULL)/python -m pytest tests/clusters
+
+soak: .venv/ready
+	$(BIN)/python -m pytest tests/soak/test_gloo_exit.py
+
+JOBS ?= 300
+SEED ?= 0
+faults: .venv/ready
+	FAULT_JOBS=$(JOBS) FAULT_SEED=$(SEED) $(BIN)/python -m pytest -s tests/soak/test_fault_run.py
+
+bench: .venv-full/ready
+	$(FULL)/python benchmarks/compare.py $(ONLY)
+
+bench-scale: .venv-full/ready
+	$(FULL)/python benchmarks/scale.py $(ONLY)
+
+FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper
+PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
+.venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd $(FRAMEWORKS) $(PEERS)
+.venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'
+.venv/ready: EXTRA := 'hydra-core<1.4'
+
+%/ready: setup.py
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install -q '$(TORCH)'
+	$*/bin/python -m pip install -q -e '.[dev]' $(EXTRA)
+	touch $@

@@ -1,0 +1,35 @@
+"""Trains for some steps, leaves the median step time, and stays until the file `go` exists."""
+
+import os
+import statistics
+import time
+from pathlib import Path
+
+import hydra
+import torch
+import torch.distributed as dist
+
+
+@hydra.main(version_base="1.3")
+def main(cfg):
+    results = Path(os.environ["RESULTS"])
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in "123")))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    (results / "started").touch()
+    times = []
+    for _ in range(cfg.steps):
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        model(torch.ones(128, 256)).square().mean().backward()
+        optimizer.step()
+        times.append(time.perf_counter() - start)
+    (results / f"rank{dist.get_rank()}").write_text(str(statistics.median(times)))
+    while cfg.hold and not (results / "go").exists():
+        time.sleep(0.1)
+    del model
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

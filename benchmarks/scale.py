@@ -1,0 +1,134 @@
+"""What the launcher itself costs. Names as arguments choose the measurements."""
+
+import contextlib
+import itertools
+import json
+import subprocess
+import sys
+import time
+from statistics import median
+
+import psutil
+
+from measure import CORES, ENVIRONMENT, HERE, results_in, spread, started, sweep, timed
+
+MB = 1e6
+EXAMPLES = HERE.parent / "examples"
+
+
+def wait_until(process, condition):
+    while not condition():
+        if process.poll() is not None:
+            raise SystemExit("The command ended early")
+        time.sleep(0.05)
+
+
+def empty_sweep(jobs):
+    start, samples = time.perf_counter(), []
+    with started(sweep("contenders/empty.py", "ddp", jobs)) as (process, _):
+        launcher = psutil.Process(process.pid)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                samples.append((launcher.memory_info().rss, launcher.num_fds(), launcher.num_threads()))
+            time.sleep(0.05)
+    memory, descriptors, threads = map(max, zip(*samples, strict=True))
+    print(
+        f"{jobs} empty jobs: {(time.perf_counter() - start) / jobs * 1000:.1f} ms each; at most "
+        f"{descriptors} descriptors, {threads} threads, {memory / MB:.0f} MB"
+    )
+    return memory
+
+
+def growth():
+    small, large = empty_sweep(200), empty_sweep(2000)
+    print(f"Memory for each further job: {(large - small) / 1800 / 1000:.1f} KB")
+
+
+def ten_thousand():
+    empty_sweep(10_000)
+
+
+def memory():
+    totals = {}
+    for method in ("warm", "spawn"):
+        options = [f"hydra.launcher.start_method={method}", "hydra.launcher.nproc_per_node=8", "+steps=3", "+hold=true"]
+        with started(sweep("probes/train_and_hold.py", "ddp", 1, *options)) as (process, folder):
+            wait_until(process, lambda folder=folder: len(results_in(folder)) == 9)
+            totals[method] = sum(p.memory_full_info().pss for p in psutil.Process(process.pid).children(recursive=True))
+            (folder / "results/go").touch()
+    warm, cold = totals.values()
+    print(
+        f"PSS of 8 ranks with template and warden: warm {warm / MB:.0f} MB, cold {cold / MB:.0f} MB, {warm / cold:.2f}"
+    )
+
+
+def steps():
+    options = ["+steps=2000", "+hold=false"]
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    ours, theirs, shares = [], [], []
+    for _ in range(3):
+        command = sweep("probes/train_and_hold.py", "ddp", 1, "hydra.launcher.nproc_per_node=2", *options)
+        with started(command) as (process, folder):
+            wait_until(process, (folder / "results/started").exists)
+            launcher = psutil.Process(process.pid)
+            launcher.cpu_percent()
+            wait_until(process, (folder / "results/rank0").exists)
+            shares.append(launcher.cpu_percent())
+            process.wait()
+            ours.append(float(results_in(folder)["rank0"]) * 1000)
+        theirs.append(float(timed([*torchrun, HERE / "probes/train_and_hold.py", *options])[1]["rank0"]) * 1000)
+    for name, times in (("ddp", ours), ("torchrun", theirs)):
+        print(f"A step under {name}: {median(times):.2f} ms ({min(times):.2f} to {max(times):.2f})")
+    print(f"The launcher meanwhile: at most {max(shares):.1f}% of a core")
+
+
+def neighbours():
+    for load in ("nothing", "prints", "returns"):
+        _, results = timed(sweep("probes/neighbour.py", "ddp", 60, "hydra.launcher.n_jobs=2", f"+load={load}"))
+        starts = sorted(map(float, results.values()))
+        longest = max(later - earlier for earlier, later in itertools.pairwise(starts))
+        print(f"Job 0 {load}: the longest wait between two other jobs' starts is {longest * 1000:.0f} ms")
+
+
+def cluster():
+    jobs = 64
+    for nodes, span in itertools.product((4, 16), ("1", "all")):
+        command = sweep("probes/traffic.py", "ddp", jobs, f"hydra.launcher.nodes_per_job={span}")
+        with contextlib.ExitStack() as launchers:
+            variables = {"PET_NNODES": str(nodes), "DDP_LAUNCHER_KEY": "benchmark"}
+            runs = [launchers.enter_context(started(command, PET_NODE_RANK=str(n), **variables)) for n in range(nodes)]
+            runs[0][0].wait()
+            counts = json.loads(results_in(runs[0][1])["leader"])
+        print(
+            f"{nodes} launchers, nodes_per_job={span}: for each job {counts['messages'] / jobs:.1f} messages, "
+            f"{counts['bytes'] / jobs / 1000:.1f} KB, {counts['cpu_s'] / jobs * 1000:.1f} ms of the leader's CPU"
+        )
+
+
+def discovery():
+    code = (
+        "from hydra.core.plugins import Plugins; times = Plugins.instance().get_stats().modules_import_time; "
+        "print(sum(seconds for name, seconds in times.items() if 'ddp_launcher' in name))"
+    )
+    times = [float(subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT)) for _ in range(9)]
+    print(f"Hydra's discovery spends {median(times) * 1000:.1f} ms in this plugin")
+
+
+def examples():
+    rates = ",".join(str(0.01 * n) for n in range(1, 9))
+    lightning = [EXAMPLES / "frameworks/lightning_trainer.py", "-m", f"lr={rates}", f"hydra.launcher.n_jobs={CORES}"]
+    demo = [EXAMPLES / "digits/train.py", "-m", "model=linear,mlp", "optimizer=sgd,adam"]
+    for name, command in (("8 Lightning jobs", lightning), ("The demo", demo)):
+        warm = [timed([sys.executable, *command])[0] for _ in range(3)]
+        cold = [timed([sys.executable, *command, "hydra.launcher.start_method=spawn"])[0]]
+        print(f"{name}: warm {spread(warm)}, cold {spread(cold)}")
+
+
+if __name__ == "__main__":
+    usual = [growth, memory, steps, neighbours, cluster, discovery, examples]
+    by_name = {measurement.__name__: measurement for measurement in [*usual, ten_thousand]}
+    if unknown := set(sys.argv[1:]) - by_name.keys():
+        raise SystemExit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(by_name)}.")
+    for measurement in [by_name[name] for name in sys.argv[1:]] or usual:
+        measurement()
+        sys.stdout.flush()
