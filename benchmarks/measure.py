@@ -17,6 +17,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
+    "PYTHONPATH": str(HERE / "contenders"),
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
 }
 

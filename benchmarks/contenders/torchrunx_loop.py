@@ -10,7 +10,6 @@ import torchrunx
 
 def launch(index):
     variables = {name: os.environ[name] for name in ("RESULTS", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")}
-    variables["PYTHONPATH"] = os.path.dirname(__file__)
     launcher = torchrunx.Launcher(["localhost"], workers_per_host=2, backend="gloo", extra_env_vars=variables)
     launcher.set_logging_handlers(None).run(job.train, index)
 

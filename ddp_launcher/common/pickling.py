@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Iterator
@@ -89,7 +90,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             function.__closure__ or (),
             {name: namespace[name] for name in missing},
         )
-        return _new_function, (function.__code__, module), state, None, None, _fill_function
+        return _new_function, (marshal.dumps(function.__code__), module), state, None, None, _fill_function
 
 
 @functools.cache
@@ -109,7 +110,8 @@ def _unwrap(module: str, qualname: str, depth: int) -> Any:
     return functools.reduce(getattr, attributes, importlib.import_module(module))
 
 
-def _new_function(code: CodeType, module: str) -> FunctionType:
+def _new_function(marshalled: bytes, module: str) -> FunctionType:
+    code = marshal.loads(marshalled)  # cloudpickle would drop its file name, which tracebacks need
     cells = tuple(CellType() for _ in code.co_freevars)
     return FunctionType(code, vars(importlib.import_module(module)), closure=cells)
 

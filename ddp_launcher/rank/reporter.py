@@ -6,6 +6,8 @@ import os
 import pickle
 import reprlib
 import traceback
+from collections.abc import Iterator
+from types import TracebackType
 from typing import Any
 
 from hydra.core.utils import JobReturn
@@ -13,12 +15,13 @@ from hydra.core.utils import JobReturn
 from ddp_launcher.common import hydra_state, pickling
 from ddp_launcher.common.channel import Channel
 from ddp_launcher.records.errors import JobError
-from ddp_launcher.records.messages import Assignment, Joining, Raised, Resolved, Returned, Value
+from ddp_launcher.records.messages import Assignment, Joining, Raised, Resolved, Returned, Thrown, Value
 
 # Rank 0 holds the store, which slower peers may still read. Not for ever: a peer that waits for rank 0 in a
 # collective learns of its end only when it exits.
 _LINGER_S = 5
 _LARGEST_JSON = 4096
+_LONGEST_CHAIN = 10
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -65,32 +68,39 @@ class Reporter:
         if self.failed:
             return
         self.failed = True
-        frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OURS):
-            frames = frames.tb_next
-        self._send(
-            Raised(
-                rank=self._rank,
-                summary=_summary(error),
-                traceback="".join(traceback.format_exception(type(error), error, frames)) if frames else "",
-                exception=self._pickle_exception(error),
-                frames=[(f.f_code.co_filename, f.f_code.co_name, line) for f, line in traceback.walk_tb(frames)],
-                callbacks_ran=callbacks_ran,
-            )
-        )
+        frames = _users_frames(error)
+        text = "".join(traceback.format_exception(type(error), error, frames)) if frames else ""
+        self._send(Raised(self._rank, _summary(error), text, list(self._chain(error)), callbacks_ran))
 
-    def _pickle_exception(self, error: BaseException) -> bytes | None:
-        # SystemExit and its kind would end the launcher, not the job.
-        if isinstance(error, Exception):
-            with contextlib.suppress(Exception):
-                pickled = pickling.dumps(error, self._script)
-                if str(pickle.loads(pickled)) == str(error):
-                    return pickled
+    def _chain(self, error: BaseException | None) -> Iterator[Thrown]:
+        for _ in range(_LONGEST_CHAIN):
+            # SystemExit and its kind would end the launcher, not the job.
+            if not isinstance(error, Exception) or not (pickled := self._pickle_exception(error)):
+                return
+            frames = traceback.walk_tb(_users_frames(error))
+            places = [(frame.f_code.co_filename, frame.f_code.co_name, line) for frame, line in frames]
+            yield Thrown(pickled, places, has_cause=error.__suppress_context__)
+            error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+    def _pickle_exception(self, error: Exception) -> bytes | None:
+        # Hydra 1.4 may have attached the job's result, which holds the exception and pickles it without end.
+        vars(error).pop("_hydra_job_return_handoff", None)
+        with contextlib.suppress(Exception):
+            pickled = pickling.dumps(error, self._script)
+            if str(pickle.loads(pickled)) == str(error):
+                return pickled
         return None
 
     def _send(self, message: object) -> None:
         if os.getpid() == self._pid:  # the task's forked children share the connection
             self._channel.send(message)
+
+
+def _users_frames(error: BaseException) -> TracebackType | None:
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OURS):
+        frames = frames.tb_next
+    return frames
 
 
 def _summary(error: BaseException) -> str:

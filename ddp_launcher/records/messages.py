@@ -148,12 +148,18 @@ class Returned:
 
 
 @dataclass(frozen=True)
+class Thrown:
+    pickled: bytes
+    frames: list[tuple[str, str, int]]  # file, function, line
+    has_cause: bool  # the next in the chain is its __cause__, not its __context__
+
+
+@dataclass(frozen=True)
 class Raised:
     rank: int
     summary: str
     traceback: str
-    exception: bytes | None
-    frames: list[tuple[str, str, int]]  # file, function, line
+    chain: list[Thrown]  # the exception, then what led to it, as far as they can be pickled
     callbacks_ran: bool
     stopped: bool = False
 

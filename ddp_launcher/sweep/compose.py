@@ -72,8 +72,9 @@ class Composer:
         except (LauncherError, OmegaConfBaseException) as error:
             raise LauncherError(f"{describe(num, overrides)}: {error}") from None
         with flag_override(hydra.job, "struct", False):
-            # Hydra resolves them again in the rank, where on 1.3 the app's keys are out of reach.
-            hydra.job.env_set = hydra_state.as_literal(env_set)
+            # Hydra resolves them again in the rank: 1.3 without the app's keys, and 1.4 twice over. So it gets
+            # plain text only, while the rank has all of them from its start.
+            hydra.job.env_set = {name: text for name, text in env_set.items() if "${" not in text and text != "???"}
         spec = JobSpec(
             num=num,
             run_id=f"{self._sweep_id}-{num}",

@@ -7,7 +7,7 @@ import pickle
 from types import TracebackType
 from typing import Any
 
-from hydra.core.utils import JobReturn, JobRuntime, JobStatus
+from hydra.core.utils import JobReturn, JobRuntime, JobStatus, run_job
 from omegaconf import DictConfig, OmegaConf
 
 from ddp_launcher.common.hydra_state import changes_directory, drop_hydra_node, unpack
@@ -65,18 +65,24 @@ class LazyJobReturn(JobReturn):
 
 
 def as_exception(title: str, failure: Failure) -> Exception:
-    """The user's own exception with its traceback, if it can be had."""
-    if (raised := failure.raised) and raised.exception:
+    """The user's own exception with its traceback and its causes, if they can be had."""
+    error: Any = None
+    for position, thrown in reversed(list(enumerate(failure.raised.chain if failure.raised else []))):
+        earlier, error = error, None
         with contextlib.suppress(Exception):
-            error: Exception = pickle.loads(raised.exception)
-            return error.with_traceback(_rebuild_traceback(raised.frames))
-    return JobError(f"{title} failed: {failure.summary}")
+            # Hydra hides all that lies above run_job, as it does for a job in its own process.
+            top = [(run_job.__code__.co_filename, "run_job", run_job.__code__.co_firstlineno)] * (position == 0)
+            error = pickle.loads(thrown.pickled).with_traceback(_rebuild_traceback(top + thrown.frames))
+            setattr(error, "__cause__" if thrown.has_cause else "__context__", earlier)
+    return error if isinstance(error, Exception) else JobError(f"{title} failed: {failure.summary}")
 
 
 def _rebuild_traceback(frames: list[tuple[str, str, int]]) -> TracebackType | None:
-    # Hydra hides all that lies above run_job, as it does for a job in its own process.
     traceback = None
-    for file, function, line in reversed([(__file__, "run_job", 1), *frames]):
+    for file, function, line in reversed(frames):
+        names: dict[str, Any] = {"current_frame": inspect.currentframe}
+        if function == "run_job":  # what Hydra 1.4 knows that frame by
+            names.update(__name__=run_job.__module__, ret=JobReturn(status=JobStatus.FAILED))
         code = compile("current_frame()", file, "eval").replace(co_name=function, co_firstlineno=line or 1)
-        traceback = TracebackType(traceback, eval(code, {"current_frame": inspect.currentframe}), -1, line or 1)
+        traceback = TracebackType(traceback, eval(code, names), -1, line or 1)
     return traceback

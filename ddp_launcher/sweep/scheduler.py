@@ -1,6 +1,7 @@
 """Running jobs as resources come free. joblib's threads do the watching; no user code runs in them."""
 
 import logging
+import math
 import queue
 import signal
 import threading
@@ -40,7 +41,8 @@ class Scheduler:
         self._attempts: dict[Tracker, Attempt] = {}
         self._workers: list[Iterable[None]] = []
         self._halted = self._closed = self._warned_of_no_group = False
-        self._next_start = 0.0
+        self._starting = threading.Lock()
+        self._next_start = self._last_start = -math.inf
         self._losses: list[str] = []
         nodes.on_lost = self._on_node_lost
 
@@ -176,11 +178,15 @@ class Scheduler:
             return start
 
     def start(self, tracker: Tracker, lease: Lease, master_addr: str, master_port: int) -> m.Start | None:
-        if self._halted:
-            return None
         node_names = [self._nodes.name(part.node) + ":" if len(self._nodes.infos) > 1 else "" for part in lease]
         devices = [name + device for name, part in zip(node_names, lease, strict=True) for device in part.devices]
-        start = tracker.start(master_addr, master_port, devices)
+        with self._starting:
+            # Its time has come, but the start before it may have been a little late.
+            time.sleep(max(0, self._last_start + self._settings.stagger_s - time.monotonic()))
+            if self._halted:
+                return None
+            start = tracker.start(master_addr, master_port, devices)
+            self._last_start = time.monotonic()
         ranks = sum(part.ranks for part in lease)
         details = [f"{ranks} rank{'s' * (ranks > 1)}", f"port {master_port}"]
         if len(self._nodes.infos) > 1:

@@ -84,11 +84,17 @@ def test_a_failure_is_printed_while_its_peer_is_still_stopping(app):
 
 
 def test_the_caller_gets_the_users_exception_with_a_short_traceback(app):
-    output = app.write("raise Mine('why')", top="class Mine(Exception): pass").run(code=1)
+    output = app.write("raise Mine('why') from KeyError('cause')", top="class Mine(Exception): pass").run(code=1)
     last = output.partition("Error executing job")[2]
     assert "raise Mine('why')" in last
     assert "Mine: why" in last
+    assert "KeyError: 'cause'" in last
     assert "ddp_launcher" not in last
+
+
+def test_an_error_within_hydras_run_job(app):
+    app.write("pass", top="import hydra.core.utils; hydra.core.utils.env_override = lambda _: 1 / 0")
+    assert "rank 0 raised ZeroDivisionError" in app.run(timeout_s=20, code=1)
 
 
 def test_a_dead_template_is_replaced(app):

@@ -10,6 +10,7 @@ ALL_REDUCE = """
     total = torch.tensor(RANK + 1)
     dist.all_reduce(total)
     note(seen=[total.item(), os.environ["GROUP_RANK"], os.environ["X"], int(os.environ["MASTER_PORT"])])
+    touch(f"{JOB}-{RANK}"); wait_for(*(f"{JOB}-{rank}" for rank in range(4)))
     assert (JOB, RANK) != (1, 3), "failed on the follower"
 """
 

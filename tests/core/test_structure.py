@@ -1,0 +1,68 @@
+"""The manual and the layout say what the code does."""
+
+import ast
+import dataclasses
+import re
+
+from ddp_launcher.records.settings import JobSettings, SweepSettings, read_settings
+from ddp_launcher.records.state import JobRecord
+from harness import ROOT
+from hydra_plugins.hydra_ddp_launcher.config import DDPLauncherConf
+
+
+def table(page, heading):
+    section = (ROOT / page).read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    rows = [line for line in section.splitlines() if line.startswith("| `")]
+    return [[cell.strip().replace("`", "") for cell in row.strip("|").split("|")] for row in rows]
+
+
+def test_the_settings_table_equals_the_config_class():
+    rows = table("docs/settings.md", "Settings")
+    config = dataclasses.asdict(DDPLauncherConf())
+    assert ["_target_", *(row[0] for row in rows)] == list(config)
+    # These stay unset in the checked settings too, since a scheduler may fill them later.
+    filled_later = {
+        "nproc_per_node": "1",
+        "master_port": "20000",
+        "nnodes": "1",
+        "node_rank": "0",
+        "master_addr": "127.0.0.1",
+    }
+    for name, default, per, pet, _ in rows:
+        kind = {"job": JobSettings, "sweep": SweepSettings}[per]
+        (field,) = (field for field in dataclasses.fields(kind) if field.name == name)
+        assert field.metadata["pet"] == (pet == "yes")
+        assert config[name] is None or not pet
+        assert read_settings(kind, config, {}) == kind()
+        if name in filled_later:
+            assert default == filled_later[name]
+        else:
+            assert read_settings(kind, {name: None if default == "none" else default}, {}) == kind()
+
+
+def test_the_records_table_equals_the_record():
+    documented = {name for row in table("docs/failures.md", "Records") for name in row[0].split(", ")}
+    assert documented == JobRecord(0, [], "", "").as_json().keys()
+
+
+def test_imports_point_one_way():
+    folders = [row[0] for row in table("docs/architecture.md", "Folders")]
+    packages = [folder.replace("/", ".") for folder in folders]
+    for level, folder in enumerate(folders):
+        paths = list((ROOT / folder).rglob("*.py"))
+        assert paths
+        for path in paths:
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    names = [getattr(node, "module", None) or alias.name for alias in node.names]
+                    assert not any(name.startswith(tuple(packages[:level])) for name in names), path
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page}: {anchor}"
