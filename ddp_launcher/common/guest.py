@@ -1,6 +1,9 @@
 """Leaving the user's process as we found it."""
 
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -12,6 +15,19 @@ def import_joblib() -> Any:
     for name in set(os.environ) - before:
         del os.environ[name]
     return joblib
+
+
+@contextlib.contextmanager
+def sparing_old_objects() -> Iterator[None]:
+    """Composing makes much garbage, and each full collection would walk all of torch's objects too."""
+    if gc.get_freeze_count():  # the caller's own, which we could not tell from ours
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def fill_standard_descriptors() -> None:

@@ -27,7 +27,7 @@ def main(channel_fd: int, assignment_fd: int) -> NoReturn:
 
 def run(assignment: Assignment, channel: Channel) -> NoReturn:
     pid = os.getpid()
-    inherited_modules = set(sys.modules)
+    last_inherited = next(reversed(sys.modules))
     reporter = Reporter(assignment, channel)
     hooks = TorchHooks(assignment, reporter.joining)
     try:
@@ -42,7 +42,7 @@ def run(assignment: Assignment, channel: Channel) -> NoReturn:
         if os.getpid() != pid:  # a child that the task forked, on its way out
             os._exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
         reporter.raised(error, callbacks_ran=False)
-    quick_exit(1 if reporter.failed else 0, inherited_modules)
+    quick_exit(1 if reporter.failed else 0, last_inherited)
 
 
 def _set_up_process() -> None:

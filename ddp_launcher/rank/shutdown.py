@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import io
+import itertools
 import os
 import sys
 import threading
@@ -13,11 +14,11 @@ from ddp_launcher.common.libraries import is_library
 from ddp_launcher.common.process import flush_c_streams
 
 
-def quick_exit(code: int, inherited_modules: set[str]) -> NoReturn:
+def quick_exit(code: int, last_inherited: str) -> NoReturn:
     try:
         threading._shutdown()  # type: ignore[attr-defined]  # joins the threads that are no daemons
         atexit._run_exitfuncs()
-        _finalize_globals(inherited_modules)
+        _finalize_globals(last_inherited)
         _flush_open_files()  # first, since a cycle's files are closed in any order
         gc.collect()
         _flush_open_files()
@@ -25,11 +26,12 @@ def quick_exit(code: int, inherited_modules: set[str]) -> NoReturn:
         os._exit(code)
 
 
-def _finalize_globals(inherited_modules: set[str]) -> None:
+def _finalize_globals(last_inherited: str) -> None:
     """Close what the script left open in its globals, such as an archive that still lacks its index."""
     threading.excepthook = lambda _: None  # daemon threads may miss their globals now
-    own = [name for name in sys.modules if name not in inherited_modules and name != "__mp_main__"]
-    for name in ["__main__", *reversed(own)]:
+    # From the end, since touching the template's names would copy the pages that they lie on.
+    imported = itertools.takewhile(last_inherited.__ne__, reversed(sys.modules))
+    for name in ["__main__", *imported]:
         module = sys.modules.get(name)
         if module is not None and (name == "__main__" or not is_library(module)):
             namespace = vars(module)

@@ -10,6 +10,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 
 from ddp_launcher.common import hydra_state, process
+from ddp_launcher.common.guest import sparing_old_objects
 from ddp_launcher.common.signals import handling_signals
 from ddp_launcher.records.errors import JobError
 from ddp_launcher.records.messages import Signal
@@ -87,7 +88,8 @@ class Sweep:
     def compose_ahead(self, batch: Batch) -> None:
         """Stands in for the sweeper's validation, which composes every job only to throw it away."""
         jobs = self._compose(batch, self._next_num)
-        self._ahead = {(job.spec.num, tuple(overrides)): job for overrides, job in zip(batch, jobs, strict=True)}
+        with sparing_old_objects():
+            self._ahead = {(job.spec.num, tuple(overrides)): job for overrides, job in zip(batch, jobs, strict=True)}
 
     def _compose(self, batch: Batch, first_num: int) -> Iterator[Job]:
         self._scheduler.batch_size = max(self._scheduler.batch_size, len(batch))

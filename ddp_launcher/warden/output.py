@@ -39,7 +39,7 @@ class LineSplitter:
     def flush(self) -> bytes:
         line, self._open_line = _last_state(self._open_line), b""
         self.progress = None
-        return line + b"\n" if line else b""
+        return line + b"\n" if line.strip() else b""  # an erased bar leaves spaces
 
     def _settle(self, line: bytes) -> bytes:
         if line.endswith(_CURSOR_UP):  # a nested bar, which moves down, draws and moves back up

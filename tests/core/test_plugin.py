@@ -227,7 +227,7 @@ def test_a_launcher_driven_by_hand(app):
 
 def test_edits_during_the_sweep_change_no_waiting_job(app):
     app.write("note(value=cfg.value); wait_for('edited')", config="value: before")
-    run = app.start("+x=range(4)", n_jobs=1)
+    run = app.start("+x=range(4)", "hydra.sweeper.max_batch_size=2", n_jobs=1)
     app.wait_for_notes(1)
     app.write("note(value='edited script')", config="value: after").touch("edited")
     run.wait()
