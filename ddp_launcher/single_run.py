@@ -11,12 +11,11 @@ import torch
 import torch.distributed as dist
 
 from ddp_launcher.cluster.boards import open_board
-from ddp_launcher.cluster.engines import Task, detect_task
+from ddp_launcher.cluster.engines import Task, detect_task, is_from_shell
 from ddp_launcher.cluster.meeting import Meeting, meetings
 from ddp_launcher.cluster.plan import plan_for_task
 from ddp_launcher.common import network, stores
 from ddp_launcher.common.group import form_group
-from ddp_launcher.common.process import has_terminal
 from ddp_launcher.records import parsers
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.settings import SweepSettings
@@ -32,7 +31,7 @@ atexit.register(_groups.clear)
 
 def join(backend: str, timeout_s: float) -> tuple[int, int, int]:
     global _store
-    task = detect_task(os.environ, has_terminal())
+    task = detect_task(os.environ, is_from_shell())
     if dist.is_initialized():
         local_rank = int(os.environ.get("LOCAL_RANK", task.local_rank if task else 0))
         return dist.get_rank(), local_rank, dist.get_world_size()

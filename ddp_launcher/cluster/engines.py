@@ -1,5 +1,6 @@
-"""Who started this process: a pure function of the environment."""
+"""Who started this process. Detection is a pure function of the environment and `is_from_shell`."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,16 +29,25 @@ class Task:
     pmi_fd: int | None = None
 
 
-def detect_task(environ: Mapping[str, str], on_terminal: bool = False) -> Task | None:
+def detect_task(environ: Mapping[str, str], from_shell: bool = False) -> Task | None:
     """The innermost engine wins: under mpirun in an allocation, Slurm's variables describe mpirun's daemons."""
     # `srun --pty bash` is task 0 of N too. Steps that are started from that shell inherit its variable.
-    is_shell = on_terminal and "SLURM_PTY_PORT" in environ
+    is_shell = from_shell and "SLURM_PTY_PORT" in environ
     for detect in (_torchrun, _open_mpi, _mpich, *(() if is_shell else (_srun,))):
         if task := detect(environ):
             if task.rank >= task.size:
                 raise LauncherError(f"{task.marker}={task.rank} is no rank among {task.size} {task.engine} tasks.")
             return task
     return None
+
+
+def is_from_shell() -> bool:
+    """Whether we were typed at a terminal, and are not the very process that srun started."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return os.environ.get("SLURM_TASK_PID") != str(os.getpid())
 
 
 def describe_allocation(environ: Mapping[str, str]) -> str | None:

@@ -46,11 +46,11 @@ class Plan:
         return self.heartbeat_s * max(2.0, float(self.conf.get("keep_alive_max_attempt", 3)))
 
 
-def make_plan(settings: SweepSettings, environ: Mapping[str, str], on_terminal: bool = False) -> Plan:
+def make_plan(settings: SweepSettings, environ: Mapping[str, str], from_shell: bool = False) -> Plan:
     # A sweep inside one of our own ranks is that rank's private affair.
     if JOB_NUM in environ:
         return Plan()
-    task = detect_task(environ, on_terminal)
+    task = detect_task(environ, from_shell)
     # Under an outer torchrun, PET_STANDALONE was meant for that.
     if settings.standalone and not (task and task.engine == "torchrun"):
         return Plan()

@@ -54,15 +54,6 @@ def send_signal(pid: int, signum: int) -> None:
         os.kill(pid, signum)
 
 
-def has_terminal() -> bool:
-    """Whether we run under one, wherever stdin and stdout lead."""
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
-    except OSError:
-        return False
-    return True
-
-
 def signal_for_ranks(signum: int) -> int:
     """Scripts save on SIGTERM, and few expect a hang-up."""
     return signal.SIGTERM if signum == signal.SIGHUP else signum

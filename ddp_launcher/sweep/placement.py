@@ -65,10 +65,6 @@ class Placer(Generic[Ticket]):
         self._cpu_rank_load: Counter[int] = Counter()
         self._ports: Counter[int | None] = Counter()
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._waiting and not self._running
-
     def width(self, demand: Demand) -> int:
         """How many nodes the job spans."""
         return demand.nodes or max(len(self.nodes), self._fewest_nodes)

@@ -40,6 +40,7 @@ class Scheduler:
         self._changed = threading.Condition()
         self._attempts: dict[Tracker, Attempt] = {}
         self._workers: list[Iterable[None]] = []
+        self._worker_count = 0
         self._halted = self._closed = self._warned_of_no_group = False
         self._starting = threading.Lock()
         self._next_start = self._last_start = -math.inf
@@ -61,15 +62,19 @@ class Scheduler:
             else:
                 self.placer.add(tracker, demand)
                 self._changed.notify()
-                self._hire_if_needed()
+                self._hire_if_needed(demand)
 
-    def _hire_if_needed(self) -> None:
-        """One worker for each slot. How many there are shows only as jobs of different sizes fill the gaps."""
-        if len(self._attempts) == len(self._workers) and self.placer.could_start_another():
+    def _hire_if_needed(self, demand: Demand) -> None:
+        """One worker for each slot. Jobs of different sizes may fill gaps, and so need more than any one size."""
+        if len(self._attempts) == self._worker_count and self.placer.could_start_another():
+            count = max(1, min(self.batch_size, self.placer.most_at_once(demand)) - self._worker_count)
+            self._worker_count += count
             joblib = import_joblib()
             # With n_jobs=1 joblib would run in the caller. As a generator it does not poll until it is read.
-            parallel = joblib.Parallel(2, backend="threading", batch_size=1, return_as="generator")
-            self._workers.append(parallel([joblib.delayed(self._work)()]))
+            parallel = joblib.Parallel(
+                max(2, count), backend="threading", batch_size=1, pre_dispatch="all", return_as="generator"
+            )
+            self._workers.append(parallel(joblib.delayed(self._work)() for _ in range(count)))
 
     def halt(self) -> None:
         """Start no further job."""
@@ -117,7 +122,7 @@ class Scheduler:
             shares = self._shares(tracker.job.demand, lease)
             attempt = Attempt(self._nodes, tracker.job, shares, self._settings.grace_s, _Observer(self, tracker, lease))
             self._attempts[tracker] = attempt
-            self._hire_if_needed()
+            self._hire_if_needed(tracker.job.demand)
             self._changed.notify()  # what came free may be enough for another job
             return tracker, attempt
 

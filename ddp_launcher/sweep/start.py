@@ -15,11 +15,11 @@ from omegaconf import DictConfig
 
 from ddp_launcher.cluster import members
 from ddp_launcher.cluster.banner import describe_cluster
+from ddp_launcher.cluster.engines import is_from_shell
 from ddp_launcher.cluster.orphan import end_with_engine
 from ddp_launcher.cluster.plan import Plan, make_plan
 from ddp_launcher.common import hydra_state
 from ddp_launcher.common.guest import fill_standard_descriptors
-from ddp_launcher.common.process import has_terminal
 from ddp_launcher.node.app import capture_app
 from ddp_launcher.node.libraries import choose_libraries
 from ddp_launcher.node.node import LocalNode
@@ -54,7 +54,7 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
     setup_globals()
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
     explicit, settings = _read_settings(config)
-    plan = make_plan(settings, os.environ, has_terminal())
+    plan = make_plan(settings, os.environ, is_from_shell())
     speaks = plan.task is None or plan.task.rank == 0
     if speaks and (unsupported := setting.unsupported_pet(os.environ)):
         log.warning(f"Ignoring {', '.join(unsupported)}: hydra/launcher=ddp has no such option.")

@@ -132,9 +132,13 @@ def test_a_batch_script_is_one_launcher(app, slurm):
 
 def test_a_shell_from_srun_is_one_launcher_and_may_start_a_step(app, slurm):
     command = shell(app.write("note()").command())
-    script = f"{command} && srun --overlap -N2 -n2 {command}"
+    # Like an interactive shell, it ends at once on the tasks that have no terminal.
+    script = f"[ -t 0 ] || exit 0; {command} && srun --overlap -N2 -n2 {command}"
     app.spawn([*slurm, "script", "-qec", shell(["srun", "-N2", "--pty", "sh", "-c", script]), "/dev/null"]).wait()
     assert app.facts("rank") == [0, 0, 1]
+    app.forget_notes()
+    app.spawn([*slurm, "script", "-qec", f"srun -N2 --pty {command}", "/dev/null"]).wait()
+    assert app.facts("rank") == [0, 1]
 
 
 def test_two_sweeps_in_one_allocation_do_not_meet(app, slurm):

@@ -72,8 +72,8 @@ def test_these_are_one_launcher(environ):
 
 def test_an_interactive_shell_is_one_launcher_and_its_steps_are_not():
     environ = STEP | {"SLURM_PTY_PORT": "1234"}
-    assert detect_task(environ, on_terminal=True) is None
-    assert detect_task(environ, on_terminal=False).size == 5
+    assert detect_task(environ, from_shell=True) is None
+    assert detect_task(environ, from_shell=False).size == 5
 
 
 def test_standalone_was_meant_for_an_outer_torchrun():

@@ -44,7 +44,7 @@ def test_nothing_is_over_leased_every_job_runs_and_all_is_released(nodes, demand
         for ticket, demand in enumerate(demands):
             pool.add(ticket, demand)
         running, started = {}, {}
-        while not pool.is_idle:
+        while running or len(started) < len(demands):
             taken = take_all(pool)
             assert not taken.keys() & started.keys()
             running |= taken
