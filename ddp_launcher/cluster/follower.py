@@ -51,7 +51,9 @@ class Follower:
                 continue
             if isinstance(message, m.Finish):
                 return message
-            if isinstance(message, m.Serve):
+            if isinstance(message, m.RollCall):
+                self._outbox.put(message)
+            elif isinstance(message, m.Serve):
                 take_cpus(message)
                 self._node = self._make_node(message.info, self._emit)
             elif isinstance(message, m.About) and self._node:

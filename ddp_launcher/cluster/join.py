@@ -12,7 +12,7 @@ from ddp_launcher.cluster.boards import Board, open_board
 from ddp_launcher.cluster.leader import Followers
 from ddp_launcher.cluster.link import Link
 from ddp_launcher.cluster.meeting import Meeting, meetings
-from ddp_launcher.cluster.members import Member, check_agreement, find_twins
+from ddp_launcher.cluster.members import Member, check_agreement
 from ddp_launcher.cluster.plan import Plan
 from ddp_launcher.common import network
 from ddp_launcher.records.errors import LauncherError
@@ -68,22 +68,23 @@ def _gather(board: Board, meeting: Meeting, key: keys.Key, me: Member) -> Follow
     store.set(f"{session}/proof", key.seal(f"{session}/proof", b""))  # type: ignore[arg-type]
     followers = Followers(plan, dataclasses.replace(me, address=meeting.host), board, store)
     deadline = time.monotonic() + plan.join_timeout_s
-    last_call = last_arrival = deadline
+    last_call = deadline
     arrivals, links = 0, set()
     try:
-        while (now := time.monotonic()) < min(deadline, last_call):
-            followers.forget_gone()
-            count = len(followers.members)
-            # Of two with one rank, the first may be a dead pod that has not been missed yet.
-            undecided = find_twins(followers.members) and now < last_arrival + plan.silence_s + 2 * plan.heartbeat_s
-            if count >= plan.most and not undecided:
-                break
-            if plan.fewest <= count and not undecided:
+        while (now := time.monotonic()) < deadline:
+            if len(followers.members) < plan.fewest:
+                last_call = deadline
+            else:
                 last_call = min(last_call, now + plan.last_call_s)
+            if len(followers.members) >= plan.most or now >= last_call:
+                count = len(followers.members)
+                followers.call_roll()
+                if len(followers.members) == count:
+                    break
             if not store.check([place := f"{session}/hello/{arrivals + 1}"]):
                 time.sleep(0.01)
                 continue
-            arrivals, last_arrival = arrivals + 1, now
+            arrivals += 1
             if (data := key.open(session, store.get(place))) is None:
                 log.warning(f"Turned away a launcher with another key. {keys.ADVICE}")
             elif (hello := json.loads(data))["link"] not in links:

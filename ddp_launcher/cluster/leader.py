@@ -40,6 +40,7 @@ class _Follower:
     link: Link
     node: RemoteNode | None = None
     gone: str | None = None
+    answered: threading.Event = dataclasses.field(default_factory=threading.Event)  # or was found gone
 
 
 class Followers:
@@ -59,8 +60,14 @@ class Followers:
         self._followers.append(follower := _Follower(link))
         self._readers.append(start_thread(self._read, follower))
 
-    def forget_gone(self) -> None:
-        """While they gather, a launcher that has died makes way for its successor."""
+    def call_roll(self) -> None:
+        """Forget those that have died since they came, so that their successors can take their place."""
+        for follower in self._followers:
+            follower.answered.clear()
+            follower.link.send(m.RollCall())
+        for follower in self._followers:
+            if not follower.gone:
+                follower.answered.wait()
         for index in reversed(range(len(self._followers))):
             if self._followers[index].gone:
                 del self.members[index + 1], self._followers[index], self._readers[index]
@@ -97,6 +104,8 @@ class Followers:
         for message in follower.link:
             if isinstance(message, m.Leaving):
                 self._lose(follower, message.reason)
+            elif isinstance(message, m.RollCall):
+                follower.answered.set()
             elif follower.node:
                 follower.node.emit(message.attempt_id, message.message)
 
@@ -114,6 +123,7 @@ class Followers:
         with self._lock:
             node = None if follower.gone else follower.node
             follower.gone = reason
+        follower.answered.set()
         follower.link.close()
         if node and not self._finished.is_set():
             node.on_lost(reason)

@@ -51,24 +51,17 @@ def describe_self(plan: Plan, settings: SweepSettings, environ: Mapping[str, str
     )
 
 
-def find_twins(members: Sequence[Member]) -> tuple[Member, Member] | None:
-    first: dict[int, Member] = {}
-    for member in members:
-        if member.rank is not None and first.setdefault(member.rank, member) is not member:
-            return first[member.rank], member
-    return None
-
-
 def check_agreement(members: Sequence[Member]) -> None:
     leader = members[0]
+    ranks: dict[int, Member] = {}
     for member in members:
         if member.command != leader.command:
             raise LauncherError(
                 f"The nodes were started with different commands.\n"
                 f"  {leader}: {leader.command}\n  {member}: {member.command}"
             )
-    if twins := find_twins(members):
-        raise LauncherError(f"{twins[0].host} and {twins[1].host} both have node_rank={twins[0].rank}.")
+        if member.rank is not None and (twin := ranks.setdefault(member.rank, member)) is not member:
+            raise LauncherError(f"{twin.host} and {member.host} both have node_rank={member.rank}.")
 
 
 def form_nodes(members: Sequence[Member]) -> dict[int, Serve]:

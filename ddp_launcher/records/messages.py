@@ -278,6 +278,11 @@ class About:
 
 
 @dataclass(frozen=True)
+class RollCall:
+    """A follower sends it straight back."""
+
+
+@dataclass(frozen=True)
 class Finish:
     exit_code: int
     reason: str

@@ -86,6 +86,12 @@ def test_a_suspended_sweep_goes_on(app, pod):
         run.wait()
 
 
+def test_two_nodes_with_one_rank_are_refused(app, pod):
+    app.write("note()")
+    for run in [pod(rank, env={"PET_NNODES": "3"}) for rank in (0, 1, 1)]:
+        assert "node2 and node2 both have node_rank=1" in run.wait(1).output
+
+
 def test_different_commands_are_refused(app, pod):
     app.write("note()")
     for run in [pod(0, "+lr=0.1"), pod(1, "+lr=0.2")]:
