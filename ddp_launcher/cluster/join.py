@@ -72,12 +72,9 @@ def _gather(board: Board, meeting: Meeting, key: keys.Key, me: Member) -> Follow
     arrivals, links = 0, set()
     try:
         while (now := time.monotonic()) < deadline:
-            if len(followers.members) < plan.fewest:
-                last_call = deadline
-            else:
-                last_call = min(last_call, now + plan.last_call_s)
-            if len(followers.members) >= plan.most or now >= last_call:
-                count = len(followers.members)
+            count = len(followers.members)
+            last_call = deadline if count < plan.fewest else min(last_call, now + plan.last_call_s)
+            if count >= plan.most or now >= last_call:
                 followers.call_roll()
                 if len(followers.members) == count:
                     break
