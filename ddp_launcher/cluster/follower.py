@@ -3,7 +3,6 @@
 import logging
 import queue
 import signal
-from collections.abc import Callable
 from typing import NoReturn
 
 from ddp_launcher.cluster.link import Link
@@ -11,12 +10,10 @@ from ddp_launcher.cluster.members import take_cpus
 from ddp_launcher.cluster.plan import Plan
 from ddp_launcher.common import process
 from ddp_launcher.common.signals import handling_signals
-from ddp_launcher.node.node import LocalNode
+from ddp_launcher.node.node import LocalNode, MakeNode
 from ddp_launcher.records import messages as m
 
 log = logging.getLogger(__name__)
-
-MakeNode = Callable[[m.NodeInfo, Callable[[int, m.Event], None]], LocalNode]
 
 
 class Follower:

@@ -72,3 +72,6 @@ class LocalNode:
         if isinstance(event, m.Ended):
             del self._runs[attempt_id]
         self._emit(attempt_id, event)
+
+
+MakeNode = Callable[[m.NodeInfo, Callable[[int, m.Event], None]], LocalNode]

@@ -76,7 +76,7 @@ class Console:
 
     @contextlib.contextmanager
     def showing(self, records: Sequence[JobRecord], progress: str) -> Iterator[None]:
-        if progress == "plain" or not _is_terminal() or os.environ.get("TERM") == "dumb":
+        if progress == "plain" or not is_terminal() or os.environ.get("TERM") == "dumb":
             yield
             return
         from ddp_launcher.report.live import LiveView
@@ -109,14 +109,14 @@ class _LogStream:
 
     def isatty(self) -> bool:
         """Colouring formatters ask."""
-        return _is_terminal()
+        return is_terminal()
 
 
 def _prefix(job: int, rank: int) -> str:
     return f"[job {job} rank {rank}] "
 
 
-def _is_terminal() -> bool:
+def is_terminal() -> bool:
     return sys.stdout is not None and not sys.stdout.closed and sys.stdout.isatty()
 
 

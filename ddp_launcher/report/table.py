@@ -2,7 +2,6 @@
 
 import itertools
 import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from rich.table import Table
 
 from ddp_launcher.records.state import JobRecord
 from ddp_launcher.report import text
+from ddp_launcher.report.console import is_terminal
 
 _MOST_ROWS = 30
 _PIPE_WIDTH = 200
@@ -19,7 +19,7 @@ _URGENCY = {"failed": 0, "running": 1, "interrupted": 2, "done": 3, "waiting": 4
 
 
 def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, every_job: bool = False) -> str:
-    on_terminal = sys.stdout is not None and not sys.stdout.closed and sys.stdout.isatty()
+    on_terminal = is_terminal()
     console = Console(force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH, highlight=False)
     shown = records if every_job else sorted(records, key=lambda record: _URGENCY[record.status])[:_MOST_ROWS]
     shared = text.shared_overrides(records)

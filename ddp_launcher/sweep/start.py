@@ -22,7 +22,7 @@ from ddp_launcher.common import hydra_state
 from ddp_launcher.common.guest import fill_standard_descriptors
 from ddp_launcher.node.app import capture_app
 from ddp_launcher.node.libraries import choose_libraries
-from ddp_launcher.node.node import LocalNode
+from ddp_launcher.node.node import LocalNode, MakeNode
 from ddp_launcher.rank import script
 from ddp_launcher.records import messages as m
 from ddp_launcher.records import settings as setting
@@ -41,8 +41,6 @@ if TYPE_CHECKING:
     from ddp_launcher.cluster.leader import Followers
 
 log = logging.getLogger(__name__)
-
-MakeNode = Callable[[m.NodeInfo, Callable[[int, m.Event], None]], LocalNode]
 
 
 def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> TiedSweep:
