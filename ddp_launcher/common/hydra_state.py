@@ -18,14 +18,44 @@ from ddp_launcher.records.messages import Script
 # Called as (root config, parent, node, resolved arguments, their text).
 Resolver = Callable[..., Any]
 
+# These answer alike for all jobs and ranks or, like `${oc.env:LOCAL_RANK}`, are meant to differ.
+_BUILT_IN = re.compile(r"oc\..*|hydra(_.*)?|now|python_version")
+
+
+class _LazySingletons(dict[type, Any]):
+    """Few tasks use the ConfigStore, and unpickling it would be a tenth of a short job."""
+
+    def __getitem__(self, kind: type) -> Any:
+        if isinstance(instance := super().__getitem__(kind), bytes):
+            instance = self[kind] = pickle.loads(instance)
+        return instance
+
 
 def singletons() -> dict[type, Any]:
+    return {kind: Singleton._instances[kind] for kind in list(Singleton._instances)}
+
+
+def restore_singletons(pickled: dict[type, bytes]) -> None:
     # `Singleton.set_state` would scan all plugins again in every rank, and drop what the script registered.
-    return Singleton._instances
+    Singleton._instances = _LazySingletons({**Singleton._instances, **pickled})
 
 
 def resolvers() -> dict[str, Resolver]:
     return BaseContainer._resolvers
+
+
+def is_custom(resolver_name: str) -> bool:
+    return not _BUILT_IN.fullmatch(resolver_name)
+
+
+@contextmanager
+def wrapping_custom_resolvers(wrap: Callable[[Resolver], Resolver]) -> Iterator[None]:
+    before = {name: resolver for name, resolver in resolvers().items() if is_custom(name)}
+    resolvers().update({name: wrap(resolver) for name, resolver in before.items()})
+    try:
+        yield
+    finally:
+        resolvers().update(before)
 
 
 def key_of(node: Node | None) -> str:
@@ -52,13 +82,14 @@ def current_job(config: DictConfig) -> Iterator[None]:
         instance.cfg = before
 
 
-def pack(configs: object, script: Script | None) -> bytes:
+def pack(config: DictConfig, script: Script | None) -> bytes:
     """A job's config is 3 KB so, and 90 KB as objects."""
-    return zlib.compress(pickling.dumps(configs, script), 1)
+    return zlib.compress(pickling.dumps(config, script), 1)
 
 
-def unpack(packed: bytes) -> Any:
-    return pickle.loads(zlib.decompress(packed))
+def unpack(packed: bytes) -> DictConfig:
+    config: DictConfig = pickle.loads(zlib.decompress(packed))
+    return config
 
 
 def drop_hydra_node(config: DictConfig) -> DictConfig:

@@ -34,6 +34,8 @@ def capture_app(context: HydraContext, task: TaskFunction, speaks: bool) -> App:
         raise LauncherError(
             f"The task cannot be sent to its ranks: {error}. Define it at the top level of a module."
         ) from None
+    no_loader: Any = None  # `run_job` does not use it, and it holds the whole ConfigStore
+    context = dataclasses.replace(context, config_loader=no_loader)
     try:
         pickled_context = pickling.dumps(context, script)
     except Exception as error:
@@ -48,7 +50,7 @@ def capture_app(context: HydraContext, task: TaskFunction, speaks: bool) -> App:
         script=script,
         task=pickled_task,
         context=pickled_context,
-        singletons=list(_pickle_each(singletons, script).values()),
+        singletons=pickling.dumps(_pickle_each(singletons, script), script),
         resolvers=_pickle_each(hydra_state.resolvers(), script),
     )
 

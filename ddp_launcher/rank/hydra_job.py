@@ -1,6 +1,7 @@
 """Calling the task as Hydra would. Rank 0 owns the job; the others get the same surroundings."""
 
 import contextlib
+import copy
 import functools
 import os
 import pickle
@@ -13,6 +14,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from ddp_launcher.common import hydra_state
+from ddp_launcher.common.config_copy import quick_copies
 from ddp_launcher.rank import resolvers
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.torch_hooks import TorchHooks
@@ -26,7 +28,7 @@ class HydraJob:
         self._reporter = reporter
         self._hooks = hooks
         self._restore_hydra_state()
-        self._config: DictConfig = hydra_state.unpack(assignment.job.config)
+        self._config = hydra_state.unpack(assignment.job.config)
         self._context: HydraContext = pickle.loads(assignment.app.context)
 
     def run(self, task: TaskFunction) -> None:
@@ -36,19 +38,20 @@ class HydraJob:
 
         @functools.wraps(task, updated=())
         def supervised(config: DictConfig) -> Any:
+            until_task.close()
             return self._call(task, config)
 
-        if self._assignment.rank == 0:
-            self._run_as_owner(supervised)
-        else:
-            self._run_as_peer(supervised)
+        with contextlib.ExitStack() as until_task:
+            until_task.enter_context(quick_copies())
+            if self._assignment.rank == 0:
+                self._run_as_owner(supervised)
+            else:
+                self._run_as_peer(supervised)
 
     def _restore_hydra_state(self) -> None:
         """After the script's import, which would refuse to register a resolver that is there already."""
         app = self._assignment.app
-        for pickled in app.singletons:
-            instance = pickle.loads(pickled)
-            hydra_state.singletons()[type(instance)] = instance
+        hydra_state.restore_singletons(pickle.loads(app.singletons))
         hydra_state.resolvers().update({name: pickle.loads(pickled) for name, pickled in app.resolvers.items()})
 
     def _call(self, task: TaskFunction, config: DictConfig) -> Any:
@@ -86,8 +89,8 @@ class HydraJob:
         os.makedirs(job.output_dir, exist_ok=True)
         if hydra_state.changes_directory(self._config):
             os.chdir(job.output_dir)
+        own = copy.deepcopy(self._config)
         OmegaConf.set_readonly(self._config.hydra, True)
-        own = hydra_state.unpack(job.config)  # several times faster than a copy
         # Hydra 1.4 can restrict what logging and `instantiate` may call.
         allowed = getattr(self._context, "execution_whitelist", None)
         with hydra_state.current_job(self._config), _whitelist(allowed):

@@ -59,10 +59,10 @@ class Reporter:
             )
             self.raised(problem, callbacks_ran=True)
             return
-        configs = None
+        config = None
         with contextlib.suppress(Exception):  # the task may have put anything into its config
-            configs = hydra_state.pack((result.cfg, result.hydra_cfg), self._script)
-        self._send(Returned(self._rank, formed_group, Value(pickled, _text(value), _json(value)), configs))
+            config = None if result.cfg is None else hydra_state.pack(result.cfg, self._script)
+        self._send(Returned(self._rank, formed_group, Value(pickled, _text(value), _json(value)), config))
 
     def raised(self, error: BaseException, *, callbacks_ran: bool) -> None:
         if self.failed:

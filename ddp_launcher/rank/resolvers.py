@@ -12,9 +12,6 @@ from ddp_launcher.common import hydra_state
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.records.messages import Assignment
 
-# Equal everywhere, or like `${oc.env:LOCAL_RANK}` meant to differ.
-_BUILT_IN = re.compile(r"oc\..*|hydra(_.*)?|now|python_version")
-
 Call = tuple[str, str, str]  # resolver, config key, arguments
 
 
@@ -34,7 +31,7 @@ def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> Non
     """
     app_keys = [key for key in config if key != "hydra"]
     used = set(re.findall(r"\$\{\s*([\w.-]+)\s*:", str([value for _, value in config.items_ex(False, app_keys)])))
-    custom = {name for name in used if not _BUILT_IN.fullmatch(name)}
+    custom = set(filter(hydra_state.is_custom, used))
     if not custom:
         return
     values: dict[Call, Any] = {}

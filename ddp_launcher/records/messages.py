@@ -29,7 +29,7 @@ class App:
     script: Script | None
     task: bytes
     context: bytes
-    singletons: list[bytes]
+    singletons: bytes  # of a dict from each class to its pickled instance
     resolvers: dict[str, bytes]
 
 
@@ -142,8 +142,8 @@ class Value:
 class Returned:
     rank: int
     formed_group: bool
-    value: Value | None = None  # this and `configs` come from rank 0 alone
-    configs: bytes | None = None
+    value: Value | None = None  # this and `config` come from rank 0 alone
+    config: bytes | None = None  # with the task's own changes
     stopped: bool = False  # set by the warden: the rank had been asked to stop
 
 

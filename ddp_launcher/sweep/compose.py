@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.utils import filter_overrides
-from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
@@ -19,6 +18,7 @@ from ddp_launcher.records import parsers, variables
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.messages import JobSpec, Script
 from ddp_launcher.records.settings import JobSettings, read_settings
+from ddp_launcher.sweep.loader import SweepLoader
 from ddp_launcher.sweep.placement import Demand
 
 # Where and when a job runs, not what it computes: these may change before a resume.
@@ -37,18 +37,12 @@ class Job:
 
 
 class Composer:
-    def __init__(self, context: HydraContext, master: DictConfig, script: Script | None, sweep_id: str) -> None:
-        self._loader, self._master, self._script, self._sweep_id = (
-            context.config_loader,
-            master,
-            script,
-            sweep_id,
-        )
+    def __init__(self, loader: SweepLoader, script: Script | None, sweep_id: str) -> None:
+        self._loader, self._script, self._sweep_id = loader, script, sweep_id
         self._environ = dict(os.environ)
 
     def compose(self, overrides: Sequence[str], num: int) -> Job:
-        config = self._loader.load_sweep_config(self._master, list(overrides))
-        return self._fix(config, filter_overrides(overrides), num)
+        return self._fix(self._loader.load(overrides), filter_overrides(overrides), num)
 
     def move(self, job: Job, output_dir: str) -> Job:
         """The same job in another folder."""

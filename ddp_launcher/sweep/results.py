@@ -35,23 +35,16 @@ class LazyJobReturn(JobReturn):
     @functools.cached_property
     def config(self) -> DictConfig:
         """As composed, with the `hydra` node."""
-        config: DictConfig = unpack(self._composed)
-        return config
-
-    @functools.cached_property
-    def _configs(self) -> Any:
-        if self._after_run:  # with the task's own changes
-            return unpack(self._after_run)
-        return drop_hydra_node(unpack(self._composed)), OmegaConf.masked_copy(self.config, "hydra")
+        return unpack(self._composed)
 
     @functools.cached_property
     def cfg(self) -> DictConfig:  # type: ignore[override]
-        config: DictConfig = self._configs[0]
-        return config
+        return unpack(self._after_run) if self._after_run else drop_hydra_node(unpack(self._composed))
 
     @functools.cached_property
     def hydra_cfg(self) -> DictConfig:  # type: ignore[override]
-        config: DictConfig = self._configs[1]
+        config = OmegaConf.masked_copy(self.config, "hydra")
+        OmegaConf.set_readonly(config.hydra, True)  # as `run_job` leaves it
         return config
 
     @functools.cached_property

@@ -31,9 +31,9 @@ from ddp_launcher.records.variables import KEY
 from ddp_launcher.report.console import Console
 from ddp_launcher.sweep.compose import Composer, resolve_settings
 from ddp_launcher.sweep.ledger import Ledger
+from ddp_launcher.sweep.loader import SweepLoader
 from ddp_launcher.sweep.nodes import Nodes
 from ddp_launcher.sweep.scheduler import Scheduler
-from ddp_launcher.sweep.sources import remembering_configs
 from ddp_launcher.sweep.sweep import Sweep
 from ddp_launcher.sweep.sweeper import TiedSweep
 
@@ -79,8 +79,8 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
         resources.callback(ledger.close)
         _attach_nodes(nodes, served, followers, make_node, resources)
         resources.callback(scheduler.close)
-        resources.enter_context(remembering_configs(context.config_loader))
-        composer = Composer(context, config, app.script, settings.rdzv_id or secrets.token_hex(4))
+        loader = SweepLoader(context.config_loader, config)
+        composer = Composer(loader, app.script, settings.rdzv_id or secrets.token_hex(4))
         sweep = Sweep(context, settings, composer, ledger, nodes, scheduler, console)
         return TiedSweep(sweep, resources.pop_all())
 

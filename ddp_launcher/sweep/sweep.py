@@ -182,7 +182,7 @@ class Sweep:
                 tracker.settle(None, failure)
             else:
                 log.info(f"{tracker.title} done in {tracker.record.seconds:.1f} s: {result.value.text}")
-                return LazyJobReturn(JobStatus.COMPLETED, value, config, result.configs)
+                return LazyJobReturn(JobStatus.COMPLETED, value, config, result.config)
         if tracker.failure is None:
             skipped = JobError(f"{tracker.title} was not run, since another job failed and on_failure=stop.")
             return LazyJobReturn(JobStatus.FAILED, skipped, config, started=False)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ddp_launcher.common.environ_watch import watching_environ
+from ddp_launcher.common.patching import replaced
 from ddp_launcher.common.process import flush_c_streams
 from ddp_launcher.records.messages import Preload, Preloaded
 from ddp_launcher.template.dependencies import Dependencies
@@ -99,8 +100,7 @@ class Preloader:
         self._dependencies.note_read(name)
 
     def _replace(self, owner: object, name: str, replacement: object) -> None:
-        self._patches.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, replacement)
+        self._patches.enter_context(replaced(owner, name, replacement))
 
     def _find_unseeded_generators(self) -> None:
         """A library's own unseeded `random.Random` would give every rank the same numbers."""

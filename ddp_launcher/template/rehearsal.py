@@ -12,7 +12,9 @@ def rehearse() -> None:
     import ddp_launcher.template.forked  # noqa: F401
 
     # The interpolation parser builds its tables as it goes, and YAML compiles its patterns.
-    config = OmegaConf.create({"a": {"b": "x"}, "c": "${a.b}/${a.b}.log", "d": "${oc.select:a.b,1}", "e": [1.5]})
+    hydra = {"runtime": {"output_dir": "folder"}, "job": {"name": "train"}}
+    log_file = "${hydra.runtime.output_dir}/${hydra.job.name}.log"
+    config = OmegaConf.create({"hydra": hydra, "file": log_file, "call": "${oc.select:hydra.job.num,1}", "list": [1.5]})
     OmegaConf.to_yaml(config, resolve=True)
 
 
