@@ -25,7 +25,7 @@ def script(name):
 N_JOBS = "hydra.launcher.n_jobs={}"
 # name -> (its command, the sweep sizes that it runs)
 CONTENDERS = {
-    "ddp": (hydra("ddp.py", "ddp", "hydra.launcher.nproc_per_node=2", N_JOBS), (16, 64)),
+    "ddp": (hydra("ddp.py", "ddp", "hydra.launcher.nproc_per_node=2", N_JOBS), (16, 64, 256)),
     "joblib": (hydra("joblib_spawn.py", "joblib", N_JOBS), (16, 64)),
     # It starts a whole batch at once, and has no other limit.
     "submitit": (
@@ -37,10 +37,11 @@ CONTENDERS = {
     "torchrun": (lambda jobs, at_once: ["sh", "-c", LOOP, SCRIPTS / "torchrun_job.py", jobs, at_once], (64,)),
     "torchrunx": (script("torchrunx_loop.py"), (64,)),
     "hand-forked": (hydra("basic_fork.py", "basic"), (64,)),
-    "floor": (script("floor.py"), (16, 64)),
+    "floor": (script("floor.py"), (16, 64, 256)),
     "ddp-empty": (hydra("empty.py", "ddp", N_JOBS), (100,)),
     "joblib-empty": (hydra("empty.py", "joblib", N_JOBS), (100,)),
 }
+SIZES = sorted({jobs for _, sizes in CONTENDERS.values() for jobs in sizes})
 IMPORTS_FOR_EACH_JOB = ("joblib", "submitit", "torchrun", "torchrunx")
 
 
@@ -48,8 +49,9 @@ def best_concurrency(name):
     """From a short trial of each candidate."""
     if name == "hand-forked":  # the basic launcher runs one job at a time
         return 1
-    jobs = 2 * CORES * (1 if name in IMPORTS_FOR_EACH_JOB else 8)
-    trials = {at_once: timed(CONTENDERS[name][0](jobs, at_once))[0] for at_once in (CORES, 2 * CORES)}
+    jobs = 2 * CORES * (1 if name in IMPORTS_FOR_EACH_JOB else 16)
+    candidates = sorted({max(1, CORES // 2), CORES, 2 * CORES})
+    trials = {at_once: timed(CONTENDERS[name][0](jobs, at_once))[0] for at_once in candidates}
     print(f"{name}: {jobs} jobs took", ", ".join(f"{s:.1f} s at {n} at once" for n, s in trials.items()), flush=True)
     return min(trials, key=trials.get)
 
@@ -58,7 +60,7 @@ def measure(names):
     at_once = {name: best_concurrency(name) for name in names}
     seconds, reference = defaultdict(list), {}
     for _ in range(RUNS):
-        for jobs in (16, 64, 100):
+        for jobs in SIZES:
             for name in names:
                 command, sizes = CONTENDERS[name]
                 if jobs in sizes and max(seconds[name, jobs], default=0) < SLOW_S:
@@ -76,7 +78,7 @@ def report(at_once, seconds):
         ours = seconds.get(("ddp-empty" if jobs == 100 else "ddp", jobs), runs)
         print(f"| {name} | {jobs} | {at_once[name]} | {spread(runs)} | {median(runs) / median(ours):.2f} |")
     if {"ddp", "floor"} <= at_once.keys():
-        ours, floor = ((median(seconds[name, 64]) - median(seconds[name, 16])) / 48 for name in ("ddp", "floor"))
+        ours, floor = ((median(seconds[name, 256]) - median(seconds[name, 16])) / 240 for name in ("ddp", "floor"))
         print(f"\nEach further job: {ours * 1000:.0f} ms, {ours / floor:.2f} times the floor's {floor * 1000:.0f} ms")
     Path("build").mkdir(exist_ok=True)
     saved = {name: median(runs) for (name, jobs), runs in seconds.items() if jobs == 64}
