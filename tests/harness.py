@@ -13,11 +13,13 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
 
 from ddp_launcher.records.state import read_records
 
 ROOT = Path(__file__).parent.parent
 DEADLINE_S = 120
+BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
 
 # `note` saves facts for the test. `wait_for` waits until a file of the test's folder exists.
 PRELUDE = """\

@@ -7,8 +7,6 @@ from ddp_launcher.records.messages import JobSpec, Share, Start
 
 # An outer launcher's rank, and its lines to an agent or a process manager that knows nothing of our ranks.
 _LEFT_OVER = ("TORCHELASTIC_", "ROLE_", "PMIX_", "PMI_", "OMPI_MCA_ess", "OMPI_MCA_orte")
-# torchrun sets it for NCCL, so that a lost peer ends in an error and not in a hang.
-_DEFAULTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
 def inherit(launcher: Mapping[str, str]) -> dict[str, str]:
@@ -24,9 +22,14 @@ def per_rank_names(inherited: Mapping[str, str]) -> frozenset[str]:
     return variables.PER_RANK | (variables.ALIASES.keys() & inherited.keys())
 
 
+def _defaults(threads: int) -> dict[str, str]:
+    # torchrun sets the second too, so that a lost NCCL peer ends in an error and not in a hang.
+    return {"OMP_NUM_THREADS": str(threads), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+
+
 def template_environment(inherited: Mapping[str, str], env_set: Mapping[str, str], threads: int) -> dict[str, str]:
     """The part of a job's environment that is equal on all its ranks, whatever it leases."""
-    environment = {**_DEFAULTS, "OMP_NUM_THREADS": str(threads), **inherited, **env_set}
+    environment = {**_defaults(threads), **inherited, **env_set}
     per_rank = per_rank_names(inherited)
     return {name: value for name, value in environment.items() if name not in per_rank}
 
@@ -39,7 +42,7 @@ def rank_environment(
     rank: int,
     gloo_interface: str | None,
 ) -> dict[str, str]:
-    defaults = {**_DEFAULTS, "OMP_NUM_THREADS": share.threads}
+    defaults = _defaults(share.threads)
     if gloo_interface:
         defaults["GLOO_SOCKET_IFNAME"] = gloo_interface
     lease = {"MASTER_ADDR": start.master_addr, "MASTER_PORT": start.master_port, variables.JOB_NUM: job.num}

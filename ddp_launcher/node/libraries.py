@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hydra.types import TaskFunction
 
-from ddp_launcher.common.libraries import CORE, is_library
+from ddp_launcher.common.own_code import CORE, is_library
 from ddp_launcher.records.errors import LauncherError
 
 # What is imported only when a model is wrapped, an optimiser steps or a group forms.

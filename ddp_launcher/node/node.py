@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ddp_launcher.node import environment
 from ddp_launcher.node.libraries import Libraries
 from ddp_launcher.node.run import Run, Surroundings
-from ddp_launcher.node.templates import Templates
+from ddp_launcher.node.template_pool import TemplatePool
 from ddp_launcher.records import messages as m
 from ddp_launcher.report.console import Console
 
@@ -28,7 +28,7 @@ class LocalNode:
     ) -> None:
         self.info = info
         inherited = environment.inherit(os.environ)
-        self._templates = Templates(app, libraries, inherited, start_method)
+        self._templates = TemplatePool(app, libraries, inherited, start_method)
         self._surroundings = Surroundings(info, app, inherited, self._templates, console)
         self._emit = emit
         self._runs: dict[int, Run] = {}

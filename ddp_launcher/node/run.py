@@ -12,7 +12,7 @@ from ddp_launcher.common import network, process
 from ddp_launcher.common.channel import Channel
 from ddp_launcher.node import environment, ports
 from ddp_launcher.node.template import Template
-from ddp_launcher.node.templates import Cancelled, Templates
+from ddp_launcher.node.template_pool import Cancelled, TemplatePool
 from ddp_launcher.records import messages as m
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.report.console import Console
@@ -25,7 +25,7 @@ class Surroundings:
     info: m.NodeInfo
     app: m.App
     inherited: dict[str, str]
-    templates: Templates
+    templates: TemplatePool
     console: Console
 
 

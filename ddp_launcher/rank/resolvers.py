@@ -12,6 +12,8 @@ from ddp_launcher.common import hydra_state
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.records.messages import Assignment
 
+_PLAIN_PACKAGES = ("builtins", "datetime", "numpy", "pathlib", "uuid")
+
 Call = tuple[str, str, str]  # resolver, config key, arguments
 
 
@@ -78,10 +80,5 @@ def _is_plain(value: object) -> bool:
         return _is_plain(list(value.items()))
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
-    return type(value).__module__.partition(".")[0] in (
-        "builtins",
-        "datetime",
-        "numpy",
-        "pathlib",
-        "uuid",
-    ) and (not callable(value) and not hasattr(value, "__next__") and not hasattr(value, "__spec__"))
+    is_alive = callable(value) or hasattr(value, "__next__") or hasattr(value, "__spec__")
+    return type(value).__module__.partition(".")[0] in _PLAIN_PACKAGES and not is_alive

@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import NoReturn
 
-from ddp_launcher.common.libraries import is_library
+from ddp_launcher.common.own_code import is_library
 from ddp_launcher.common.process import flush_c_streams
 
 

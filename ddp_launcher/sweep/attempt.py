@@ -42,13 +42,8 @@ class Observer(Protocol):
 
 class Attempt:
     def __init__(self, nodes: Nodes, job: Job, shares: dict[int, m.Share], grace_s: float, observer: Observer) -> None:
-        self._nodes, self._job, self._shares, self._grace_s, self._observer = (
-            nodes,
-            job,
-            shares,
-            grace_s,
-            observer,
-        )
+        self._nodes, self._job, self._shares = nodes, job, shares
+        self._grace_s, self._observer = grace_s, observer
         self._events: queue.SimpleQueue[tuple[int, m.Event | m.Stop]] = queue.SimpleQueue()
         self._timers: dict[Callable[[], None], float] = {}
         self._active = set(shares)

@@ -42,13 +42,13 @@ class SweepLoader:
             return self._loader.load_sweep_config(self._master, list(overrides))
 
     def _choose_files(self, choose: Callable[..., Any], *, repo: Any, overrides_list: list[Any], **options: Any) -> Any:
-        choices = [
-            o for o in overrides_list if repo.group_exists(o.key_or_group) or repo.config_exists(o.key_or_group)
-        ]
+        choices = [override for override in overrides_list if _names_files(repo, override.key_or_group)]
         key = "choice", _search_path(repo), tuple(choice.input_line for choice in choices), tuple(options.items())
         chosen = self._once(key, lambda: choose(repo=repo, overrides_list=choices, **options))
         # `model={depth:3}` names a group, and sets values all the same.
-        values = [o for o in overrides_list if o not in choices or o in chosen.config_overrides]
+        values = [
+            override for override in overrides_list if override not in choices or override in chosen.config_overrides
+        ]
         return dataclasses.replace(chosen, config_overrides=values)
 
     def _merge_files(self, merge: Callable[..., Any], *, defaults: list[Any], repo: Any) -> Any:
@@ -81,6 +81,10 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> list[tuple[o
 def _reading_once(read: Callable[[str], Any]) -> Callable[..., Any]:
     remembered = functools.cache(read)
     return lambda config_path: copy.deepcopy(remembered(config_path))  # Hydra changes what it is given
+
+
+def _names_files(repo: Any, key: str) -> bool:
+    return bool(repo.group_exists(key) or repo.config_exists(key))
 
 
 def _search_path(repo: Any) -> tuple[str, ...]:

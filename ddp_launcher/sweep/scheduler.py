@@ -1,11 +1,9 @@
 """Running jobs as resources come free. joblib's threads do the watching; no user code runs in them."""
 
 import logging
-import math
 import queue
 import signal
 import threading
-import time
 import traceback
 from collections.abc import Iterable
 
@@ -19,6 +17,7 @@ from ddp_launcher.sweep.compose import Job
 from ddp_launcher.sweep.failure import Failure
 from ddp_launcher.sweep.nodes import Nodes
 from ddp_launcher.sweep.placement import Demand, Lease, Placer
+from ddp_launcher.sweep.stagger import Stagger
 from ddp_launcher.sweep.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -34,6 +33,7 @@ class Scheduler:
     def __init__(self, nodes: Nodes, settings: SweepSettings, fewest_nodes: int) -> None:
         self.placer: Placer[Tracker] = Placer(nodes.infos, settings.n_jobs, settings.jobs_per_device, fewest_nodes)
         self.finished: queue.SimpleQueue[Tracker] = queue.SimpleQueue()
+        self.stagger = Stagger(settings.stagger_s)
         self.batch_size = 1  # the largest so far, so that a short last batch keeps its thread count
         self.stop_signal: int | None = None
         self._nodes, self._settings = nodes, settings
@@ -42,8 +42,6 @@ class Scheduler:
         self._workers: list[Iterable[None]] = []
         self._worker_count = 0
         self._halted = self._closed = self._warned_of_no_group = False
-        self._starting = threading.Lock()
-        self._next_start = self._last_start = -math.inf
         self._losses: list[str] = []
         nodes.on_lost = self._on_node_lost
 
@@ -176,30 +174,10 @@ class Scheduler:
                 self.halt()
         tracker.report(failure)
 
-    def start_time(self) -> float:
-        with self._changed:
-            start = max(time.monotonic(), self._next_start)
-            self._next_start = start + self._settings.stagger_s
-            return start
-
     def start(self, tracker: Tracker, lease: Lease, master_addr: str, master_port: int) -> m.Start | None:
-        node_names = [self._nodes.name(part.node) + ":" if len(self._nodes.infos) > 1 else "" for part in lease]
-        devices = [name + device for name, part in zip(node_names, lease, strict=True) for device in part.devices]
-        with self._starting:
-            # Its time has come, but the start before it may have been a little late.
-            time.sleep(max(0, self._last_start + self._settings.stagger_s - time.monotonic()))
-            if self._halted:
-                return None
-            start = tracker.start(master_addr, master_port, devices)
-            self._last_start = time.monotonic()
-        ranks = sum(part.ranks for part in lease)
-        details = [f"{ranks} rank{'s' * (ranks > 1)}", f"port {master_port}"]
-        if len(self._nodes.infos) > 1:
-            details.append("on " + ",".join(self._nodes.name(part.node) for part in lease))
-        if devices:
-            details.append("devices " + ",".join(devices))
-        log.info(f"{tracker.title} started: {', '.join(details)}")
-        return start
+        hosts = [self._nodes.name(part.node) for part in lease] if len(self._nodes.infos) > 1 else []
+        with self.stagger.turn():
+            return None if self._halted else tracker.start(lease, hosts, master_addr, master_port)
 
     def _on_node_lost(self, index: int, reason: str) -> None:
         with self._changed:
@@ -227,7 +205,7 @@ class _Observer:
         self._scheduler, self._tracker, self._lease = scheduler, tracker, lease
 
     def start_time(self) -> float:
-        return self._scheduler.start_time()
+        return self._scheduler.stagger.book()
 
     def starting(self, master_addr: str, master_port: int) -> m.Start | None:
         return self._scheduler.start(self._tracker, self._lease, master_addr, master_port)

@@ -15,8 +15,8 @@ from omegaconf import DictConfig
 
 from ddp_launcher.cluster import members
 from ddp_launcher.cluster.banner import describe_cluster
+from ddp_launcher.cluster.engine_watch import end_with_engine
 from ddp_launcher.cluster.engines import is_from_shell
-from ddp_launcher.cluster.orphan import end_with_engine
 from ddp_launcher.cluster.plan import Plan, make_plan
 from ddp_launcher.common import hydra_state
 from ddp_launcher.common.guest import fill_standard_descriptors

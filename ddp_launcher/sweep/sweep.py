@@ -42,12 +42,8 @@ class Sweep:
         scheduler: Scheduler,
         console: Console,
     ) -> None:
-        self._callbacks, self._settings, self._composer, self._ledger = (
-            context.callbacks,
-            settings,
-            composer,
-            ledger,
-        )
+        self._callbacks, self._settings = context.callbacks, settings
+        self._composer, self._ledger = composer, ledger
         self._nodes, self._scheduler, self._console = nodes, scheduler, console
         self.hides_failures = False  # from a sweeper that would not go on to its next batch
         self._records: list[JobRecord] = []

@@ -1,6 +1,7 @@
 """One job over all its attempts: its record, and its failure reports."""
 
 import contextlib
+import logging
 import time
 from datetime import datetime
 
@@ -11,6 +12,9 @@ from ddp_launcher.sweep import failure as failures
 from ddp_launcher.sweep.compose import Job, describe
 from ddp_launcher.sweep.failure import Failure
 from ddp_launcher.sweep.ledger import Entry, Ledger
+from ddp_launcher.sweep.placement import Lease
+
+log = logging.getLogger(__name__)
 
 
 class Tracker:
@@ -32,7 +36,10 @@ class Tracker:
         self.record.status = "waiting"
         self._ledger.save(self._entry)
 
-    def start(self, master_addr: str, master_port: int, devices: list[str]) -> m.Start:
+    def start(self, lease: Lease, hosts: list[str], master_addr: str, master_port: int) -> m.Start:
+        """`hosts` names the lease's nodes, and is empty on one machine."""
+        prefixes = [f"{host}:" for host in hosts] or [""]
+        devices = [prefix + device for prefix, part in zip(prefixes, lease, strict=True) for device in part.devices]
         self._ledger.take_folder(self._entry)
         self._file_away_report()
         self._first_start = self._first_start or datetime.now()
@@ -43,6 +50,10 @@ class Tracker:
         record.seconds = record.failure = None
         record.attempts += 1
         self._ledger.save(self._entry)
+        ranks = sum(part.ranks for part in lease)
+        details = [f"{ranks} rank{'s' * (ranks > 1)}", f"port {master_port}"]
+        details += [f"{label} {','.join(names)}" for label, names in (("on", hosts), ("devices", devices)) if names]
+        log.info(f"{self.title} started: {', '.join(details)}")
         return m.Start(master_addr, master_port, self.starts - 1, self._first_start, self.resolved)
 
     def report(self, failure: Failure) -> None:

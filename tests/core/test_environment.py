@@ -1,13 +1,11 @@
 """What a rank finds in its environment and its config."""
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from ddp_launcher.common.hydra_state import as_literal
-
-BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
+from harness import BOTH_PATHS
 
 
 @BOTH_PATHS

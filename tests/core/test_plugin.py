@@ -6,9 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness import PRELUDE, settings
-
-BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
+from harness import BOTH_PATHS, PRELUDE, settings
 
 
 def test_chosen_in_a_defaults_list(app):

@@ -4,11 +4,7 @@ import gzip
 import sys
 import zipfile
 
-import pytest
-
-from harness import free_ports
-
-BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
+from harness import BOTH_PATHS, free_ports
 
 GROUPS = """
     import psutil

@@ -3,9 +3,7 @@ import signal
 
 import pytest
 
-from harness import free_ports, is_free, wait_until
-
-BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
+from harness import BOTH_PATHS, free_ports, is_free, wait_until
 
 STUBBORN = """
     import subprocess

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
+from harness import BOTH_PATHS
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ class _Slot:
         return self.settled.is_set() and not self.problem and not (self.template and self.template.is_alive)
 
 
-class Templates:
+class TemplatePool:
     def __init__(self, app: App, libraries: Libraries, inherited: Mapping[str, str], start_method: str) -> None:
         self._app = app
         self._libraries = libraries
