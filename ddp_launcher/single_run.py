@@ -16,6 +16,7 @@ from ddp_launcher.cluster.meeting import Meeting, meetings
 from ddp_launcher.cluster.plan import plan_for_task
 from ddp_launcher.common import network, stores
 from ddp_launcher.common.group import form_group
+from ddp_launcher.rank import lease
 from ddp_launcher.records import parsers
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.settings import SweepSettings
@@ -56,8 +57,9 @@ def _own_device(local_rank: int) -> int | None:
     count = torch.cuda.device_count()
     if count == 0:
         return None
+    device = lease.own_device or local_rank  # they differ in a sweep with devices_per_rank
     # With `srun --gpus-per-task`, a task sees its own devices only.
-    return local_rank if local_rank < count else 0
+    return device if device < count else 0
 
 
 def _find_store(task: Task | None, timeout_s: float) -> dist.Store:
@@ -128,7 +130,4 @@ def _wait_for_ranks(meeting: Meeting, size: int, place: str) -> list[str]:
 
 def _given_port() -> int | None:
     text = os.environ.get("MASTER_PORT")
-    try:
-        return parsers.PORT.parse(text) if text else None
-    except ValueError:
-        raise LauncherError(f"MASTER_PORT={text} is not valid. Use {parsers.PORT.expects}.") from None
+    return parsers.PORT.check("MASTER_PORT", text) if text else None

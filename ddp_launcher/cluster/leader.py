@@ -26,7 +26,6 @@ class RemoteNode:
         emit: Callable[[int, m.Event], None],
         on_lost: Callable[[str], None],
     ) -> None:
-        self.info = orders.info
         self.emit, self.on_lost = emit, on_lost
         self._link = link
         link.send(orders)
@@ -46,7 +45,8 @@ class _Follower:
 class Followers:
     def __init__(self, plan: Plan, me: Member, board: Board, store: object) -> None:
         self.members = [me]
-        self._plan, self._board, self._store = plan, board, store
+        self._plan, self._board = plan, board
+        self._store = store  # its server lasts as long as this reference
         self._followers: list[_Follower] = []
         self._readers: list[threading.Thread] = []
         self._lock = threading.Lock()

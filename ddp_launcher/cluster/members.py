@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ddp_launcher.cluster.plan import Plan
 from ddp_launcher.common.guest import import_joblib
 from ddp_launcher.common.network import LOOPBACK, is_loopback
-from ddp_launcher.node.devices import find_devices
+from ddp_launcher.node.devices import choose_pool
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.messages import NodeInfo, Serve
 from ddp_launcher.records.settings import SweepSettings
@@ -32,6 +32,7 @@ class Member:
     cpus: Sequence[int]
     cores: int
     address: str = LOOPBACK
+    chose_devices: bool = False
 
     def __str__(self) -> str:
         return self.host if self.rank is None else f"{self.host} ({'task' if self.node else 'node'} {self.rank})"
@@ -45,7 +46,8 @@ def describe_self(plan: Plan, settings: SweepSettings, environ: Mapping[str, str
         rank=plan.rank,
         node=(plan.task.node or host) if plan.task else None,
         command=shlex.join([os.path.basename(sys.argv[0]), *arguments]),
-        devices=find_devices(environ) if settings.devices is None else settings.devices,
+        devices=choose_pool(settings.devices, environ),
+        chose_devices=settings.devices is not None,
         cpus=sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
         cores=import_joblib().cpu_count(),  # by affinity and the container's quota
     )
@@ -85,6 +87,7 @@ def form_nodes(members: Sequence[Member]) -> dict[int, Serve]:
             cores=min(sum(task.cores for task in tasks), len(cpus)) if len(cpus) > len(first.cpus) else first.cores,
             tasks=len(tasks),
             address=address,
+            chose_devices=first.chose_devices,
         )
         nodes[group[0]] = Serve(info, cpus)
     return nodes

@@ -52,7 +52,7 @@ def make_plan(settings: SweepSettings, environ: Mapping[str, str], from_shell: b
         return Plan()
     task = detect_task(environ, from_shell)
     # Under an outer torchrun, PET_STANDALONE was meant for that.
-    if settings.standalone and not (task and task.engine == "torchrun"):
+    if settings.standalone and not (task and task.engine == "torchrun" and environ.get("PET_STANDALONE")):
         return Plan()
     if task and task.size > 1:
         return plan_for_task(task, settings)

@@ -50,7 +50,8 @@ def capture_app(context: HydraContext, task: TaskFunction, speaks: bool) -> App:
         script=script,
         task=pickled_task,
         context=pickled_context,
-        singletons=pickling.dumps(_pickle_each(singletons, script), script),
+        # Together, since Hydra's config loader holds the ConfigStore too.
+        singletons=pickling.dumps({kind: singletons[kind] for kind in _pickle_each(singletons, script)}, script),
         resolvers=_pickle_each(hydra_state.resolvers(), script),
     )
 

@@ -1,6 +1,7 @@
 """Finding this machine's GPUs without initialising CUDA."""
 
 import contextlib
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,7 +10,21 @@ from typing import Any
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.variables import DEVICE_LISTS, device_names
 
+log = logging.getLogger(__name__)
+
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+def choose_pool(chosen: tuple[str, ...] | None, environ: Mapping[str, str]) -> tuple[str, ...]:
+    if chosen is None:
+        return find_devices(environ)
+    variable = next((name for name in DEVICE_LISTS if name in environ), None)
+    if variable and (visible := device_names(environ[variable])) and not set(chosen) <= set(visible):
+        log.warning(
+            f"hydra.launcher.devices=[{','.join(chosen)}] reaches outside {variable}={environ[variable]}. "
+            "Its entries replace that list, and do not count within it."
+        )
+    return chosen
 
 
 def find_devices(environ: Mapping[str, str]) -> tuple[str, ...]:

@@ -26,7 +26,6 @@ class LocalNode:
         console: Console,
         emit: Callable[[int, m.Event], None],
     ) -> None:
-        self.info = info
         inherited = environment.inherit(os.environ)
         self._templates = TemplatePool(app, libraries, inherited, start_method)
         self._surroundings = Surroundings(info, app, inherited, self._templates, console)

@@ -13,7 +13,7 @@ from hydra.core.utils import configure_log, run_job
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.common import hydra_state
+from ddp_launcher.common import configs, hydra_state
 from ddp_launcher.common.config_copy import quick_copies
 from ddp_launcher.rank import resolvers
 from ddp_launcher.rank.reporter import Reporter
@@ -28,12 +28,12 @@ class HydraJob:
         self._reporter = reporter
         self._hooks = hooks
         self._restore_hydra_state()
-        self._config = hydra_state.unpack(assignment.job.config)
+        self._config = configs.unpack(assignment.job.config)
         self._context: HydraContext = pickle.loads(assignment.app.context)
 
     def run(self, task: TaskFunction) -> None:
         resolvers.fix_now(self._assignment.start.now)
-        if self._assignment.world_size > 1:
+        if self._assignment.world_size > 1 or self._assignment.job.max_restarts:
             resolvers.agree(self._config, self._assignment, self._reporter)
 
         @functools.wraps(task, updated=())
@@ -51,7 +51,8 @@ class HydraJob:
     def _restore_hydra_state(self) -> None:
         """After the script's import, which would refuse to register a resolver that is there already."""
         app = self._assignment.app
-        hydra_state.restore_singletons(pickle.loads(app.singletons))
+        # First and at once: it imports the modules of structured configs, which may register resolvers too.
+        hydra_state.singletons().update(pickle.loads(app.singletons))
         hydra_state.resolvers().update({name: pickle.loads(pickled) for name, pickled in app.resolvers.items()})
 
     def _call(self, task: TaskFunction, config: DictConfig) -> Any:
@@ -87,7 +88,7 @@ class HydraJob:
     def _run_as_peer(self, task: TaskFunction) -> None:
         job = self._assignment.job
         os.makedirs(job.output_dir, exist_ok=True)
-        if hydra_state.changes_directory(self._config):
+        if configs.changes_directory(self._config):
             os.chdir(job.output_dir)
         own = copy.deepcopy(self._config)
         OmegaConf.set_readonly(self._config.hydra, True)
@@ -97,7 +98,7 @@ class HydraJob:
             _rename_log_files(own.hydra.job_logging, self._assignment.rank)
             configure_log(own.hydra.job_logging, own.hydra.verbose)
             os.environ.update(job.env_set)  # as run_job does on rank 0
-            task(hydra_state.drop_hydra_node(own))
+            task(configs.drop_hydra_node(own))
         self._reporter.returned(self._hooks.formed_group, None)
 
 
@@ -110,4 +111,4 @@ def _whitelist(allowed: Any) -> Any:
 def _rename_log_files(job_logging: Any, rank: int) -> None:
     for handler in ((job_logging or {}).get("handlers") or {}).values():
         if handler and (name := handler.get("filename")) and not str(name).startswith("/dev/"):
-            handler.filename = hydra_state.as_literal(str(Path(name).with_suffix(f".rank{rank}{Path(name).suffix}")))
+            handler.filename = configs.as_literal(str(Path(name).with_suffix(f".rank{rank}{Path(name).suffix}")))

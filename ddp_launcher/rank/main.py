@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ddp_launcher.common import process
 from ddp_launcher.common.channel import Channel
-from ddp_launcher.rank import script
+from ddp_launcher.rank import lease, script
 from ddp_launcher.rank.hydra_job import HydraJob
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.shutdown import quick_exit
@@ -33,10 +33,13 @@ def run(assignment: Assignment, channel: Channel) -> NoReturn:
     try:
         _set_up_process()
         hooks.install()
+        lease.take(assignment)
         task = script.load_task(assignment.app)
+        lease.warn_if_left(assignment)
         HydraJob(assignment, reporter, hooks).run(task)
-        if hooks.serves_peers and not reporter.failed:
-            reporter.wait_for_peers()
+        if not reporter.failed:
+            if hooks.serves_peers:
+                reporter.wait_for_peers()
             hooks.leave_group()
     except BaseException as error:
         if os.getpid() != pid:  # a child that the task forked, on its way out

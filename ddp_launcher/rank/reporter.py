@@ -12,7 +12,7 @@ from typing import Any
 
 from hydra.core.utils import JobReturn
 
-from ddp_launcher.common import hydra_state, pickling
+from ddp_launcher.common import configs, pickling
 from ddp_launcher.common.channel import Channel
 from ddp_launcher.records.errors import JobError
 from ddp_launcher.records.messages import Assignment, Joining, Raised, Resolved, Returned, Thrown, Value
@@ -61,7 +61,7 @@ class Reporter:
             return
         config = None
         with contextlib.suppress(Exception):  # the task may have put anything into its config
-            config = None if result.cfg is None else hydra_state.pack(result.cfg, self._script)
+            config = None if result.cfg is None else configs.pack(result.cfg, self._script)
         self._send(Returned(self._rank, formed_group, Value(pickled, _text(value), _json(value)), config))
 
     def raised(self, error: BaseException, *, callbacks_ran: bool) -> None:

@@ -1,4 +1,4 @@
-"""One config on all ranks, although each rank resolves its own interpolations."""
+"""One config on all ranks and attempts, although each rank resolves its own interpolations."""
 
 import contextlib
 import pickle

@@ -15,6 +15,7 @@ from typing import Any
 
 from ddp_launcher.common import network
 from ddp_launcher.common.import_hook import after_import
+from ddp_launcher.rank import lease
 from ddp_launcher.records.messages import Assignment
 
 _STORE_PARAMETERS = (
@@ -50,11 +51,10 @@ class TorchHooks:
     def form_group(self) -> None:
         from ddp_launcher.common.group import form_group
 
-        job = self._assignment.job
-        first_device = int(self._assignment.environment["LOCAL_RANK"]) * job.devices_per_rank
-        form_group(job.backend, first_device if self._assignment.has_devices else None)
+        form_group(self._assignment.job.backend, lease.own_device)
 
     def leave_group(self) -> None:
+        """The group that we formed. NCCL wants every rank to do this."""
         if self._assignment.job.init_process_group:
             import torch.distributed as dist
 
@@ -119,7 +119,7 @@ class TorchHooks:
         def keeping(*args: Any, **kwargs: Any) -> Any:
             created = create(*args, **kwargs)
             self.formed_group = True
-            if "nccl" not in args[3:4]:  # the backend; an NCCL group holds GPU memory
+            if "nccl" not in args[3:4]:  # the backend; one without gloo is safe to free, and holds GPU memory
                 self._groups.append(created)
             return created
 

@@ -29,7 +29,7 @@ class App:
     script: Script | None
     task: bytes
     context: bytes
-    singletons: bytes  # of a dict from each class to its pickled instance
+    singletons: bytes
     resolvers: dict[str, bytes]
 
 
@@ -259,6 +259,7 @@ class NodeInfo:
     cores: int
     tasks: int  # launchers that the engine started on it
     address: str  # where other nodes reach it
+    chose_devices: bool = False  # by the `devices` setting, so that an empty pool hides those that it has
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.variables import device_names
 
 
@@ -13,6 +14,14 @@ from ddp_launcher.records.variables import device_names
 class Parser:
     expects: str
     parse: Callable[[Any], Any]  # raises ValueError
+
+    def check(self, name: str, value: Any) -> Any:
+        """Parse what the user gave under this name, or say what would work."""
+        try:
+            return self.parse(value)
+        except ValueError:
+            shown = "''" if value == "" else value
+            raise LauncherError(f"{name}={shown} is not valid. Use {self.expects}.") from None
 
 
 def _require(condition: object) -> None:
@@ -99,6 +108,8 @@ def _endpoint(value: Any) -> tuple[str, int | None]:
 
 
 _RDZV_NUMBERS = ("join_timeout", "timeout", "keep_alive_interval", "keep_alive_max_attempt")
+_RDZV_ETCD = ("protocol", "etcd_prefix", "ssl_cert", "cert", "ssl_cert_key", "key", "ca_cert", "cacert")
+RDZV_NAMES = frozenset({*_RDZV_NUMBERS, *_RDZV_ETCD, "last_call_timeout", "is_host"})
 
 
 def _rdzv_conf(value: Any) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class Given:
     value: Any
 
     def __str__(self) -> str:
-        return f"{self.name}={self.value!r}" if self.value == "" else f"{self.name}={self.value}"
+        return f"{self.name}={self.value}"
 
 
 def given(name: str, explicit: Mapping[str, Any], environ: Mapping[str, str]) -> Given | None:
@@ -81,11 +81,7 @@ def read_settings(kind: type[Settings], explicit: Mapping[str, Any], environ: Ma
     values = {}
     for setting in fields(kind):
         if source := given(setting.name, explicit, environ):
-            parser = setting.metadata["parser"]
-            try:
-                values[setting.name] = parser.parse(source.value)
-            except ValueError:
-                raise LauncherError(f"{source} is not valid. Use {parser.expects}.") from None
+            values[setting.name] = setting.metadata["parser"].check(source.name, source.value)
     return kind(**values)
 
 
@@ -101,6 +97,8 @@ def cluster_sources(explicit: Mapping[str, Any], environ: Mapping[str, str]) -> 
     return {name: source for name in _PET if (source := given(name, explicit, environ))}
 
 
-def unsupported_pet(environ: Mapping[str, str]) -> list[str]:
+def unsupported(settings: SweepSettings, environ: Mapping[str, str]) -> list[str]:
+    """Options of torchrun's that were given, and mean nothing here."""
     known = set(_PET.values())
-    return sorted(name for name, text in environ.items() if name.startswith("PET_") and name not in known and text)
+    pet = sorted(name for name, text in environ.items() if name.startswith("PET_") and name not in known and text)
+    return pet + [f"{name} in rdzv_conf" for name in settings.rdzv_conf or () if name not in p.RDZV_NAMES]

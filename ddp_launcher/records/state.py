@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -40,16 +39,6 @@ def jobs_dir(sweep_dir: Path) -> Path:
 
 def lock_file(sweep_dir: Path) -> Path:
     return sweep_dir / ".ddp" / "lock"
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    aside = path.with_name(path.name + ".tmp")
-    try:
-        aside.write_bytes(data)
-        os.replace(aside, path)
-    except OSError:
-        aside.unlink(missing_ok=True)
-        raise
 
 
 def read_records(sweep_dir: Path) -> dict[Path, JobRecord]:

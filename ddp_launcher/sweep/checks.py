@@ -8,7 +8,7 @@ from ddp_launcher.sweep.compose import Job, describe
 
 
 def check_job(job: Job, nodes: list[NodeInfo]) -> None:
-    if problem := _misfit(job, nodes) or _bad_folder(job.spec.output_dir):
+    if problem := _misfit(job, nodes) or _too_few_named(job, nodes) or _bad_folder(job.spec.output_dir):
         raise LauncherError(f"{describe(job.spec.num, job.overrides)} cannot run: {problem}")
 
 
@@ -32,6 +32,21 @@ def _misfit(job: Job, nodes: list[NodeInfo]) -> str | None:
     return (
         f"nproc_per_node={ranks} x devices_per_rank={demand.devices_per_rank} = {demand.devices_on(node)} devices, "
         f"and {has}. Lower hydra.launcher.nproc_per_node, or run on the CPU with hydra.launcher.devices_per_rank=0."
+    )
+
+
+def _too_few_named(job: Job, nodes: list[NodeInfo]) -> str | None:
+    """A script may well put several ranks on one device, but the group that we form gives each its own."""
+    demand = job.demand
+    if not (job.spec.init_process_group and demand.devices):
+        return None
+    ranks = max(map(demand.ranks_on, nodes))
+    if (ranks - 1) * demand.devices_per_rank < len(demand.devices):
+        return None
+    return (
+        f"hydra.job.env_set names {len(demand.devices)} device(s) ({','.join(demand.devices)}), and "
+        f"init_process_group=true needs {ranks * demand.devices_per_rank} for {ranks} ranks. "
+        "Name more, or form the group in the task."
     )
 
 

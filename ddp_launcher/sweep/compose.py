@@ -13,7 +13,7 @@ from hydra.core.utils import filter_overrides
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
-from ddp_launcher.common import hydra_state
+from ddp_launcher.common import configs, hydra_state
 from ddp_launcher.records import parsers, variables
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.messages import JobSpec, Script
@@ -30,6 +30,7 @@ _INCIDENTAL = re.compile(
 @dataclass(frozen=True, slots=True)
 class Job:
     spec: JobSpec
+    given: Sequence[str]  # the sweeper's overrides
     overrides: list[str]  # as shown
     demand: Demand
     timeout_s: float | None
@@ -41,25 +42,20 @@ class Composer:
         self._loader, self._script, self._sweep_id = loader, script, sweep_id
         self._environ = dict(os.environ)
 
-    def compose(self, overrides: Sequence[str], num: int) -> Job:
-        return self._fix(self._loader.load(overrides), filter_overrides(overrides), num)
-
-    def move(self, job: Job, output_dir: str) -> Job:
-        """The same job in another folder."""
-        config = hydra_state.unpack(job.spec.config)
-        config.hydra.runtime.output_dir = hydra_state.as_literal(output_dir)
-        spec = dataclasses.replace(job.spec, config=hydra_state.pack(config, self._script), output_dir=output_dir)
-        return dataclasses.replace(job, spec=spec)
-
-    def _fix(self, config: DictConfig, overrides: Sequence[str], num: int) -> Job:
+    def compose(self, given: Sequence[str], num: int, folder: str | None = None) -> Job:
+        """`folder` takes the place of the one that the config names."""
+        config, overrides = self._loader.load(given), filter_overrides(given)
         hydra = config.hydra
         fingerprint = _fingerprint(config, num, self._environ)
         hydra.job.id, hydra.job.num = str(num), num
         try:
             with hydra_state.current_job(config):
-                # First, since variables may name it.
+                refuse_saved_key(config)
+                # The folder first, since variables may name it.
+                if folder:
+                    hydra.sweep.subdir = configs.as_literal(os.path.relpath(folder, str(hydra.sweep.dir)))
                 output_dir = os.path.abspath(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
-                hydra.runtime.output_dir = hydra_state.as_literal(output_dir)
+                hydra.runtime.output_dir = configs.as_literal(output_dir)
                 names = [field.name for field in dataclasses.fields(JobSettings)]
                 settings = read_settings(JobSettings, resolve_settings(config, names), self._environ)
                 env_set = _resolve_env_set(hydra.job, self._environ)
@@ -72,7 +68,7 @@ class Composer:
         spec = JobSpec(
             num=num,
             run_id=f"{self._sweep_id}-{num}",
-            config=hydra_state.pack(config, self._script),
+            config=configs.pack(config, self._script),
             output_dir=output_dir,
             env_set=env_set,
             init_process_group=settings.init_process_group,
@@ -80,7 +76,7 @@ class Composer:
             devices_per_rank=settings.devices_per_rank,
             max_restarts=settings.max_restarts,
         )
-        return Job(spec, list(overrides), _demand(settings, env_set), settings.timeout_s, fingerprint)
+        return Job(spec, given, list(overrides), _demand(settings, env_set), settings.timeout_s, fingerprint)
 
 
 def describe(num: int, overrides: Sequence[str]) -> str:
@@ -98,6 +94,14 @@ def resolve_settings(config: DictConfig, names: Sequence[str]) -> dict[str, Any]
     return settings
 
 
+def refuse_saved_key(config: DictConfig) -> None:
+    if variables.KEY in config.hydra.job.env_set:
+        raise LauncherError(
+            f"{variables.KEY} must not be in hydra.job.env_set or env_copy, since Hydra would save it. "
+            "Export it in each launcher's shell."
+        )
+
+
 def _resolve_env_set(job: DictConfig, environ: dict[str, str]) -> dict[str, str]:
     env_set = {}
     for name in job.env_set:
@@ -111,12 +115,7 @@ def _resolve_env_set(job: DictConfig, environ: dict[str, str]) -> dict[str, str]
             raise LauncherError(f"hydra.job.env_set.{name}={value!r} is not valid. Use text, a number or a boolean.")
         env_set[name] = str(value)
     if "MASTER_PORT" in env_set:
-        try:
-            parsers.PORT.parse(env_set["MASTER_PORT"])
-        except ValueError:
-            raise LauncherError(
-                f"hydra.job.env_set.MASTER_PORT={env_set['MASTER_PORT']} is not valid. Use {parsers.PORT.expects}."
-            ) from None
+        parsers.PORT.check("hydra.job.env_set.MASTER_PORT", env_set["MASTER_PORT"])
     return env_set
 
 
@@ -128,8 +127,6 @@ def _check_name(name: str) -> None:
         raise LauncherError(f"{setting} is refused, since the launcher gives each rank its {name}. Use {instead}.")
     if name == "ROCR_VISIBLE_DEVICES":
         raise LauncherError(f"{setting} is refused, since it renumbers the leased devices. Use HIP_VISIBLE_DEVICES.")
-    if name == variables.KEY:
-        raise LauncherError(f"{setting} is refused, since Hydra would save it. Export it in each launcher's shell.")
 
 
 def _demand(settings: JobSettings, env_set: dict[str, str]) -> Demand:

@@ -14,6 +14,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from ddp_launcher.common.files import write_atomically
 from ddp_launcher.records import state
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.messages import Value
@@ -152,8 +153,8 @@ class Ledger:
                 record.value = json.loads(value.json) if value.json else None
                 record.value_file = None if value.json else f"{entry.name}.pkl"
                 if record.value_file:
-                    state.write_atomically(self._jobs_dir / record.value_file, value.pickled)
-            state.write_atomically(self._jobs_dir / f"{entry.name}.json", json.dumps(record.as_json()).encode())
+                    write_atomically(self._jobs_dir / record.value_file, value.pickled)
+            write_atomically(self._jobs_dir / f"{entry.name}.json", json.dumps(record.as_json()).encode())
         except OSError as error:  # the job's result still reaches the sweeper
             if not self._warned:
                 self._warned = True

@@ -46,9 +46,8 @@ class SweepLoader:
         key = "choice", _search_path(repo), tuple(choice.input_line for choice in choices), tuple(options.items())
         chosen = self._once(key, lambda: choose(repo=repo, overrides_list=choices, **options))
         # `model={depth:3}` names a group, and sets values all the same.
-        values = [
-            override for override in overrides_list if override not in choices or override in chosen.config_overrides
-        ]
+        used_up = {choice.input_line for choice in choices} - {value.input_line for value in chosen.config_overrides}
+        values = [override for override in overrides_list if override.input_line not in used_up]
         return dataclasses.replace(chosen, config_overrides=values)
 
     def _merge_files(self, merge: Callable[..., Any], *, defaults: list[Any], repo: Any) -> Any:

@@ -13,8 +13,6 @@ Deliver = Callable[[tuple[int, m.Event]], None]
 
 
 class Node(Protocol):
-    info: m.NodeInfo
-
     def send(self, attempt_id: int, command: m.Command) -> None: ...
 
 

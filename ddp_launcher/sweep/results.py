@@ -10,7 +10,7 @@ from typing import Any
 from hydra.core.utils import JobReturn, JobRuntime, JobStatus, run_job
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.common.hydra_state import changes_directory, drop_hydra_node, unpack
+from ddp_launcher.common.configs import changes_directory, drop_hydra_node, unpack
 from ddp_launcher.records.errors import JobError
 from ddp_launcher.sweep.failure import Failure
 
@@ -31,6 +31,9 @@ class LazyJobReturn(JobReturn):
         self.started = started
         self.task_name = JobRuntime.instance().get("name")
         self._composed, self._after_run = composed, after_run
+
+    def without_failure(self) -> "LazyJobReturn":
+        return LazyJobReturn(JobStatus.COMPLETED, None, self._composed) if self.status is JobStatus.FAILED else self
 
     @functools.cached_property
     def config(self) -> DictConfig:

@@ -129,7 +129,7 @@ class Scheduler:
         world_size = sum(part.ranks for part in lease)
         for group_rank, part in enumerate(lease):
             node = self._nodes.infos[part.node]
-            has_devices = node.devices or self._settings.devices is not None or demand.devices is not None
+            has_devices = node.devices or node.chose_devices or demand.devices is not None
             shares[part.node] = m.Share(
                 group_rank=group_rank,
                 group_world_size=len(lease),
@@ -176,8 +176,9 @@ class Scheduler:
 
     def start(self, tracker: Tracker, lease: Lease, master_addr: str, master_port: int) -> m.Start | None:
         hosts = [self._nodes.name(part.node) for part in lease] if len(self._nodes.infos) > 1 else []
-        with self.stagger.turn():
-            return None if self._halted else tracker.start(lease, hosts, master_addr, master_port)
+        return self.stagger.in_turn(
+            lambda: None if self._halted else tracker.start(lease, hosts, master_addr, master_port)
+        )
 
     def _on_node_lost(self, index: int, reason: str) -> None:
         with self._changed:

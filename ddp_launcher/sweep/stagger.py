@@ -3,8 +3,9 @@
 import math
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+
+from ddp_launcher.records.messages import Start
 
 
 class Stagger:
@@ -20,10 +21,10 @@ class Stagger:
             self._next_free = start + self._gap_s
             return start
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Around a start whose time has come. The one before it may have been a little late."""
+    def in_turn(self, start: Callable[[], Start | None]) -> Start | None:
+        """For a start whose time has come: the one before it may have been a little late."""
         with self._starting:
             time.sleep(max(0, self._last_start + self._gap_s - time.monotonic()))
-            yield
-            self._last_start = time.monotonic()
+            if started := start():
+                self._last_start = time.monotonic()
+            return started

@@ -115,11 +115,7 @@ class Sweep:
         ordered = [results[num] for num in sorted(results)]
         failed = [result for result in ordered if result.status is JobStatus.FAILED]
         self._first_failed = self._first_failed or next((r for r in failed if r.started), next(iter(failed), None))
-        if self.hides_failures:
-            return [
-                LazyJobReturn(JobStatus.COMPLETED, None, b"") if r.status is JobStatus.FAILED else r for r in ordered
-            ]
-        return list(ordered)
+        return [result.without_failure() if self.hides_failures else result for result in ordered]
 
     def _run(self, jobs: Iterable[Job]) -> dict[int, LazyJobReturn]:
         results: dict[int, LazyJobReturn] = {}
@@ -148,7 +144,7 @@ class Sweep:
         entry = self._ledger.enter(job)
         self._records.append(entry.record)
         if (folder := self._ledger.folder(entry)) != job.spec.output_dir:
-            job = self._composer.move(job, folder)
+            job = self._composer.compose(job.given, job.spec.num, folder)
         if entry.record.status == "done":
             try:
                 value = self._ledger.saved_value(entry)

@@ -4,6 +4,7 @@ import pytest
 
 from ddp_launcher.records.errors import LauncherError
 from ddp_launcher.records.settings import JobSettings, SweepSettings, read_settings
+from harness import settings
 
 
 def assert_refused(app, output, *words):
@@ -27,6 +28,10 @@ def assert_refused(app, output, *words):
         (["hydra.job.env_copy=[NOT_SET]"], ["env_copy names NOT_SET, which is not set"]),
         (["+env=fine,copying"], ["env_copy names NOT_SET, which is not set"]),
         (["hydra.job.env_copy=[DDP_LAUNCHER_KEY]"], ["DDP_LAUNCHER_KEY must not be"]),
+        (
+            ["+hydra.job.env_set.CUDA_VISIBLE_DEVICES=7", *settings(nproc_per_node=2, init_process_group=True)],
+            ["names 1 device(s) (7)", "needs 2 for 2 ranks"],
+        ),
         (["hydra.sweep.dir=app.py/sweep"], ["hydra.sweep.dir=app.py/sweep cannot be written"]),
         (["hydra.sweep.subdir=../app.py/0"], ["app.py is not a writable folder"]),
     ],

@@ -11,7 +11,7 @@ import pytest
 from hydra._internal import config_loader_impl
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import DictConfig, Node, OmegaConf
 
@@ -32,7 +32,15 @@ FILES = {
 }
 OVERRIDES = [
     *("lr=1", "lr=2", "++lr=3", "~lr", "+seed=1", "+seed=2", "tags=[c]", "~tags", "+hydra.job.env_set.X=1"),
-    *("model=small", "model=large", "~model", "model.depth=3", "model={depth:4}", "+model@teacher=large"),
+    *(
+        "model=small",
+        "model=large",
+        "~model",
+        "model.depth=3",
+        "model={depth:4}",
+        "model={depth:nan}",
+        "+model@teacher=large",
+    ),
     *("+experiment=long", "~extra", "model=none", "nothing=1", "lr=1,2"),
 ]
 
@@ -111,12 +119,13 @@ def seasoned(sweep):
 
 def outcome(compose):
     try:
-        return anatomy(compose())[0]
+        return repr(anatomy(compose())[0])  # as text, in which nan equals nan
     except Exception as error:
         return type(error), str(error)
 
 
 @settings(max_examples=40)
+@example(["model={depth:nan}"])
 @given(st.lists(st.sampled_from(OVERRIDES), max_size=4))
 def test_a_job_is_composed_as_hydra_composes_it(sweep, seasoned, overrides):
     loader, master = sweep
@@ -155,15 +164,31 @@ def test_a_resolver_that_chooses_a_file_is_asked_for_each_job(sweep, monkeypatch
         assert loader.load(["+experiment=picked"]).other.depth == depth
 
 
-def test_the_task_meets_no_stand_in_and_can_pass_hydras_state_on(app):
+def test_the_task_meets_no_stand_in_and_may_store_and_compose_configs(app):
     app.write(
         """
-        from hydra.core.singleton import Singleton
-        Singleton.set_state(pickle.loads(cloudpickle.dumps(Singleton.get_state())))
-        note(seen=[type(cfg).__deepcopy__.__module__, ConfigStore.instance().list("late")])
-        """,
-        top="import pickle, cloudpickle\nfrom hydra.core.config_store import ConfigStore",
-        guard="ConfigStore.instance().store(group='late', name='one', node={})",
+        hydra.core.config_store.ConfigStore.instance().store(group="late", name="one", node={"n": 1})
+        note(seen=[type(cfg).__deepcopy__.__module__, hydra.compose(overrides=["+late=one"]).late.n])
+        """
     )
     app.run(nproc_per_node=2)
-    assert app.facts("seen") == [["omegaconf.dictconfig", ["one.yaml"]]] * 2
+    assert app.facts("seen") == [["omegaconf.dictconfig", 1]] * 2
+
+
+def test_a_schema_module_that_only_the_guard_imports(app):
+    app.file(
+        "schema.py",
+        """
+        import dataclasses
+        from hydra.core.config_store import ConfigStore
+        from omegaconf import OmegaConf
+        OmegaConf.register_new_resolver("biggest", max)
+        store = ConfigStore.instance()
+        @dataclasses.dataclass
+        class Model:
+            depth: int = "${biggest:1,2}"
+        store.store(group="model", name="base", node=Model)
+        """,
+    )
+    app.write("return cfg.model.depth", guard="import schema").run("+model=base")
+    assert app.values() == [2]

@@ -7,7 +7,7 @@ from ddp_launcher.cluster.engines import detect_task, first_host
 from ddp_launcher.cluster.members import Member, form_nodes
 from ddp_launcher.cluster.plan import make_plan
 from ddp_launcher.records.errors import LauncherError
-from ddp_launcher.records.settings import JobSettings, SweepSettings, cluster_sources, read_settings, unsupported_pet
+from ddp_launcher.records.settings import JobSettings, SweepSettings, cluster_sources, read_settings, unsupported
 
 
 def variables(text):
@@ -78,6 +78,7 @@ def test_an_interactive_shell_is_one_launcher_and_its_steps_are_not():
 
 def test_standalone_was_meant_for_an_outer_torchrun():
     assert plan(TORCHRUN | {"PET_STANDALONE": "1"}).most == 4
+    assert plan(TORCHRUN, standalone=True).most == 1
 
 
 def test_a_task_that_sees_only_its_own_gpu_is_a_node_by_itself():
@@ -143,7 +144,7 @@ def test_every_pet_variable_is_read():
         nnodes=(1, 4), node_rank=1, master_addr="a", master_port=23456, local_addr="b", rdzv_id="7", standalone=True,
         rdzv_backend="c10d", rdzv_endpoint=("c", 5), rdzv_conf={"join_timeout": 9, "is_host": False},
     )  # fmt: skip
-    assert unsupported_pet(environ | {"PET_LOG_DIR": "x", "PET_TEE": ""}) == ["PET_LOG_DIR"]
+    assert unsupported(SweepSettings(), environ | {"PET_LOG_DIR": "x", "PET_TEE": ""}) == ["PET_LOG_DIR"]
 
 
 @pytest.mark.parametrize("text, on", [("1", 1), ("true", 1), ("True", 1), ("0", 0), ("FALSE", 0), ("", 0)])

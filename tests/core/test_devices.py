@@ -91,6 +91,32 @@ def test_devices_per_rank(app):
     assert app.facts("devices") == ["", "0,1"]
 
 
+@pytest.mark.parametrize("value, warned", [("'0,1'", True), ("os.environ['CUDA_VISIBLE_DEVICES']", False)])
+def test_a_script_that_leaves_its_lease_is_warned(app, value, warned):
+    output = app.write("pass", top=f"os.environ['CUDA_VISIBLE_DEVICES'] = {value}").run(devices="[0,1]")
+    assert ("sets CUDA_VISIBLE_DEVICES=0,1, but this job has leased 0" in output) == warned
+
+
+@pytest.mark.parametrize("chosen, warned", [(("0", "1"), True), (("5",), False)])
+def test_a_pool_outside_the_inherited_mask_draws_a_warning(caplog, chosen, warned):
+    assert devices.choose_pool(chosen, {"CUDA_VISIBLE_DEVICES": "4,5"}) == chosen
+    assert ("reaches outside CUDA_VISIBLE_DEVICES=4,5" in caplog.text) == warned
+
+
+@pytest.mark.parametrize("by_init", [False, True])
+def test_a_rank_selects_the_first_of_its_own_devices(app, by_init):
+    app.write(
+        "import ddp_launcher; ddp_launcher.init('gloo')",
+        top="""
+            torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 4
+            torch.cuda.set_device = lambda device: note(device=device)
+        """,
+        torch=True,
+    )
+    app.run(devices="[a,b,c,d]", nproc_per_node=2, devices_per_rank=2, backend="gloo", init_process_group=not by_init)
+    assert app.facts("device") == [0, 2]
+
+
 def test_rocm_gets_its_own_variable(app):
     app.write("return [os.environ[f'{name}_VISIBLE_DEVICES'] for name in ('ROCR', 'HIP', 'CUDA')]")
     app.run(env={"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2,1"})

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from ddp_launcher.common.hydra_state import as_literal
+from ddp_launcher.common.configs import as_literal
 from harness import BOTH_PATHS
 
 
@@ -81,6 +81,21 @@ def test_identity_replaces_what_an_outer_launcher_left(app):
 def test_a_task_may_delete_its_variables(app):
     app.write("del os.environ['X']; return 1").run("+hydra.job.env_set.X=1")
     assert app.values() == [1]
+
+
+def test_a_single_ranks_attempts_see_one_config_and_a_cached_resolver_reaches_env_set(app):
+    app.write(
+        "note(token=cfg.token, same=cfg.cached == os.environ['X']); assert ATTEMPT",
+        top="""
+            import uuid
+            OmegaConf.register_new_resolver("token", lambda: uuid.uuid4().hex)
+            OmegaConf.register_new_resolver("cached", lambda: uuid.uuid4().hex, use_cache=True)
+        """,
+        config="{token: '${token:}', cached: '${cached:}'}",
+    )
+    app.run("+hydra.job.env_set.X=${cached}", max_restarts=1)
+    first, second = app.facts("token")
+    assert (first, app.facts("same")) == (second, [True, True])
 
 
 @BOTH_PATHS

@@ -23,14 +23,14 @@ def pods(app, count, *overrides, **launcher_settings):
 
 
 def test_two_launchers_run_one_sweep(app):
-    app.env.update(PET_NPROC_PER_NODE="2", PET_TEE="3")
+    app.env.update(PET_NPROC_PER_NODE="2", PET_TEE="3", PET_RDZV_CONF="join_timout=5,timeout=100")
     base = free_ports(4)
     leader, follower = pods(app.write(ALL_REDUCE, torch=True), 2, "+x=a,b", "+hydra.job.env_set.X=${x}")
     output = leader.wait(1).output
     follower.wait(1)
     assert app.facts("seen") == [[10, node, x, base + job] for job, x in enumerate("ab") for node in "0011"]
     assert "nnodes: 2 (from PET_NNODES)" in output
-    assert "Ignoring PET_TEE" in output
+    assert "Ignoring PET_TEE, join_timout in rdzv_conf:" in output
     assert 'assert (JOB, RANK) != (1, 3), "failed on the follower"' in output
     saved = "".join(path.read_text() for path in app.sweep_dir.rglob("*") if path.is_file())
     assert app.env["DDP_LAUNCHER_KEY"] not in output + follower.output + saved
@@ -45,6 +45,15 @@ def test_a_follower_that_is_evicted_hands_its_job_back(app):
     app.touch("go")
     assert "#1 got SIGTERM" in leader.wait().output
     assert [(record["value"], record["attempts"]) for record in app.records()] == [(0, 1), (1, 2)]
+
+
+def test_a_follower_with_an_empty_pool_hides_its_devices(app):
+    app.write("note(devices=os.environ.get('CUDA_VISIBLE_DEVICES'))")
+    env = {"PET_NNODES": "2", "PET_MASTER_ADDR": "localhost", "PET_MASTER_PORT": str(free_ports(4))}
+    leader = app.start(env={**env, "PET_NODE_RANK": "0"})
+    app.start(env={**env, "PET_NODE_RANK": "1", "CUDA_VISIBLE_DEVICES": "0,1"}, devices="[]").wait()
+    leader.wait()
+    assert app.facts("devices") == ["", ""]
 
 
 INIT = """

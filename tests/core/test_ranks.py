@@ -4,6 +4,9 @@ import gzip
 import sys
 import zipfile
 
+import hydra.utils
+import pytest
+
 from harness import BOTH_PATHS, free_ports
 
 GROUPS = """
@@ -185,3 +188,25 @@ def test_a_rank_ends_as_a_python_program_does(app, start_method):
 def test_a_child_that_the_task_forks_does_not_speak_for_it(app):
     app.write("if (pid := os.fork()) == 0: sys.exit(4)\nreturn os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])").run()
     assert app.values() == [4]
+
+
+def test_every_rank_leaves_the_group_that_the_launcher_formed(app):
+    app.write("import atexit; atexit.register(lambda: note(inside=dist.is_initialized()))", torch=True)
+    app.run(nproc_per_node=2, init_process_group=True)
+    assert app.facts("inside") == [False, False]
+
+
+@pytest.mark.skipif(not hasattr(hydra.utils, "execution_whitelist"), reason="needs Hydra 1.4")
+def test_hydras_execution_whitelist_holds_on_every_rank(app):
+    app.write(
+        """
+        note(allowed=hydra.utils.instantiate({"_target_": "fractions.Fraction"}) == 0)
+        try:
+            hydra.utils.instantiate({"_target_": "decimal.Decimal"})
+        except hydra.errors.InstantiationException:
+            note(refused=True)
+        """
+    )
+    app.script.write_text(app.script.read_text().replace('version_base="1.3"', 'execution_whitelist="fractions.*"'))
+    app.run(nproc_per_node=2)
+    assert app.facts("allowed") == app.facts("refused") == [True, True]

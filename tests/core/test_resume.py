@@ -147,3 +147,12 @@ def test_a_live_sweep_owns_its_folder_and_a_dead_one_does_not(app):
     app.touch("go")
     app.run("+x=1", resume=True)
     assert [(record["status"], record["attempts"]) for record in app.records()] == [("done", 2)]
+
+
+def test_a_moved_jobs_variables_and_subdir_follow_it(app):
+    app.write(
+        "return [cfg.folder, os.environ['CHECKPOINTS']]", config="folder: ${hydra:sweep.dir}/${hydra:sweep.subdir}"
+    )
+    for values in ("1", "2,1"):
+        app.run(f"+x={values}", "+hydra.job.env_set.CHECKPOINTS=${hydra.runtime.output_dir}", resume=True)
+    assert app.values() == [[str(app.sweep_dir / name)] * 2 for name in ("0-2", "0")]

@@ -46,16 +46,18 @@ def test_the_records_table_equals_the_record():
 
 
 def test_imports_point_one_way():
-    folders = [row[0] for row in table("docs/architecture.md", "Folders")]
-    packages = [folder.replace("/", ".") for folder in folders]
-    for level, folder in enumerate(folders):
-        paths = list((ROOT / folder).rglob("*.py"))
-        assert paths
-        for path in paths:
+    places = [row[0] for row in table("docs/architecture.md", "Folders")]
+    modules = [place.removesuffix(".py").replace("/", ".") + "." for place in places]
+    checked = {ROOT / "ddp_launcher/__init__.py"}
+    for level, place in enumerate(places):
+        for path in [ROOT / place] if place.endswith(".py") else (ROOT / place).rglob("*.py"):
+            checked.add(path)
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Import | ast.ImportFrom):
-                    names = [getattr(node, "module", None) or alias.name for alias in node.names]
-                    assert not any(name.startswith(tuple(packages[:level])) for name in names), path
+                    package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                    names = [f"{package}{alias.name}." for alias in node.names]
+                    assert not any(name.startswith(tuple(modules[:level])) for name in names), path
+    assert checked == {*ROOT.glob("ddp_launcher/**/*.py"), *ROOT.glob("hydra_plugins/**/*.py")}
 
 
 def test_links_in_the_manual_lead_somewhere():

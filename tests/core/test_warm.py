@@ -119,6 +119,29 @@ def test_a_library_that_is_unsafe_to_fork_is_imported_in_the_rank(app, library, 
     assert app.facts("in_rank") == [[False, True, True]] * 2
 
 
+def test_a_library_may_ask_whether_a_module_for_ranks_is_installed(app, library):
+    library("curious", "import importlib.util\nFOUND = importlib.util.find_spec('own') is not None")
+    app.file("own.py", "")
+    app.write("return [curious.FOUND, curious.IMPORTED_BY != os.getpid()]", top="import curious, own").run()
+    assert app.values() == [[True, True]]
+
+
+def test_a_warm_rank_is_spared_torchs_late_imports_and_its_teardown(app):
+    app.write(
+        """
+        import weakref
+        model = torch.nn.Linear(1, 1)
+        before = set(sys.modules)
+        model(torch.ones(1)).backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        finalizers = [f for f in list(weakref.finalize._registry) if f.peek()[1].__module__ == "torch.library"]
+        return [sorted(set(sys.modules) - before), sorted({finalizer.atexit for finalizer in finalizers})]
+        """,
+        torch=True,
+    ).run()
+    assert app.values() == [[[], [False]]]
+
+
 def test_what_imports_put_into_the_environment_reaches_the_ranks(app, library):
     library("lib", "os.environ['FORCED'] = 'by lib'")
     app.write("pass", top="import lib\nnote(forced=os.environ['FORCED'])").run("+hydra.job.env_set.FORCED=by job")

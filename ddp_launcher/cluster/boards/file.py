@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ddp_launcher.cluster.boards.board import Board
 from ddp_launcher.cluster.plan import Plan
+from ddp_launcher.common.files import write_atomically
 from ddp_launcher.records.errors import LauncherError
-from ddp_launcher.records.state import write_atomically
 
 _ADVICE = "without a shared, writable home folder, set master_addr to the host of rank 0"
 

@@ -27,9 +27,8 @@ from ddp_launcher.rank import script
 from ddp_launcher.records import messages as m
 from ddp_launcher.records import settings as setting
 from ddp_launcher.records.errors import LauncherError
-from ddp_launcher.records.variables import KEY
 from ddp_launcher.report.console import Console
-from ddp_launcher.sweep.compose import Composer, resolve_settings
+from ddp_launcher.sweep.compose import Composer, refuse_saved_key, resolve_settings
 from ddp_launcher.sweep.ledger import Ledger
 from ddp_launcher.sweep.loader import SweepLoader
 from ddp_launcher.sweep.nodes import Nodes
@@ -54,7 +53,7 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
     explicit, settings = _read_settings(config)
     plan = make_plan(settings, os.environ, is_from_shell())
     speaks = plan.task is None or plan.task.rank == 0
-    if speaks and (unsupported := setting.unsupported_pet(os.environ)):
+    if speaks and (unsupported := setting.unsupported(settings, os.environ)):
         log.warning(f"Ignoring {', '.join(unsupported)}: hydra/launcher=ddp has no such option.")
     libraries = choose_libraries(settings.preload, app_modules, task)
     app = capture_app(context, task, speaks)
@@ -88,8 +87,7 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
 def _read_settings(config: DictConfig) -> tuple[dict[str, Any], setting.SweepSettings]:
     names = [str(name) for name in config.hydra.launcher]
     setting.refuse_unknown(names)
-    if KEY in config.hydra.job.env_set:  # now, before the sweeper writes multirun.yaml
-        raise LauncherError(f"{KEY} must not be in hydra.job.env_set or env_copy, since Hydra would save it.")
+    refuse_saved_key(config)  # now, before the sweeper writes multirun.yaml
     with hydra_state.current_job(config):
         explicit = resolve_settings(config, names)
     return explicit, setting.read_settings(setting.SweepSettings, explicit, os.environ)
