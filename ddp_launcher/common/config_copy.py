@@ -1,4 +1,4 @@
-"""Copying configs quickly. Hydra copies a job's config about ten times, which is much of a short job's cost."""
+"""Copying configs quickly. Hydra copies a job's config many times, which is much of a short job's cost."""
 
 import contextlib
 import copy
@@ -16,7 +16,7 @@ _KNOWN_VERSIONS = ("2.3.", "2.4.")
 
 @contextlib.contextmanager
 def quick_copies() -> Iterator[None]:
-    """Within it, `copy.deepcopy` gives the same config in a tenth of the time."""
+    """Within it, `copy.deepcopy` gives the same config several times faster."""
     with contextlib.ExitStack() as stack:
         if omegaconf.__version__.startswith(_KNOWN_VERSIONS):
             for kind in (DictConfig, ListConfig):

@@ -3,7 +3,6 @@
 import pickle
 import re
 import zlib
-from typing import Any
 
 from omegaconf import DictConfig, flag_override
 
@@ -34,10 +33,6 @@ def changes_directory(config: DictConfig) -> bool:
     return bool(chdir) if chdir is not None else str(config.hydra.runtime.get("version_base")) == "1.1"
 
 
-def as_literal(value: Any) -> Any:
+def as_literal(text: str) -> str:
     """Escape resolved text, so that a config gives it back as it is."""
-    if isinstance(value, dict):
-        return {key: as_literal(item) for key, item in value.items()}
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
-    return value
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
