@@ -27,7 +27,7 @@ test-versions: .venv-hydra14/ready
 test-install: .venv/ready
 	$(BIN)/python $(PYTEST) tests/install
 
-# Needs root and CLUSTER_SCRIPTS: see CONTRIBUTING.md.
+# Needs root: see CONTRIBUTING.md.
 test-clusters: .venv-full/ready
 	$(FULL)/python -m pytest tests/clusters
 

@@ -1,7 +1,4 @@
-"""Two real hosts, node1 and node2, in network namespaces.
-
-CLUSTER_SCRIPTS names a folder with hosts.sh, slurm.sh, sge.sh and etcd.sh; CONTRIBUTING.md says what they do.
-"""
+"""Two real hosts, node1 and node2, in network namespaces. Each script in scripts/ starts with its usage."""
 
 import os
 import subprocess
@@ -13,8 +10,9 @@ import pytest
 
 
 class Cluster:
-    def __init__(self, scripts, state):
-        self.scripts = scripts
+    scripts = Path(__file__).resolve().parent / "scripts"
+
+    def __init__(self, state):
         self.env = {"CLUSTER_DIR": state}
 
     def call(self, script, *arguments):
@@ -38,9 +36,7 @@ class Cluster:
 
 @pytest.fixture(scope="session")
 def cluster():
-    if "CLUSTER_SCRIPTS" not in os.environ:
-        pytest.exit("Set CLUSTER_SCRIPTS, as CONTRIBUTING.md describes.", returncode=2)
-    cluster = Cluster(Path(os.environ["CLUSTER_SCRIPTS"]).resolve(), tempfile.mkdtemp(prefix="nodes", dir="/tmp"))
+    cluster = Cluster(tempfile.mkdtemp(prefix="nodes", dir="/tmp"))
     cluster.call("hosts", "up")
     yield cluster
     cluster.call("hosts", "down")
