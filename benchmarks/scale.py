@@ -57,9 +57,7 @@ def memory():
             totals[method] = sum(p.memory_full_info().pss for p in psutil.Process(process.pid).children(recursive=True))
             (folder / "results/go").touch()
     warm, cold = totals.values()
-    print(
-        f"PSS of 8 ranks with template and warden: warm {warm / MB:.0f} MB, cold {cold / MB:.0f} MB, {warm / cold:.2f}"
-    )
+    print(f"PSS of 8 ranks with their helpers: warm {warm / MB:.0f} MB, cold {cold / MB:.0f} MB, {warm / cold:.2f}")
 
 
 def steps():

@@ -10,17 +10,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_launcher.cluster.boards import open_board
-from ddp_launcher.cluster.engines import Task, detect_task, is_from_shell
-from ddp_launcher.cluster.meeting import Meeting, meetings
-from ddp_launcher.cluster.plan import plan_for_task
-from ddp_launcher.common import network, stores
-from ddp_launcher.common.group import form_group
+from ddp_launcher.backends.peers.engines import Task, detect_task, is_from_shell
+from ddp_launcher.backends.peers.meeting import Meeting, meetings
+from ddp_launcher.backends.peers.plan import plan_for_task
+from ddp_launcher.backends.peers.rendezvous import open_rendezvous
+from ddp_launcher.errors import LauncherError
 from ddp_launcher.rank import lease
-from ddp_launcher.records import parsers
-from ddp_launcher.records.errors import LauncherError
-from ddp_launcher.records.settings import SweepSettings
-from ddp_launcher.records.variables import JOB_NUM
+from ddp_launcher.settings import parsers
+from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.settings.variables import JOB_NUM
+from ddp_launcher.system import network
+from ddp_launcher.torch_adapter import tcp_store
+from ddp_launcher.torch_adapter.group import form_group
 
 _store: dist.Store | None = None
 _formed = itertools.count()
@@ -68,7 +69,7 @@ def _find_store(task: Task | None, timeout_s: float) -> dist.Store:
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s)))
         return dist.PrefixStore(environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     if task is None or task.size == 1:
-        server = stores.serve(0, loopback=True)
+        server = tcp_store.serve(0, loopback=True)
         meeting = Meeting(server, "", leads=True, host=network.LOOPBACK)
     else:
         meeting = _meet(task, timeout_s)
@@ -97,20 +98,20 @@ def _meet(task: Task, timeout_s: float) -> Meeting:
         master_port=_given_port(),
         rdzv_conf={"join_timeout": timeout_s},
     )
-    board = open_board(plan_for_task(task, settings))
+    rendezvous = open_rendezvous(plan_for_task(task, settings))
     try:
-        meeting = next(meetings(board))
+        meeting = next(meetings(rendezvous))
         store = meeting.store
         store.set_timeout(timedelta(seconds=timeout_s))
         if meeting.leads:
-            addresses = _wait_for_ranks(meeting, task.size, str(board))
+            addresses = _wait_for_ranks(meeting, task.size, str(rendezvous))
         else:
             addresses = [network.own_address_towards(meeting.host, store.port) or network.LOOPBACK]
             store.set(f"via/{task.rank}", meeting.host)
     finally:
-        board.close()
+        rendezvous.close()
     # Beside rank 0, we may have come by loopback while other ranks are on other machines.
-    if not board.plan.one_machine:
+    if not rendezvous.plan.one_machine:
         addresses = [address for address in addresses if not network.is_loopback(address)] or [socket.gethostname()]
     if interface := network.gloo_interface(addresses[0]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

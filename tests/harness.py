@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ddp_launcher.records.state import read_records
+from ddp_launcher.store.records import read_records
 
 ROOT = Path(__file__).parent.parent
 DEADLINE_S = 120

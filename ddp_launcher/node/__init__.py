@@ -1,1 +1,1 @@
-"""Runs in every launcher: its machine's ports, devices, templates and attempts."""
+"""Runs in every launcher: its machine's ports, devices, fork servers and attempts."""

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ddp_launcher.records.errors import LauncherError
-from ddp_launcher.records.variables import DEVICE_LISTS, device_names
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.settings.variables import DEVICE_LISTS, device_names
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from ddp_launcher.records import variables
-from ddp_launcher.records.messages import JobSpec, Share, Start
+from ddp_launcher.protocol import JobSpec, Share, Start
+from ddp_launcher.settings import variables
 
 # An outer launcher's rank, and its lines to an agent or a process manager that knows nothing of our ranks.
 _LEFT_OVER = ("TORCHELASTIC_", "ROLE_", "PMIX_", "PMI_", "OMPI_MCA_ess", "OMPI_MCA_orte")
@@ -27,7 +27,7 @@ def _defaults(threads: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(threads), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
-def template_environment(inherited: Mapping[str, str], env_set: Mapping[str, str], threads: int) -> dict[str, str]:
+def shared_environment(inherited: Mapping[str, str], env_set: Mapping[str, str], threads: int) -> dict[str, str]:
     """The part of a job's environment that is equal on all its ranks, whatever it leases."""
     environment = {**_defaults(threads), **inherited, **env_set}
     per_rank = per_rank_names(inherited)

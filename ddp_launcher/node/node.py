@@ -6,11 +6,11 @@ import threading
 import time
 from collections.abc import Callable
 
+from ddp_launcher import protocol as m
 from ddp_launcher.node import environment
-from ddp_launcher.node.libraries import Libraries
-from ddp_launcher.node.run import Run, Surroundings
-from ddp_launcher.node.template_pool import TemplatePool
-from ddp_launcher.records import messages as m
+from ddp_launcher.node.fork_server.pool import ForkServerPool
+from ddp_launcher.node.run import NodeContext, Run
+from ddp_launcher.program.libraries import Libraries
 from ddp_launcher.report.console import Console
 
 _SAME_SIGNAL_S = 2
@@ -27,8 +27,8 @@ class LocalNode:
         emit: Callable[[int, m.Event], None],
     ) -> None:
         inherited = environment.inherit(os.environ)
-        self._templates = TemplatePool(app, libraries, inherited, start_method)
-        self._surroundings = Surroundings(info, app, inherited, self._templates, console)
+        self._fork_servers = ForkServerPool(app, libraries, inherited, start_method)
+        self._context = NodeContext(info, app, inherited, self._fork_servers, console)
         self._emit = emit
         self._runs: dict[int, Run] = {}
         self._last_signal: dict[int, tuple[float, bool]] = {}
@@ -36,12 +36,12 @@ class LocalNode:
 
     def send(self, attempt_id: int, command: m.Command) -> None:
         if isinstance(command, m.Warm):
-            inherited = self._surroundings.inherited
-            self._templates.start_early(environment.template_environment(inherited, command.env_set, command.threads))
+            inherited = self._context.inherited
+            self._fork_servers.start_early(environment.shared_environment(inherited, command.env_set, command.threads))
         elif isinstance(command, m.Signal):
             self.forward(command.signum, from_leader=True)
         elif isinstance(command, m.Prepare):
-            self._runs[attempt_id] = Run(self._surroundings, command, functools.partial(self._report, attempt_id))
+            self._runs[attempt_id] = Run(self._context, command, functools.partial(self._report, attempt_id))
             self._runs[attempt_id].begin()
         elif run := self._runs.get(attempt_id):
             run.command(command)
@@ -65,7 +65,7 @@ class LocalNode:
         self.stop_all(stop)
         for run in runs:
             run.wait()
-        self._templates.close()
+        self._fork_servers.close()
 
     def _report(self, attempt_id: int, event: m.Event) -> None:
         if isinstance(event, m.Ended):

@@ -6,8 +6,8 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from ddp_launcher.common import network
-from ddp_launcher.records.errors import LauncherError
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.system import network
 
 DEFAULT_BASE = 20000
 

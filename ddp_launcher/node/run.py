@@ -1,4 +1,4 @@
-"""One attempt's share on this node, from holding its port to the end of its warden."""
+"""One attempt's share on this node, from holding its port to the end of its supervisor."""
 
 import contextlib
 import logging
@@ -8,29 +8,29 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ddp_launcher.common import network, process
-from ddp_launcher.common.channel import Channel
+from ddp_launcher import protocol as m
+from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment, ports
-from ddp_launcher.node.template import Template
-from ddp_launcher.node.template_pool import Cancelled, TemplatePool
-from ddp_launcher.records import messages as m
-from ddp_launcher.records.errors import LauncherError
+from ddp_launcher.node.fork_server.client import ForkServer
+from ddp_launcher.node.fork_server.pool import Cancelled, ForkServerPool
 from ddp_launcher.report.console import Console
+from ddp_launcher.system import network, process
+from ddp_launcher.system.channel import Channel
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class NodeContext:
     info: m.NodeInfo
     app: m.App
     inherited: dict[str, str]
-    templates: TemplatePool
+    fork_servers: ForkServerPool
     console: Console
 
 
 class Run:
-    def __init__(self, node: Surroundings, orders: m.Prepare, emit: Callable[[m.Event], None]) -> None:
+    def __init__(self, node: NodeContext, orders: m.Prepare, emit: Callable[[m.Event], None]) -> None:
         self._node = node
         self._job, self._share, self._base_port = orders.job, orders.share, orders.base_port
         self._emit = emit
@@ -39,7 +39,7 @@ class Run:
         self._stopped = threading.Event()
         self._ended = threading.Event()
         self._lock = threading.Lock()
-        self._warden: Channel | None = None
+        self._supervisor: Channel | None = None
         self._pending: list[m.Command] = []
 
     def begin(self) -> None:
@@ -54,8 +54,8 @@ class Run:
             self._go.set()
             return
         with self._lock:
-            if self._warden:
-                self._warden.send(command)
+            if self._supervisor:
+                self._supervisor.send(command)
             elif not isinstance(command, m.Signal):  # that was for the ranks running at the time
                 self._pending.append(command)
         if isinstance(command, m.Stop):
@@ -80,21 +80,21 @@ class Run:
         port = self._hold_port() if self._share.group_rank == 0 else None
         if port:
             held.callback(port.release)
-        shared = environment.template_environment(self._node.inherited, self._job.env_set, self._share.threads)
-        for _ in range(3):  # a template may die at any moment, and another takes its place
-            with self._node.templates.lend(shared, self._stopped.is_set) as template:
+        shared = environment.shared_environment(self._node.inherited, self._job.env_set, self._share.threads)
+        for _ in range(3):  # a fork server may die at any moment, and another takes its place
+            with self._node.fork_servers.lend(shared, self._stopped.is_set) as fork_server:
                 if not self._go.is_set():
                     self._emit(m.Prepared(port.number if port else None))
                 self._go.wait()
                 if self._stopped.is_set():
                     raise Cancelled
-                warden, answer = self._fork(template)
-                held.callback(warden.close)
+                supervisor, answer = self._fork(fork_server)
+                held.callback(supervisor.close)
                 if answer is None:
-                    template.close()
+                    fork_server.close()
                     continue
-            return self._watch(warden, answer.pids) if isinstance(answer, m.Started) else answer
-        return m.Ended("three templates died before its ranks could start")
+            return self._watch(supervisor, answer.pids) if isinstance(answer, m.Started) else answer
+        return m.Ended("three fork servers died before its ranks could start")
 
     def _hold_port(self) -> ports.Port:
         loopback = self._share.group_world_size == 1
@@ -117,12 +117,12 @@ class Run:
                     "Name a free port, or leave it out to get one."
                 ) from None
 
-    def _fork(self, template: Template) -> tuple[Channel, m.Started | m.Ended | None]:
-        warden = template.fork_warden()
+    def _fork(self, fork_server: ForkServer) -> tuple[Channel, m.Started | m.Ended | None]:
+        supervisor = fork_server.fork_supervisor()
         alone = self._share.group_world_size == 1
         interface = network.gloo_interface(network.LOOPBACK if alone else self._node.info.address)
-        warden.send([self._assignment(rank, interface) for rank in self._share.ranks])
-        return warden, warden.receive()
+        supervisor.send([self._assignment(rank, interface) for rank in self._share.ranks])
+        return supervisor, supervisor.receive()
 
     def _assignment(self, rank: int, interface: str | None) -> m.Assignment:
         assert self._start
@@ -140,12 +140,12 @@ class Run:
             cold_command=process.python_command("ddp_launcher.rank.main", path),
         )
 
-    def _watch(self, warden: Channel, pids: list[int]) -> m.Ended:
+    def _watch(self, supervisor: Channel, pids: list[int]) -> m.Ended:
         with self._lock:
-            self._warden = warden
+            self._supervisor = supervisor
             for command in self._pending:
-                warden.send(command)
-        for message in warden:
+                supervisor.send(command)
+        for message in supervisor:
             if isinstance(message, m.Output):
                 self._node.console.rank_output(self._job.num, message)
             elif isinstance(message, m.Progress):
@@ -158,6 +158,6 @@ class Run:
         else:
             ended = m.Ended("the process that watched its ranks was killed")
         if ended.problem:
-            for pid in pids:  # the ranks die with their warden, but their children do not
+            for pid in pids:  # the ranks die with their supervisor, but their children do not
                 process.send_signal(-pid, signal.SIGKILL)
         return ended

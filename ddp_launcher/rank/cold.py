@@ -6,9 +6,9 @@ import signal
 import tempfile
 from typing import NoReturn
 
-from ddp_launcher.common.channel import Channel
-from ddp_launcher.common.process import HELD_SIGNALS
-from ddp_launcher.records.messages import Assignment
+from ddp_launcher.protocol import Assignment
+from ddp_launcher.system.channel import Channel
+from ddp_launcher.system.process import HELD_SIGNALS
 
 
 def exec_cold(assignment: Assignment, channel: Channel) -> NoReturn:

@@ -13,13 +13,14 @@ from hydra.core.utils import configure_log, run_job
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.common import configs, hydra_state
-from ddp_launcher.common.config_copy import quick_copies
+from ddp_launcher.errors import JobError
+from ddp_launcher.hydra_adapter.internals import hydra_state
+from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
+from ddp_launcher.program import configs
+from ddp_launcher.protocol import Assignment
 from ddp_launcher.rank import resolvers
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.torch_hooks import TorchHooks
-from ddp_launcher.records.errors import JobError
-from ddp_launcher.records.messages import Assignment
 
 
 class HydraJob:

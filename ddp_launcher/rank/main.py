@@ -7,14 +7,15 @@ import signal
 import sys
 from typing import NoReturn
 
-from ddp_launcher.common import process
-from ddp_launcher.common.channel import Channel
-from ddp_launcher.rank import lease, script
+from ddp_launcher.program import script
+from ddp_launcher.protocol import Assignment
+from ddp_launcher.rank import lease
 from ddp_launcher.rank.hydra_job import HydraJob
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.shutdown import quick_exit
 from ddp_launcher.rank.torch_hooks import TorchHooks
-from ddp_launcher.records.messages import Assignment
+from ddp_launcher.system import process
+from ddp_launcher.system.channel import Channel
 
 
 def main(channel_fd: int, assignment_fd: int) -> NoReturn:

@@ -1,4 +1,4 @@
-"""A rank's side of the connection to its warden."""
+"""A rank's side of the connection to its supervisor."""
 
 import contextlib
 import json
@@ -12,10 +12,10 @@ from typing import Any
 
 from hydra.core.utils import JobReturn
 
-from ddp_launcher.common import configs, pickling
-from ddp_launcher.common.channel import Channel
-from ddp_launcher.records.errors import JobError
-from ddp_launcher.records.messages import Assignment, Joining, Raised, Resolved, Returned, Thrown, Value
+from ddp_launcher.errors import JobError
+from ddp_launcher.program import configs, pickling
+from ddp_launcher.protocol import Assignment, Joining, Raised, Resolved, Returned, Thrown, Value
+from ddp_launcher.system.channel import Channel
 
 # Rank 0 holds the store, which slower peers may still read. Not for ever: a peer that waits for rank 0 in a
 # collective learns of its end only when it exits.

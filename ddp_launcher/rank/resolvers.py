@@ -8,9 +8,9 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from ddp_launcher.common import hydra_state
+from ddp_launcher.hydra_adapter.internals import hydra_state
+from ddp_launcher.protocol import Assignment
 from ddp_launcher.rank.reporter import Reporter
-from ddp_launcher.records.messages import Assignment
 
 _PLAIN_PACKAGES = ("builtins", "datetime", "numpy", "pathlib", "uuid")
 

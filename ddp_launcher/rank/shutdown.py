@@ -10,8 +10,8 @@ import sys
 import threading
 from typing import NoReturn
 
-from ddp_launcher.common.own_code import is_library
-from ddp_launcher.common.process import flush_c_streams
+from ddp_launcher.program.own_code import is_library
+from ddp_launcher.system.process import flush_c_streams
 
 
 def quick_exit(code: int, last_inherited: str) -> NoReturn:
@@ -29,7 +29,7 @@ def quick_exit(code: int, last_inherited: str) -> NoReturn:
 def _finalize_globals(last_inherited: str) -> None:
     """Close what the script left open in its globals, such as an archive that still lacks its index."""
     threading.excepthook = lambda _: None  # daemon threads may miss their globals now
-    # From the end, since touching the template's names would copy the pages that they lie on.
+    # From the end, since touching the fork server's names would copy the pages that they lie on.
     imported = itertools.takewhile(last_inherited.__ne__, reversed(sys.modules))
     for name in ["__main__", *imported]:
         module = sys.modules.get(name)
@@ -42,7 +42,7 @@ def _finalize_globals(last_inherited: str) -> None:
 
 
 def _flush_open_files() -> None:
-    # The template's objects are frozen, so in a warm rank this list is short.
+    # The fork server's objects are frozen, so in a warm rank this list is short.
     kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     files = [item for item in gc.get_objects() if type(item) in kinds]
     for file in (*files, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):

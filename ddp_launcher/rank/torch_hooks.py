@@ -13,10 +13,10 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-from ddp_launcher.common import network
-from ddp_launcher.common.import_hook import after_import
+from ddp_launcher.protocol import Assignment
 from ddp_launcher.rank import lease
-from ddp_launcher.records.messages import Assignment
+from ddp_launcher.system import network
+from ddp_launcher.system.import_hook import after_import
 
 _STORE_PARAMETERS = (
     "host_name",
@@ -49,7 +49,7 @@ class TorchHooks:
         after_import("torch.distributed", self._patch)
 
     def form_group(self) -> None:
-        from ddp_launcher.common.group import form_group
+        from ddp_launcher.torch_adapter.group import form_group
 
         form_group(self._assignment.job.backend, lease.own_device)
 
@@ -88,11 +88,11 @@ class TorchHooks:
         store_class.__init__ = __init__
 
     def _serve(self, host: str, port: int) -> None:
-        from ddp_launcher.common import stores
+        from ddp_launcher.torch_adapter import tcp_store
 
         if self._server is None:
             with contextlib.suppress(OSError):  # a child of the script has opened it
-                self._server = stores.serve(port, loopback=network.is_loopback(host))
+                self._server = tcp_store.serve(port, loopback=network.is_loopback(host))
 
     def _separate_successive_groups(self, dist: ModuleType) -> None:
         """The server outlives a group, and torch would read the last group's keys when it forms the next."""

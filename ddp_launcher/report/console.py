@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ddp_launcher.records.messages import Output, Progress
-from ddp_launcher.records.state import JobRecord
+from ddp_launcher.protocol import Output, Progress
+from ddp_launcher.store.records import JobRecord
 
 if TYPE_CHECKING:
     from ddp_launcher.report.live import LiveView

@@ -11,9 +11,9 @@ from rich.live import Live
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from ddp_launcher.common.process import start_thread
-from ddp_launcher.records.state import JobRecord
 from ddp_launcher.report import text
+from ddp_launcher.store.records import JobRecord
+from ddp_launcher.system.process import start_thread
 
 _REFRESH_S = 1
 _MOST_JOBS = 8

@@ -9,9 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ddp_launcher.records.state import JobRecord
 from ddp_launcher.report import text
 from ddp_launcher.report.console import is_terminal
+from ddp_launcher.store.records import JobRecord
 
 _MOST_ROWS = 30
 _PIPE_WIDTH = 200

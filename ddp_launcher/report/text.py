@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ddp_launcher.records.state import JobRecord
+from ddp_launcher.store.records import JobRecord
 
 STYLES = {
     "done": "green",

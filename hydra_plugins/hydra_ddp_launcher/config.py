@@ -10,7 +10,7 @@ from hydra.core.config_store import ConfigStore
 class DDPLauncherConf:
     """Settings as the user writes them; docs/settings.md explains each.
 
-    Fields are `Any` because `ddp_launcher.records.settings` checks them, and says what would work.
+    Fields are `Any` because `ddp_launcher.settings.schema` checks them, and says what would work.
     Those that `PET_*` or a scheduler can fill start as None, so that any explicit value wins.
     """
 

@@ -28,7 +28,7 @@ class DDPLauncher(Launcher):
         # Taken first, so that the list holds what the app imported and nothing of ours.
         app_modules = list(sys.modules)
 
-        from ddp_launcher.start import start_sweep
+        from ddp_launcher.hydra_adapter.start import start_sweep
 
         self._sweep = start_sweep(hydra_context, task_function, config, app_modules)
 

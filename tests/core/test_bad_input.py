@@ -2,8 +2,8 @@
 
 import pytest
 
-from ddp_launcher.records.errors import LauncherError
-from ddp_launcher.records.settings import JobSettings, SweepSettings, read_settings
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settings
 from harness import settings
 
 

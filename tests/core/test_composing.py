@@ -15,9 +15,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import DictConfig, Node, OmegaConf
 
-from ddp_launcher.common import hydra_state
-from ddp_launcher.common.config_copy import quick_copies
-from ddp_launcher.sweep.loader import SweepLoader
+from ddp_launcher.hydra_adapter.internals import hydra_state
+from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
+from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
 
 FILES = {
     "config": "{defaults: [{model: small}, {optional tuned: '${model}'}, extra, _self_], lr: 0.1, twice: '${lr}'}",

@@ -2,12 +2,12 @@
 
 import pytest
 
-from ddp_launcher.cluster.banner import describe_cluster
-from ddp_launcher.cluster.engines import detect_task, first_host
-from ddp_launcher.cluster.members import Member, form_nodes
-from ddp_launcher.cluster.plan import make_plan
-from ddp_launcher.records.errors import LauncherError
-from ddp_launcher.records.settings import JobSettings, SweepSettings, cluster_sources, read_settings, unsupported
+from ddp_launcher.backends.peers.banner import describe_cluster
+from ddp_launcher.backends.peers.engines import detect_task, first_host
+from ddp_launcher.backends.peers.members import Member, form_nodes
+from ddp_launcher.backends.peers.plan import make_plan
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.settings.schema import JobSettings, SweepSettings, cluster_sources, read_settings, unsupported
 
 
 def variables(text):
@@ -120,7 +120,7 @@ def test_first_host(hostlist, host):
 )
 def test_where_launchers_meet(environ, explicit, place):
     made = plan(environ, **explicit)
-    assert (made.board, made.host) == place
+    assert (made.rendezvous, made.host) == place
 
 
 @pytest.mark.parametrize("change", [{"SLURM_STEP_ID": "1"}, {"SLURM_JOB_ID": "4"}, {"SLURM_RESTART_COUNT": "1"}])

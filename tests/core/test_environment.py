@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from ddp_launcher.common.configs import as_literal
+from ddp_launcher.program.configs import as_literal
 from harness import BOTH_PATHS
 
 

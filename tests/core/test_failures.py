@@ -97,23 +97,23 @@ def test_an_error_within_hydras_run_job(app):
     assert "rank 0 raised ZeroDivisionError" in app.run(timeout_s=20, code=1)
 
 
-def test_a_dead_template_is_replaced(app):
+def test_a_dead_fork_server_is_replaced(app):
     app.write("note(); wait_for('killed')")
     run = app.start("+x=range(3)", n_jobs=1)
     app.wait_for_notes(1)
-    (template,) = app.processes("ddp-template")
-    template.kill()
+    (fork_server,) = app.processes("ddp-forkserver")
+    fork_server.kill()
     app.touch("killed")
     run.wait()
     assert app.statuses() == ["done"] * 3
 
 
-def test_a_dead_warden_costs_one_job(app):
+def test_a_dead_supervisor_costs_one_job(app):
     app.write("import subprocess; subprocess.Popen(['sleep', '300']); note(); JOB or wait_for('never')")
     run = app.start("+x=1,2", n_jobs=1)
     app.wait_for_notes(1)
-    (warden,) = app.processes("ddp-warden")
-    warden.kill()
+    (supervisor,) = app.processes("ddp-supervisor")
+    supervisor.kill()
     assert "watched its ranks was killed" in run.wait(1).output
     assert app.statuses() == ["failed", "done"]
 

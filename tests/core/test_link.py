@@ -6,20 +6,20 @@ import threading
 
 import pytest
 
-from ddp_launcher.cluster.key import Key, load_key
-from ddp_launcher.cluster.link import Link
-from ddp_launcher.common import stores
-from ddp_launcher.records.errors import LauncherError
+from ddp_launcher.backends.peers.key import Key, load_key
+from ddp_launcher.backends.peers.link import Link
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.torch_adapter import tcp_store
 from harness import wait_until
 
 
 @pytest.fixture
 def store():
-    return stores.serve(0, loopback=True)
+    return tcp_store.serve(0, loopback=True)
 
 
 def link(store, secret, *, leads):
-    return Link(store, stores.connect("127.0.0.1", store.port), Key(secret), "name", leads=leads)
+    return Link(store, tcp_store.connect("127.0.0.1", store.port), Key(secret), "name", leads=leads)
 
 
 def test_messages_arrive_in_order_whatever_their_size_and_leave_no_key_behind(store):
@@ -33,9 +33,9 @@ def test_messages_arrive_in_order_whatever_their_size_and_leave_no_key_behind(st
 
 
 def test_a_silent_server_is_given_up(monkeypatch):
-    monkeypatch.setattr(stores, "_CONNECT_S", 0.2)
+    monkeypatch.setattr(tcp_store, "_CONNECT_S", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        assert stores.connect(*silent.getsockname()) is None
+        assert tcp_store.connect(*silent.getsockname()) is None
 
 
 class MakesFile:

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_launcher.records.state import JobRecord
+from ddp_launcher.node.supervisor.output import LineSplitter
 from ddp_launcher.report.live import estimate_left_s
 from ddp_launcher.report.table import render_table
-from ddp_launcher.warden.output import LineSplitter
+from ddp_launcher.store.records import JobRecord
 from harness import wait_until
 
 

@@ -3,8 +3,8 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_launcher.records.messages import NodeInfo
-from ddp_launcher.sweep.placement import Demand, Placer
+from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.protocol import NodeInfo
 
 
 def node(devices=0, cores=8, tasks=1):

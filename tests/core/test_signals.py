@@ -83,11 +83,11 @@ def test_nothing_outlives_a_killed_launcher(app, start_method):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_while_the_template_imports(app, signum):
+def test_a_signal_while_the_fork_server_imports(app, signum):
     app.env["PYTHONPATH"] = str(app.folder / "site-packages")
     app.file(
         "site-packages/slow.py",
-        "import time\nif 'ddp-template' in open('/proc/self/comm').read(): open('importing', 'w'); time.sleep(300)",
+        "import time\nif 'ddp-forkserver' in open('/proc/self/comm').read(): open('importing', 'w'); time.sleep(300)",
     )
     run = app.write("note()", top="import slow").start()
     wait_until((app.folder / "importing").exists)
@@ -100,8 +100,8 @@ def test_a_job_that_a_scheduler_signals_directly_is_not_done(app):
     app.write("signal.signal(signal.SIGTERM, lambda *_: touch('got')); note(); wait_for('got')")
     run = app.start()
     app.wait_for_notes(1)
-    (warden,) = app.processes("ddp-warden")
-    for process in (warden, *warden.children()):
+    (supervisor,) = app.processes("ddp-supervisor")
+    for process in (supervisor, *supervisor.children()):
         process.terminate()
     assert "stopped by a signal from outside" in run.wait(1).output
 

@@ -4,8 +4,8 @@ import ast
 import dataclasses
 import re
 
-from ddp_launcher.records.settings import JobSettings, SweepSettings, read_settings
-from ddp_launcher.records.state import JobRecord
+from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settings
+from ddp_launcher.store.records import JobRecord
 from harness import ROOT
 from hydra_plugins.hydra_ddp_launcher.config import DDPLauncherConf
 
@@ -46,18 +46,20 @@ def test_the_records_table_equals_the_record():
 
 
 def test_imports_point_one_way():
-    places = [row[0] for row in table("docs/architecture.md", "Folders")]
-    modules = [place.removesuffix(".py").replace("/", ".") + "." for place in places]
-    checked = {ROOT / "ddp_launcher/__init__.py"}
-    for level, place in enumerate(places):
-        for path in [ROOT / place] if place.endswith(".py") else (ROOT / place).rglob("*.py"):
-            checked.add(path)
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                    names = [f"{package}{alias.name}." for alias in node.names]
-                    assert not any(name.startswith(tuple(modules[:level])) for name in names), path
-    assert checked == {*ROOT.glob("ddp_launcher/**/*.py"), *ROOT.glob("hydra_plugins/**/*.py")}
+    places = [row[0].removesuffix(".py").replace("/", ".") + "." for row in table("docs/architecture.md", "Folders")]
+
+    def level(module):
+        """The row of the innermost place that holds it."""
+        return places.index(max((place for place in places if f"{module}.".startswith(place)), key=len))
+
+    paths = {*ROOT.glob("ddp_launcher/**/*.py"), *ROOT.glob("hydra_plugins/**/*.py")}
+    for path in paths - {ROOT / "ddp_launcher/__init__.py"}:
+        own = level(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names = [f"{package}{alias.name}" for alias in node.names]
+                assert all(level(name) >= own for name in names if name.startswith("ddp_launcher.")), path
 
 
 def test_links_in_the_manual_lead_somewhere():

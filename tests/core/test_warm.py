@@ -54,7 +54,7 @@ def test_variables_that_torch_and_python_read_at_import(app, start_method):
     assert "cold" not in output
 
 
-def test_one_template_serves_all_batches_and_unread_variables(app, library):
+def test_one_fork_server_serves_all_batches_and_unread_variables(app, library):
     library("lib")
     app.file("own.py", "import os\nIMPORTED_BY = os.getpid()")
     app.write("note(lib=lib.IMPORTED_BY, own=own.IMPORTED_BY)", top="import lib, own")
@@ -64,7 +64,7 @@ def test_one_template_serves_all_batches_and_unread_variables(app, library):
 
 
 @pytest.mark.parametrize("how", ["by name", "by a walk", "from C"])
-def test_a_variable_that_a_library_reads_gets_a_template_for_each_value(app, library, how):
+def test_a_variable_that_a_library_reads_gets_a_fork_server_for_each_value(app, library, how):
     native = compile_library(
         app,
         "libmode.so",
@@ -80,18 +80,18 @@ def test_a_variable_that_a_library_reads_gets_a_template_for_each_value(app, lib
         "from C": f"import ctypes\nMODE = ctypes.c_int.in_dll(ctypes.CDLL('{native}'), 'mode').value",
     }
     library("lib", reads[how])
-    app.write("note(mode=lib.MODE, template=lib.IMPORTED_BY)", top="import lib")
+    app.write("note(mode=lib.MODE, fork_server=lib.IMPORTED_BY)", top="import lib")
     output = app.run("+x=1,2,1,2", "+hydra.job.env_set.LIB_MODE=${x}", n_jobs=1)
     assert app.facts("mode") == [1, 2, 1, 2]
-    assert len(set(app.facts("template"))) == 2
+    assert len(set(app.facts("fork_server"))) == 2
     assert output.count("LIB_MODE differs between jobs") == 1
 
 
-def test_only_a_few_templates_are_kept(app):
+def test_only_a_few_fork_servers_are_kept(app):
     app.write("if JOB == 7: note(); wait_for('counted')")
     run = app.start("+x=range(8)", "+hydra.job.env_set.PYTHONHASHSEED=${x}", n_jobs=1)
     app.wait_for_notes(1)
-    count = len(app.processes("ddp-template"))
+    count = len(app.processes("ddp-forkserver"))
     app.touch("counted")
     run.wait()
     assert 1 <= count <= 5
@@ -196,10 +196,10 @@ def test_preload_names_what_the_task_imports_late(app, library):
     assert app.facts("warm") == [[True, False], [False, True], [True, True]]
 
 
-def test_a_template_that_cannot_import_gives_way_to_a_cold_start(app, library):
-    library("lib", "if open('/proc/self/comm').read().startswith('ddp-template'): os._exit(7)")
+def test_a_fork_server_that_cannot_import_gives_way_to_a_cold_start(app, library):
+    library("lib", "if open('/proc/self/comm').read().startswith('ddp-forkserver'): os._exit(7)")
     output = app.write("return 1", top="import lib").run("+x=1,2")
-    assert output.count("Starting ranks cold, since the template exited with code 7") == 1
+    assert output.count("Starting ranks cold, since the fork server exited with code 7") == 1
     assert app.values() == [1, 1]
 
 
@@ -208,7 +208,7 @@ def test_ranks_start_cold_where_a_fork_is_not_safe(app, library):
     app.write(
         "return lib.IMPORTED_BY == os.getpid()",
         top="import lib",
-        guard="from ddp_launcher.common import process; process.IS_LINUX = False",
+        guard="from ddp_launcher.system import process; process.IS_LINUX = False",
     )
     assert "a fork is not safe" in app.run()
     assert app.values() == [True]
@@ -254,12 +254,12 @@ def test_a_script_and_a_library_may_touch_cuda_at_import(app, library, cuinit_ca
     library("by_ctypes", TOUCH_CUDA)
     app.write("pass", top=f"import by_torch, by_ctypes\n{TOUCH_CUDA}\nnote()")
     assert "imports by_ctypes itself, since it uses CUDA" in app.run(nproc_per_node=2)
-    # The script's own top level runs in the launcher too, as in any Hydra app. The template is not among them.
+    # The script's own top level runs in the launcher too, as in any Hydra app. The fork server is not among them.
     assert cuinit_callers() == set(app.facts("pid"))
     assert app.facts("rank") == [-1, 0, 1]
 
 
-def test_a_template_in_which_compiled_code_initialised_cuda_is_not_used(app, library, cuinit_callers):
+def test_a_fork_server_in_which_compiled_code_initialised_cuda_is_not_used(app, library, cuinit_callers):
     library("lib", "import ctypes; ctypes.CDLL('libcuda.so.1').start()")
     app.write("return lib.IMPORTED_BY == os.getpid()", top="import lib")
     assert "since it initialises CUDA at import" in app.run()

@@ -8,7 +8,7 @@ def test_optuna_across_batches_and_past_a_failed_trial(app):
     app.file("site-packages/lib.py", "import os\nIMPORTED_BY = os.getpid()")
     app.write(
         """
-        note(x=cfg.x, port=int(os.environ["MASTER_PORT"]), template=lib.IMPORTED_BY)
+        note(x=cfg.x, port=int(os.environ["MASTER_PORT"]), fork_server=lib.IMPORTED_BY)
         touch(f"{JOB}-{RANK}"); wait_for(f"{JOB}-0", f"{JOB}-1")
         if JOB == 1: os.kill(os.getpid(), signal.SIGKILL)
         return cfg.x - 100 * RANK
@@ -23,6 +23,6 @@ def test_optuna_across_batches_and_past_a_failed_trial(app):
     assert draws[::2] == draws[1::2]
     assert len(set(draws)) == 5
     assert app.facts("port")[::2] == list(range(base, base + 5))
-    assert len(set(app.facts("template"))) == 1
+    assert len(set(app.facts("fork_server"))) == 1
     assert OmegaConf.load(app.sweep_dir / "optimization_results.yaml").best_value == min(set(draws) - {draws[2]})
     assert output.count("5 jobs: 4 done, 1 failed") == 1

@@ -1,0 +1,27 @@
+"""Ending with the engine that started us. `qdel` kills Open MPI's daemons, and leaves their tasks running."""
+
+import contextlib
+import os
+import signal
+import time
+
+import psutil
+
+from ddp_launcher.backends.peers.engines import Task
+from ddp_launcher.system.process import start_thread
+
+
+def end_with_engine(task: Task) -> None:
+    for parent in psutil.Process().parents():
+        with contextlib.suppress(psutil.Error):
+            if task.marker in parent.environ():  # a wrapper script, itself a task
+                continue
+        start_thread(_watch, parent)
+        return
+
+
+def _watch(engine: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while engine.is_running() and engine.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)

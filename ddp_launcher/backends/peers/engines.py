@@ -1,0 +1,155 @@
+"""Who started this process. Detection is a pure function of the environment and `is_from_shell`."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.settings.variables import device_names
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps
+
+
+@dataclass(frozen=True)
+class Task:
+    """This process, as one of the tasks that an engine started."""
+
+    engine: str
+    marker: str  # the variable that gave the rank
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int | None
+    run_id: str  # equal on this run's tasks, and on no others
+    node: str | None = None  # where the host name would not tell nodes apart
+    first_host: str | None = None  # rank 0's
+    port: int | None = None
+    has_store: bool = False  # the engine serves one at first_host:port
+    pmi_fd: int | None = None
+
+
+def detect_task(environ: Mapping[str, str], from_shell: bool = False) -> Task | None:
+    """The innermost engine wins: under mpirun in an allocation, Slurm's variables describe mpirun's daemons."""
+    # `srun --pty bash` is task 0 of N too. Steps that are started from that shell inherit its variable.
+    is_shell = from_shell and "SLURM_PTY_PORT" in environ
+    for detect in (_torchrun, _open_mpi, _mpich, *(() if is_shell else (_srun,))):
+        if task := detect(environ):
+            if task.rank >= task.size:
+                raise LauncherError(f"{task.marker}={task.rank} is no rank among {task.size} {task.engine} tasks.")
+            return task
+    return None
+
+
+def is_from_shell() -> bool:
+    """Whether we were typed at a terminal, and are not the very process that srun started."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return os.environ.get("SLURM_TASK_PID") != str(os.getpid())
+
+
+def describe_allocation(environ: Mapping[str, str]) -> str | None:
+    if "SLURM_JOB_ID" in environ:
+        return f"Slurm job {environ['SLURM_JOB_ID']}"
+    if "SGE_ROOT" in environ and "JOB_ID" in environ:
+        return f"SGE job {environ['JOB_ID']}"
+    return None
+
+
+def _number(environ: Mapping[str, str], name: str) -> int:
+    text = environ.get(name, "").strip()
+    if not (text.isascii() and text.isdigit()):
+        raise LauncherError(f"{name}={text!r} is not valid. Its launcher should have set it to a whole number.")
+    return int(text)
+
+
+def _optional(environ: Mapping[str, str], name: str) -> int | None:
+    return _number(environ, name) if name in environ else None
+
+
+def _joined(environ: Mapping[str, str], *names: str) -> str:
+    return "/".join(environ.get(name, "") for name in names)
+
+
+def _torchrun(environ: Mapping[str, str]) -> Task | None:
+    if "TORCHELASTIC_RUN_ID" not in environ or "RANK" not in environ:
+        return None
+    return Task(
+        engine="torchrun",
+        marker="RANK",
+        rank=_number(environ, "RANK"),
+        size=_number(environ, "WORLD_SIZE"),
+        local_rank=_number(environ, "LOCAL_RANK"),
+        local_size=_optional(environ, "LOCAL_WORLD_SIZE"),
+        run_id=_joined(environ, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+        node=environ.get("GROUP_RANK"),
+        first_host=environ.get("MASTER_ADDR"),
+        port=_optional(environ, "MASTER_PORT"),
+        has_store=environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+    )
+
+
+def _open_mpi(environ: Mapping[str, str]) -> Task | None:
+    if "OMPI_COMM_WORLD_RANK" not in environ:
+        return None
+    return Task(
+        engine="Open MPI",
+        marker="OMPI_COMM_WORLD_RANK",
+        rank=_number(environ, "OMPI_COMM_WORLD_RANK"),
+        size=_number(environ, "OMPI_COMM_WORLD_SIZE"),
+        local_rank=_number(environ, "OMPI_COMM_WORLD_LOCAL_RANK"),
+        local_size=_optional(environ, "OMPI_COMM_WORLD_LOCAL_SIZE"),
+        # The job id has few bits; mpirun's own address makes it unique.
+        run_id=_joined(environ, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"),
+    )
+
+
+def _mpich(environ: Mapping[str, str]) -> Task | None:
+    # `srun --mpi=pmi2` sets PMI_RANK too, but not the local rank.
+    if "PMI_RANK" not in environ or "MPI_LOCALRANKID" not in environ:
+        return None
+    return Task(
+        engine="MPICH",
+        marker="PMI_RANK",
+        rank=_number(environ, "PMI_RANK"),
+        size=_number(environ, "PMI_SIZE"),
+        local_rank=_number(environ, "MPI_LOCALRANKID"),
+        local_size=_optional(environ, "MPI_LOCALNRANKS"),
+        run_id=environ.get("PMI_PORT", "mpich"),
+        pmi_fd=_optional(environ, "PMI_FD"),
+    )
+
+
+def _srun(environ: Mapping[str, str]) -> Task | None:
+    # A batch script and salloc's shell look like task 0 of N, but run once.
+    if "SLURM_STEP_NUM_TASKS" not in environ:
+        return None
+    if not environ.get("SLURM_STEP_ID", "").isdigit() or int(environ["SLURM_STEP_ID"]) >= _FIRST_SPECIAL_STEP:
+        return None
+    per_node = _tasks_per_node(environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    node = _optional(environ, "SLURM_NODEID") or 0
+    # A task that sees only its own GPUs may be unable to open the others', so it is a node by itself.
+    confined = environ.get("SLURM_GPUS_PER_TASK") == str(len(device_names(environ.get("CUDA_VISIBLE_DEVICES", ""))))
+    return Task(
+        engine="srun",
+        node=environ.get("SLURM_PROCID") if confined else None,
+        marker="SLURM_STEP_ID",
+        rank=_number(environ, "SLURM_PROCID"),
+        size=_number(environ, "SLURM_STEP_NUM_TASKS"),
+        local_rank=_number(environ, "SLURM_LOCALID"),
+        local_size=per_node[node] if node < len(per_node) else None,
+        run_id=_joined(environ, "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+        first_host=first_host(environ.get("SLURM_STEP_NODELIST", "")),
+    )
+
+
+def _tasks_per_node(text: str) -> list[int]:
+    """`2(x2),1` is [2, 2, 1]."""
+    return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(times or 1))]
+
+
+def first_host(hostlist: str) -> str | None:
+    """`rack[1-2]-gpu[07,09],other` begins with rack1-gpu07."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hostlist).partition(",")[0] or None

@@ -1,0 +1,90 @@
+"""A launcher that does not lead: it runs what it is given, and exits with the sweep."""
+
+import logging
+import queue
+import signal
+from typing import NoReturn
+
+from ddp_launcher import protocol as m
+from ddp_launcher.backends.peers.link import Link
+from ddp_launcher.backends.peers.members import take_cpus
+from ddp_launcher.backends.peers.plan import Plan
+from ddp_launcher.node.node import LocalNode, MakeNode
+from ddp_launcher.system import process
+from ddp_launcher.system.signals import handling_signals
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    def __init__(self, plan: Plan, link: Link, make_node: MakeNode, grace_s: float) -> None:
+        self._plan, self._link, self._make_node, self._grace_s = plan, link, make_node, grace_s
+        self._node: LocalNode | None = None
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._stop_signal: int | None = None
+
+    def run(self) -> NoReturn:
+        # Both may block for good when the network is cut, so the main thread does neither.
+        reader, writer = process.start_thread(self._read), process.start_thread(self._write)
+        with handling_signals(self._on_signal):
+            finish = self._serve()
+            if finish.reason and (self._node or not self._plan.task):
+                log.error(finish.reason)
+            if self._node:
+                self._node.close(m.Stop(process.signal_for_ranks(self._stop_signal or signal.SIGTERM), self._grace_s))
+            self._outbox.put(m.Leaving(finish.reason or "has finished"))
+            writer.join(2)
+            reader.join(2)
+        raise SystemExit(finish.exit_code)
+
+    def _serve(self) -> m.Finish:
+        while True:
+            try:
+                message = self._inbox.get(timeout=self._plan.heartbeat_s)
+            except queue.Empty:
+                if self._link.count_silence(self._plan.heartbeat_s) > self._plan.silence_s:
+                    return m.Finish(1, f"The leader has not been heard for {self._plan.silence_s:g} s.")
+                continue
+            if isinstance(message, m.Finish):
+                return message
+            if isinstance(message, m.RollCall):
+                self._outbox.put(message)
+            elif isinstance(message, m.Serve):
+                take_cpus(message)
+                self._node = self._make_node(message.info, self._emit)
+            elif isinstance(message, m.Envelope) and self._node:
+                self._node.send(message.attempt_id, message.message)  # type: ignore[arg-type]
+
+    def _emit(self, attempt_id: int, event: m.Event) -> None:
+        if self._stop_signal and isinstance(event, m.Ended):
+            # The job is not at fault, and may run again elsewhere.
+            event = m.Ended(f"got {signal.Signals(self._stop_signal).name}", node_lost=True)
+        self._outbox.put(m.Envelope(attempt_id, event))
+
+    def _on_signal(self, signum: int) -> None:
+        if signum in process.USER_SIGNALS:
+            if self._node:
+                self._node.forward(signum, from_leader=False)
+        elif self._stop_signal is None:
+            self._stop_signal = signum
+            self._inbox.put(m.Finish(128 + signum, f"got {signal.Signals(signum).name}"))
+        elif self._node and signum == signal.SIGINT:
+            self._node.stop_all(m.Stop(signum, 0))
+
+    def _read(self) -> None:
+        for message in self._link:
+            self._inbox.put(message)
+            if isinstance(message, m.Finish):
+                return
+        self._inbox.put(m.Finish(1, "The leader has gone."))
+
+    def _write(self) -> None:
+        message = None
+        while not isinstance(message, m.Leaving):
+            try:
+                message = self._outbox.get(timeout=self._plan.heartbeat_s)
+            except queue.Empty:
+                message = None
+            self._link.send(message)
+        self._link.close()

@@ -1,0 +1,99 @@
+"""What a launcher says of itself, and the nodes that come of it."""
+
+import os
+import re
+import shlex
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ddp_launcher.backends.peers.plan import Plan
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.node.devices import choose_pool
+from ddp_launcher.protocol import NodeInfo, Serve
+from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.system.guest import import_joblib
+from ddp_launcher.system.network import LOOPBACK, is_loopback
+
+# Overrides that rightly differ between nodes.
+_PER_NODE = re.compile(r"\+{0,2}hydra\.launcher\.(node_rank|local_addr|master_addr|rdzv_conf|devices)\b")
+
+
+@dataclass(frozen=True)
+class Member:
+    """It travels as JSON."""
+
+    host: str
+    rank: int | None
+    node: str | None  # an engine's tasks on one node share it; any other launcher is a node of its own
+    command: str
+    devices: Sequence[str]
+    cpus: Sequence[int]
+    cores: int
+    address: str = LOOPBACK
+    chose_devices: bool = False
+
+    def __str__(self) -> str:
+        return self.host if self.rank is None else f"{self.host} ({'task' if self.node else 'node'} {self.rank})"
+
+
+def describe_self(plan: Plan, settings: SweepSettings, environ: Mapping[str, str]) -> Member:
+    host = socket.gethostname()
+    arguments = [argument for argument in sys.argv[1:] if not _PER_NODE.match(argument)]
+    return Member(
+        host=host,
+        rank=plan.rank,
+        node=(plan.task.node or host) if plan.task else None,
+        command=shlex.join([os.path.basename(sys.argv[0]), *arguments]),
+        devices=choose_pool(settings.devices, environ),
+        chose_devices=settings.devices is not None,
+        cpus=sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
+        cores=import_joblib().cpu_count(),  # by affinity and the container's quota
+    )
+
+
+def check_agreement(members: Sequence[Member]) -> None:
+    leader = members[0]
+    ranks: dict[int, Member] = {}
+    for member in members:
+        if member.command != leader.command:
+            raise LauncherError(
+                f"The nodes were started with different commands.\n"
+                f"  {leader}: {leader.command}\n  {member}: {member.command}"
+            )
+        if member.rank is not None and (twin := ranks.setdefault(member.rank, member)) is not member:
+            raise LauncherError(f"{twin.host} and {member.host} both have node_rank={member.rank}.")
+
+
+def form_nodes(members: Sequence[Member]) -> dict[int, Serve]:
+    """By index, the members that serve a node, the leader first.
+
+    The first task on a host serves it for all: one fork server is enough, and jobs of any size can be placed.
+    """
+    groups: dict[object, list[int]] = {}
+    for index in sorted(range(len(members)), key=lambda index: members[index].rank or 0):
+        groups.setdefault(members[index].node or index, []).append(index)
+    hosts = [members[group[0]].host for group in groups.values()]
+    nodes = {}
+    for number, group in enumerate(groups.values()):
+        first, tasks = members[group[0]], [members[index] for index in group]
+        cpus = frozenset(cpu for task in tasks for cpu in task.cpus)
+        # A launcher beside the leader may have come by loopback, which is of no use to other machines.
+        address = members[0].address if is_loopback(first.address) else first.address
+        info = NodeInfo(
+            name=first.host if hosts.count(first.host) == 1 else f"{first.host}#{number}",
+            devices=tuple(dict.fromkeys(device for task in tasks for device in task.devices)),
+            cores=min(sum(task.cores for task in tasks), len(cpus)) if len(cpus) > len(first.cpus) else first.cores,
+            tasks=len(tasks),
+            address=address,
+            chose_devices=first.chose_devices,
+        )
+        nodes[group[0]] = Serve(info, cpus)
+    return nodes
+
+
+def take_cpus(orders: Serve) -> None:
+    """Open MPI pins each task to a core, and the ranks inherit from this one."""
+    if orders.info.tasks > 1 and orders.cpus:
+        os.sched_setaffinity(0, orders.cpus)

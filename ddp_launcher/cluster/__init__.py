@@ -1,1 +1,0 @@
-"""Runs in every launcher: how they find each other and talk."""

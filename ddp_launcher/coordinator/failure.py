@@ -1,0 +1,85 @@
+"""Why an attempt failed, and how to say it."""
+
+import re
+import signal
+from dataclasses import dataclass
+
+from ddp_launcher import protocol as m
+from ddp_launcher.system.process import describe_exit
+
+# What gloo, NCCL and the store say when the other side has gone.
+_LOST_PEER = re.compile(
+    r"(Dist\w*Error: |RuntimeError: .*(gloo|NCCL|c10d)).*(Connection (closed|reset|refused)|Broken pipe"
+    r"|[Ss]ocket (closed|unexpectedly)|Failed to recv|(Read|[Ww]rite|writev) (error )?\[|remote process exited"
+    r"|communicator was aborted)"
+)
+_GROUP_TWICE = "initialize the default process group twice"
+_NO_GROUP = "Default process group has not been initialized"
+
+
+@dataclass(frozen=True)
+class Failure:
+    summary: str
+    rank: int | None = None  # whose log to read
+    detail: str = ""
+    hint: str = ""
+    raised: m.Raised | None = None
+    node_lost: bool = False
+    # It only shows that something went wrong elsewhere, so a better cause may still turn up.
+    is_symptom: bool = False
+
+
+def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
+    hint = ""
+    if _GROUP_TWICE in raised.traceback and job.init_process_group:
+        hint = "hydra.launcher.init_process_group=true has formed the group already. Set it to false, or drop the call."
+    elif _NO_GROUP in raised.traceback and not job.init_process_group:
+        hint = "Call init_process_group() in the task, or set hydra.launcher.init_process_group=true."
+    return Failure(
+        summary=f"rank {raised.rank}{where} {raised.summary}",
+        rank=raised.rank,
+        detail=raised.traceback,
+        hint=hint,
+        raised=raised,
+        is_symptom=bool(_LOST_PEER.search(raised.traceback)),
+    )
+
+
+def from_exit(exited: m.Exited, where: str, spans_nodes: bool) -> Failure:
+    lines = [line for line in exited.stderr_tail.splitlines() if not line.startswith("Extension modules:")]
+    crash = [number for number, line in enumerate(lines) if line.startswith("Fatal Python error")]
+    hints = {
+        -signal.SIGKILL: "The launcher did not send it. The usual sender is the kernel, when memory runs out: "
+        "see dmesg or the scheduler's memory limit, or lower hydra.launcher.n_jobs.",
+        0: "It left no result: return from the task, and do not call os._exit.",
+    }
+    return Failure(
+        summary=f"rank {exited.rank}{where} {describe_exit(exited.code)}",
+        rank=exited.rank,
+        detail="\n".join(lines[crash[-1] :] if crash else lines[-10:]),
+        hint=hints.get(exited.code, ""),
+        # NCCL's watchdog aborts a rank whose peer has gone, long before we know that a node is lost.
+        is_symptom=spans_nodes and exited.code == -signal.SIGABRT,
+    )
+
+
+def from_timeout(timeout_s: float, rank: int) -> Failure:
+    return Failure(
+        summary=f"ran longer than hydra.launcher.timeout_s={timeout_s:g}",
+        rank=rank,
+        hint="Each rank's stacks at that moment are in its log.",
+    )
+
+
+def from_early_end(ended: int, waiting: int) -> Failure:
+    return Failure(
+        summary=f"rank {ended} ended while rank {waiting} was waiting for it in a collective",
+        rank=ended,
+        hint="All ranks must make the same calls to torch.distributed. Look for an early return, or uneven batches.",
+    )
+
+
+def report(title: str, failure: Failure, log_path: str | None) -> str:
+    detail = [f"  {line}" for line in failure.detail.rstrip().splitlines()]
+    notes = [f"  {label}: {text}" for label, text in (("Hint", failure.hint), ("Log", log_path)) if text]
+    return "\n".join([f"{title} failed: {failure.summary}", *detail, *notes]) + "\n"

@@ -1,0 +1,162 @@
+"""Which waiting job gets which nodes, devices and port. Pure: no threads, clocks or processes."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from ddp_launcher.protocol import NodeInfo
+
+Ticket = TypeVar("Ticket", bound=Hashable)
+
+_LOOK_AHEAD = 256  # keeps the cost of a decision flat in a long sweep
+
+
+@dataclass(frozen=True)
+class Demand:
+    nproc: int | str | None = None  # None: one rank for each of the engine's tasks
+    devices_per_rank: int = 1
+    nodes: int | None = None  # None: all
+    devices: tuple[str, ...] | None = None  # named in env_set
+    port: int | None = None  # named in env_set
+
+    def ranks_on(self, node: NodeInfo) -> int:
+        if self.nproc is None or isinstance(self.nproc, int):
+            return self.nproc or node.tasks
+        devices = node.devices if self.devices is None else self.devices
+        if self.nproc == "cpu" or (self.nproc == "auto" and not (devices and self.devices_per_rank)):
+            return node.cores
+        return len(devices) // max(1, self.devices_per_rank)
+
+    def devices_on(self, node: NodeInfo) -> int:
+        if self.devices is not None:
+            return len(self.devices)
+        return self.ranks_on(node) * self.devices_per_rank if node.devices else 0
+
+    def can_run_on(self, node: NodeInfo) -> bool:
+        return self.ranks_on(node) > 0 and (self.devices is not None or self.devices_on(node) <= len(node.devices))
+
+
+@dataclass(frozen=True)
+class Part:
+    node: int
+    ranks: int
+    devices: tuple[str, ...]
+
+
+Lease = tuple[Part, ...]
+
+
+class Placer(Generic[Ticket]):
+    """First come, first served, except that a few small jobs may pass a large one that has to wait."""
+
+    def __init__(self, nodes: Sequence[NodeInfo], n_jobs: int | None, jobs_per_device: int, fewest_nodes: int) -> None:
+        self.nodes = dict(enumerate(nodes))  # those that are left
+        self._n_jobs = n_jobs
+        self._jobs_per_device = jobs_per_device
+        self._fewest_nodes = fewest_nodes
+        self._most_passes = max(2, sum(len(node.devices) * jobs_per_device or node.cores for node in nodes))
+        self._passes = 0
+        self._waiting: deque[tuple[Ticket, Demand]] = deque()
+        self._running: dict[Ticket, tuple[Demand, Lease]] = {}
+        self._device_load: Counter[tuple[int, str]] = Counter()
+        self._rank_load: Counter[int] = Counter()
+        self._cpu_rank_load: Counter[int] = Counter()
+        self._ports: Counter[int | None] = Counter()
+
+    def width(self, demand: Demand) -> int:
+        """How many nodes the job spans."""
+        return demand.nodes or max(len(self.nodes), self._fewest_nodes)
+
+    def can_ever_run(self, demand: Demand) -> bool:
+        return sum(map(demand.can_run_on, self.nodes.values())) >= self.width(demand)
+
+    def most_at_once(self, demand: Demand) -> int:
+        places = sum(self._places(demand, node) for node in self.nodes.values() if demand.can_run_on(node))
+        return max(1, min(self._n_jobs or places, places // self.width(demand)))
+
+    def threads(self, demand: Demand, node: NodeInfo, jobs: int) -> int:
+        """A rank's fair share of the cores, in a sweep of this many such jobs."""
+        at_once = min(jobs, self.most_at_once(demand))
+        on_this_node = -(-at_once * self.width(demand) // max(1, len(self.nodes)))
+        return max(1, node.cores // max(1, on_this_node * demand.ranks_on(node)))
+
+    def _places(self, demand: Demand, node: NodeInfo) -> int:
+        if needed := demand.devices_on(node):
+            return max(len(node.devices), needed) * self._jobs_per_device // needed
+        return self._n_jobs or max(1, node.cores // demand.ranks_on(node))
+
+    def add(self, ticket: Ticket, demand: Demand, *, first: bool = False) -> None:
+        (self._waiting.appendleft if first else self._waiting.append)((ticket, demand))
+
+    def take(self) -> tuple[Ticket, Lease] | None:
+        """The next job that can start now."""
+        if (found := self._next()) is None:
+            return None
+        position, lease = found
+        ticket, demand = self._waiting[position]
+        del self._waiting[position]
+        self._passes = self._passes + 1 if position else 0
+        self._running[ticket] = demand, lease
+        self._count(demand, lease, +1)
+        return ticket, lease
+
+    def could_start_another(self) -> bool:
+        return self._next() is not None
+
+    def _next(self) -> tuple[int, Lease] | None:
+        if self._n_jobs and len(self._running) >= self._n_jobs:
+            return None
+        reach = _LOOK_AHEAD if self._passes < self._most_passes else 1
+        too_large = set()
+        for position, (_, demand) in enumerate(itertools.islice(self._waiting, reach)):
+            if demand not in too_large and (lease := self._fit(demand)):
+                return position, lease
+            too_large.add(demand)
+        return None
+
+    def release(self, ticket: Ticket) -> None:
+        self._count(*self._running.pop(ticket), -1)
+
+    def remove_node(self, index: int) -> list[Ticket]:
+        """Gives the waiting jobs that no longer fit, which leave the queue."""
+        self.nodes.pop(index, None)
+        stranded = [ticket for ticket, demand in self._waiting if not self.can_ever_run(demand)]
+        self._waiting = deque(entry for entry in self._waiting if self.can_ever_run(entry[1]))
+        return stranded
+
+    def clear(self) -> list[Ticket]:
+        tickets = [ticket for ticket, _ in self._waiting]
+        self._waiting.clear()
+        return tickets
+
+    def _count(self, demand: Demand, lease: Lease, step: int) -> None:
+        self._ports[demand.port] += step
+        for part in lease:
+            self._rank_load[part.node] += step * part.ranks
+            self._cpu_rank_load[part.node] += 0 if part.devices else step * part.ranks
+            for device in part.devices:
+                self._device_load[part.node, device] += step
+
+    def _fit(self, demand: Demand) -> Lease | None:
+        if demand.port is not None and self._ports[demand.port]:
+            return None
+        least_loaded = sorted(self.nodes, key=lambda index: self._rank_load[index] / self.nodes[index].cores)
+        fitting = filter(None, (self._fit_on(demand, index) for index in least_loaded))
+        parts = sorted(itertools.islice(fitting, self.width(demand)), key=lambda part: part.node)
+        return tuple(parts) if len(parts) == self.width(demand) else None
+
+    def _fit_on(self, demand: Demand, index: int) -> Part | None:
+        node = self.nodes[index]
+        if not demand.can_run_on(node):
+            return None
+        ranks, needed = demand.ranks_on(node), demand.devices_on(node)
+        if not needed:
+            busy = self._cpu_rank_load[index]
+            return Part(index, ranks, ()) if self._n_jobs or not busy or busy + ranks <= node.cores else None
+        pool = demand.devices or node.devices
+        chosen = sorted(pool, key=lambda device: self._device_load[index, device])[:needed]
+        if self._device_load[index, chosen[-1]] >= self._jobs_per_device:
+            return None
+        return Part(index, ranks, tuple(device for device in pool if device in chosen))

@@ -1,0 +1,61 @@
+"""Refusing a job that could never start."""
+
+import os
+
+from ddp_launcher.coordinator.job import Job, describe
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.protocol import NodeInfo
+
+
+def check_job(job: Job, nodes: list[NodeInfo]) -> None:
+    if problem := _misfit(job, nodes) or _too_few_named(job, nodes) or _bad_folder(job.spec.output_dir):
+        raise LauncherError(f"{describe(job.spec.num, job.overrides)} cannot run: {problem}")
+
+
+def _misfit(job: Job, nodes: list[NodeInfo]) -> str | None:
+    demand = job.demand
+    width = demand.nodes or len(nodes)
+    if width > len(nodes):
+        return f"hydra.launcher.nodes_per_job={width}, and the sweep has {len(nodes)}. Use at most that, or all."
+    too_small = [node for node in nodes if not demand.can_run_on(node)]
+    if len(nodes) - len(too_small) >= width:
+        return None
+    node = too_small[0]
+    has = f"{node.name if len(nodes) > 1 else 'this machine'} has {len(node.devices)}"
+    has += f" ({','.join(node.devices)})" if node.devices else ""
+    ranks = demand.ranks_on(node)
+    if ranks == 0:
+        return (
+            f"hydra.launcher.nproc_per_node={demand.nproc} needs at least {max(1, demand.devices_per_rank)} "
+            f"device(s), and {has}. To run on the CPU, give a number of ranks and hydra.launcher.devices_per_rank=0."
+        )
+    return (
+        f"nproc_per_node={ranks} x devices_per_rank={demand.devices_per_rank} = {demand.devices_on(node)} devices, "
+        f"and {has}. Lower hydra.launcher.nproc_per_node, or run on the CPU with hydra.launcher.devices_per_rank=0."
+    )
+
+
+def _too_few_named(job: Job, nodes: list[NodeInfo]) -> str | None:
+    """A script may well put several ranks on one device, but the group that we form gives each its own."""
+    demand = job.demand
+    if not (job.spec.init_process_group and demand.devices):
+        return None
+    ranks = max(map(demand.ranks_on, nodes))
+    if (ranks - 1) * demand.devices_per_rank < len(demand.devices):
+        return None
+    return (
+        f"hydra.job.env_set names {len(demand.devices)} device(s) ({','.join(demand.devices)}), and "
+        f"init_process_group=true needs {ranks * demand.devices_per_rank} for {ranks} ranks. "
+        "Name more, or form the group in the task."
+    )
+
+
+def _bad_folder(folder: str) -> str | None:
+    existing = folder
+    while not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
+        return f"{existing} is not a writable folder. Change hydra.sweep.dir or hydra.sweep.subdir."
+    if any(len(os.fsencode(name)) > 255 for name in folder.split(os.sep)):
+        return f"a name in {folder} is longer than 255 bytes. Shorten hydra.sweep.subdir."
+    return None

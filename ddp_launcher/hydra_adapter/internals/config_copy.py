@@ -1,0 +1,53 @@
+"""Copying configs quickly. Hydra copies a job's config many times, which is much of a short job's cost."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import omegaconf
+from omegaconf import DictConfig, ListConfig, Node
+
+from ddp_launcher.system.patching import replaced
+
+# Those whose nodes the tests have compared with OmegaConf's own copies. Any other keeps its own way.
+_KNOWN_VERSIONS = ("2.3.", "2.4.")
+
+
+@contextlib.contextmanager
+def quick_copies() -> Iterator[None]:
+    """Within it, `copy.deepcopy` gives the same config several times faster."""
+    with contextlib.ExitStack() as stack:
+        if omegaconf.__version__.startswith(_KNOWN_VERSIONS):
+            for kind in (DictConfig, ListConfig):
+                stack.enter_context(replaced(kind, "__deepcopy__", _deepcopy))
+        yield
+
+
+def _deepcopy(config: Node, memo: dict[int, Any]) -> Node:
+    return _copy_node(config, vars(config)["_parent"], memo)
+
+
+def _copy_node(node: Node, parent: Node | None, memo: dict[int, Any]) -> Node:
+    """OmegaConf builds and validates an empty node, and then copies the old one's metadata field by field."""
+    twin: Node = _shallow_copy(node)
+    state = twin.__dict__
+    state["_parent"], state["_flags_cache"] = parent, None
+    state["_metadata"] = metadata = _shallow_copy(state["_metadata"])
+    metadata.flags = dict(metadata.flags)
+    cache = metadata.resolver_cache
+    metadata.resolver_cache = copy.deepcopy(cache, memo) if cache else cache.copy()
+    content = state.get("_content")
+    if isinstance(content, dict):
+        state["_content"] = {key: _copy_node(child, twin, memo) for key, child in content.items()}
+    elif isinstance(content, list):
+        state["_content"] = [_copy_node(child, twin, memo) for child in content]
+    elif content is not None and isinstance(content, Node):  # a union
+        state["_content"] = _copy_node(content, twin, memo)
+    return twin
+
+
+def _shallow_copy(item: Any) -> Any:
+    twin = object.__new__(type(item))
+    twin.__dict__.update(item.__dict__)
+    return twin

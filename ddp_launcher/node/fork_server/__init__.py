@@ -1,0 +1,1 @@
+"""The process that imports libraries once, and then forks a supervisor for each attempt."""

@@ -1,0 +1,88 @@
+"""The launcher's handle on one fork server process."""
+
+import os
+import signal
+import subprocess
+import threading
+
+from ddp_launcher.protocol import DependsOn, Fork, Preload, Preloaded
+from ddp_launcher.system import process
+from ddp_launcher.system.channel import Channel
+
+
+class ForkServer:
+    def __init__(self, orders: Preload, environment: dict[str, str], path: list[str], cwd: str) -> None:
+        self._channel, theirs = Channel.pair()
+        self._requesting = threading.Lock()
+        self._answers: dict[str, bool] = {}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._spawned = threading.Event()
+        self._last_words = ""
+        self.is_alive = True
+        command = process.python_command("ddp_launcher.node.fork_server.main", path)
+        command += [str(theirs.fileno()), str(os.getpid())]
+        self._parent = process.start_thread(self._run, command, environment, cwd, theirs)
+        self._spawned.wait()
+        self._orders = orders
+
+    def _run(self, command: list[str], environment: dict[str, str], cwd: str, theirs: Channel) -> None:
+        """The fork server dies with this thread, so it lasts until the fork server's end."""
+        try:
+            # Its output is a pipe, as its ranks' will be: they inherit its sys.stdout.
+            self._process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._last_words = f"could not start: {error}"
+            self.is_alive = False
+            return
+        finally:
+            theirs.close()
+            self._spawned.set()
+        with self._process:
+            last_line = b""
+            for line in self._process.stdout or ():
+                last_line = line.strip() or last_line
+            self.is_alive = False
+        self._last_words = f"{process.describe_exit(self._process.returncode)} {last_line.decode(errors='replace')}"
+
+    def preload(self) -> Preloaded | str:
+        """Wait for the imports. Gives their report, or how the fork server died."""
+        with self._requesting:
+            self._channel.send(self._orders)
+            report: Preloaded | None = self._channel.receive()
+        if report is None:
+            self.close()
+        return report or self._last_words.strip()
+
+    def depends_on(self, name: str) -> bool:
+        with self._requesting:
+            if name not in self._answers:
+                self._channel.send(DependsOn(name))
+                self._answers[name] = self._channel.receive() is not False
+            return self._answers[name]
+
+    def fork_supervisor(self) -> Channel:
+        """If the fork server is dead, the channel ends at once."""
+        ours, theirs = Channel.pair()
+        with self._requesting:
+            self._channel.send(Fork())
+            self._channel.send_channel(theirs)
+        theirs.close()
+        return ours
+
+    def close(self) -> None:
+        """Running supervisors and their ranks are not affected."""
+        if self._process and self._process.returncode is None:
+            process.send_signal(-self._process.pid, signal.SIGKILL)
+        self.is_alive = False
+        self._parent.join(5)
+        with self._requesting:
+            self._channel.close()

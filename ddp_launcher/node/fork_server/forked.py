@@ -1,0 +1,58 @@
+"""Making a forked process equal to a new interpreter, before it becomes a rank."""
+
+import itertools
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+from ddp_launcher.node.fork_server.dependencies import Dependencies
+from ddp_launcher.node.fork_server.environ_watch import watching_environ
+from ddp_launcher.program import script
+from ddp_launcher.protocol import Assignment
+from ddp_launcher.rank.cold import exec_cold
+from ddp_launcher.rank.main import run
+from ddp_launcher.system.channel import Channel
+
+
+def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel) -> NoReturn:
+    def check_write(name: str, value: str | None) -> None:
+        if os.environ.get(name) == value:
+            return
+        if script.is_loading and imports.is_stale(name, value):
+            print(f"Starting cold: the script changes {name}, which libraries read at import.", file=sys.stderr)
+            sys.stdout.flush()
+            exec_cold(assignment, channel)
+        if not script.is_loading and name in imports.read_late and not _is_torch_calling():
+            imports.read_late.remove(name)
+            print(
+                f"Warning: the task sets {name}, but torch's compiler was imported ahead and may have read it "
+                "already. Set it in hydra.job.env_set, or use hydra.launcher.start_method=spawn.",
+                file=sys.stderr,
+            )
+
+    _set_environment({**assignment.environment, **imports.written})
+    # The `random` module's own generator reseeds itself at a fork.
+    for generator in list(imports.unseeded):
+        generator.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    with watching_environ(on_write=check_write):
+        run(assignment, channel)
+
+
+def _set_environment(wanted: dict[str, str | None]) -> None:
+    for name in os.environ.keys() | wanted.keys():
+        if (value := wanted.get(name)) is None:
+            os.environ.pop(name, None)
+        elif os.environ.get(name) != value:
+            os.environ[name] = value
+
+
+def _is_torch_calling() -> bool:
+    return any(
+        frame.f_globals.get("__name__", "").startswith("torch.")
+        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 5)
+    )

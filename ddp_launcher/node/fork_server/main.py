@@ -1,0 +1,62 @@
+"""A fork server's life: preload, then fork a supervisor on each request. It keeps to one thread."""
+
+import functools
+import gc
+import os
+import signal
+from typing import NoReturn
+
+from ddp_launcher.node.fork_server.dependencies import Dependencies
+from ddp_launcher.node.fork_server.preload import Preloader
+from ddp_launcher.node.supervisor.main import RunRank, run_supervisor
+from ddp_launcher.protocol import DependsOn, Preload, Preloaded
+from ddp_launcher.rank.cold import exec_cold
+from ddp_launcher.system import process
+from ddp_launcher.system.channel import Channel
+
+
+def main(channel_fd: int, launcher: int) -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_BLOCK, process.HELD_SIGNALS)
+    process.die_with_parent(launcher)
+    process.set_name("ddp-forkserver")
+    os.set_inheritable(channel_fd, False)
+    node = Channel(channel_fd)
+    orders: Preload = node.receive()
+    dependencies = Dependencies(orders.per_rank)
+    run_rank: RunRank = exec_cold
+    report = Preloaded({}, {})
+    if orders.warm:
+        report = _warm_up(orders, dependencies)
+        from ddp_launcher.node.fork_server.forked import run_forked  # it imports Hydra, which a cold fork server spares
+
+        run_rank = functools.partial(run_forked, dependencies)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the supervisors
+    node.send(report)
+    for request in node:
+        if isinstance(request, DependsOn):
+            node.send(dependencies.includes(request.name))
+            continue
+        channel = node.receive_channel()
+        if os.fork() == 0:
+            node.close()
+            _let_go_of_output()
+            run_supervisor(channel, run_rank)
+        channel.close()
+    os._exit(0)
+
+
+def _warm_up(orders: Preload, dependencies: Dependencies) -> Preloaded:
+    gc.disable()  # imports make little garbage, and collecting it would take a fifth of their time
+    report = Preloader(orders, dependencies).run()
+    # A collection in a rank would write to every object's header, and so copy the shared pages.
+    gc.freeze()
+    gc.enable()
+    return report
+
+
+def _let_go_of_output() -> None:
+    """The launcher learns of a fork server's end from the end of its output."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    os.dup2(nowhere, 2)
+    os.close(nowhere)

@@ -1,0 +1,196 @@
+"""Finding a fork server whose ranks behave as new interpreters would."""
+
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.node import environment as environments
+from ddp_launcher.node.fork_server.client import ForkServer
+from ddp_launcher.program.libraries import Libraries
+from ddp_launcher.protocol import App, Preload
+from ddp_launcher.settings.variables import is_read_early
+from ddp_launcher.system import process
+
+log = logging.getLogger(__name__)
+
+_KEPT = 4
+_MOST_STARTS = 5  # each start may find more modules to leave out
+
+
+class Cancelled(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class _Slot:
+    environment: dict[str, str]
+    warm: bool
+    fork_server: ForkServer | None = None
+    loaded: threading.Event = field(default_factory=threading.Event)
+    problem: str | None = None
+    users: int = 0
+
+    @property
+    def is_dead(self) -> bool:
+        return self.loaded.is_set() and not self.problem and not (self.fork_server and self.fork_server.is_alive)
+
+
+class ForkServerPool:
+    def __init__(self, app: App, libraries: Libraries, inherited: Mapping[str, str], start_method: str) -> None:
+        self._app = app
+        self._libraries = libraries
+        self._inherited = inherited
+        self._excluded = libraries.excluded
+        self._slots: list[_Slot] = []  # the least recently used first
+        self._lock = threading.RLock()
+        self._said: set[str] = set()
+        self._closed = False
+        self._warm = start_method == "warm" and process.IS_LINUX
+        if start_method == "warm" and not self._warm:
+            log.info(f"Ranks start cold, since a fork is not safe on {sys.platform}.")
+
+    def start_early(self, environment: dict[str, str]) -> None:
+        with self._lock:
+            if self._warm and not self._slots:
+                self._add(environment, warm=True)
+
+    @contextmanager
+    def lend(self, environment: dict[str, str], is_cancelled: Callable[[], bool]) -> Iterator[ForkServer]:
+        # A cold fork server imports nothing, and its ranks exec with their own environment.
+        choices = [(environment, True)] * self._warm + [(dict(self._inherited), False)]
+        for wanted, warm in choices:
+            slot = self._find(wanted, warm, is_cancelled)
+            try:
+                if slot.fork_server and not slot.problem:
+                    yield slot.fork_server
+                    return
+            finally:
+                self._give_back(slot)
+            if warm:
+                self._say(f"Starting ranks cold, since the fork server {slot.problem}")
+        raise LauncherError(f"the process that starts ranks {slot.problem}")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            slots, self._slots = self._slots, []
+        for slot in slots:
+            if slot.fork_server:
+                slot.fork_server.close()
+
+    def _find(self, environment: dict[str, str], warm: bool, is_cancelled: Callable[[], bool]) -> _Slot:
+        while True:
+            slot = self._likeliest(environment, warm)
+            while not slot.loaded.wait(0.05):
+                if is_cancelled():
+                    self._give_back(slot)
+                    raise Cancelled
+            # Only now is it known what its imports read.
+            if not _conflict(slot, environment):
+                return slot
+            self._give_back(slot)
+
+    def _likeliest(self, environment: dict[str, str], warm: bool) -> _Slot:
+        with self._lock:
+            if self._closed:
+                raise Cancelled
+            for dead in [slot for slot in self._slots if slot.is_dead]:
+                log.warning("A fork server has died; starting another.")
+                self._drop(dead)
+            conflicts = {slot: _conflict(slot, environment) for slot in self._slots if slot.warm == warm}
+            # What one fork server read, the next will read too: no need to wait for it to find that out.
+            known = set(filter(None, conflicts.values()))
+            usable = [s for s, name in conflicts.items() if not name and not known & _differences(s, environment)]
+            if known and not usable:
+                self._say(f"{min(known)} differs between jobs and is read at import, so each value gets a fork server.")
+            slot = usable[-1] if usable else self._add(environment, warm=warm)
+            slot.users += 1
+            self._slots.remove(slot)
+            self._slots.append(slot)
+            return slot
+
+    def _give_back(self, slot: _Slot) -> None:
+        with self._lock:
+            slot.users -= 1
+            for old in self._slots[:-_KEPT]:
+                if not old.users and old.loaded.is_set():
+                    self._drop(old)
+
+    def _drop(self, slot: _Slot) -> None:
+        self._slots.remove(slot)
+        if slot.fork_server:
+            slot.fork_server.close()
+
+    def _add(self, environment: dict[str, str], *, warm: bool) -> _Slot:
+        slot = _Slot(environment, warm)
+        self._slots.append(slot)
+        self._spawn(slot)
+        process.start_thread(self._load, slot)
+        return slot
+
+    def _spawn(self, slot: _Slot) -> None:
+        modules, late = (self._libraries.modules, self._libraries.late) if slot.warm else ([], [])
+        orders = Preload(slot.warm, modules, late, self._excluded, environments.per_rank_names(self._inherited))
+        path = environments.module_path(self._app.path, self._inherited, slot.environment)
+        slot.fork_server = ForkServer(orders, slot.environment, path, self._app.cwd)
+
+    def _load(self, slot: _Slot) -> None:
+        try:
+            slot.problem = self._preload(slot)
+        except OSError as error:
+            slot.problem = f"could not start: {error}"
+        finally:
+            slot.loaded.set()
+
+    def _preload(self, slot: _Slot) -> str | None:
+        deaths = 0
+        for starts_left in reversed(range(_MOST_STARTS)):
+            assert slot.fork_server
+            report = slot.fork_server.preload()
+            if isinstance(report, str):
+                deaths += 1
+                if deaths == 2:  # once may be the out-of-memory killer; twice is the imports
+                    return report
+            elif not report.unsafe:
+                for name in self._libraries.requested & report.failed.keys():
+                    self._say(f"hydra.launcher.preload: {name} could not be imported: {report.failed[name]}")
+                return None
+            else:
+                # An import that was cut short leaves traces, so this fork server cannot serve.
+                slot.fork_server.close()
+                self._leave_to_ranks(report.unsafe)
+            with self._lock:
+                if self._closed or not starts_left:
+                    break
+                self._spawn(slot)
+        return "found no set of libraries that is safe to fork."
+
+    def _leave_to_ranks(self, unsafe: dict[str, str]) -> None:
+        with self._lock:
+            self._excluded |= unsafe.keys()
+        first_by_package = {name.partition(".")[0]: name for name in sorted(unsafe, key=len, reverse=True)}
+        for name in first_by_package.values():
+            self._say(f"Each rank imports {name} itself, since it {unsafe[name]}.")
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.info(text)
+
+
+def _differences(slot: _Slot, environment: Mapping[str, str]) -> set[str]:
+    return {name for name, _ in slot.environment.items() ^ environment.items()}
+
+
+def _conflict(slot: _Slot, environment: Mapping[str, str]) -> str | None:
+    """A variable that rules the slot out, as far as can be told now."""
+    for name in sorted(_differences(slot, environment)):
+        if is_read_early(name):
+            return name
+        if slot.loaded.is_set() and not slot.problem and slot.fork_server and slot.fork_server.depends_on(name):
+            return name
+    return None

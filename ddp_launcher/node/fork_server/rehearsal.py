@@ -1,0 +1,26 @@
+"""Work that every rank would otherwise repeat."""
+
+import weakref
+from typing import Any
+
+
+def rehearse() -> None:
+    import encodings.idna  # noqa: F401  # for the first connection
+
+    from omegaconf import OmegaConf
+
+    import ddp_launcher.node.fork_server.forked  # noqa: F401
+
+    # The interpolation parser builds its tables as it goes, and YAML compiles its patterns.
+    hydra = {"runtime": {"output_dir": "folder"}, "job": {"name": "train"}}
+    log_file = "${hydra.runtime.output_dir}/${hydra.job.name}.log"
+    config = OmegaConf.create({"hydra": hydra, "file": log_file, "call": "${oc.select:hydra.job.num,1}", "list": [1.5]})
+    OmegaConf.to_yaml(config, resolve=True)
+
+
+def skip_operator_teardown() -> None:
+    """At exit torch unregisters its operators one by one, which takes a third of a short job's time."""
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == "torch.library":
+            finalizer.atexit = False

@@ -1,0 +1,1 @@
+"""The parent process of one attempt's ranks on one node."""

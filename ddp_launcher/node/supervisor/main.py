@@ -1,0 +1,213 @@
+"""A supervisor forks one attempt's ranks on a node, relays what they say, and outlives all their descendants.
+
+It is a process of its own so that it can clean up after a launcher that was killed, and so that the orphans
+it adopts belong to exactly one job.
+"""
+
+import contextlib
+import dataclasses
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import psutil
+
+from ddp_launcher import protocol as m
+from ddp_launcher.node.supervisor.output import Relay
+from ddp_launcher.system import process
+from ddp_launcher.system.channel import Channel
+
+RunRank = Callable[[m.Assignment, Channel], NoReturn]
+
+_DUMP_WAIT_S = 1  # for ranks to print their stacks
+_LEFTOVER_GRACE_S = 1  # for the children of ranks that have ended
+_KILL_WAIT_S = 30  # a process stuck in a driver may never die
+
+
+@dataclass
+class _Rank:
+    number: int
+    pid: int
+    channel: Channel
+    own_end: Channel
+    code: int | None = None
+    reported: bool = False
+    stopped: bool = False
+
+
+def run_supervisor(node: Channel, run_rank: RunRank) -> NoReturn:
+    try:
+        os.setsid()
+        process.set_name("ddp-supervisor")
+        process.adopt_orphans()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if assignments := node.receive():
+            Supervisor(node, assignments, run_rank).watch()
+            node.send(m.Ended())
+    except BaseException:
+        node.send(m.Ended(f"its supervisor failed:\n{traceback.format_exc()}"))
+    finally:
+        os._exit(0)
+
+
+def _signal_descendants(signum: int) -> None:
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.send_signal(signum)
+
+
+class Supervisor:
+    def __init__(self, node: Channel, assignments: list[m.Assignment], run_rank: RunRank) -> None:
+        self._node = node
+        self._relay = Relay(node.send)
+        self._ranks: list[_Rank] = []
+        self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._childless = threading.Event()
+        self._stopping = self._killed = False
+        self._timers: list[tuple[float, int]] = []  # when to send which signal
+        # All forks come before the first thread.
+        for assignment in assignments:
+            self._ranks.append(self._fork(assignment, run_rank))
+        node.send(m.Started([rank.pid for rank in self._ranks]))
+
+    def _fork(self, assignment: m.Assignment, run_rank: RunRank) -> _Rank:
+        channel, own_end = Channel.pair()
+        stdout, stderr = self._relay.open(assignment)
+        supervisor = os.getpid()
+        if pid := os.fork():
+            os.close(stdout)
+            os.close(stderr)
+            return _Rank(assignment.rank, pid, channel, own_end)
+        try:
+            os.setsid()
+            process.die_with_parent(supervisor)
+            process.set_name(os.path.basename(sys.executable))
+            for fd, target in ((stdout, 1), (stderr, 2)):
+                os.dup2(fd, target)
+                os.close(fd)
+            self._relay.close()
+            for other in (self._node, channel, *(end for r in self._ranks for end in (r.channel, r.own_end))):
+                other.close()
+            run_rank(assignment, own_end)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def watch(self) -> None:
+        relay = process.start_thread(self._relay.run)
+        listeners = [process.start_thread(self._listen, rank) for rank in self._ranks]
+        for helper in (self._reap, self._take_commands, self._take_signals):
+            process.start_thread(helper)
+        while any(rank.code is None for rank in self._ranks) and self._step():
+            pass
+        self._end_leftovers()
+        for rank, listener in zip(self._ranks, listeners, strict=True):
+            if rank.code is not None:
+                listener.join()
+        self._relay.finish()
+        relay.join()
+
+    def _step(self) -> bool:
+        """Act on one event or timer. False when there is no point in waiting any longer."""
+        try:
+            timeout = max(0, min(self._timers)[0] - time.monotonic()) if self._timers else None
+            event = self._events.get(timeout=timeout)
+        except queue.Empty:
+            self._timers.remove(due := min(self._timers))
+            self._signal_stop(due[1])
+            return due[1] != 0
+        if isinstance(event, m.Stop):
+            self._stop(event)
+        elif isinstance(event, m.Signal):
+            for rank in self._running():
+                process.send_signal(rank.pid, event.signum)
+        elif isinstance(event, m.Resolved | m.Release):
+            for rank in self._running():
+                if (rank.number == 0) == isinstance(event, m.Release):
+                    # In a thread: a rank that is busy importing would hold us up with a long message.
+                    process.start_thread(rank.channel.send, event)
+        return True
+
+    def _running(self) -> list[_Rank]:
+        return [rank for rank in self._ranks if rank.code is None]
+
+    def _stop(self, stop: m.Stop) -> None:
+        """The one way to stop ranks: ask, wait, kill. A repeated stop can only shorten the wait."""
+        when = time.monotonic()
+        if not self._stopping:
+            self._stopping = True
+            self._events.put(m.Release())
+            if stop.dump_stacks:
+                for rank in self._running():
+                    rank.stopped = True
+                    process.send_signal(rank.pid, process.DUMP_STACKS)
+                when += _DUMP_WAIT_S
+            self._timers.append((when, stop.signum))
+        when += stop.grace_s + 1e-6
+        self._timers += [(when, signal.SIGKILL), (when + _KILL_WAIT_S, 0)]
+
+    def _signal_stop(self, signum: int) -> None:
+        self._killed |= signum == signal.SIGKILL
+        for rank in self._running():
+            # One that has reported is leaving already, through its callbacks and atexit handlers.
+            if signum == signal.SIGKILL or not rank.reported:
+                rank.stopped = True
+                process.send_signal(rank.pid, signum)
+
+    def _end_leftovers(self) -> None:
+        """A rank's children may be the ones that train, so in a stop they have the rest of the grace."""
+        if not self._childless.wait(0.01):
+            _signal_descendants(signal.SIGTERM)
+            while self._stopping and not self._killed and not self._childless.is_set():
+                self._step()
+            self._childless.wait(_LEFTOVER_GRACE_S)
+        deadline = time.monotonic() + _KILL_WAIT_S
+        if not process.IS_LINUX:  # there we adopt no orphans, and know only the ranks' groups
+            for rank in self._ranks:
+                process.send_signal(-rank.pid, signal.SIGKILL)
+        while not self._childless.is_set() and time.monotonic() < deadline:
+            _signal_descendants(signal.SIGKILL)
+            self._childless.wait(0.05)
+
+    def _reap(self) -> None:
+        by_pid = {rank.pid: rank for rank in self._ranks}
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.wait()
+                if rank := by_pid.pop(pid, None):
+                    rank.code = os.waitstatus_to_exitcode(status)
+                    rank.own_end.hang_up()
+                    self._events.put(None)
+        self._childless.set()
+        self._events.put(None)
+
+    def _listen(self, rank: _Rank) -> None:
+        for event in rank.channel:
+            if isinstance(event, m.Returned | m.Raised):
+                rank.reported = True
+                event = dataclasses.replace(event, stopped=rank.stopped)
+                # So that what the rank printed comes before the report.
+                self._relay.drain(rank.number, note=getattr(event, "traceback", ""))
+            self._node.send(event)
+        if rank.code is not None:
+            self._node.send(m.Exited(rank.number, rank.code, self._relay.drain(rank.number), rank.stopped))
+
+    def _take_commands(self) -> None:
+        for command in self._node:
+            self._events.put(command)
+        # The launcher is gone, and a resumed sweep may want these folders and devices at once.
+        self._events.put(m.Stop(signal.SIGKILL, 0))
+
+    def _take_signals(self) -> None:
+        # A scheduler has signalled the whole step. What the ranks return now is not a finished job's value.
+        signal.sigwait({signal.SIGINT, signal.SIGTERM})
+        for rank in self._ranks:
+            rank.stopped = rank.stopped or not rank.reported

@@ -1,0 +1,146 @@
+"""Capturing the user's program, so that a rank can load it again."""
+
+import ast
+import contextlib
+import dataclasses
+import dis
+import inspect
+import logging
+import marshal
+import os
+import sys
+import traceback
+from types import CodeType, FrameType
+from typing import Any, TypeGuard, TypeVar
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, TaskFunction
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.hydra_adapter.internals import hydra_state
+from ddp_launcher.program import pickling
+from ddp_launcher.protocol import App, Script
+
+log = logging.getLogger(__name__)
+
+Key = TypeVar("Key")
+
+
+def capture_app(context: HydraContext, task: TaskFunction, is_first_launcher: bool) -> App:
+    script = _capture_script(is_first_launcher)
+    try:
+        pickled_task = pickling.dumps(task, script)
+    except Exception as error:
+        raise LauncherError(
+            f"The task cannot be sent to its ranks: {error}. Define it at the top level of a module."
+        ) from None
+    no_loader: Any = None  # `run_job` does not use it, and it holds the whole ConfigStore
+    context = dataclasses.replace(context, config_loader=no_loader)
+    try:
+        pickled_context = pickling.dumps(context, script)
+    except Exception as error:
+        log.warning(f"Each job gets new callback objects, since the sweep's cannot be pickled: {error}")
+        kind: Any = type(context.callbacks)
+        pickled_context = pickling.dumps(dataclasses.replace(context, callbacks=kind), script)
+    singletons = {kind: item for kind, item in hydra_state.singletons().items() if kind not in (Plugins, HydraConfig)}
+    return App(
+        argv=list(sys.argv),
+        path=[entry for entry in sys.path if isinstance(entry, str)],
+        cwd=os.getcwd(),
+        script=script,
+        task=pickled_task,
+        context=pickled_context,
+        # Together, since Hydra's config loader holds the ConfigStore too.
+        singletons=pickling.dumps({kind: singletons[kind] for kind in _pickle_each(singletons, script)}, script),
+        resolvers=_pickle_each(hydra_state.resolvers(), script),
+    )
+
+
+def _pickle_each(items: dict[Key, Any], script: Script | None) -> dict[Key, bytes]:
+    pickled = {}
+    for key, item in items.items():
+        # What cannot travel is still there in a rank if the script's import makes it.
+        with contextlib.suppress(Exception):
+            pickled[key] = pickling.dumps(item, script)
+    return pickled
+
+
+def _capture_script(is_first_launcher: bool) -> Script | None:
+    """Ranks run the statements above the one that started the sweep, which is usually the `__main__` guard.
+
+    In a plain run, those are the ones that have run when the task starts.
+    """
+    frame = _main_frame()
+    if frame is None:
+        return None
+    path = frame.f_globals["__file__"]
+    try:
+        with open(path, "rb") as file:
+            body = ast.parse(file.read(), path).body
+    except (OSError, SyntaxError, ValueError):
+        return None
+    shared = [statement for statement in body if (statement.end_lineno or 0) < frame.f_lineno]
+    rest = body[len(shared) :]
+    guards = [statement for statement in shared if _is_guard(statement)]
+    if is_first_launcher and (guards or any(_does_more_than_call(line) for line in rest[:1] if _is_guard(line))):
+        log.info(
+            f'{os.path.basename(path)}: what stands under `if __name__ == "__main__"` runs in the launcher only. '
+            "Move what the ranks need above it, or into the task."
+        )
+    for guard in guards:
+        guard.test = _AsImported().visit(guard.test)
+    spec = frame.f_globals.get("__spec__")
+    argv = _original_argv(path, spec is not None)
+    return Script(
+        argv=argv,
+        # Python made the path absolute at its start, which keeps the folder that it started in.
+        cwd=path.removesuffix(argv[0]) if path.endswith(os.sep + argv[0]) else os.getcwd(),
+        path=path,
+        module=spec.name if spec else None,
+        code=marshal.dumps(_compile(shared, path)),
+        launcher_only=_names_bound_by([*rest, *(line for guard in guards for line in guard.body)], path),
+    )
+
+
+def _original_argv(path: str, is_module: bool) -> list[str]:
+    """The script's top level may have taken its own options out of sys.argv, and must find them again."""
+    for index, word in enumerate(sys.orig_argv[1:], 1):
+        if is_module and word.startswith("-m"):
+            return [path, *sys.orig_argv[index + 1 + (word == "-m") :]]
+        if not is_module and os.path.basename(word) == os.path.basename(path):
+            return sys.orig_argv[index:]
+    return list(sys.argv)
+
+
+def _main_frame() -> FrameType | None:
+    namespace = vars(sys.modules["__main__"])
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals is namespace and frame.f_code.co_name == "<module>" and "__file__" in namespace:
+            return frame
+    return None
+
+
+def _is_guard(statement: ast.stmt) -> TypeGuard[ast.If]:
+    test = ast.unparse(statement.test) if isinstance(statement, ast.If) else ""
+    return "__name__" in test and "'__main__'" in test
+
+
+def _does_more_than_call(guard: ast.If) -> bool:
+    # pip's console scripts tidy sys.argv[0] first.
+    lines = [line for line in guard.body if not ast.unparse(line).startswith(("sys.argv[0] =", "if sys.argv[0]"))]
+    return len(lines) > 1 or not all(isinstance(line, ast.Expr | ast.Raise) for line in lines)
+
+
+class _AsImported(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.copy_location(ast.Constant("__mp_main__"), node) if node.id == "__name__" else node
+
+
+def _compile(statements: list[ast.stmt], path: str) -> CodeType:
+    return compile(ast.Module(statements, type_ignores=[]), path, "exec", dont_inherit=True)
+
+
+def _names_bound_by(statements: list[ast.stmt], path: str) -> frozenset[str]:
+    instructions = dis.get_instructions(_compile(statements, path))
+    return frozenset(step.argval for step in instructions if step.opname in ("STORE_NAME", "STORE_GLOBAL"))

@@ -1,0 +1,38 @@
+"""A job's config: on its way between processes, and as the task gets it."""
+
+import pickle
+import re
+import zlib
+
+from omegaconf import DictConfig, flag_override
+
+from ddp_launcher.program import pickling
+from ddp_launcher.protocol import Script
+
+
+def pack(config: DictConfig, script: Script | None) -> bytes:
+    """A job's config is 3 KB so, and 90 KB as objects."""
+    return zlib.compress(pickling.dumps(config, script), 1)
+
+
+def unpack(packed: bytes) -> DictConfig:
+    config: DictConfig = pickle.loads(zlib.decompress(packed))
+    return config
+
+
+def drop_hydra_node(config: DictConfig) -> DictConfig:
+    """Makes it the config that the task gets."""
+    with flag_override(config, ["readonly", "struct"], False):
+        del config["hydra"]
+    return config
+
+
+def changes_directory(config: DictConfig) -> bool:
+    """Unset, `hydra.job.chdir` means yes for an app that asks for Hydra 1.1's behaviour."""
+    chdir = config.hydra.job.chdir
+    return bool(chdir) if chdir is not None else str(config.hydra.runtime.get("version_base")) == "1.1"
+
+
+def as_literal(text: str) -> str:
+    """Escape resolved text, so that a config gives it back as it is."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)

@@ -1,0 +1,45 @@
+"""Loading the user's script and task."""
+
+import importlib
+import importlib.util
+import marshal
+import os
+import pickle
+import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+
+from hydra.types import TaskFunction
+
+from ddp_launcher.protocol import App, Script
+
+# A launcher that starts while this is set was started by an import, and would sweep again in every rank.
+is_loading = False
+
+
+def load_task(app: App) -> TaskFunction:
+    global is_loading
+    is_loading = True
+    sys.argv = list((app.script or app).argv)
+    os.chdir((app.script or app).cwd)
+    if app.script:
+        _run_as_main(app.script)
+    task: TaskFunction = pickle.loads(app.task)
+    sys.argv = list(app.argv)
+    os.chdir(app.cwd)
+    is_loading = False
+    return task
+
+
+def _run_as_main(script: Script) -> None:
+    """Under its own name, so that classes, loggers and checkpoints are as in a plain run."""
+    module = ModuleType("__main__")
+    module.__file__ = script.path
+    module.__loader__ = SourceFileLoader("__main__", script.path)
+    if script.module:
+        module.__spec__ = importlib.util.spec_from_file_location(script.module, script.path)
+        module.__package__ = script.module.rpartition(".")[0]
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+    if module.__package__:
+        importlib.import_module(module.__package__)
+    exec(marshal.loads(script.code), vars(module))

@@ -1,0 +1,294 @@
+"""What the leader, the nodes, the supervisors and the ranks tell each other.
+
+User objects travel as bytes inside these records, so that only ranks and the leader unpickle them.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+
+@dataclass(frozen=True)
+class Script:
+    """The part of `__main__` that ranks run."""
+
+    path: str
+    module: str | None  # its name under `python -m`
+    code: bytes  # marshalled
+    launcher_only: frozenset[str]  # names that the rest of the script binds
+    argv: list[str]  # this and `cwd` are as before the script's first line
+    cwd: str
+
+
+@dataclass(frozen=True)
+class App:
+    """The user's program, as the launcher on this node sees it."""
+
+    argv: list[str]
+    path: list[str]
+    cwd: str
+    script: Script | None
+    task: bytes
+    context: bytes
+    singletons: bytes
+    resolvers: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """What is equal on all ranks and attempts of a job."""
+
+    num: int
+    run_id: str
+    config: bytes
+    output_dir: str
+    env_set: dict[str, str]
+    init_process_group: bool
+    backend: str
+    devices_per_rank: int
+    max_restarts: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """One node's part of an attempt."""
+
+    group_rank: int
+    group_world_size: int
+    ranks: range
+    world_size: int
+    devices: tuple[str, ...] | None  # None where there are no devices to lease or to hide
+    threads: int
+
+
+# Commands, from the leader to a node.
+
+
+@dataclass(frozen=True)
+class Warm:
+    """Start a fork server for a job that is still to come."""
+
+    env_set: dict[str, str]
+    threads: int
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Get a fork server ready and, on rank 0's node, hold a port."""
+
+    job: JobSpec
+    share: Share
+    base_port: int
+
+
+@dataclass(frozen=True)
+class Start:
+    master_addr: str
+    master_port: int
+    restart_count: int
+    now: datetime  # what `${now:}` shows
+    resolved: bytes | None  # an earlier attempt's `Resolved.values`
+
+
+@dataclass(frozen=True)
+class Stop:
+    signum: int
+    grace_s: float
+    dump_stacks: bool = False
+
+
+@dataclass(frozen=True)
+class Signal:
+    signum: int
+
+
+@dataclass(frozen=True)
+class Release:
+    """No peer needs rank 0's store any more."""
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """What custom resolvers gave on rank 0: an event from there, and a command to the other ranks."""
+
+    values: bytes
+
+
+Command = Warm | Prepare | Start | Stop | Signal | Release | Resolved
+
+
+# Events, from a node to the leader.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    port: int | None
+
+
+@dataclass(frozen=True)
+class Joining:
+    """A rank waits for all the others to form a group."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Value:
+    pickled: bytes
+    text: str
+    json: str | None  # only if JSON gives back exactly the value
+
+
+@dataclass(frozen=True)
+class Returned:
+    rank: int
+    formed_group: bool
+    value: Value | None = None  # this and `config` come from rank 0 alone
+    config: bytes | None = None  # with the task's own changes
+    stopped: bool = False  # set by the supervisor: the rank had been asked to stop
+
+
+@dataclass(frozen=True)
+class Thrown:
+    pickled: bytes
+    frames: list[tuple[str, str, int]]  # file, function, line
+    has_cause: bool  # the next in the chain is its __cause__, not its __context__
+
+
+@dataclass(frozen=True)
+class Raised:
+    rank: int
+    summary: str
+    traceback: str
+    chain: list[Thrown]  # the exception, then what led to it, as far as they can be pickled
+    callbacks_ran: bool
+    stopped: bool = False
+
+
+@dataclass(frozen=True)
+class Exited:
+    rank: int
+    code: int  # negative for a signal
+    stderr_tail: str
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class Ended:
+    """Nothing of the attempt is left on this node."""
+
+    problem: str | None = None
+    node_lost: bool = False
+
+
+Event = Prepared | Joining | Resolved | Returned | Raised | Exited | Ended
+
+
+# Within a node.
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that one rank needs."""
+
+    app: App
+    job: JobSpec
+    start: Start
+    rank: int
+    world_size: int
+    has_devices: bool
+    environment: dict[str, str]
+    cold_command: list[str]
+
+
+@dataclass(frozen=True)
+class Started:
+    pids: list[int]
+
+
+@dataclass(frozen=True)
+class Output:
+    rank: int
+    is_stderr: bool
+    text: str  # whole lines
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The current state of a line that a rank keeps rewriting."""
+
+    rank: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Preload:
+    """A fork server's orders. With `warm` off it imports nothing, and its ranks exec a new interpreter."""
+
+    warm: bool
+    modules: list[str]
+    late: list[str]  # those that a cold rank would import only during the task
+    excluded: frozenset[str]
+    per_rank: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Preloaded:
+    unsafe: dict[str, str]  # module -> why ranks must import it themselves; any entry spoils the fork server
+    failed: dict[str, str]  # module -> its error
+
+
+@dataclass(frozen=True)
+class DependsOn:
+    """Asks a fork server whether its imports may have read a variable."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Asks a fork server for a supervisor. The supervisor's end of a connection follows."""
+
+
+# Between launchers.
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str
+    devices: tuple[str, ...]
+    cores: int
+    tasks: int  # launchers that the engine started on it
+    address: str  # where other nodes reach it
+    chose_devices: bool = False  # by the `devices` setting, so that an empty pool hides those that it has
+
+
+@dataclass(frozen=True)
+class Serve:
+    """Makes a follower its host's node. It gets the cores of all the host's tasks."""
+
+    info: NodeInfo
+    cpus: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """A command or an event on its way between launchers."""
+
+    attempt_id: int
+    message: Command | Event
+
+
+@dataclass(frozen=True)
+class RollCall:
+    """A follower sends it straight back."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    exit_code: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Leaving:
+    reason: str

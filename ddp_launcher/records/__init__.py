@@ -1,1 +1,0 @@
-"""Plain data: settings, messages between processes, variable names and the stored format."""

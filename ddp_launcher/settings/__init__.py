@@ -1,0 +1,1 @@
+"""The launcher's settings and environment variables, and how each is checked."""

@@ -1,0 +1,139 @@
+"""Parsers for setting values, which come typed from Hydra or as text from a variable."""
+
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.settings.variables import device_names
+
+
+@dataclass(frozen=True)
+class Parser:
+    expects: str
+    parse: Callable[[Any], Any]  # raises ValueError
+
+    def check(self, name: str, value: Any) -> Any:
+        """Parse what the user gave under this name, or say what would work."""
+        try:
+            return self.parse(value)
+        except ValueError:
+            shown = "''" if value == "" else value
+            raise LauncherError(f"{name}={shown} is not valid. Use {self.expects}.") from None
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _match(pattern: str, value: Any) -> re.Match[str]:
+    match = re.fullmatch(pattern, str(value).strip(), re.ASCII)
+    if match is None or isinstance(value, bool | list | dict):
+        raise ValueError
+    return match
+
+
+def whole(low: int, high: int | None = None) -> Parser:
+    def parse(value: Any) -> int:
+        number = int(_match(r"\d+", value)[0])
+        _require(low <= number and (high is None or number <= high))
+        return number
+
+    return Parser(f"a whole number from {low}" + (f" to {high}" if high else " up"), parse)
+
+
+def seconds(*, zero: bool) -> Parser:
+    def parse(value: Any) -> float:
+        number = float(_match(r"[\d.e+-]+", value)[0])
+        _require(0 < number < threading.TIMEOUT_MAX or (zero and number == 0))
+        return number
+
+    return Parser("a number of seconds, " + ("0 or more" if zero else "above 0"), parse)
+
+
+def word(*choices: str) -> Parser:
+    return Parser(" or ".join(choices), lambda value: _match("|".join(choices), value)[0])
+
+
+def unset(*words: str) -> Parser:
+    """Words that leave the choice to the launcher."""
+
+    def parse(value: Any) -> None:
+        word(*words).parse(value)
+
+    return Parser(" or ".join(words), parse)
+
+
+def either(first: Parser, second: Parser) -> Parser:
+    def parse(value: Any) -> Any:
+        try:
+            return first.parse(value)
+        except ValueError:
+            return second.parse(value)
+
+    return Parser(f"{first.expects}, or {second.expects}", parse)
+
+
+def _flag(value: Any) -> bool:
+    return _match("true|false|1|0", str(value).lower())[0] in ("true", "1")
+
+
+def _modules(value: Any) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, list) else (value,)
+    _require(all(isinstance(name, str) and all(map(str.isidentifier, name.split("."))) for name in names))
+    return names
+
+
+def _devices(value: Any) -> tuple[str, ...]:
+    # A bare number is refused: Lightning's users would mean a count by it, CUDA's an index.
+    _require(isinstance(value, list))
+    names = tuple(_match(r"[^,]+", item)[0] for item in value)
+    _require(device_names(",".join(names)) == names)
+    return names
+
+
+def _node_range(value: Any) -> tuple[int, int]:
+    match = _match(r"(\d+)(?::(\d+))?", value)
+    low, high = int(match[1]), int(match[2] or match[1])
+    _require(1 <= low <= high)
+    return low, high
+
+
+def _endpoint(value: Any) -> tuple[str, int | None]:
+    match = _match(r"(?:\[([\w:.%]+)\]|([\w.-]+))(?::(\d+))?", value)
+    return match[1] or match[2], whole(0, 65535).parse(match[3]) if match[3] else None
+
+
+_RDZV_NUMBERS = ("join_timeout", "timeout", "keep_alive_interval", "keep_alive_max_attempt")
+_RDZV_ETCD = ("protocol", "etcd_prefix", "ssl_cert", "cert", "ssl_cert_key", "key", "ca_cert", "cacert")
+RDZV_NAMES = frozenset({*_RDZV_NUMBERS, *_RDZV_ETCD, "last_call_timeout", "is_host"})
+
+
+def _rdzv_conf(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        _require(isinstance(value, str))
+        pairs = (_match(r"(\w+)\s*=\s*(.+)", pair) for pair in value.split(",") if pair.strip())
+        value = {pair[1]: pair[2] for pair in pairs}
+    parsers = dict.fromkeys(_RDZV_NUMBERS, seconds(zero=False))
+    parsers.update(last_call_timeout=seconds(zero=True), is_host=FLAG)
+    return {name: parsers.get(name, TEXT).parse(item) for name, item in value.items()}
+
+
+ANYTHING = Parser("any value", lambda value: value)
+TEXT = Parser("a name or a number", lambda value: _match(r".+", value)[0])
+FLAG = Parser("true or false (1 or 0)", _flag)
+PORT = whole(1024, 65535)
+HOST = Parser("a host name or an IP address, without a port", lambda value: _match(_HOST, value)[0].strip("[]"))
+_HOST = r"[\w.-]+|\[?[\da-fA-F]*:[\da-fA-F]*:[\w:.%]*\]?"
+BACKEND = Parser(
+    "auto, or a torch backend such as gloo, nccl or 'cpu:gloo,cuda:nccl'",
+    lambda value: _match(r"auto|gloo|nccl|mpi|ucc|xccl|\w+:\w+(,\w+:\w+)*", value)[0],
+)
+MODULES = Parser("auto, or a list of module names such as [auto,scipy.stats]", _modules)
+DEVICES = Parser("a list of distinct devices such as [0,1]", _devices)
+NODE_RANGE = Parser("N or MIN:MAX, with 1 <= MIN <= MAX", _node_range)
+ENDPOINT = Parser("HOST or HOST:PORT", _endpoint)
+RDZV_CONF = Parser("'name=value,name=value' or a mapping, with timeouts as positive seconds", _rdzv_conf)

@@ -1,0 +1,104 @@
+"""Checked settings. An explicit value wins, then `PET_<NAME>`, then the default."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.settings import parsers as p
+
+
+def _setting(parser: p.Parser, default: Any = None, *, pet: bool = False) -> Any:
+    return field(default=default, metadata={"parser": parser, "pet": pet})
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    """Read from each job's own config."""
+
+    nproc_per_node: int | str | None = _setting(p.either(p.whole(1), p.word("auto", "gpu", "cpu")), pet=True)
+    init_process_group: bool = _setting(p.FLAG, False)
+    backend: str = _setting(p.BACKEND, "auto")
+    devices_per_rank: int = _setting(p.whole(0), 1)
+    max_restarts: int = _setting(p.whole(0), 0, pet=True)
+    timeout_s: float | None = _setting(p.seconds(zero=False))
+    nodes_per_job: int | None = _setting(p.either(p.whole(1), p.unset("all")))
+
+
+@dataclass(frozen=True)
+class SweepSettings:
+    n_jobs: int | None = _setting(p.either(p.whole(1), p.unset("auto", "-1")))
+    master_port: int | None = _setting(p.PORT, pet=True)
+    start_method: str = _setting(p.word("warm", "spawn"), "warm")
+    preload: tuple[str, ...] = _setting(p.MODULES, ("auto",))
+    devices: tuple[str, ...] | None = _setting(p.either(p.unset("auto"), p.DEVICES))
+    jobs_per_device: int = _setting(p.whole(1), 1)
+    stagger_s: float = _setting(p.seconds(zero=True), 0.0)
+    on_failure: str = _setting(p.word("continue", "stop", "ignore"), "continue")
+    failure_value: Any = _setting(p.ANYTHING)
+    grace_s: float = _setting(p.seconds(zero=True), 30.0)
+    resume: bool = _setting(p.FLAG, False)
+    progress: str = _setting(p.word("auto", "plain"), "auto")
+
+    nnodes: tuple[int, int] | None = _setting(p.NODE_RANGE, pet=True)
+    node_rank: int | None = _setting(p.whole(0), pet=True)
+    master_addr: str | None = _setting(p.HOST, pet=True)
+    local_addr: str | None = _setting(p.HOST, pet=True)
+    standalone: bool = _setting(p.FLAG, False, pet=True)
+    rdzv_backend: str = _setting(p.word("static", "c10d", "etcd", "etcd-v2"), "static", pet=True)
+    rdzv_endpoint: tuple[str, int | None] | None = _setting(p.ENDPOINT, pet=True)
+    rdzv_id: str | None = _setting(p.TEXT, pet=True)
+    rdzv_conf: dict[str, Any] | None = _setting(p.RDZV_CONF, pet=True)
+
+
+_FIELDS = {f.name: f for kind in (JobSettings, SweepSettings) for f in fields(kind)}
+_PET = {name: f"PET_{name.upper()}" for name, f in _FIELDS.items() if f.metadata["pet"]}
+
+Settings = TypeVar("Settings", JobSettings, SweepSettings)
+
+
+@dataclass(frozen=True)
+class Given:
+    """A value that the user gave, under the name that they typed."""
+
+    name: str
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value}"
+
+
+def given(name: str, explicit: Mapping[str, Any], environ: Mapping[str, str]) -> Given | None:
+    if explicit.get(name) is not None:
+        return Given(f"hydra.launcher.{name}", explicit[name])
+    if name in _PET and (text := environ.get(_PET[name], "").strip()):
+        return Given(_PET[name], text)
+    return None
+
+
+def read_settings(kind: type[Settings], explicit: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
+    values = {}
+    for setting in fields(kind):
+        if source := given(setting.name, explicit, environ):
+            values[setting.name] = setting.metadata["parser"].check(source.name, source.value)
+    return kind(**values)
+
+
+def refuse_unknown(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in _FIELDS and not name.startswith("_"):
+            closest = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0)[0]
+            raise LauncherError(f"hydra.launcher.{name} is not a setting. The closest is {closest}.")
+
+
+def cluster_sources(explicit: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Given]:
+    """Where each of torchrun's options came from, for those that were given."""
+    return {name: source for name in _PET if (source := given(name, explicit, environ))}
+
+
+def unsupported(settings: SweepSettings, environ: Mapping[str, str]) -> list[str]:
+    """Options of torchrun's that were given, and mean nothing here."""
+    known = set(_PET.values())
+    pet = sorted(name for name, text in environ.items() if name.startswith("PET_") and name not in known and text)
+    return pet + [f"{name} in rdzv_conf" for name in settings.rdzv_conf or () if name not in p.RDZV_NAMES]

@@ -1,0 +1,81 @@
+"""Names of the environment variables that the launcher reads or sets."""
+
+import re
+
+JOB_NUM = "DDP_JOB_NUM"
+KEY = "DDP_LAUNCHER_KEY"
+
+_SIZE = "hydra.launcher.nproc_per_node"
+_NODES = "hydra.launcher.nodes_per_job"
+
+# What tells a rank who it is, each with the setting to use in its place.
+IDENTITY = {
+    "RANK": _SIZE,
+    "LOCAL_RANK": _SIZE,
+    "WORLD_SIZE": _SIZE,
+    "LOCAL_WORLD_SIZE": _SIZE,
+    "GROUP_RANK": _NODES,
+    "GROUP_WORLD_SIZE": _NODES,
+    "ROLE_NAME": _SIZE,
+    "ROLE_RANK": _SIZE,
+    "ROLE_WORLD_SIZE": _SIZE,
+    "TORCHELASTIC_RUN_ID": "hydra.launcher.rdzv_id",
+    "TORCHELASTIC_RESTART_COUNT": "hydra.launcher.max_restarts",
+    "TORCHELASTIC_MAX_RESTARTS": "hydra.launcher.max_restarts",
+}
+
+# Other launchers' names for the same facts. One that is set gets the rank's own value.
+ALIASES = {
+    "OMPI_COMM_WORLD_RANK": "RANK",
+    "OMPI_COMM_WORLD_SIZE": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK": "LOCAL_RANK",
+    "OMPI_COMM_WORLD_NODE_RANK": "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "LOCAL_WORLD_SIZE",
+    "PMIX_RANK": "RANK",
+    "PMI_RANK": "RANK",
+    "PMI_SIZE": "WORLD_SIZE",
+    "MPI_LOCALRANKID": "LOCAL_RANK",
+    "MPI_LOCALNRANKS": "LOCAL_WORLD_SIZE",
+    "MV2_COMM_WORLD_RANK": "RANK",
+    "MV2_COMM_WORLD_SIZE": "WORLD_SIZE",
+    "MV2_COMM_WORLD_LOCAL_RANK": "LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_SIZE": "LOCAL_WORLD_SIZE",
+    "SLURM_PROCID": "RANK",
+    "SLURM_LOCALID": "LOCAL_RANK",
+    "SLURM_NTASKS": "WORLD_SIZE",
+    "SLURM_NPROCS": "WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS": "WORLD_SIZE",
+    "SLURM_NTASKS_PER_NODE": "LOCAL_WORLD_SIZE",
+    "SLURM_NODEID": "GROUP_RANK",
+    "SLURM_NNODES": "GROUP_WORLD_SIZE",
+    "SLURM_STEP_NUM_NODES": "GROUP_WORLD_SIZE",
+    "NODE_RANK": "GROUP_RANK",
+    "PET_NODE_RANK": "GROUP_RANK",
+}
+
+# In ROCm's order of precedence. Both index into what ROCR_VISIBLE_DEVICES leaves visible.
+DEVICE_LISTS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+# What may differ between any two ranks, so that no fork server can be started with it.
+PER_RANK = frozenset({*IDENTITY, *DEVICE_LISTS, JOB_NUM, "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME"})
+
+# Read by the interpreter, the loader, libc or a maths library, often under names built at run time.
+_READ_EARLY = re.compile(
+    r"(PYTHON|LC_|LD_|MALLOC_|GLIBC_|OMP_|GOMP_|KMP_|MKL_|OPENBLAS_|GOTO_|BLIS_|DNNL_|ONEDNN_|NPY_|GLOG_|FLAGS_).*"
+    r"|LANG|LANGUAGE|LOCPATH|TZ|HOME"
+)
+
+
+def is_read_early(name: str) -> bool:
+    return _READ_EARLY.fullmatch(name) is not None
+
+
+def device_names(text: str) -> tuple[str, ...]:
+    """Split a device list. As in CUDA, an empty or negative entry ends it."""
+    names = []
+    for entry in text.split(","):
+        name = entry.strip()
+        if not name or name.startswith("-") or name == "NoDevFiles":  # Slurm's word for none
+            break
+        names.append(name)
+    return tuple(dict.fromkeys(names))

@@ -1,0 +1,1 @@
+"""The job store: what a sweep keeps on disk."""

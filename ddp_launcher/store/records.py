@@ -1,0 +1,72 @@
+"""The stored state of a sweep. docs/failures.md describes the format, which is a promise to users."""
+
+import fcntl
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from ddp_launcher.errors import LauncherError
+
+FORMAT = 1
+STATUSES = ("waiting", "running", "done", "failed", "interrupted")
+
+
+@dataclass(slots=True)
+class JobRecord:
+    job: int
+    overrides: list[str]
+    fingerprint: str
+    folder: str  # relative to the sweep folder, which may be moved
+    status: str = "waiting"
+    run: int = 1  # the latest start of the sweep that included this job
+    attempts: int = 0
+    started_at: float | None = None
+    seconds: float | None = None
+    devices: list[str] = field(default_factory=list)
+    value: Any = None
+    value_text: str | None = None
+    value_file: str | None = None
+    failure: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}}
+
+
+def jobs_dir(sweep_dir: Path) -> Path:
+    return sweep_dir / ".ddp" / "jobs"
+
+
+def lock_file(sweep_dir: Path) -> Path:
+    return sweep_dir / ".ddp" / "lock"
+
+
+def read_records(sweep_dir: Path) -> dict[Path, JobRecord]:
+    """All whole records, in job order."""
+    found = {path: record for path in jobs_dir(sweep_dir).glob("*.json") if (record := _read(path))}
+    return dict(sorted(found.items(), key=lambda item: (item[1].job, item[0])))
+
+
+def _read(path: Path) -> JobRecord | None:
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] > FORMAT:
+            raise LauncherError(
+                f"{path} has format {data['format']}, and this hydra-ddp-launcher reads up to format {FORMAT}. "
+                "Upgrade it, or use another hydra.sweep.dir."
+            )
+        record = JobRecord(**{f.name: data[f.name] for f in fields(JobRecord)})
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    kinds = {"job": int, "overrides": list, "fingerprint": str, "folder": str, "attempts": int, "run": int}
+    whole = record.status in STATUSES and all(isinstance(data[name], kind) for name, kind in kinds.items())
+    return record if whole else None
+
+
+def is_live(sweep_dir: Path) -> bool:
+    try:
+        with lock_file(sweep_dir).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,1 +1,0 @@
-"""Runs in the leading launcher: composes, places, watches and records the jobs."""

@@ -1,0 +1,1 @@
+"""Processes, signals, sockets and imports: what Python's standard library lacks."""

@@ -1,1 +1,0 @@
-"""Runs in a template: imports libraries once, then forks a warden for each attempt."""

@@ -1,0 +1,1 @@
+"""torch.distributed's store and process group, as launchers and ranks both use them."""

@@ -1,1 +1,0 @@
-"""Runs in a warden: the parent of one attempt's ranks on one node."""
