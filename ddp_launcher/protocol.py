@@ -1,8 +1,9 @@
-"""What the leader, the nodes, the supervisors and the ranks tell each other.
+"""What the coordinator, the nodes, the supervisors and the ranks tell each other.
 
 User objects travel as bytes inside these records, so that only ranks and the leader unpickle them.
 """
 
+import os
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -20,8 +21,18 @@ class Script:
 
 
 @dataclass(frozen=True)
-class App:
-    """The user's program, as the launcher on this node sees it."""
+class Libraries:
+    """What a fork server imports ahead of the ranks."""
+
+    modules: list[str]
+    late: list[str]  # those that a cold rank would import only during the task
+    excluded: frozenset[str]  # those that only a rank may import
+    requested: frozenset[str]  # named in `preload`
+
+
+@dataclass(frozen=True)
+class Program:
+    """The user's program, captured once, as plain data."""
 
     argv: list[str]
     path: list[str]
@@ -31,6 +42,7 @@ class App:
     context: bytes
     singletons: bytes
     resolvers: dict[str, bytes]
+    libraries: Libraries
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,10 @@ class JobSpec:
     devices_per_rank: int
     max_restarts: int
 
+    def console_log(self, rank: int, restart_count: int) -> str:
+        attempt = f".restart{restart_count}" if restart_count else ""
+        return os.path.join(self.output_dir, "console", f"rank{rank}{attempt}.log")
+
 
 @dataclass(frozen=True)
 class Share:
@@ -60,7 +76,7 @@ class Share:
     threads: int
 
 
-# Commands, from the leader to a node.
+# Commands, from the coordinator to a node.
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,15 @@ class Prepare:
 
     job: JobSpec
     share: Share
-    base_port: int
+    base_port: int | None
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """How the job store has recorded an attempt's start."""
+
+    record_file: str
+    started_at: float
 
 
 @dataclass(frozen=True)
@@ -87,6 +111,7 @@ class Start:
     restart_count: int
     now: datetime  # what `${now:}` shows
     resolved: bytes | None  # an earlier attempt's `Resolved.values`
+    stamp: Stamp
 
 
 @dataclass(frozen=True)
@@ -116,12 +141,12 @@ class Resolved:
 Command = Warm | Prepare | Start | Stop | Signal | Release | Resolved
 
 
-# Events, from a node to the leader.
+# Events, from a node to the coordinator.
 
 
 @dataclass(frozen=True)
 class Prepared:
-    port: int | None
+    port: int  # 0 on all nodes but rank 0's
 
 
 @dataclass(frozen=True)
@@ -180,7 +205,32 @@ class Ended:
     node_lost: bool = False
 
 
-Event = Prepared | Joining | Resolved | Returned | Raised | Exited | Ended
+@dataclass(frozen=True)
+class Output:
+    job: int
+    rank: int
+    is_stderr: bool
+    text: str  # whole lines
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The current state of a line that a rank keeps rewriting."""
+
+    job: int
+    rank: int
+    text: str
+
+
+Event = Prepared | Joining | Resolved | Output | Progress | Returned | Raised | Exited | Ended
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """A command or an event on its way between the coordinator and a node."""
+
+    attempt_id: int | None  # None: for the whole node
+    message: Command | Event
 
 
 # Within a node.
@@ -190,7 +240,7 @@ Event = Prepared | Joining | Resolved | Returned | Raised | Exited | Ended
 class Assignment:
     """All that one rank needs."""
 
-    app: App
+    program: Program
     job: JobSpec
     start: Start
     rank: int
@@ -203,21 +253,6 @@ class Assignment:
 @dataclass(frozen=True)
 class Started:
     pids: list[int]
-
-
-@dataclass(frozen=True)
-class Output:
-    rank: int
-    is_stderr: bool
-    text: str  # whole lines
-
-
-@dataclass(frozen=True)
-class Progress:
-    """The current state of a line that a rank keeps rewriting."""
-
-    rank: int
-    text: str
 
 
 @dataclass(frozen=True)
@@ -254,7 +289,7 @@ class Fork:
 
 @dataclass(frozen=True)
 class NodeInfo:
-    name: str
+    name: str  # its id: unique in the sweep
     devices: tuple[str, ...]
     cores: int
     tasks: int  # launchers that the engine started on it
@@ -268,14 +303,6 @@ class Serve:
 
     info: NodeInfo
     cpus: frozenset[int]
-
-
-@dataclass(frozen=True)
-class Envelope:
-    """A command or an event on its way between launchers."""
-
-    attempt_id: int
-    message: Command | Event
 
 
 @dataclass(frozen=True)

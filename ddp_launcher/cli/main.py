@@ -9,6 +9,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.report.console import Console
 from ddp_launcher.report.table import render_table
 from ddp_launcher.report.text import shown_status
+from ddp_launcher.store import lock
 from ddp_launcher.store import records as stored
 
 
@@ -30,7 +31,7 @@ def main() -> None:
 def _status(sweep_dir: Path, as_json: bool, every_job: bool) -> str:
     if not stored.jobs_dir(sweep_dir).is_dir():
         raise LauncherError(f"{sweep_dir} holds no sweep of hydra/launcher=ddp. Name the folder with multirun.yaml.")
-    is_live = stored.is_live(sweep_dir)
+    is_live = lock.is_live(sweep_dir)
     records = list(stored.read_records(sweep_dir).values())
     if not as_json:
         last_run = max((record.run for record in records), default=0)

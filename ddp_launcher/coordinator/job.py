@@ -1,8 +1,10 @@
-"""A job, as it is submitted to the coordinator."""
+"""A job as it is submitted, and what the coordinator knows of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
+from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.protocol import JobSpec
 
@@ -23,6 +25,21 @@ class Job:
     @property
     def title(self) -> str:
         return describe(self.num, self.overrides)
+
+
+@dataclass(eq=False, slots=True)
+class JobState:
+    """What lasts from one attempt to the next."""
+
+    job: Job
+    restarts_left: int
+    attempt_id: int | None = None  # None while the job waits
+    starts: int = 0
+    first_start: datetime | None = None
+    resolved: bytes | None = None  # see `protocol.Resolved`
+    failure: Failure | None = None  # the latest attempt's
+    cancelled: bool = False
+    callbacks_ran: bool = False
 
 
 def describe(num: int, overrides: Sequence[str]) -> str:

@@ -2,11 +2,11 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.protocol import NodeInfo, Share
 
 Ticket = TypeVar("Ticket", bound=Hashable)
 
@@ -40,7 +40,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class Part:
-    node: int
+    node: str
     ranks: int
     devices: tuple[str, ...]
 
@@ -49,25 +49,25 @@ Lease = tuple[Part, ...]
 
 
 class Placer(Generic[Ticket]):
-    """First come, first served, except that a few small jobs may pass a large one that has to wait."""
+    """First come, first served, except that a few small jobs may start ahead of a large one."""
 
-    def __init__(self, nodes: Sequence[NodeInfo], n_jobs: int | None, jobs_per_device: int, fewest_nodes: int) -> None:
-        self.nodes = dict(enumerate(nodes))  # those that are left
+    def __init__(self, n_jobs: int | None, jobs_per_device: int, fewest_nodes: int) -> None:
+        self.nodes: dict[str, NodeInfo] = {}  # by name, in the order that they came
         self._n_jobs = n_jobs
         self._jobs_per_device = jobs_per_device
         self._fewest_nodes = fewest_nodes
-        self._most_passes = max(2, sum(len(node.devices) * jobs_per_device or node.cores for node in nodes))
+        self._most_passes = 2
         self._passes = 0
         self._waiting: deque[tuple[Ticket, Demand]] = deque()
         self._running: dict[Ticket, tuple[Demand, Lease]] = {}
-        self._device_load: Counter[tuple[int, str]] = Counter()
-        self._rank_load: Counter[int] = Counter()
-        self._cpu_rank_load: Counter[int] = Counter()
+        self._device_load: Counter[tuple[str, str]] = Counter()
+        self._rank_load: Counter[str] = Counter()
+        self._cpu_rank_load: Counter[str] = Counter()
         self._ports: Counter[int | None] = Counter()
 
     def width(self, demand: Demand) -> int:
         """How many nodes the job spans."""
-        return demand.nodes or max(len(self.nodes), self._fewest_nodes)
+        return demand.nodes or max(len(self.nodes), self._fewest_nodes, 1)
 
     def can_ever_run(self, demand: Demand) -> bool:
         return sum(map(demand.can_run_on, self.nodes.values())) >= self.width(demand)
@@ -82,6 +82,23 @@ class Placer(Generic[Ticket]):
         on_this_node = -(-at_once * self.width(demand) // max(1, len(self.nodes)))
         return max(1, node.cores // max(1, on_this_node * demand.ranks_on(node)))
 
+    def shares(self, demand: Demand, lease: Lease, jobs: int) -> dict[str, Share]:
+        """What each node of a lease has to run."""
+        shares, first = {}, 0
+        for group_rank, part in enumerate(lease):
+            node = self.nodes[part.node]
+            has_devices = node.devices or node.chose_devices or demand.devices is not None
+            shares[part.node] = Share(
+                group_rank=group_rank,
+                group_world_size=len(lease),
+                ranks=range(first, first + part.ranks),
+                world_size=sum(each.ranks for each in lease),
+                devices=part.devices if has_devices else None,
+                threads=self.threads(demand, node, jobs),
+            )
+            first += part.ranks
+        return shares
+
     def _places(self, demand: Demand, node: NodeInfo) -> int:
         if needed := demand.devices_on(node):
             return max(len(node.devices), needed) * self._jobs_per_device // needed
@@ -89,6 +106,9 @@ class Placer(Generic[Ticket]):
 
     def add(self, ticket: Ticket, demand: Demand, *, first: bool = False) -> None:
         (self._waiting.appendleft if first else self._waiting.append)((ticket, demand))
+
+    def remove(self, ticket: Ticket) -> None:
+        self._waiting = deque(entry for entry in self._waiting if entry[0] != ticket)
 
     def take(self) -> tuple[Ticket, Lease] | None:
         """The next job that can start now."""
@@ -101,9 +121,6 @@ class Placer(Generic[Ticket]):
         self._running[ticket] = demand, lease
         self._count(demand, lease, +1)
         return ticket, lease
-
-    def could_start_another(self) -> bool:
-        return self._next() is not None
 
     def _next(self) -> tuple[int, Lease] | None:
         if self._n_jobs and len(self._running) >= self._n_jobs:
@@ -119,9 +136,14 @@ class Placer(Generic[Ticket]):
     def release(self, ticket: Ticket) -> None:
         self._count(*self._running.pop(ticket), -1)
 
-    def remove_node(self, index: int) -> list[Ticket]:
+    def add_node(self, node: NodeInfo) -> None:
+        self.nodes[node.name] = node
+        slots = sum(len(each.devices) * self._jobs_per_device or each.cores for each in self.nodes.values())
+        self._most_passes = max(2, slots)
+
+    def remove_node(self, name: str) -> list[Ticket]:
         """Gives the waiting jobs that no longer fit, which leave the queue."""
-        self.nodes.pop(index, None)
+        self.nodes.pop(name, None)
         stranded = [ticket for ticket, demand in self._waiting if not self.can_ever_run(demand)]
         self._waiting = deque(entry for entry in self._waiting if self.can_ever_run(entry[1]))
         return stranded
@@ -142,21 +164,21 @@ class Placer(Generic[Ticket]):
     def _fit(self, demand: Demand) -> Lease | None:
         if demand.port is not None and self._ports[demand.port]:
             return None
-        least_loaded = sorted(self.nodes, key=lambda index: self._rank_load[index] / self.nodes[index].cores)
-        fitting = filter(None, (self._fit_on(demand, index) for index in least_loaded))
-        parts = sorted(itertools.islice(fitting, self.width(demand)), key=lambda part: part.node)
-        return tuple(parts) if len(parts) == self.width(demand) else None
+        least_loaded = sorted(self.nodes, key=lambda name: self._rank_load[name] / self.nodes[name].cores)
+        fitting = filter(None, (self._fit_on(demand, name) for name in least_loaded))
+        parts = {part.node: part for part in itertools.islice(fitting, self.width(demand))}
+        return tuple(parts[name] for name in self.nodes if name in parts) if len(parts) == self.width(demand) else None
 
-    def _fit_on(self, demand: Demand, index: int) -> Part | None:
-        node = self.nodes[index]
+    def _fit_on(self, demand: Demand, name: str) -> Part | None:
+        node = self.nodes[name]
         if not demand.can_run_on(node):
             return None
         ranks, needed = demand.ranks_on(node), demand.devices_on(node)
         if not needed:
-            busy = self._cpu_rank_load[index]
-            return Part(index, ranks, ()) if self._n_jobs or not busy or busy + ranks <= node.cores else None
+            busy = self._cpu_rank_load[name]
+            return Part(name, ranks, ()) if self._n_jobs or not busy or busy + ranks <= node.cores else None
         pool = demand.devices or node.devices
-        chosen = sorted(pool, key=lambda device: self._device_load[index, device])[:needed]
-        if self._device_load[index, chosen[-1]] >= self._jobs_per_device:
+        chosen = sorted(pool, key=lambda device: self._device_load[name, device])[:needed]
+        if self._device_load[name, chosen[-1]] >= self._jobs_per_device:
             return None
-        return Part(index, ranks, tuple(device for device in pool if device in chosen))
+        return Part(name, ranks, tuple(device for device in pool if device in chosen))

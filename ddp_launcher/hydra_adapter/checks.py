@@ -2,14 +2,14 @@
 
 import os
 
-from ddp_launcher.coordinator.job import Job, describe
+from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.protocol import NodeInfo
 
 
 def check_job(job: Job, nodes: list[NodeInfo]) -> None:
     if problem := _misfit(job, nodes) or _too_few_named(job, nodes) or _bad_folder(job.spec.output_dir):
-        raise LauncherError(f"{describe(job.spec.num, job.overrides)} cannot run: {problem}")
+        raise LauncherError(f"{job.title} cannot run: {problem}")
 
 
 def _misfit(job: Job, nodes: list[NodeInfo]) -> str | None:

@@ -5,8 +5,6 @@ import functools
 import logging
 import os
 import secrets
-import signal
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.utils import configure_log, setup_globals
@@ -14,26 +12,29 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from ddp_launcher import protocol as m
+from ddp_launcher.backends import local
 from ddp_launcher.backends.peers import members
 from ddp_launcher.backends.peers.banner import describe_cluster
 from ddp_launcher.backends.peers.engine_watch import end_with_engine
 from ddp_launcher.backends.peers.engines import is_from_shell
 from ddp_launcher.backends.peers.plan import Plan, make_plan
-from ddp_launcher.coordinator.nodes import Nodes
-from ddp_launcher.coordinator.scheduler import Scheduler
+from ddp_launcher.coordinator.coordinator import Coordinator
+from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.hydra_adapter.compose import Composer, refuse_saved_key, resolve_settings
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
 from ddp_launcher.hydra_adapter.sweep import Sweep
 from ddp_launcher.hydra_adapter.sweeper import TiedSweep
-from ddp_launcher.node.node import LocalNode, MakeNode
+from ddp_launcher.node.node import MakeNode, Node
 from ddp_launcher.program import script
-from ddp_launcher.program.capture import capture_app
+from ddp_launcher.program.capture import capture_program
 from ddp_launcher.program.libraries import choose_libraries
+from ddp_launcher.report.announce import announce
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
 from ddp_launcher.store.job_store import JobStore
+from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.system.guest import fill_standard_descriptors
 
 if TYPE_CHECKING:
@@ -56,32 +57,40 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
     if is_first_launcher and (unsupported := schema.unsupported(settings, os.environ)):
         log.warning(f"Ignoring {', '.join(unsupported)}: hydra/launcher=ddp has no such option.")
     libraries = choose_libraries(settings.preload, app_modules, task)
-    app = capture_app(context, task, is_first_launcher)
+    program = capture_program(context, task, libraries, is_first_launcher)
+    make_node = functools.partial(Node, program, settings.start_method)
     console = Console()
-
-    def make_node(info: m.NodeInfo, emit: Callable[[int, m.Event], None]) -> LocalNode:
-        return LocalNode(info, app, libraries, settings.start_method, console, emit)
-
     with contextlib.ExitStack() as resources:
         resources.enter_context(console.taking_log_lines())
         if plan.task:
             end_with_engine(plan.task)
         me = members.describe_self(plan, settings, os.environ)
-        followers = _join(plan, me, make_node, settings.grace_s, resources) if plan.most > 1 else None
+        followers = _join(plan, me, make_node, console, settings.grace_s, resources) if plan.most > 1 else None
         served = members.form_nodes(followers.members if followers else [me])
-        nodes = Nodes([orders.info for orders in served.values()])
-        if banner := describe_cluster(plan, nodes.infos, schema.cluster_sources(explicit, os.environ), os.environ):
+        nodes = [orders.info for orders in served.values()]
+        if banner := describe_cluster(plan, nodes, schema.cluster_sources(explicit, os.environ), os.environ):
             log.info(banner)
-        scheduler = Scheduler(nodes, settings, _fewest_nodes(plan, settings, explicit, len(served)))
+        fewest_nodes = _fewest_nodes(plan, settings, explicit, len(nodes))
         with hydra_state.current_job(config):
-            store = JobStore(str(config.hydra.sweep.dir), settings.resume)
-        resources.callback(store.close)
-        _attach_nodes(nodes, served, followers, make_node, resources)
-        resources.callback(scheduler.close)
+            folder = SweepFolder(str(config.hydra.sweep.dir), settings.resume)
+        resources.callback(folder.close)
+
+        loop = Loop(settings, fewest_nodes)
+        store = JobStore(folder, lambda attempt_id, stamp: loop.post(Coordinator.on_recorded, attempt_id, stamp))
+        resources.callback(console.summary, store.records, folder.dir)
+        loop.subscribe(store.on_event)
+        loop.subscribe(functools.partial(announce, console))
+        try:
+            members.take_cpus(served[0])
+            local.connect(loop, served[0].info, make_node, settings.grace_s, resources)
+            if followers:
+                followers.connect(loop, served)
+        finally:
+            resources.callback(loop.close)  # first to run, while the nodes can still stop their ranks
+
         loader = SweepLoader(context.config_loader, config)
-        composer = Composer(loader, app.script, settings.rdzv_id or secrets.token_hex(4))
-        sweep = Sweep(context, settings, composer, store, nodes, scheduler, console)
-        return TiedSweep(sweep, resources.pop_all())
+        composer = Composer(loader, program.script, settings.rdzv_id or secrets.token_hex(4))
+        return TiedSweep(Sweep(context, settings, composer, nodes, loop, store, console), resources.pop_all())
 
 
 def _read_settings(config: DictConfig) -> tuple[dict[str, Any], schema.SweepSettings]:
@@ -94,7 +103,12 @@ def _read_settings(config: DictConfig) -> tuple[dict[str, Any], schema.SweepSett
 
 
 def _join(
-    plan: Plan, me: members.Member, make_node: MakeNode, grace_s: float, resources: contextlib.ExitStack
+    plan: Plan,
+    me: members.Member,
+    make_node: MakeNode,
+    console: Console,
+    grace_s: float,
+    resources: contextlib.ExitStack,
 ) -> "Followers":
     # Here, since they import torch, which an app on one machine may never need.
     from ddp_launcher.backends.peers.follower import Follower
@@ -103,7 +117,7 @@ def _join(
 
     joined = join(plan, me)
     if isinstance(joined, Link):
-        Follower(plan, joined, make_node, grace_s).run()
+        Follower(plan, joined, make_node, console, grace_s).run()
     resources.push(lambda kind, error, traceback: joined.finish(_finish_for(error)))
     return joined
 
@@ -127,20 +141,3 @@ def _fewest_nodes(plan: Plan, settings: schema.SweepSettings, explicit: dict[str
             "or set hydra.launcher.nodes_per_job for smaller jobs."
         )
     return fewest
-
-
-def _attach_nodes(
-    nodes: Nodes,
-    served: dict[int, m.Serve],
-    followers: "Followers | None",
-    make_node: MakeNode,
-    resources: contextlib.ExitStack,
-) -> None:
-    for index, (member, orders) in enumerate(served.items()):
-        emit = functools.partial(nodes.emit, index)
-        if member and followers:
-            nodes.attach(followers.make_node(member, orders, emit, functools.partial(nodes.lose, index)))
-        else:
-            members.take_cpus(orders)
-            nodes.attach(local := make_node(orders.info, emit))
-            resources.callback(local.close, m.Stop(signal.SIGKILL, 0))

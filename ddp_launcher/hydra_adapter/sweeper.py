@@ -1,21 +1,25 @@
 """Tying a sweep to its sweeper's life.
 
 Hydra tells a launcher nothing of a sweep's end, and on 1.3 fires no callback when it fails. So the sweeper that
-is setting us up is found on the stack, and two of its public methods are wrapped on that one instance.
+is setting us up is found on the stack, and some of its public methods are wrapped on that one instance.
 """
 
 import contextlib
 import functools
 import inspect
+import itertools
+import math
 import traceback
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.plugins.sweeper import Sweeper
 
 from ddp_launcher.hydra_adapter.sweep import Batch, Sweep
+from ddp_launcher.system.signals import handling_signals
 
 
 class TiedSweep:
@@ -30,22 +34,17 @@ class TiedSweep:
 
         @functools.wraps(run_sweeper)
         def sweep_and_close(*args: Any, **kwargs: Any) -> Any:
-            with resources:
-                with sweep.running():
-                    results = run_sweeper(*args, **kwargs)
-                sweep.raise_first_failure()  # the sweeper may have let it pass
+            with handling_signals(sweep.on_signal), resources:
+                results = run_sweeper(*args, **kwargs)
+                sweep.raise_hidden_failure()
                 return results
 
         sweeper.sweep = sweep_and_close
-        if type(sweeper).validate_batch_is_legal is Sweeper.validate_batch_is_legal:
-            sweeper.validate_batch_is_legal = sweep.compose_ahead
-        # It raises at the first failure of a batch, and does nothing else with results.
-        sweep.hides_failures = type(sweeper).__name__ == "BasicSweeper"
+        if type(sweeper).__name__ == "BasicSweeper":
+            _adapt_basic_sweeper(sweeper, sweep)
 
     def launch(self, batch: Batch, first_num: int) -> Sequence[JobReturn]:
-        if self._sweeper:
-            return self._sweep.launch(batch, first_num)
-        with self._sweep.taking_signals():
+        with contextlib.nullcontext() if self._sweeper else handling_signals(self._sweep.on_signal):
             return self._sweep.launch(batch, first_num)
 
 
@@ -53,3 +52,24 @@ def _sweepers_on_stack() -> list[Sweeper]:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "setup")
     owners = (frame.f_locals.get("self") for frame in frames)
     return [owner for owner in owners if isinstance(owner, Sweeper)]
+
+
+def _adapt_basic_sweeper(sweeper: Any, sweep: Sweep) -> None:
+    # It raises at the first failure of a batch, and does nothing else with results.
+    sweep.hides_failures = True
+    # It would compose every job only to throw it away. `launch` composes and checks them.
+    sweeper.validate_batch_is_legal = lambda batch: None
+    if split_arguments := getattr(sweeper, "split_arguments", None):  # without it, `launch` refuses, only later
+
+        def check_and_split(overrides: list[Override], *args: Any, **kwargs: Any) -> Any:
+            sweep.refuse_if_too_large(_count_jobs(overrides, sweep.max_jobs + 1))
+            return split_arguments(overrides, *args, **kwargs)
+
+        sweeper.split_arguments = check_and_split
+
+
+def _count_jobs(overrides: list[Override], most_for_each_key: int) -> int:
+    """The size of the grid, without building it. Of two overrides for one key, the sweeper takes the later."""
+    by_key = {override.get_key_element(): override for override in overrides}
+    swept = (item for item in by_key.values() if item.is_sweep_override() and item.is_discrete_sweep())
+    return math.prod(sum(1 for _ in itertools.islice(item.sweep_iterator(), most_for_each_key)) for item in swept)

@@ -1,6 +1,5 @@
-"""This machine as a node: it carries out the leader's commands, whether that is here or elsewhere."""
+"""This machine as a node. It carries out the coordinator's commands, whether that runs here or elsewhere."""
 
-import functools
 import os
 import threading
 import time
@@ -9,68 +8,88 @@ from collections.abc import Callable
 from ddp_launcher import protocol as m
 from ddp_launcher.node import environment
 from ddp_launcher.node.fork_server.pool import ForkServerPool
-from ddp_launcher.node.run import NodeContext, Run
-from ddp_launcher.program.libraries import Libraries
-from ddp_launcher.report.console import Console
+from ddp_launcher.node.joblib_backend import start_task
+from ddp_launcher.node.worker import AttemptTask, NodeContext
+from ddp_launcher.system.threads import Background
 
 _SAME_SIGNAL_S = 2
 
 
-class LocalNode:
+class Node:
     def __init__(
         self,
-        info: m.NodeInfo,
-        app: m.App,
-        libraries: Libraries,
+        program: m.Program,
         start_method: str,
-        console: Console,
-        emit: Callable[[int, m.Event], None],
+        info: m.NodeInfo,
+        emit: Callable[[m.Envelope], None],
+        on_error: Callable[[BaseException], None],
     ) -> None:
+        """`emit` takes the node's events, on any thread. `on_error` takes a fault in the node's own code."""
         inherited = environment.inherit(os.environ)
-        self._fork_servers = ForkServerPool(app, libraries, inherited, start_method)
-        self._context = NodeContext(info, app, inherited, self._fork_servers, console)
+        self._fork_servers = ForkServerPool(program, inherited, start_method)
+        self._context = NodeContext(info, program, inherited, self._fork_servers)
         self._emit = emit
-        self._runs: dict[int, Run] = {}
+        self._tasks: dict[int, AttemptTask] = {}
         self._last_signal: dict[int, tuple[float, bool]] = {}
-        self._lock = threading.Lock()
+        self._closing = False
+        self._drained = threading.Event()
+        self._commands = Background(on_error)
 
-    def send(self, attempt_id: int, command: m.Command) -> None:
-        if isinstance(command, m.Warm):
-            inherited = self._context.inherited
-            self._fork_servers.start_early(environment.shared_environment(inherited, command.env_set, command.threads))
-        elif isinstance(command, m.Signal):
-            self.forward(command.signum, from_leader=True)
-        elif isinstance(command, m.Prepare):
-            self._runs[attempt_id] = Run(self._context, command, functools.partial(self._report, attempt_id))
-            self._runs[attempt_id].begin()
-        elif run := self._runs.get(attempt_id):
-            run.command(command)
+    def send(self, envelope: m.Envelope) -> None:
+        """Returns at once."""
+        self._commands.call(self._carry_out, envelope.attempt_id, envelope.message)
 
-    def forward(self, signum: int, *, from_leader: bool) -> None:
-        """An engine signals every launcher, so the same signal may come both directly and from the leader."""
-        with self._lock:
-            when, source = self._last_signal.pop(signum, (0, from_leader))
-            if source != from_leader and time.monotonic() - when < _SAME_SIGNAL_S:
-                return
-            self._last_signal[signum] = time.monotonic(), from_leader
-        for run in list(self._runs.values()):
-            run.command(m.Signal(signum))
-
-    def stop_all(self, stop: m.Stop) -> None:
-        for run in list(self._runs.values()):
-            run.command(stop)
+    def forward_own_signal(self, signum: int) -> None:
+        self._commands.call(self._forward, signum, from_leader=False)
 
     def close(self, stop: m.Stop) -> None:
-        runs = list(self._runs.values())
-        self.stop_all(stop)
-        for run in runs:
-            run.wait()
+        """Stop all attempts, and wait for their end."""
+        self.send(m.Envelope(None, stop))
+        self._commands.call(self._note_if_drained, closing=True)
+        self._drained.wait()
+        self._commands.close()
         self._fork_servers.close()
 
-    def _report(self, attempt_id: int, event: m.Event) -> None:
-        if isinstance(event, m.Ended):
-            del self._runs[attempt_id]
-        self._emit(attempt_id, event)
+    def _carry_out(self, attempt_id: int | None, command: object) -> None:
+        match command:
+            case m.Warm(env_set, threads):
+                shared = environment.shared_environment(self._context.inherited, env_set, threads)
+                self._fork_servers.start_early(shared)
+            case m.Signal(signum):
+                self._forward(signum, from_leader=True)
+            case _ if attempt_id is None:
+                self._tell_all(command)
+            case m.Prepare():
+                self._start(attempt_id, command)
+            case _ if attempt_id in self._tasks:
+                self._tasks[attempt_id].command(command)
+
+    def _start(self, attempt_id: int, orders: m.Prepare) -> None:
+        task = AttemptTask(self._context, orders, lambda event: self._emit(m.Envelope(attempt_id, event)))
+        start_task(task.run, on_done=lambda get_result: self._commands.call(self._finish, attempt_id, get_result))
+        self._tasks[attempt_id] = task
+
+    def _finish(self, attempt_id: int, get_result: Callable[[], m.Ended]) -> None:
+        del self._tasks[attempt_id]
+        self._note_if_drained()
+        self._emit(m.Envelope(attempt_id, get_result()))
+
+    def _note_if_drained(self, *, closing: bool = False) -> None:
+        self._closing |= closing
+        if self._closing and not self._tasks:
+            self._drained.set()
+
+    def _forward(self, signum: int, *, from_leader: bool) -> None:
+        """A scheduler signals every launcher, so the same signal may come both directly and from the leader."""
+        when, source = self._last_signal.pop(signum, (0, from_leader))
+        if source == from_leader or time.monotonic() - when >= _SAME_SIGNAL_S:
+            self._last_signal[signum] = time.monotonic(), from_leader
+            self._tell_all(m.Signal(signum))
+
+    def _tell_all(self, command: object) -> None:
+        for task in self._tasks.values():
+            task.command(command)
 
 
-MakeNode = Callable[[m.NodeInfo, Callable[[int, m.Event], None]], LocalNode]
+# Takes the node's description, `emit` and `on_error`.
+MakeNode = Callable[[m.NodeInfo, Callable[[m.Envelope], None], Callable[[BaseException], None]], Node]

@@ -36,6 +36,12 @@ class Port:
             self._lock.close()
             raise
 
+    def __enter__(self) -> "Port":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
     def release(self) -> None:
         self._held.close()
         self._lock.close()

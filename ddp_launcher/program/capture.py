@@ -20,14 +20,16 @@ from hydra.types import HydraContext, TaskFunction
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.program import pickling
-from ddp_launcher.protocol import App, Script
+from ddp_launcher.protocol import Libraries, Program, Script
 
 log = logging.getLogger(__name__)
 
 Key = TypeVar("Key")
 
 
-def capture_app(context: HydraContext, task: TaskFunction, is_first_launcher: bool) -> App:
+def capture_program(
+    context: HydraContext, task: TaskFunction, libraries: Libraries, is_first_launcher: bool
+) -> Program:
     script = _capture_script(is_first_launcher)
     try:
         pickled_task = pickling.dumps(task, script)
@@ -44,7 +46,7 @@ def capture_app(context: HydraContext, task: TaskFunction, is_first_launcher: bo
         kind: Any = type(context.callbacks)
         pickled_context = pickling.dumps(dataclasses.replace(context, callbacks=kind), script)
     singletons = {kind: item for kind, item in hydra_state.singletons().items() if kind not in (Plugins, HydraConfig)}
-    return App(
+    return Program(
         argv=list(sys.argv),
         path=[entry for entry in sys.path if isinstance(entry, str)],
         cwd=os.getcwd(),
@@ -54,6 +56,7 @@ def capture_app(context: HydraContext, task: TaskFunction, is_first_launcher: bo
         # Together, since Hydra's config loader holds the ConfigStore too.
         singletons=pickling.dumps({kind: singletons[kind] for kind in _pickle_each(singletons, script)}, script),
         resolvers=_pickle_each(hydra_state.resolvers(), script),
+        libraries=libraries,
     )
 
 

@@ -3,12 +3,12 @@
 import importlib.util
 import inspect
 import sys
-from dataclasses import dataclass
 
 from hydra.types import TaskFunction
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.own_code import CORE, is_library
+from ddp_launcher.protocol import Libraries
 
 # What is imported only when a model is wrapped, an optimiser steps or a group forms.
 _TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor", "ddp_launcher.torch_adapter.tcp_store")
@@ -16,14 +16,6 @@ _TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor", "ddp_launcher.t
 _RANK_AT_IMPORT = ("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics")
 _LAUNCHER_ONLY = ("__main__", "__mp_main__", "optuna")
 _OUR_PLUGIN = "hydra_plugins.hydra_ddp_launcher"
-
-
-@dataclass(frozen=True)
-class Libraries:
-    modules: list[str]
-    late: list[str]
-    excluded: frozenset[str]  # modules that only a rank may import
-    requested: frozenset[str]  # named in `preload`
 
 
 def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: TaskFunction) -> Libraries:

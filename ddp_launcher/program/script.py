@@ -11,22 +11,22 @@ from types import ModuleType
 
 from hydra.types import TaskFunction
 
-from ddp_launcher.protocol import App, Script
+from ddp_launcher.protocol import Program, Script
 
 # A launcher that starts while this is set was started by an import, and would sweep again in every rank.
 is_loading = False
 
 
-def load_task(app: App) -> TaskFunction:
+def load_task(program: Program) -> TaskFunction:
     global is_loading
     is_loading = True
-    sys.argv = list((app.script or app).argv)
-    os.chdir((app.script or app).cwd)
-    if app.script:
-        _run_as_main(app.script)
-    task: TaskFunction = pickle.loads(app.task)
-    sys.argv = list(app.argv)
-    os.chdir(app.cwd)
+    sys.argv = list((program.script or program).argv)
+    os.chdir((program.script or program).cwd)
+    if program.script:
+        _run_as_main(program.script)
+    task: TaskFunction = pickle.loads(program.task)
+    sys.argv = list(program.argv)
+    os.chdir(program.cwd)
     is_loading = False
     return task
 

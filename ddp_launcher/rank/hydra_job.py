@@ -30,7 +30,7 @@ class HydraJob:
         self._hooks = hooks
         self._restore_hydra_state()
         self._config = configs.unpack(assignment.job.config)
-        self._context: HydraContext = pickle.loads(assignment.app.context)
+        self._context: HydraContext = pickle.loads(assignment.program.context)
 
     def run(self, task: TaskFunction) -> None:
         resolvers.fix_now(self._assignment.start.now)
@@ -51,10 +51,10 @@ class HydraJob:
 
     def _restore_hydra_state(self) -> None:
         """After the script's import, which would refuse to register a resolver that is there already."""
-        app = self._assignment.app
+        program = self._assignment.program
         # First and at once: it imports the modules of structured configs, which may register resolvers too.
-        hydra_state.singletons().update(pickle.loads(app.singletons))
-        hydra_state.resolvers().update({name: pickle.loads(pickled) for name, pickled in app.resolvers.items()})
+        hydra_state.singletons().update(pickle.loads(program.singletons))
+        hydra_state.resolvers().update({name: pickle.loads(pickled) for name, pickled in program.resolvers.items()})
 
     def _call(self, task: TaskFunction, config: DictConfig) -> Any:
         pid = os.getpid()

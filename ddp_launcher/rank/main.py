@@ -35,7 +35,7 @@ def run(assignment: Assignment, channel: Channel) -> NoReturn:
         _set_up_process()
         hooks.install()
         lease.take(assignment)
-        task = script.load_task(assignment.app)
+        task = script.load_task(assignment.program)
         lease.warn_if_left(assignment)
         HydraJob(assignment, reporter, hooks).run(task)
         if not reporter.failed:

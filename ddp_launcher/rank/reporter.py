@@ -28,7 +28,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 class Reporter:
     def __init__(self, assignment: Assignment, channel: Channel) -> None:
         self._rank = assignment.rank
-        self._script = assignment.app.script
+        self._script = assignment.program.script
         self._channel = channel
         self._pid = os.getpid()
         self.failed = False

@@ -24,7 +24,7 @@ class Console:
         self._lock = threading.RLock()
         self._live: LiveView | None = None
         self._progress: dict[int, dict[int, str]] = {}  # job -> rank -> its bar
-        self._printed_at: dict[int, dict[int, float]] = {}
+        self._next_bar: dict[tuple[int, int], float] = {}  # when a rank's bar may be printed as a line again
 
     def write(self, text: str, *, is_stderr: bool = False) -> None:
         """Never raises: a sweep outlives its console, and everything is in files too."""
@@ -44,22 +44,21 @@ class Console:
             except (OSError, ValueError):
                 _discard(stream)
 
-    def rank_output(self, job: int, output: Output) -> None:
-        prefix = _prefix(job, output.rank)
-        if output.is_stderr:
-            self._progress.get(job, {}).pop(output.rank, None)
-        self.write(prefix + output.text[:-1].replace("\n", "\n" + prefix) + "\n", is_stderr=output.is_stderr)
+    def show_rank(self, event: Output | Progress) -> None:
+        prefix, key = f"[job {event.job} rank {event.rank}] ", (event.job, event.rank)
+        if isinstance(event, Output):
+            if event.is_stderr:
+                self._progress.get(event.job, {}).pop(event.rank, None)
+            self.write(prefix + event.text[:-1].replace("\n", "\n" + prefix) + "\n", is_stderr=event.is_stderr)
+        elif self._live:
+            self._progress.setdefault(event.job, {})[event.rank] = event.text
+        elif (now := time.monotonic()) >= self._next_bar.get(key, 0):
+            self._next_bar = {other: due for other, due in self._next_bar.items() if due > now}
+            self._next_bar[key] = now + _PLAIN_PROGRESS_EVERY_S
+            self.write(f"{prefix}{event.text}\n", is_stderr=True)
 
-    def rank_progress(self, job: int, progress: Progress) -> None:
-        self._progress.setdefault(job, {})[progress.rank] = progress.text
-        printed_at = self._printed_at.setdefault(job, {})
-        if not self._live and time.monotonic() >= printed_at.get(progress.rank, 0):
-            printed_at[progress.rank] = time.monotonic() + _PLAIN_PROGRESS_EVERY_S
-            self.write(f"{_prefix(job, progress.rank)}{progress.text}\n", is_stderr=True)
-
-    def end_job(self, job: int) -> None:
+    def forget_progress(self, job: int) -> None:
         self._progress.pop(job, None)
-        self._printed_at.pop(job, None)
 
     @contextlib.contextmanager
     def taking_log_lines(self) -> Iterator[None]:
@@ -110,10 +109,6 @@ class _LogStream:
     def isatty(self) -> bool:
         """Colouring formatters ask."""
         return is_terminal()
-
-
-def _prefix(job: int, rank: int) -> str:
-    return f"[job {job} rank {rank}] "
 
 
 def is_terminal() -> bool:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from ddp_launcher.report import text
 from ddp_launcher.store.records import JobRecord
-from ddp_launcher.system.process import start_thread
+from ddp_launcher.system.threads import start_thread
 
 _REFRESH_S = 1
 _MOST_JOBS = 8

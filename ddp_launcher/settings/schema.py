@@ -29,6 +29,7 @@ class JobSettings:
 @dataclass(frozen=True)
 class SweepSettings:
     n_jobs: int | None = _setting(p.either(p.whole(1), p.unset("auto", "-1")))
+    max_jobs: int = _setting(p.whole(1), 100_000)
     master_port: int | None = _setting(p.PORT, pet=True)
     start_method: str = _setting(p.word("warm", "spawn"), "warm")
     preload: tuple[str, ...] = _setting(p.MODULES, ("auto",))

@@ -1,166 +1,85 @@
-"""The sweep folder: its lock, and which earlier job a new one continues."""
+"""Keeping each job's record and failure report up to date with the coordinator's events."""
 
 import contextlib
-import errno
-import fcntl
-import itertools
-import json
-import logging
-import os
-import pickle
-import socket
 import time
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
-from ddp_launcher.coordinator.job import Job, describe
-from ddp_launcher.errors import LauncherError
-from ddp_launcher.protocol import Value
-from ddp_launcher.store import records as stored
-from ddp_launcher.store.files import write_atomically
+from ddp_launcher.coordinator import events
+from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.protocol import Stamp, Value
 from ddp_launcher.store.records import JobRecord
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False, slots=True)
-class Entry:
-    name: str
-    record: JobRecord
+from ddp_launcher.store.sweep_folder import Entry, SweepFolder
 
 
 class JobStore:
-    def __init__(self, sweep_dir: str, resume: bool) -> None:
-        self.dir = Path(os.path.abspath(sweep_dir))
-        self._jobs_dir = stored.jobs_dir(self.dir)
-        self._resume = resume
-        self._warned = False
-        self._names: set[str] = set()
-        # Earlier runs' jobs that have started, and so own their folder.
-        self._by_fingerprint: dict[str, list[Entry]] = defaultdict(list)
-        self._by_folder: dict[str, list[Entry]] = defaultdict(list)
-        try:
-            self._jobs_dir.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(stored.lock_file(self.dir), os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise LauncherError(
-                f"hydra.sweep.dir={sweep_dir} cannot be written: {error.strerror}. Choose another folder."
-            ) from None
-        try:
-            self._take_lock()
-            self._load()
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        os.close(self._lock)
-
-    def _take_lock(self) -> None:
-        """The kernel drops it with its process, so a dead sweep blocks nobody."""
-        deadline = time.monotonic() + 0.5  # `status` holds it for an instant
-        while True:
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    owner = os.pread(self._lock, 200, 0).decode(errors="replace").strip()
-                    raise LauncherError(
-                        f"{self.dir} belongs to a sweep that is still running ({owner}). "
-                        "Wait for it, or choose another hydra.sweep.dir."
-                    ) from None
-                time.sleep(0.02)
-            except OSError as error:
-                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                    raise
-                log.warning(f"{self.dir} cannot be locked ({error.strerror}): start no second sweep in it.")
-                break
-        with contextlib.suppress(OSError):
-            os.ftruncate(self._lock, 0)
-            os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
-
-    def _load(self) -> None:
-        records = stored.read_records(self.dir)
-        self._run = 1 + max((record.run for record in records.values()), default=0)
-        for unfinished in self._jobs_dir.glob("*.tmp"):
-            unfinished.unlink()
-        for path, record in records.items():
-            entry = Entry(path.stem, record)
-            if not record.attempts:
-                path.unlink()
-                continue
-            if record.status in ("running", "waiting"):
-                record.status = "interrupted"
-                self.save(entry)
-            self._names.add(entry.name)
-            self._by_fingerprint[record.fingerprint].append(entry)
-            self._by_folder[record.folder].append(entry)
-
-    def folder(self, entry: Entry) -> str:
-        return os.path.normpath(self.dir / entry.record.folder)
+    def __init__(self, folder: SweepFolder, on_recorded: Callable[[int, Stamp], None]) -> None:
+        self.folder = folder
+        self.records: list[JobRecord] = []  # of this run
+        self._on_recorded = on_recorded
+        self._entries: dict[int, Entry] = {}
+        self._started: dict[int, float] = {}
 
     def enter(self, job: Job) -> Entry:
-        """The job's record: under `resume`, an earlier one with the same config if there is one."""
-        num = job.spec.num
-        if self._resume and (earlier := self._by_fingerprint.get(job.fingerprint)):
-            entry = min(earlier, key=lambda entry: (entry.record.job != num, entry.record.status != "done"))
-            earlier.remove(entry)
-            entry.record.job, entry.record.overrides = num, job.overrides
-        else:
-            folder = os.path.relpath(job.spec.output_dir, self.dir)
-            if self._resume and folder in self._by_folder:
-                folder = self._unused_folder(job, folder)
-            stem = f"{num}-{job.fingerprint[:12]}"
-            names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-            name = next(name for name in names if name not in self._names)
-            self._names.add(name)
-            entry = Entry(name, JobRecord(num, job.overrides, job.fingerprint, folder))
-        entry.record.run = self._run
+        """Before the job is submitted."""
+        entry = self._entries[job.num] = self.folder.enter(job)
+        self.records.append(entry.record)
         return entry
 
-    def _unused_folder(self, job: Job, taken: str) -> str:
-        names = (f"{'job' if taken == '.' else taken}-{n}" for n in itertools.count(2))
-        folder = next(name for name in names if name not in self._by_folder and not (self.dir / name).exists())
-        owner = " ".join(self._by_folder[taken][0].record.overrides)
-        log.warning(
-            f"{describe(job.spec.num, job.overrides)} is new, and folder {taken} holds a job with another config "
-            f"({owner}). It runs in {self.dir / folder}."
-        )
-        self._by_folder[folder] = []
-        return folder
+    def record_of(self, job: Job) -> JobRecord:
+        return self._entries[job.num].record
 
-    def take_folder(self, entry: Entry) -> None:
-        """Without `resume`, a job writes over an earlier run's folder, as under any launcher."""
-        if self._resume:
-            return
-        for old in self._by_folder.pop(entry.record.folder, []):
-            if old.record.status == "done":
-                log.warning(
-                    f"Job {entry.record.job} writes over a finished job in {self.folder(old)}. "
-                    "hydra.launcher.resume=true would keep it."
-                )
-            for suffix in (".json", ".pkl"):
-                with contextlib.suppress(OSError):
-                    (self._jobs_dir / (old.name + suffix)).unlink()
+    def on_event(self, event: events.SweepEvent) -> None:
+        match event:
+            case events.JobQueued(job):
+                self._update(job, "waiting")
+            case events.JobStarting():
+                self._on_starting(event)
+            case events.FailureFound(job, report):
+                with contextlib.suppress(OSError):  # a full disk may be the failure itself
+                    _report_file(job).parent.mkdir(parents=True, exist_ok=True)
+                    _report_file(job).write_text(report, errors="backslashreplace")
+            case events.JobRetrying(job, failure):
+                self._update(job, "waiting", failure)
+            case events.JobEnded(job, result=result) if result:
+                self._update(job, "done", value=result.value)
+            case events.JobEnded(job, failure=failure) | events.ValueRejected(job, failure) if failure:
+                self._update(job, "failed", failure)
+            case events.JobEnded(job, starts=starts):
+                self._update(job, "interrupted" if starts else self._entries[job.num].status_if_not_run)
 
-    def save(self, entry: Entry, value: Value | None = None) -> None:
+    def _on_starting(self, event: events.JobStarting) -> None:
+        entry = self._entries[event.job.num]
+        self.folder.take_over(entry)
+        _file_away_report(event.job)
+        self._started[event.job.num] = time.monotonic()
         record = entry.record
-        try:
-            if value:
-                record.value_text = value.text
-                record.value = json.loads(value.json) if value.json else None
-                record.value_file = None if value.json else f"{entry.name}.pkl"
-                if record.value_file:
-                    write_atomically(self._jobs_dir / record.value_file, value.pickled)
-            write_atomically(self._jobs_dir / f"{entry.name}.json", json.dumps(record.as_json()).encode())
-        except OSError as error:  # the job's result still reaches the sweeper
-            if not self._warned:
-                self._warned = True
-                log.warning(f"Cannot record jobs in {self._jobs_dir}: {error.strerror}. A resume would repeat them.")
+        record.status, record.started_at, record.devices = "running", time.time(), event.devices
+        record.seconds = record.failure = None
+        record.attempts += 1
+        self.folder.save(entry)
+        self._on_recorded(event.attempt_id, Stamp(str(self.folder.record_file(entry)), record.started_at))
 
-    def saved_value(self, entry: Entry) -> object:
-        """Raises if the value is lost."""
-        record = entry.record
-        return pickle.loads((self._jobs_dir / record.value_file).read_bytes()) if record.value_file else record.value
+    def _update(self, job: Job, status: str, failure: Failure | None = None, value: Value | None = None) -> None:
+        entry = self._entries[job.num]
+        if (started := self._started.pop(job.num, None)) is not None:
+            entry.record.seconds = round(time.monotonic() - started, 3)
+        entry.record.status = status
+        if failure:
+            entry.record.failure = failure.summary
+        self.folder.save(entry, value)
+
+
+def _report_file(job: Job) -> Path:
+    return Path(job.spec.output_dir, "failure.txt")
+
+
+def _file_away_report(job: Job) -> None:
+    earlier = Path(job.spec.output_dir, "console", "earlier_failures.txt")
+    with contextlib.suppress(OSError):
+        text = _report_file(job).read_bytes()
+        earlier.parent.mkdir(exist_ok=True)
+        with earlier.open("ab") as file:
+            file.write(text + b"\n")
+        _report_file(job).unlink()

@@ -1,6 +1,5 @@
 """The stored state of a sweep. docs/failures.md describes the format, which is a promise to users."""
 
-import fcntl
 import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -37,10 +36,6 @@ def jobs_dir(sweep_dir: Path) -> Path:
     return sweep_dir / ".ddp" / "jobs"
 
 
-def lock_file(sweep_dir: Path) -> Path:
-    return sweep_dir / ".ddp" / "lock"
-
-
 def read_records(sweep_dir: Path) -> dict[Path, JobRecord]:
     """All whole records, in job order."""
     found = {path: record for path in jobs_dir(sweep_dir).glob("*.json") if (record := _read(path))}
@@ -61,12 +56,3 @@ def _read(path: Path) -> JobRecord | None:
     kinds = {"job": int, "overrides": list, "fingerprint": str, "folder": str, "attempts": int, "run": int}
     whole = record.status in STATUSES and all(isinstance(data[name], kind) for name, kind in kinds.items())
     return record if whole else None
-
-
-def is_live(sweep_dir: Path) -> bool:
-    try:
-        with lock_file(sweep_dir).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

@@ -4,17 +4,6 @@ import contextlib
 import gc
 import os
 from collections.abc import Iterator
-from typing import Any
-
-
-def import_joblib() -> Any:
-    """Its import sets a variable, which is not for the caller or the ranks."""
-    before = set(os.environ)
-    import joblib
-
-    for name in set(os.environ) - before:
-        del os.environ[name]
-    return joblib
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Taking over the launcher's signals for a while."""
 
+import os
 import queue
 import signal
 import threading
@@ -7,37 +8,45 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ddp_launcher.system import process
+from ddp_launcher.system.threads import start_thread
+
+_LAST_CHANCE_S = 5
 
 
 @contextmanager
-def handling_signals(act: Callable[[int], None], exit_at_once: Callable[[], bool] = bool) -> Iterator[None]:
-    """Call `act` for each signal, on a thread of its own, where it may take locks.
+def handling_signals(act: Callable[[int], None]) -> Iterator[None]:
+    """Call `act` for each signal. It runs between any two instructions of the main thread, so it may take no lock.
 
-    While `exit_at_once` holds, a signal to stop raises SystemExit in the main thread instead.
+    If a Ctrl-C follows a request to stop, the process ends within seconds, whatever it is waiting for.
     """
     if threading.current_thread() is not threading.main_thread():
         yield  # Python has no handlers here; supervisors still clean up when the process ends
         return
-    received: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    is_forced: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    is_stopping = False
 
-    def note(signum: int, _frame: object) -> None:
-        if signum in process.STOP_SIGNALS and exit_at_once():
-            raise SystemExit(128 + signum)
-        received.put(signum)  # safe to re-enter
+    def handle(signum: int, _frame: object) -> None:
+        nonlocal is_stopping
+        if is_stopping and signum == signal.SIGINT:
+            is_forced.put(True)
+        is_stopping |= signum in process.STOP_SIGNALS
+        act(signum)
 
-    def deliver() -> None:
-        for signum in iter(received.get, None):
-            act(signum)
+    def exit_if_stuck() -> None:
+        if is_forced.get() and not is_over.wait(_LAST_CHANCE_S):
+            os._exit(128 + signal.SIGINT)  # the supervisors see this, and kill what is left
 
     taken = [*process.STOP_SIGNALS, *process.USER_SIGNALS]
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
         taken.remove(signal.SIGHUP)
-    thread = process.start_thread(deliver)
-    before = {signum: signal.signal(signum, note) for signum in taken}
+    is_over = threading.Event()
+    thread = start_thread(exit_if_stuck)
+    before = {signum: signal.signal(signum, handle) for signum in taken}
     try:
         yield
     finally:
         for signum, handler in before.items():
             signal.signal(signum, signal.SIG_DFL if handler is None else handler)
-        received.put(None)
+        is_over.set()
+        is_forced.put(False)
         thread.join()

@@ -7,7 +7,7 @@ import torch
 from torch.distributed import TCPStore
 
 from ddp_launcher.system import network
-from ddp_launcher.system.process import start_thread
+from ddp_launcher.system.threads import start_thread
 
 # The libuv server takes a listening socket only in later releases.
 _LIBUV = torch.__version__ >= "2.7"

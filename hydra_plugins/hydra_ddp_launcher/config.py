@@ -19,6 +19,7 @@ class DDPLauncherConf:
     # Ranks
     nproc_per_node: Any = None
     n_jobs: Any = "auto"
+    max_jobs: Any = 100_000
     master_port: Any = None
     init_process_group: Any = False
     backend: Any = "auto"

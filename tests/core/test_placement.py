@@ -1,3 +1,4 @@
+import dataclasses
 from collections import Counter
 
 from hypothesis import given
@@ -12,7 +13,9 @@ def node(devices=0, cores=8, tasks=1):
 
 
 def placer(*nodes, n_jobs=None, jobs_per_device=1, demands=()):
-    placer = Placer(nodes, n_jobs, jobs_per_device, len(nodes))
+    placer = Placer(n_jobs, jobs_per_device, len(nodes))
+    for name, node in enumerate(nodes):
+        placer.add_node(dataclasses.replace(node, name=name))
     for ticket, demand in enumerate(demands):
         placer.add(ticket, demand)
     return placer

@@ -8,7 +8,7 @@ import time
 import psutil
 
 from ddp_launcher.backends.peers.engines import Task
-from ddp_launcher.system.process import start_thread
+from ddp_launcher.system.threads import start_thread
 
 
 def end_with_engine(task: Task) -> None:

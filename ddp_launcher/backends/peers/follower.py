@@ -3,30 +3,34 @@
 import logging
 import queue
 import signal
+import traceback
 from typing import NoReturn
 
 from ddp_launcher import protocol as m
 from ddp_launcher.backends.peers.link import Link
 from ddp_launcher.backends.peers.members import take_cpus
 from ddp_launcher.backends.peers.plan import Plan
-from ddp_launcher.node.node import LocalNode, MakeNode
+from ddp_launcher.node.node import MakeNode, Node
+from ddp_launcher.report.console import Console
 from ddp_launcher.system import process
 from ddp_launcher.system.signals import handling_signals
+from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
 
 
 class Follower:
-    def __init__(self, plan: Plan, link: Link, make_node: MakeNode, grace_s: float) -> None:
+    def __init__(self, plan: Plan, link: Link, make_node: MakeNode, console: Console, grace_s: float) -> None:
         self._plan, self._link, self._make_node, self._grace_s = plan, link, make_node, grace_s
-        self._node: LocalNode | None = None
+        self._node: Node | None = None
+        self._console = console
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._stop_signal: int | None = None
 
     def run(self) -> NoReturn:
         # Both may block for good when the network is cut, so the main thread does neither.
-        reader, writer = process.start_thread(self._read), process.start_thread(self._write)
+        reader, writer = start_thread(self._read), start_thread(self._write)
         with handling_signals(self._on_signal):
             finish = self._serve()
             if finish.reason and (self._node or not self._plan.task):
@@ -52,25 +56,33 @@ class Follower:
                 self._outbox.put(message)
             elif isinstance(message, m.Serve):
                 take_cpus(message)
-                self._node = self._make_node(message.info, self._emit)
+                self._node = self._make_node(message.info, self._emit, self._on_error)
             elif isinstance(message, m.Envelope) and self._node:
-                self._node.send(message.attempt_id, message.message)  # type: ignore[arg-type]
+                self._node.send(message)
 
-    def _emit(self, attempt_id: int, event: m.Event) -> None:
-        if self._stop_signal and isinstance(event, m.Ended):
+    def _emit(self, envelope: m.Envelope) -> None:
+        if isinstance(envelope.message, m.Output | m.Progress):
+            # Whatever started the launchers collects their output, so the leader would only print it twice.
+            self._console.show_rank(envelope.message)
+            return
+        if self._stop_signal and isinstance(envelope.message, m.Ended):
             # The job is not at fault, and may run again elsewhere.
-            event = m.Ended(f"got {signal.Signals(self._stop_signal).name}", node_lost=True)
-        self._outbox.put(m.Envelope(attempt_id, event))
+            reason = f"got {signal.Signals(self._stop_signal).name}"
+            envelope = m.Envelope(envelope.attempt_id, m.Ended(reason, node_lost=True))
+        self._outbox.put(envelope)
+
+    def _on_error(self, error: BaseException) -> None:
+        self._inbox.put(m.Finish(1, f"failed in its own code:\n{''.join(traceback.format_exception(error))}"))
 
     def _on_signal(self, signum: int) -> None:
         if signum in process.USER_SIGNALS:
             if self._node:
-                self._node.forward(signum, from_leader=False)
+                self._node.forward_own_signal(signum)
         elif self._stop_signal is None:
             self._stop_signal = signum
             self._inbox.put(m.Finish(128 + signum, f"got {signal.Signals(signum).name}"))
         elif self._node and signum == signal.SIGINT:
-            self._node.stop_all(m.Stop(signum, 0))
+            self._node.send(m.Envelope(None, m.Stop(signum, 0)))
 
     def _read(self) -> None:
         for message in self._link:

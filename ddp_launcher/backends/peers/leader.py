@@ -1,43 +1,27 @@
 """The leader's view of its followers."""
 
 import dataclasses
+import functools
 import threading
 import time
-from collections.abc import Callable
 
 from ddp_launcher import protocol as m
 from ddp_launcher.backends.peers.link import Link
 from ddp_launcher.backends.peers.members import Member
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.backends.peers.rendezvous import Rendezvous
+from ddp_launcher.coordinator.coordinator import Coordinator
+from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.system.network import is_loopback
-from ddp_launcher.system.process import start_thread
+from ddp_launcher.system.threads import Background, start_thread
 
 _GOODBYE_S = 10
-
-
-class RemoteNode:
-    """Takes the same commands as a LocalNode, and passes them on."""
-
-    def __init__(
-        self,
-        orders: m.Serve,
-        link: Link,
-        emit: Callable[[int, m.Event], None],
-        on_lost: Callable[[str], None],
-    ) -> None:
-        self.emit, self.on_lost = emit, on_lost
-        self._link = link
-        link.send(orders)
-
-    def send(self, attempt_id: int, command: m.Command) -> None:
-        self._link.send(m.Envelope(attempt_id, command))
 
 
 @dataclasses.dataclass
 class _Follower:
     link: Link
-    node: RemoteNode | None = None
+    node: str | None = None  # the name of the node that it serves
     gone: str | None = None
     answered: threading.Event = dataclasses.field(default_factory=threading.Event)  # or was found gone
 
@@ -49,6 +33,8 @@ class Followers:
         self._store = store  # its server lasts as long as this reference
         self._followers: list[_Follower] = []
         self._readers: list[threading.Thread] = []
+        self._loop: Loop | None = None
+        self._sender: Background | None = None
         self._lock = threading.Lock()
         self._finished = threading.Event()
         self._pulse = start_thread(self._keep_in_touch)
@@ -72,24 +58,30 @@ class Followers:
             if self._followers[index].gone:
                 del self.members[index + 1], self._followers[index], self._readers[index]
 
-    def make_node(
-        self,
-        index: int,
-        orders: m.Serve,
-        emit: Callable[[int, m.Event], None],
-        on_lost: Callable[[str], None],
-    ) -> RemoteNode:
-        follower = self._followers[index - 1]
-        with self._lock:
-            follower.node = RemoteNode(orders, follower.link, emit, on_lost)
-            gone = follower.gone
-        if gone:
-            on_lost(gone)
-        return follower.node
+    def connect(self, loop: Loop, served: dict[int, m.Serve]) -> None:
+        """Hand the coordinator a node for each follower that serves one. `served` is by index in `members`."""
+        self._loop = loop
+        self._sender = Background(loop.crash)
+        for index, orders in served.items():
+            if index == 0:
+                continue
+            follower, name = self._followers[index - 1], orders.info.name
+            follower.link.send(orders)
+            with self._lock:
+                follower.node = name
+                loop.post(Coordinator.add_node, orders.info, functools.partial(self._send, follower))
+                if follower.gone:
+                    loop.post(Coordinator.lose_node, name, follower.gone)
+
+    def _send(self, follower: _Follower, envelope: m.Envelope) -> None:
+        assert self._sender
+        self._sender.call(follower.link.send, envelope)
 
     def finish(self, finish: m.Finish) -> None:
         self._finished.set()
         self._pulse.join()
+        if self._sender:
+            self._sender.close()
         for follower in self._followers:
             follower.link.send(finish)
         # The store ends with us, so wait until they have read it.
@@ -106,8 +98,8 @@ class Followers:
                 self._lose(follower, message.reason)
             elif isinstance(message, m.RollCall):
                 follower.answered.set()
-            elif follower.node:
-                follower.node.emit(message.attempt_id, message.message)
+            elif self._loop and follower.node:
+                self._loop.post(Coordinator.on_event, follower.node, message)
 
     def _keep_in_touch(self) -> None:
         while not self._finished.wait(self._plan.heartbeat_s):
@@ -125,5 +117,5 @@ class Followers:
             follower.gone = reason
         follower.answered.set()
         follower.link.close()
-        if node and not self._finished.is_set():
-            node.on_lost(reason)
+        if self._loop and node:
+            self._loop.post(Coordinator.lose_node, node, reason)

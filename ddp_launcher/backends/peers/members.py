@@ -1,4 +1,4 @@
-"""What a launcher says of itself, and the nodes that come of it."""
+"""Each launcher's resources, grouped into nodes."""
 
 import os
 import re
@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.devices import choose_pool
+from ddp_launcher.node.joblib_backend import count_cores
 from ddp_launcher.protocol import NodeInfo, Serve
 from ddp_launcher.settings.schema import SweepSettings
-from ddp_launcher.system.guest import import_joblib
 from ddp_launcher.system.network import LOOPBACK, is_loopback
 
 # Overrides that rightly differ between nodes.
@@ -49,7 +49,7 @@ def describe_self(plan: Plan, settings: SweepSettings, environ: Mapping[str, str
         devices=choose_pool(settings.devices, environ),
         chose_devices=settings.devices is not None,
         cpus=sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
-        cores=import_joblib().cpu_count(),  # by affinity and the container's quota
+        cores=count_cores(),
     )
 
 

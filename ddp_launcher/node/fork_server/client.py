@@ -8,6 +8,7 @@ import threading
 from ddp_launcher.protocol import DependsOn, Fork, Preload, Preloaded
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
+from ddp_launcher.system.threads import start_thread
 
 
 class ForkServer:
@@ -21,7 +22,7 @@ class ForkServer:
         self.is_alive = True
         command = process.python_command("ddp_launcher.node.fork_server.main", path)
         command += [str(theirs.fileno()), str(os.getpid())]
-        self._parent = process.start_thread(self._run, command, environment, cwd, theirs)
+        self._parent = start_thread(self._run, command, environment, cwd, theirs)
         self._spawned.wait()
         self._orders = orders
 

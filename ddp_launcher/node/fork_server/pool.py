@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment as environments
 from ddp_launcher.node.fork_server.client import ForkServer
-from ddp_launcher.program.libraries import Libraries
-from ddp_launcher.protocol import App, Preload
+from ddp_launcher.protocol import Preload, Program
 from ddp_launcher.settings.variables import is_read_early
 from ddp_launcher.system import process
+from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +40,11 @@ class _Slot:
 
 
 class ForkServerPool:
-    def __init__(self, app: App, libraries: Libraries, inherited: Mapping[str, str], start_method: str) -> None:
-        self._app = app
-        self._libraries = libraries
+    def __init__(self, program: Program, inherited: Mapping[str, str], start_method: str) -> None:
+        self._program = program
+        self._libraries = program.libraries
         self._inherited = inherited
-        self._excluded = libraries.excluded
+        self._excluded = program.libraries.excluded
         self._slots: list[_Slot] = []  # the least recently used first
         self._lock = threading.RLock()
         self._said: set[str] = set()
@@ -129,14 +129,14 @@ class ForkServerPool:
         slot = _Slot(environment, warm)
         self._slots.append(slot)
         self._spawn(slot)
-        process.start_thread(self._load, slot)
+        start_thread(self._load, slot)
         return slot
 
     def _spawn(self, slot: _Slot) -> None:
         modules, late = (self._libraries.modules, self._libraries.late) if slot.warm else ([], [])
         orders = Preload(slot.warm, modules, late, self._excluded, environments.per_rank_names(self._inherited))
-        path = environments.module_path(self._app.path, self._inherited, slot.environment)
-        slot.fork_server = ForkServer(orders, slot.environment, path, self._app.cwd)
+        path = environments.module_path(self._program.path, self._inherited, slot.environment)
+        slot.fork_server = ForkServer(orders, slot.environment, path, self._program.cwd)
 
     def _load(self, slot: _Slot) -> None:
         try:

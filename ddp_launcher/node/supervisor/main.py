@@ -23,6 +23,7 @@ from ddp_launcher import protocol as m
 from ddp_launcher.node.supervisor.output import Relay
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
+from ddp_launcher.system.threads import start_thread
 
 RunRank = Callable[[m.Assignment, Channel], NoReturn]
 
@@ -66,7 +67,7 @@ def _signal_descendants(signum: int) -> None:
 class Supervisor:
     def __init__(self, node: Channel, assignments: list[m.Assignment], run_rank: RunRank) -> None:
         self._node = node
-        self._relay = Relay(node.send)
+        self._relay = Relay(assignments[0].job.num, node.send)
         self._ranks: list[_Rank] = []
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._childless = threading.Event()
@@ -102,10 +103,10 @@ class Supervisor:
             os._exit(1)
 
     def watch(self) -> None:
-        relay = process.start_thread(self._relay.run)
-        listeners = [process.start_thread(self._listen, rank) for rank in self._ranks]
+        relay = start_thread(self._relay.run)
+        listeners = [start_thread(self._listen, rank) for rank in self._ranks]
         for helper in (self._reap, self._take_commands, self._take_signals):
-            process.start_thread(helper)
+            start_thread(helper)
         while any(rank.code is None for rank in self._ranks) and self._step():
             pass
         self._end_leftovers()
@@ -133,7 +134,7 @@ class Supervisor:
             for rank in self._running():
                 if (rank.number == 0) == isinstance(event, m.Release):
                     # In a thread: a rank that is busy importing would hold us up with a long message.
-                    process.start_thread(rank.channel.send, event)
+                    start_thread(rank.channel.send, event)
         return True
 
     def _running(self) -> list[_Rank]:

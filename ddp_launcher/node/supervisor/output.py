@@ -7,9 +7,9 @@ import selectors
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from ddp_launcher.protocol import Assignment, Output, Progress
-from ddp_launcher.store import paths
 
 _CHUNK = 1 << 16
 _TAIL = 1 << 14
@@ -55,8 +55,8 @@ def _last_state(line: bytes) -> bytes:
 
 class _Log:
     def __init__(self, assignment: Assignment, send: Callable[[object], None]) -> None:
-        self._rank = assignment.rank
-        self._path = paths.console_log(assignment.job.output_dir, self._rank, assignment.start.restart_count)
+        self._job, self._rank = assignment.job.num, assignment.rank
+        self._path = Path(assignment.job.console_log(self._rank, assignment.start.restart_count))
         self._send = send
         self._fd: int | None = None
         self._broken = False
@@ -72,7 +72,7 @@ class _Log:
                 data = data[os.write(self._fd, data) :]
         except OSError as error:  # a full disk must not block the rank
             self._broken = True
-            self._send(Output(self._rank, True, f"Cannot write {self._path}: {error.strerror}\n"))
+            self._send(Output(self._job, self._rank, True, f"Cannot write {self._path}: {error.strerror}\n"))
 
 
 class _Stream:
@@ -83,8 +83,8 @@ class _Stream:
 
 
 class Relay:
-    def __init__(self, send: Callable[[object], None]) -> None:
-        self._send = send
+    def __init__(self, job: int, send: Callable[[object], None]) -> None:
+        self._job, self._send = job, send
         self._streams: list[_Stream] = []
         self._reading = threading.Lock()
         self._finished, self._finish = os.pipe()
@@ -143,14 +143,14 @@ class Relay:
     def _send_lines(self, stream: _Stream, lines: bytes) -> None:
         if lines:
             stream.tail = (stream.tail + lines[-_TAIL:])[-_TAIL:]
-            self._send(Output(stream.rank, stream.is_stderr, lines.decode(errors="replace")))
+            self._send(Output(self._job, stream.rank, stream.is_stderr, lines.decode(errors="replace")))
 
     def _send_progress(self) -> None:
         with self._reading:
             for stream in self._streams:
                 state, stream.splitter.progress = stream.splitter.progress, None
                 if state and state.strip():
-                    self._send(Progress(stream.rank, state.decode(errors="replace")))
+                    self._send(Progress(self._job, stream.rank, state.decode(errors="replace")))
 
     def _flush_all(self) -> None:
         for stream in self._streams:

@@ -7,7 +7,7 @@ import threading
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.backends.peers.rendezvous.base import Rendezvous
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.system.process import start_thread
+from ddp_launcher.system.threads import start_thread
 
 _TTL_S = 10  # so that a killed leader's notice goes away
 _CLAIMED = "claimed"

@@ -1,0 +1,68 @@
+"""What the coordinator tells its subscribers: the job store, the console and the sweep."""
+
+from dataclasses import dataclass
+
+from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.protocol import Output, Progress, Returned
+
+
+@dataclass(frozen=True)
+class JobQueued:
+    job: Job
+
+
+@dataclass(frozen=True)
+class JobStarting:
+    """The ranks start once the job store has answered this with `Coordinator.on_recorded`."""
+
+    job: Job
+    attempt_id: int
+    ranks: int
+    port: int
+    hosts: list[str]  # empty on one machine
+    devices: list[str]
+
+
+@dataclass(frozen=True)
+class FailureFound:
+    """Sent at once, while the job's other ranks may still be stopping."""
+
+    job: Job
+    report: str
+
+
+@dataclass(frozen=True)
+class JobRetrying:
+    job: Job
+    failure: Failure
+    starts: int
+
+
+@dataclass(frozen=True)
+class JobEnded:
+    """Sent once for each job. With neither a result nor a failure, the job was cancelled."""
+
+    job: Job
+    result: Returned | None
+    failure: Failure | None
+    starts: int
+    callbacks_ran: bool
+
+
+@dataclass(frozen=True)
+class ValueRejected:
+    """The launcher cannot read a finished job's value, so the job counts as failed."""
+
+    job: Job
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+SweepEvent = (
+    JobQueued | JobStarting | FailureFound | JobRetrying | JobEnded | ValueRejected | Notice | Output | Progress
+)

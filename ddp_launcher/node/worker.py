@@ -1,0 +1,124 @@
+"""The joblib task that runs one attempt of a job on this node. No user code runs in it."""
+
+import contextlib
+import logging
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ddp_launcher import protocol as m
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.node import environment, ports
+from ddp_launcher.node.fork_server.pool import Cancelled, ForkServerPool
+from ddp_launcher.node.supervisor.client import SupervisorClient
+from ddp_launcher.system import network, process
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NodeContext:
+    info: m.NodeInfo
+    program: m.Program
+    inherited: dict[str, str]  # the launcher's variables that ranks get too
+    fork_servers: ForkServerPool
+
+
+class AttemptTask:
+    def __init__(self, node: NodeContext, orders: m.Prepare, emit: Callable[[m.Event], None]) -> None:
+        self._node, self._emit = node, emit
+        self._job, self._share, self._base_port = orders.job, orders.share, orders.base_port
+        self._is_alone = orders.share.group_world_size == 1  # the job has no ranks on other nodes
+        self._start: m.Start | None = None
+        self._answered = threading.Event()  # by Start or Stop
+        self._stopped = threading.Event()
+        self.supervisor = SupervisorClient()
+
+    def run(self) -> m.Ended:
+        try:
+            with contextlib.ExitStack() as held:
+                # 1. Rank 0's node holds the job's port until the last rank has ended.
+                port = held.enter_context(self._hold_port()).number if self._share.group_rank == 0 else 0
+                return self._run_ranks(port)
+        except Cancelled:
+            return m.Ended("it was stopped before its ranks started" if self._start else None)
+        except (LauncherError, OSError) as error:
+            return m.Ended(str(error))
+        except Exception:
+            return m.Ended(f"the launcher failed:\n{traceback.format_exc()}")
+
+    def _run_ranks(self, port: int) -> m.Ended:
+        shared = environment.shared_environment(self._node.inherited, self._job.env_set, self._share.threads)
+        for _ in range(3):  # a fork server may die at any moment, and another takes its place
+            # 2. Find a fork server whose imports suit the job's env_set.
+            with self._node.fork_servers.lend(shared, self._stopped.is_set) as fork_server:
+                # 3. Tell the coordinator the port. Once all the job's nodes are ready, it tells each where rank 0 is.
+                start = self._wait_for_start(port)
+                # 4. Start the ranks, each with env_set and the variables of torch.distributed's rendezvous.
+                if self.supervisor.start(fork_server, self._assignments(start)):
+                    # 5. Pass on their news until the last of them has ended.
+                    return self.supervisor.watch(self._emit)
+                fork_server.close()
+        return m.Ended("three fork servers died before its ranks could start")
+
+    def command(self, command: object) -> None:
+        """Called on the node's thread, while `run` goes on in the worker."""
+        if isinstance(command, m.Start):
+            self._start = command
+            self._answered.set()
+            return
+        self.supervisor.command(command)
+        if isinstance(command, m.Stop):
+            self._stopped.set()
+            self._answered.set()
+
+    def _hold_port(self) -> ports.Port:
+        """The base port plus the job's number, unless env_set names one."""
+        named = self._job.env_set.get("MASTER_PORT")
+        if named is None:
+            return ports.hold_port(self._base_port or ports.DEFAULT_BASE, self._job.num, loopback=self._is_alone)
+        waiting = False
+        while True:
+            try:
+                return ports.Port(int(named), loopback=self._is_alone)
+            except ports.HeldByAnotherJob:
+                if not waiting:
+                    log.info(f"Job {self._job.num} waits for its turn: another job holds MASTER_PORT={named}.")
+                waiting = True
+                if self._stopped.wait(0.1):
+                    raise Cancelled from None
+            except OSError as error:
+                raise LauncherError(
+                    f"hydra.job.env_set.MASTER_PORT={named} cannot be used: {error.strerror}. "
+                    "Name a free port, or leave it out to get one."
+                ) from None
+
+    def _wait_for_start(self, port: int) -> m.Start:
+        if not self._answered.is_set():
+            self._emit(m.Prepared(port))
+        self._answered.wait()
+        if self._stopped.is_set() or self._start is None:
+            raise Cancelled
+        return self._start
+
+    def _assignments(self, start: m.Start) -> list[m.Assignment]:
+        node, share = self._node, self._share
+        interface = network.gloo_interface(network.LOOPBACK if self._is_alone else node.info.address)
+        assignments = []
+        for rank in share.ranks:
+            variables = environment.rank_environment(node.inherited, self._job, share, start, rank, interface)
+            path = environment.module_path(node.program.path, node.inherited, variables)
+            assignments.append(
+                m.Assignment(
+                    program=node.program,
+                    job=self._job,
+                    start=start,
+                    rank=rank,
+                    world_size=share.world_size,
+                    has_devices=bool(share.devices),
+                    environment=variables,
+                    cold_command=process.python_command("ddp_launcher.rank.main", path),
+                )
+            )
+        return assignments

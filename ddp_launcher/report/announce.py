@@ -1,0 +1,28 @@
+"""What the console says for each of the coordinator's events."""
+
+import logging
+
+from ddp_launcher.coordinator import events
+from ddp_launcher.protocol import Output, Progress
+from ddp_launcher.report.console import Console
+
+log = logging.getLogger(__name__)
+
+
+def announce(console: Console, event: events.SweepEvent) -> None:
+    match event:
+        case Output() | Progress():
+            console.show_rank(event)
+        case events.JobStarting(job, _, ranks, port, hosts, devices):
+            details = [f"{ranks} rank{'s' * (ranks > 1)}", f"port {port}"]
+            details += [f"{label} {','.join(names)}" for label, names in (("on", hosts), ("devices", devices)) if names]
+            log.info(f"{job.title} started: {', '.join(details)}")
+        case events.FailureFound(_, report):
+            console.write(report, is_stderr=True)
+        case events.JobRetrying(job, _, starts):
+            console.forget_progress(job.num)
+            log.warning(f"{job.title} starts again, as attempt {starts + 1}")
+        case events.JobEnded(job):
+            console.forget_progress(job.num)
+        case events.Notice(text):
+            log.warning(text)
