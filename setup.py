@@ -20,7 +20,7 @@ setup(
         "joblib>=1.4",
         "cloudpickle>=3.0",
         "nvidia-ml-py>=12",
-        "psutil>=5.9",
+        "psutil>=6",
         "rich>=13",
     ],
     extras_require={

@@ -4,6 +4,7 @@ User objects travel as bytes inside these records, so that only ranks and the le
 """
 
 import os
+import sys
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -43,6 +44,7 @@ class Program:
     singletons: bytes
     resolvers: dict[str, bytes]
     libraries: Libraries
+    open_files: int  # its soft limit
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Start:
     restart_count: int
     now: datetime  # what `${now:}` shows
     resolved: bytes | None  # an earlier attempt's `Resolved.values`
-    stamp: Stamp
+    stamp: Stamp | None  # None on one machine, where no node can be lost
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,15 @@ class Resolved:
     values: bytes
 
 
-Command = Warm | Prepare | Start | Stop | Signal | Release | Resolved
+@dataclass(frozen=True)
+class Verdict:
+    """The answer to `TaskEnded`."""
+
+    is_final: bool  # if not, `on_job_end` is left to a later attempt or to the launcher
+    failure: str | None = None
+
+
+Command = Warm | Prepare | Start | Stop | Signal | Release | Resolved | Verdict
 
 
 # Events, from a node to the coordinator.
@@ -154,6 +164,18 @@ class Joining:
     """A rank waits for all the others to form a group."""
 
     rank: int
+
+
+@dataclass(frozen=True)
+class TaskEnded:
+    """Rank 0 asks what to tell `on_job_end`. Only an app that has callbacks sends this."""
+
+    stopped: bool = False
+
+
+@dataclass(frozen=True)
+class CallingCallbacks:
+    pass
 
 
 @dataclass(frozen=True)
@@ -173,19 +195,11 @@ class Returned:
 
 
 @dataclass(frozen=True)
-class Thrown:
-    pickled: bytes
-    frames: list[tuple[str, str, int]]  # file, function, line
-    has_cause: bool  # the next in the chain is its __cause__, not its __context__
-
-
-@dataclass(frozen=True)
 class Raised:
     rank: int
     summary: str
     traceback: str
-    chain: list[Thrown]  # the exception, then what led to it, as far as they can be pickled
-    callbacks_ran: bool
+    pickled: bytes | None  # the exception, if it survives pickling
     stopped: bool = False
 
 
@@ -222,7 +236,19 @@ class Progress:
     text: str
 
 
-Event = Prepared | Joining | Resolved | Output | Progress | Returned | Raised | Exited | Ended
+Event = (
+    Prepared
+    | Joining
+    | Resolved
+    | Output
+    | Progress
+    | TaskEnded
+    | CallingCallbacks
+    | Returned
+    | Raised
+    | Exited
+    | Ended
+)
 
 
 @dataclass(frozen=True)
@@ -264,6 +290,7 @@ class Preload:
     late: list[str]  # those that a cold rank would import only during the task
     excluded: frozenset[str]
     per_rank: frozenset[str]
+    open_files: int
 
 
 @dataclass(frozen=True)
@@ -284,6 +311,13 @@ class Fork:
     """Asks a fork server for a supervisor. The supervisor's end of a connection follows."""
 
 
+@dataclass(frozen=True)
+class KillOrphans:
+    """Asks a fork server to end what a dead supervisor has left."""
+
+    supervisor: int
+
+
 # Between launchers.
 
 
@@ -295,6 +329,8 @@ class NodeInfo:
     tasks: int  # launchers that the engine started on it
     address: str  # where other nodes reach it
     chose_devices: bool = False  # by the `devices` setting, so that an empty pool hides those that it has
+    most_ranks: int = sys.maxsize  # at once, under `limit`
+    limit: str = ""
 
 
 @dataclass(frozen=True)

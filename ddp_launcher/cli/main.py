@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.report.console import Console
 from ddp_launcher.report.table import render_table
 from ddp_launcher.report.text import shown_status
+from ddp_launcher.report.writer import write_now
 from ddp_launcher.store import lock
 from ddp_launcher.store import records as stored
 
@@ -23,7 +23,7 @@ def main() -> None:
     status.add_argument("--all", action="store_true", help="give every job a row, however many there are")
     arguments = parser.parse_args()
     try:
-        Console().write(_status(arguments.dir, arguments.json, arguments.all))
+        write_now(sys.stdout, _status(arguments.dir, arguments.json, arguments.all))
     except (LauncherError, OSError) as error:
         sys.exit(str(error))
 

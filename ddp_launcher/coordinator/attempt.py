@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 # A rank's error about a lost peer can be faster than the news of what happened to that peer.
 _CAUSE_WAIT_S = 1
+# For an earlier attempt on a lost node to see this one's record, and end. See node/supervisor/fence.py.
+_FENCE_WAIT_S = 3
+# A rank may still fail as it exits, but its exit may also be waiting for rank 0's.
+_PEER_EXIT_WAIT_S = 1
 # Beyond the grace period. A node that works has killed the ranks, or given up on them, well before.
 _END_WAIT_S = 120
 
@@ -41,7 +45,9 @@ class Attempt:
         self._exited: list[int] = []  # those that ended well, in order
         self._raised: set[int] = set()
         self._left_first: int | None = None  # a rank that had returned when a peer missed somebody
-        self._cancelled = False
+        self._stamp: m.Stamp | None = None
+        self._question: m.TaskEnded | None = None  # until it is answered
+        self._cancelled = self._peers_trusted = False
         for node, share in shares.items():
             coordinator.send(node, attempt_id, m.Prepare(self.job.spec, share, coordinator.settings.master_port))
 
@@ -54,10 +60,11 @@ class Attempt:
         formed_group = any(returned.formed_group for returned in self._returned.values())
         return self.result is not None and self._world_size > 1 and not formed_group
 
-    def announce(self, *, name_hosts: bool) -> JobStarting:
+    def announce(self) -> JobStarting:
         """From here on, the attempt counts as started."""
         self.has_started = True
         self.state.starts += 1
+        name_hosts = self._coordinator.is_cluster
         devices = [
             f"{node}:{device}" if name_hosts else device
             for node, share in self._shares.items()
@@ -67,10 +74,20 @@ class Attempt:
         return JobStarting(self.job, self.id, self._world_size, self._ports[self._first_node], hosts, devices)
 
     def start(self, stamp: m.Stamp) -> None:
+        self._stamp = stamp
+        if self.state.may_still_run and self._coordinator.is_cluster:
+            self._after(_FENCE_WAIT_S, self._start_ranks)
+        else:
+            self._start_ranks()
+
+    def _start_ranks(self) -> None:
+        assert self._stamp
         if self.is_stopping:
             return
         state, port = self.state, self._ports[self._first_node]
-        state.first_start = state.first_start or datetime.fromtimestamp(stamp.started_at)
+        state.may_still_run = False
+        state.first_start = state.first_start or datetime.fromtimestamp(self._stamp.started_at)
+        stamp = self._stamp if self._coordinator.is_cluster else None
         self._send_all(m.Start(self._master_addr, port, state.starts - 1, state.first_start, state.resolved, stamp))
         if self.job.timeout_s:
             self._after(self.job.timeout_s, self._time_out)
@@ -80,21 +97,28 @@ class Attempt:
         if self.failure and self.failure.is_symptom:  # of the same signal, which reached a rank first
             self.failure = None
         self._stop(stop)
+        self._give_verdict()
+
+    def lose_node(self, node: str, reason: str) -> None:
+        self.state.may_still_run |= self.has_started and node in self._active
+        self.on_event(node, m.Ended(reason, node_lost=True))
 
     def on_event(self, node: str, event: object) -> None:
         if node not in self._active:
             return
         match event:
             case m.Prepared():
-                self._ports[node] = event.port
-                if len(self._ports) == len(self._shares):
-                    self._coordinator.on_prepared(self)
+                self._on_prepared(node, event)
             case m.Resolved():
                 self.state.resolved = event.values
                 self._send_all(event)
             case m.Joining():
                 self._joins[event.rank] += 1
                 self._check_joins()
+            case m.TaskEnded():
+                self._question = event
+            case m.CallingCallbacks():
+                self.state.callbacks_ran = True
             case m.Returned():
                 self._on_returned(event)
             case m.Raised():
@@ -103,18 +127,23 @@ class Attempt:
                 self._on_exited(node, event)
             case m.Ended():
                 self._on_ended(node, event)
+        self._give_verdict()
+
+    def _on_prepared(self, node: str, event: m.Prepared) -> None:
+        self._ports[node] = event.port
+        if len(self._ports) == len(self._shares):
+            self._coordinator.on_prepared(self)
 
     def _on_returned(self, event: m.Returned) -> None:
-        self.state.callbacks_ran |= event.rank == 0
         # A task that returns because it was told to stop has not finished its work.
         if not event.stopped:
             self._returned[event.rank] = event
             if event.rank != 0 and len(self._returned.keys() - {0}) == self._world_size - 1:
                 self._coordinator.send(self._first_node, self.id, m.Release())
+                self._after(_PEER_EXIT_WAIT_S, self._trust_peers)
 
     def _on_raised(self, node: str, event: m.Raised) -> None:
         self._raised.add(event.rank)
-        self.state.callbacks_ran |= event.rank == 0 and event.callbacks_ran
         if not event.stopped:
             self._fail(failures.from_exception(event, self._coordinator.where(node), self.job.spec))
 
@@ -154,6 +183,28 @@ class Attempt:
             self._cancel_timer(action)
         self._coordinator.on_ended(self)
 
+    def _trust_peers(self) -> None:
+        self._peers_trusted = True
+        self._give_verdict()
+
+    def _give_verdict(self) -> None:
+        if self._question and self._first_node in self._active and (verdict := self._verdict(self._question)):
+            self._question = None
+            self._coordinator.send(self._first_node, self.id, verdict)
+
+    def _verdict(self, question: m.TaskEnded) -> m.Verdict | None:
+        """What rank 0 may tell the callbacks. None while the other ranks can still change it."""
+        if self.state.callbacks_ran:
+            return m.Verdict(is_final=False)
+        if failure := self.failure:
+            is_final = not (failure.is_symptom or self._coordinator.will_retry(self.state, failure))
+            return m.Verdict(is_final, f"{self.job.title} failed: {failure.summary}")
+        rank_0_finished = not question.stopped and 0 not in self._raised
+        if self._cancelled:
+            return m.Verdict(not rank_0_finished, f"{self.job.title} was interrupted.")
+        peers_finished = self._peers_trusted or len(self._exited) == self._world_size - 1
+        return m.Verdict(is_final=True) if rank_0_finished and peers_finished else None
+
     def _check_joins(self) -> None:
         """A rank that waits to form a group with one that has ended would wait for torch's half hour."""
         if self._exited and self._joins:
@@ -178,6 +229,7 @@ class Attempt:
         else:
             self._stop()
             self._coordinator.on_failure(self, failure)
+        self._give_verdict()
 
     def _stop(self, stop: m.Stop | None = None) -> None:
         stop = stop or m.Stop(signal.SIGTERM, self._coordinator.settings.grace_s)

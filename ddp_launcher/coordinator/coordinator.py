@@ -46,11 +46,16 @@ class Coordinator:
         self._attempt_ids = itertools.count()
         self._prepared: deque[Attempt] = deque()
         self._batch_size = 1  # the largest so far, so that a short last batch keeps its thread count
-        self._halted = self._interrupted = self._staggering = self._warned_of_no_group = False
+        self._halted = self._interrupted = self._staggering = False
+        self._warned_of_no_group = self._warned_of_limit = False
 
     @property
     def is_idle(self) -> bool:
         return not self._jobs
+
+    @property
+    def is_cluster(self) -> bool:
+        return len(self._nodes) > 1
 
     def advance(self, now: float) -> float | None:
         """Run the timers that are due. Returns the seconds until the next one."""
@@ -66,8 +71,8 @@ class Coordinator:
             threads = self._placer.threads(first.demand, node, self._batch_size)
             self.send(name, None, m.Warm(first.spec.env_set, threads))
 
-    def submit(self, job: Job) -> None:
-        state = self._jobs[job.num] = JobState(job, job.spec.max_restarts)
+    def submit(self, job: Job, *, was_interrupted: bool = False) -> None:
+        state = self._jobs[job.num] = JobState(job, job.spec.max_restarts, may_still_run=was_interrupted)
         self._publish(events.JobQueued(job))
         if self._halted:
             self._end(state)
@@ -131,7 +136,7 @@ class Coordinator:
         self._senders.pop(name, None)
         self._retire_node(name, reason)
         for attempt in list(self._attempts.values()):
-            attempt.on_event(name, m.Ended(reason, node_lost=True))
+            attempt.lose_node(name, reason)
 
     def on_event(self, node: str, envelope: m.Envelope) -> None:
         event = envelope.message
@@ -170,7 +175,7 @@ class Coordinator:
             send(m.Envelope(attempt_id, command))
 
     def where(self, node: str) -> str:
-        return f" on {node}" if len(self._nodes) > 1 else ""
+        return f" on {node}" if self.is_cluster else ""
 
     def on_prepared(self, attempt: Attempt) -> None:
         self._prepared.append(attempt)
@@ -215,13 +220,17 @@ class Coordinator:
             master_addr = self._nodes[lease[0].node].address if len(lease) > 1 else LOOPBACK
             state.attempt_id = next(self._attempt_ids)
             self._attempts[state.attempt_id] = Attempt(state.attempt_id, state, shares, master_addr, self)
+        if (node := self._placer.limited) and not self._warned_of_limit:
+            self._warned_of_limit = True
+            allows = f"the limit on {node.limit}{self.where(node.name)} allows {max(1, node.most_ranks)} ranks at once"
+            self._publish(events.Notice(f"Jobs wait their turn: {allows}. Raise it to run more."))
 
     def _start_prepared(self) -> None:
         while self._prepared and not self._staggering:
             attempt = self._prepared.popleft()
             if not attempt.is_stopping:
                 self._staggering = self.settings.stagger_s > 0
-                self._publish(attempt.announce(name_hosts=len(self._nodes) > 1))
+                self._publish(attempt.announce())
 
     def _end_stagger(self) -> None:
         self._staggering = False

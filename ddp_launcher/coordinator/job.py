@@ -38,6 +38,7 @@ class JobState:
     first_start: datetime | None = None
     resolved: bytes | None = None  # see `protocol.Resolved`
     failure: Failure | None = None  # the latest attempt's
+    may_still_run: bool = False  # an earlier attempt, on a node that is out of reach
     cancelled: bool = False
     callbacks_ran: bool = False
 

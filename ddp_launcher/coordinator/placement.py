@@ -53,6 +53,7 @@ class Placer(Generic[Ticket]):
 
     def __init__(self, n_jobs: int | None, jobs_per_device: int, fewest_nodes: int) -> None:
         self.nodes: dict[str, NodeInfo] = {}  # by name, in the order that they came
+        self.limited: NodeInfo | None = None  # the first node whose limit has made a job wait
         self._n_jobs = n_jobs
         self._jobs_per_device = jobs_per_device
         self._fewest_nodes = fewest_nodes
@@ -166,8 +167,17 @@ class Placer(Generic[Ticket]):
             return None
         least_loaded = sorted(self.nodes, key=lambda name: self._rank_load[name] / self.nodes[name].cores)
         fitting = filter(None, (self._fit_on(demand, name) for name in least_loaded))
+        fitting = filter(self._is_within_limit, fitting)
         parts = {part.node: part for part in itertools.islice(fitting, self.width(demand))}
         return tuple(parts[name] for name in self.nodes if name in parts) if len(parts) == self.width(demand) else None
+
+    def _is_within_limit(self, part: Part) -> bool:
+        """A job that would be alone on its node may always try."""
+        node, busy = self.nodes[part.node], self._rank_load[part.node]
+        if busy and busy + part.ranks > node.most_ranks:
+            self.limited = self.limited or node
+            return False
+        return True
 
     def _fit_on(self, demand: Demand, name: str) -> Part | None:
         node = self.nodes[name]

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,9 +34,17 @@ class Composer:
         self._loader, self._script, self._sweep_id = loader, script, sweep_id
         self._environ = dict(os.environ)
 
+    def verified(self, job: Job) -> Job:
+        """The same job, composed again if the loader's short cuts turn out not to give Hydra's result."""
+        return job if self._loader.verify(job.given) else self.compose(job.given, job.num)
+
     def compose(self, given: Sequence[str], num: int, folder: str | None = None) -> Job:
         """`folder` takes the place of the one that the config names."""
-        config, overrides = self._loader.load(given), filter_overrides(given)
+        overrides = filter_overrides(given)
+        try:
+            config = self._loader.load(given)
+        except KeyError as error:
+            raise _explain_unset_variable(error, describe(num, overrides)) from None
         hydra = config.hydra
         fingerprint = _fingerprint(config, num, self._environ)
         hydra.job.id, hydra.job.num = str(num), num
@@ -68,6 +77,17 @@ class Composer:
             max_restarts=settings.max_restarts,
         )
         return Job(spec, given, list(overrides), _demand(settings, env_set), settings.timeout_s, fingerprint)
+
+
+def _explain_unset_variable(error: KeyError, title: str) -> Exception:
+    """Hydra reads `hydra.job.env_copy`'s variables from os.environ, and lets the bare KeyError through."""
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    if frame.f_globals is not vars(os):
+        return error
+    name = error.args[0]
+    return LauncherError(
+        f"{title}: hydra.job.env_copy names {name}, which is not set. Export it, or set it in hydra.job.env_set."
+    )
 
 
 def resolve_settings(config: DictConfig, names: Sequence[str]) -> dict[str, Any]:

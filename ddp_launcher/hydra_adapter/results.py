@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import inspect
 import pickle
-from types import TracebackType
 from typing import Any
 
-from hydra.core.utils import JobReturn, JobRuntime, JobStatus, run_job
+from hydra.core.utils import JobReturn, JobRuntime, JobStatus
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.failure import Failure, report
 from ddp_launcher.errors import JobError
+from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.program.configs import changes_directory, drop_hydra_node, unpack
 
 
@@ -28,6 +27,7 @@ class LazyJobReturn(JobReturn):
         started: bool = True,
     ) -> None:
         self.status, self.return_value = status, value
+        self.error = value if isinstance(value, Exception) and status is JobStatus.FAILED else None
         self.started = started
         self.task_name = JobRuntime.instance().get("name")
         self._composed, self._after_run = composed, after_run
@@ -60,25 +60,23 @@ class LazyJobReturn(JobReturn):
         return str(hydra.runtime.output_dir if changes_directory(self.config) else hydra.runtime.cwd)
 
 
+class RankTraceback(Exception):
+    """The cause of an exception that comes from a rank. A traceback cannot be pickled, so this holds it as text."""
+
+
 def as_exception(title: str, failure: Failure) -> Exception:
-    """The user's own exception with its traceback and its causes, if they can be had."""
-    error: Any = None
-    for position, thrown in reversed(list(enumerate(failure.raised.chain if failure.raised else []))):
-        earlier, error = error, None
+    """The user's own exception, if it can be had."""
+    error: Exception = JobError(f"{title} failed: {failure.summary}")
+    if failure.raised and failure.raised.pickled:
         with contextlib.suppress(Exception):
-            # Hydra hides all that lies above run_job, as it does for a job in its own process.
-            top = [(run_job.__code__.co_filename, "run_job", run_job.__code__.co_firstlineno)] * (position == 0)
-            error = pickle.loads(thrown.pickled).with_traceback(_rebuild_traceback(top + thrown.frames))
-            setattr(error, "__cause__" if thrown.has_cause else "__context__", earlier)
-    return error if isinstance(error, Exception) else JobError(f"{title} failed: {failure.summary}")
+            error = pickle.loads(failure.raised.pickled)
+    if failure.detail:
+        error.__cause__ = RankTraceback(report(title, failure, None).rstrip())
+    return error
 
 
-def _rebuild_traceback(frames: list[tuple[str, str, int]]) -> TracebackType | None:
-    traceback = None
-    for file, function, line in reversed(frames):
-        names: dict[str, Any] = {"current_frame": inspect.currentframe}
-        if function == "run_job":  # what Hydra 1.4 knows that frame by
-            names.update(__name__=run_job.__module__, ret=JobReturn(status=JobStatus.FAILED))
-        code = compile("current_frame()", file, "eval").replace(co_name=function, co_firstlineno=line or 1)
-        traceback = TracebackType(traceback, eval(code, names), -1, line or 1)
-    return traceback
+def for_the_terminal(error: Exception) -> Exception:
+    """Hydra would print a rank's exception below thirty lines of its own frames and ours."""
+    if isinstance(error.__cause__, RankTraceback) and hydra_state.prints_errors():
+        return JobError(str(error.__cause__))
+    return error

@@ -26,10 +26,12 @@ from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
 from ddp_launcher.hydra_adapter.sweep import Sweep
 from ddp_launcher.hydra_adapter.sweeper import TiedSweep
+from ddp_launcher.node.limits import raised_limits
 from ddp_launcher.node.node import MakeNode, Node
 from ddp_launcher.program import script
 from ddp_launcher.program.capture import capture_program
 from ddp_launcher.program.libraries import choose_libraries
+from ddp_launcher.rank import shutdown
 from ddp_launcher.report.announce import announce
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
@@ -50,6 +52,8 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
         )
     fill_standard_descriptors()
     setup_globals()
+    hydra_state.check_support()
+    shutdown.check_support()
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
     explicit, settings = _read_settings(config)
     plan = make_plan(settings, os.environ, is_from_shell())
@@ -59,9 +63,9 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
     libraries = choose_libraries(settings.preload, app_modules, task)
     program = capture_program(context, task, libraries, is_first_launcher)
     make_node = functools.partial(Node, program, settings.start_method)
-    console = Console()
     with contextlib.ExitStack() as resources:
-        resources.enter_context(console.taking_log_lines())
+        console = resources.enter_context(Console())
+        resources.enter_context(raised_limits())
         if plan.task:
             end_with_engine(plan.task)
         me = members.describe_self(plan, settings, os.environ)

@@ -54,7 +54,7 @@ class Sweep:
         self._results: dict[int, LazyJobReturn] = {}
         self._unfinished = 0
         self._named_ports: Counter[int] = Counter()
-        self._first_failed: JobReturn | None = None
+        self._first_failed: LazyJobReturn | None = None
         self._launching = False
         self._stop_signal: int | None = None
 
@@ -74,14 +74,18 @@ class Sweep:
                 "Look for a typo in its ranges, or raise that setting."
             )
 
-    def raise_hidden_failure(self) -> None:
-        """A failure that the sweeper has not seen, or that must end the sweep whatever the sweeper thinks."""
-        if self._first_failed and (self.hides_failures or self._settings.on_failure == "stop"):
-            _ = self._first_failed.return_value
+    @property
+    def fatal_failure(self) -> LazyJobReturn | None:
+        """One that the sweeper has not seen, or that ends the sweep whatever the sweeper would do."""
+        return self._first_failed if self.hides_failures or self._settings.on_failure == "stop" else None
+
+    def raise_fatal_failure(self) -> None:
+        if self.fatal_failure and self.fatal_failure.error:
+            raise self.fatal_failure.error
 
     def launch(self, batch: Batch, first_num: int) -> list[JobReturn]:
         if self._settings.on_failure == "stop":
-            self.raise_hidden_failure()
+            self.raise_fatal_failure()
         self.refuse_if_too_large(len(batch))
         log.info(f"Launching {len(batch)} job{'s' * (len(batch) != 1)} in {self._store.folder.dir}")
         self._launching, self._results = True, {}
@@ -116,6 +120,7 @@ class Sweep:
             check_job(job, self._nodes)
             if num == first_num:
                 self._loop.post(Coordinator.expect, job, len(batch))
+                job = self._composer.verified(job)  # only now, while the fork server starts
             yield job
 
     def _submit_all(self, jobs: Iterable[Job]) -> None:
@@ -145,7 +150,7 @@ class Sweep:
             if self._named_ports[port] == 2:
                 log.info(f"Several jobs set MASTER_PORT={port} in hydra.job.env_set, so they take turns.")
         self._unfinished += 1
-        self._loop.post(Coordinator.submit, job)
+        self._loop.post(Coordinator.submit, job, was_interrupted=entry.record.status == "interrupted")
         return True
 
     def _collect(self, *, wait: bool) -> None:
@@ -174,7 +179,7 @@ class Sweep:
 
     def _tell_callbacks(self, ended: JobEnded, result: LazyJobReturn) -> LazyJobReturn:
         """In place of a rank 0 that could not."""
-        if ended.starts and not ended.callbacks_ran:
+        if ended.starts and not ended.callbacks_ran and hydra_state.has_callbacks(self._callbacks):
             with hydra_state.current_job(result.config):
                 self._callbacks.on_job_end(config=result.config, job_return=result)
         return result

@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import math
+import sys
 import traceback
 import weakref
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.plugins.sweeper import Sweeper
 
+from ddp_launcher.hydra_adapter.results import for_the_terminal
 from ddp_launcher.hydra_adapter.sweep import Batch, Sweep
 from ddp_launcher.system.signals import handling_signals
 
@@ -34,10 +36,17 @@ class TiedSweep:
 
         @functools.wraps(run_sweeper)
         def sweep_and_close(*args: Any, **kwargs: Any) -> Any:
-            with handling_signals(sweep.on_signal), resources:
-                results = run_sweeper(*args, **kwargs)
-                sweep.raise_hidden_failure()
-                return results
+            try:
+                with handling_signals(sweep.on_signal), resources:
+                    results = run_sweeper(*args, **kwargs)
+                    sweep.raise_fatal_failure()
+                    return results
+            except Exception as error:
+                if (failed := sweep.fatal_failure) and failed.error is error:
+                    print(f"Error executing job with overrides: {failed.overrides}", file=sys.stderr)  # as Hydra does
+                if (shorter := for_the_terminal(error)) is error:
+                    raise
+            raise shorter
 
         sweeper.sweep = sweep_and_close
         if type(sweeper).__name__ == "BasicSweeper":

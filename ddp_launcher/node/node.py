@@ -10,9 +10,10 @@ from ddp_launcher.node import environment
 from ddp_launcher.node.fork_server.pool import ForkServerPool
 from ddp_launcher.node.joblib_backend import start_task
 from ddp_launcher.node.worker import AttemptTask, NodeContext
-from ddp_launcher.system.threads import Background
+from ddp_launcher.system.threads import Background, start_thread
 
 _SAME_SIGNAL_S = 2
+_CHECK_EVERY_S = 0.5
 
 
 class Node:
@@ -34,6 +35,7 @@ class Node:
         self._closing = False
         self._drained = threading.Event()
         self._commands = Background(on_error)
+        start_thread(self._watch_helpers)
 
     def send(self, envelope: m.Envelope) -> None:
         """Returns at once."""
@@ -49,6 +51,13 @@ class Node:
         self._drained.wait()
         self._commands.close()
         self._fork_servers.close()
+
+    def _watch_helpers(self) -> None:
+        """On a thread of its own, since any other may be waiting for a helper that somebody has stopped."""
+        while not self._drained.wait(_CHECK_EVERY_S):
+            self._fork_servers.resume_stopped()
+            for task in list(self._tasks.values()):
+                task.supervisor.check(_CHECK_EVERY_S)
 
     def _carry_out(self, attempt_id: int | None, command: object) -> None:
         match command:

@@ -56,11 +56,10 @@ class AttemptTask:
                 # 3. Tell the coordinator the port. Once all the job's nodes are ready, it tells each where rank 0 is.
                 start = self._wait_for_start(port)
                 # 4. Start the ranks, each with env_set and the variables of torch.distributed's rendezvous.
-                if self.supervisor.start(fork_server, self._assignments(start)):
-                    # 5. Pass on their news until the last of them has ended.
-                    return self.supervisor.watch(self._emit)
-                fork_server.close()
-        return m.Ended("three fork servers died before its ranks could start")
+                # 5. Pass on their news until the last of them has ended.
+                if ended := self.supervisor.run(fork_server, self._assignments(start), self._emit):
+                    return ended
+        return m.Ended("the process that was to start its ranks died three times")
 
     def command(self, command: object) -> None:
         """Called on the node's thread, while `run` goes on in the worker."""

@@ -8,6 +8,7 @@ import inspect
 import logging
 import marshal
 import os
+import resource
 import sys
 import traceback
 from types import CodeType, FrameType
@@ -57,6 +58,7 @@ def capture_program(
         singletons=pickling.dumps({kind: singletons[kind] for kind in _pickle_each(singletons, script)}, script),
         resolvers=_pickle_each(hydra_state.resolvers(), script),
         libraries=libraries,
+        open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
     )
 
 

@@ -1,4 +1,4 @@
-"""Calling the task as Hydra would. Rank 0 owns the job; the others get the same surroundings."""
+"""Calling the task as Hydra would. Rank 0 owns the job; the others get the same config, folder and logging."""
 
 import contextlib
 import copy
@@ -6,7 +6,7 @@ import functools
 import os
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra.utils
 from hydra.core.utils import configure_log, run_job
@@ -19,6 +19,7 @@ from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
 from ddp_launcher.program import configs
 from ddp_launcher.protocol import Assignment
 from ddp_launcher.rank import resolvers
+from ddp_launcher.rank.callbacks import CallbacksOfRank0
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.torch_hooks import TorchHooks
 
@@ -33,7 +34,7 @@ class HydraJob:
         self._context: HydraContext = pickle.loads(assignment.program.context)
 
     def run(self, task: TaskFunction) -> None:
-        resolvers.fix_now(self._assignment.start.now)
+        hydra_state.fix_now(self._assignment.start.now)
         if self._assignment.world_size > 1 or self._assignment.job.max_restarts:
             resolvers.agree(self._config, self._assignment, self._reporter)
 
@@ -62,13 +63,13 @@ class HydraJob:
             if self._assignment.job.init_process_group:
                 self._hooks.form_group()
             return task(config)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             if os.getpid() != pid:
                 raise
             if isinstance(error, SystemExit) and not error.code:
                 return None
             # At once, not after the callbacks: peers may be waiting in a collective.
-            self._reporter.raised(error, callbacks_ran=True)
+            self._reporter.raised(error)
             if isinstance(error, SystemExit):
                 raise JobError(f"The task called sys.exit({error.code!r})") from error
             raise
@@ -76,6 +77,8 @@ class HydraJob:
     def _run_as_owner(self, task: TaskFunction) -> None:
         if isinstance(self._context.callbacks, type):  # they could not be pickled
             self._context.callbacks = self._context.callbacks(self._config)
+        if hydra_state.has_callbacks(self._context.callbacks):
+            self._context.callbacks = cast(Any, CallbacksOfRank0(self._context.callbacks, self._reporter))
         result = run_job(
             task_function=task,
             config=self._config,

@@ -45,7 +45,7 @@ def run(assignment: Assignment, channel: Channel) -> NoReturn:
     except BaseException as error:
         if os.getpid() != pid:  # a child that the task forked, on its way out
             os._exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
-        reporter.raised(error, callbacks_ran=False)
+        reporter.raised(error)
     quick_exit(1 if reporter.failed else 0, last_inherited)
 
 

@@ -5,24 +5,37 @@ import json
 import os
 import pickle
 import reprlib
+import time
 import traceback
-from collections.abc import Iterator
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from hydra.core.utils import JobReturn
 
 from ddp_launcher.errors import JobError
+from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.program import configs, pickling
-from ddp_launcher.protocol import Assignment, Joining, Raised, Resolved, Returned, Thrown, Value
+from ddp_launcher.protocol import (
+    Assignment,
+    CallingCallbacks,
+    Joining,
+    Raised,
+    Release,
+    Resolved,
+    Returned,
+    TaskEnded,
+    Value,
+    Verdict,
+)
 from ddp_launcher.system.channel import Channel
 
-# Rank 0 holds the store, which slower peers may still read. Not for ever: a peer that waits for rank 0 in a
-# collective learns of its end only when it exits.
+# After its task, rank 0 waits for slower peers: they may still read its store, and they may still fail. Not for ever,
+# since a peer that waits for rank 0 in a collective learns of its end only when it exits.
 _LINGER_S = 5
 _LARGEST_JSON = 4096
-_LONGEST_CHAIN = 10
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+Message = TypeVar("Message")
 
 
 class Reporter:
@@ -31,6 +44,8 @@ class Reporter:
         self._script = assignment.program.script
         self._channel = channel
         self._pid = os.getpid()
+        self._heard: dict[type, Any] = {}
+        self._linger_until: float | None = None
         self.failed = False
 
     def joining(self) -> None:
@@ -43,48 +58,58 @@ class Reporter:
         return next(message.values for message in self._channel if isinstance(message, Resolved))
 
     def wait_for_peers(self) -> None:
-        self._channel.connection.poll(_LINGER_S)
+        self._linger_for(Release)
+
+    def ask_for_verdict(self) -> Verdict | None:
+        self._send(TaskEnded())
+        return self._linger_for(Verdict)
+
+    def calling_callbacks(self) -> None:
+        self._send(CallingCallbacks())
+
+    def _linger_for(self, kind: type[Message]) -> Message | None:
+        self._linger_until = self._linger_until or time.monotonic() + _LINGER_S
+        while kind not in self._heard and os.getpid() == self._pid:
+            has_message = self._channel.connection.poll(max(0, self._linger_until - time.monotonic()))
+            if not has_message or (message := self._channel.receive()) is None:
+                break
+            self._heard[type(message)] = message
+        return self._heard.get(kind)
+
+    def pickle_value(self, value: object) -> bytes | None:
+        try:
+            return pickling.dumps(value, self._script)
+        except Exception as error:
+            advice = "Return plain data, such as a number or a dict."
+            self.raised(
+                JobError(f"The task's return value, a {type(value).__name__}, cannot be pickled: {error}. {advice}")
+            )
+            return None
 
     def returned(self, formed_group: bool, result: JobReturn | None) -> None:
         if result is None:
             self._send(Returned(self._rank, formed_group))
             return
         value = result.return_value
-        try:
-            pickled = pickling.dumps(value, self._script)
-        except Exception as error:
-            problem = JobError(
-                f"The task's return value, a {type(value).__name__}, cannot be pickled: {error}. "
-                "Return plain data, such as a number or a dict."
-            )
-            self.raised(problem, callbacks_ran=True)
+        if (pickled := self.pickle_value(value)) is None:
             return
         config = None
         with contextlib.suppress(Exception):  # the task may have put anything into its config
             config = None if result.cfg is None else configs.pack(result.cfg, self._script)
         self._send(Returned(self._rank, formed_group, Value(pickled, _text(value), _json(value)), config))
 
-    def raised(self, error: BaseException, *, callbacks_ran: bool) -> None:
+    def raised(self, error: BaseException) -> None:
         if self.failed:
             return
         self.failed = True
         frames = _users_frames(error)
         text = "".join(traceback.format_exception(type(error), error, frames)) if frames else ""
-        self._send(Raised(self._rank, _summary(error), text, list(self._chain(error)), callbacks_ran))
+        self._send(Raised(self._rank, _summary(error), text, self._pickle_exception(error)))
 
-    def _chain(self, error: BaseException | None) -> Iterator[Thrown]:
-        for _ in range(_LONGEST_CHAIN):
-            # SystemExit and its kind would end the launcher, not the job.
-            if not isinstance(error, Exception) or not (pickled := self._pickle_exception(error)):
-                return
-            frames = traceback.walk_tb(_users_frames(error))
-            places = [(frame.f_code.co_filename, frame.f_code.co_name, line) for frame, line in frames]
-            yield Thrown(pickled, places, has_cause=error.__suppress_context__)
-            error = error.__cause__ if error.__suppress_context__ else error.__context__
-
-    def _pickle_exception(self, error: Exception) -> bytes | None:
-        # Hydra 1.4 may have attached the job's result, which holds the exception and pickles it without end.
-        vars(error).pop("_hydra_job_return_handoff", None)
+    def _pickle_exception(self, error: BaseException) -> bytes | None:
+        if not isinstance(error, Exception):  # SystemExit and its kind would end the launcher, not the job
+            return None
+        hydra_state.detach_job_return(error)
         with contextlib.suppress(Exception):
             pickled = pickling.dumps(error, self._script)
             if str(pickle.loads(pickled)) == str(error):

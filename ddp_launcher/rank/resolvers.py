@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import re
-from datetime import datetime
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -15,14 +14,6 @@ from ddp_launcher.rank.reporter import Reporter
 _PLAIN_PACKAGES = ("builtins", "datetime", "numpy", "pathlib", "uuid")
 
 Call = tuple[str, str, str]  # resolver, config key, arguments
-
-
-def fix_now(now: datetime) -> None:
-    def resolve(root: DictConfig, parent: Any, node: Any, args: tuple[str], args_text: tuple[str]) -> str:
-        # The cache holds the patterns that the launcher has resolved, such as the sweep folder's.
-        return str(OmegaConf.get_cache(root)["now"].setdefault(args_text, now.strftime(*args)))
-
-    hydra_state.resolvers()["now"] = resolve
 
 
 def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> None:
@@ -40,11 +31,11 @@ def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> Non
     recording = False
 
     def fixed(name: str, resolver: hydra_state.Resolver) -> hydra_state.Resolver:
-        def resolve(root: Any, parent: Any, node: Any, args: Any, args_text: Any) -> Any:
-            call = (name, hydra_state.key_of(node), repr(args))
+        def resolve(*args: Any) -> Any:
+            call = (name, *hydra_state.describe_call(*args))
             if call in values:
                 return values[call]
-            value = resolver(root, parent, node, args, args_text)
+            value = resolver(*args)
             if recording and _is_plain(value):
                 values[call] = value
             return value

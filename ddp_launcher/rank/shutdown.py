@@ -11,7 +11,13 @@ import threading
 from typing import NoReturn
 
 from ddp_launcher.program.own_code import is_library
+from ddp_launcher.system.private_names import require
 from ddp_launcher.system.process import flush_c_streams
+
+
+def check_support() -> None:
+    require("Python", threading, "_shutdown")
+    require("Python", atexit, "_run_exitfuncs")
 
 
 def quick_exit(code: int, last_inherited: str) -> NoReturn:

@@ -17,6 +17,7 @@ from ddp_launcher.protocol import Assignment
 from ddp_launcher.rank import lease
 from ddp_launcher.system import network
 from ddp_launcher.system.import_hook import after_import
+from ddp_launcher.system.private_names import require
 
 _STORE_PARAMETERS = (
     "host_name",
@@ -63,6 +64,7 @@ class TorchHooks:
 
     def _patch(self, dist: ModuleType) -> None:
         if dist.is_available():
+            require("torch", dist.distributed_c10d, "rendezvous", "_new_process_group_helper")
             self._share_one_store(dist.TCPStore)
             self._separate_successive_groups(dist)
             self._keep_groups(dist.distributed_c10d)

@@ -1,50 +1,68 @@
 """The launcher's stdout and stderr, shared by its log, the ranks' lines and the live view."""
 
 import contextlib
+import functools
 import logging
+import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from ddp_launcher.protocol import Output, Progress
+from ddp_launcher.report.writer import Writer
 from ddp_launcher.store.records import JobRecord
 
 if TYPE_CHECKING:
     from ddp_launcher.report.live import LiveView
 
 _PLAIN_PROGRESS_EVERY_S = 5
+_MOST_BACKLOG = 64 << 20
+_STALLED_S = 10  # at the sweep's end, a reader that takes nothing for this long is given up
 
 
 class Console:
+    """No method waits long for whoever reads the output."""
+
     def __init__(self) -> None:
+        self._writer = Writer()
         self._lock = threading.RLock()
         self._live: LiveView | None = None
         self._progress: dict[int, dict[int, str]] = {}  # job -> rank -> its bar
         self._next_bar: dict[tuple[int, int], float] = {}  # when a rank's bar may be printed as a line again
+        self._is_skipping = False
+
+    def __enter__(self) -> "Console":
+        """Take over the log's lines. Hydra's handler holds the stream itself, and would wait for the reader."""
+        self._flush()
+        handlers: list[Any] = [h for h in logging.getLogger().handlers if isinstance(h, logging.StreamHandler)]
+        self._streams = {h: h.stream for h in handlers if h.stream in (sys.stdout, sys.stderr)}
+        for handler, stream in self._streams.items():
+            handler.stream = _Stream(stream, functools.partial(self.write, is_stderr=stream is sys.stderr))
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        for handler, stream in self._streams.items():
+            handler.stream = stream
+        try:
+            self._writer.wait(_STALLED_S, most_s=2 if kind is SystemExit else math.inf)
+        finally:
+            self._writer.close()
 
     def write(self, text: str, *, is_stderr: bool = False) -> None:
-        """Never raises: a sweep outlives its console, and everything is in files too."""
         stream = sys.stderr if is_stderr else sys.stdout
-        if stream is None:
-            return
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        if not text.isascii():
-            text = text.encode(encoding, "replace").decode(encoding)
         with self._lock:
-            try:
-                if self._live and stream.isatty():
-                    self._live.print(text)
-                else:
-                    stream.write(text)
-                    stream.flush()
-            except (OSError, ValueError):
-                _discard(stream)
+            if self._live and is_terminal(stream):
+                self._live.print(text)
+            elif stream:
+                self._writer.write(stream, text)
 
     def show_rank(self, event: Output | Progress) -> None:
+        if not self._has_room():
+            return
         prefix, key = f"[job {event.job} rank {event.rank}] ", (event.job, event.rank)
         if isinstance(event, Output):
             if event.is_stderr:
@@ -60,62 +78,59 @@ class Console:
     def forget_progress(self, job: int) -> None:
         self._progress.pop(job, None)
 
-    @contextlib.contextmanager
-    def taking_log_lines(self) -> Iterator[None]:
-        """Hydra's handler holds the stream itself, and would write across the live view."""
-        handlers: list[Any] = [h for h in logging.getLogger().handlers if isinstance(h, logging.StreamHandler)]
-        before = {h: h.stream for h in handlers if h.stream in (sys.stdout, sys.stderr)}
-        for handler, stream in before.items():
-            handler.stream = _LogStream(self, is_stderr=stream is sys.stderr)
-        try:
-            yield
-        finally:
-            for handler, stream in before.items():
-                handler.stream = stream
+    def _has_room(self) -> bool:
+        has_room = self._writer.backlog < (_MOST_BACKLOG // 2 if self._is_skipping else _MOST_BACKLOG)
+        if not (has_room or self._is_skipping):
+            self.write("The console cannot keep up, and skips lines. Each job's console folder has them all.\n")
+        self._is_skipping = not has_room
+        return has_room
 
     @contextlib.contextmanager
     def showing(self, records: Sequence[JobRecord], progress: str) -> Iterator[None]:
-        if progress == "plain" or not is_terminal() or os.environ.get("TERM") == "dumb":
-            yield
-            return
-        from ddp_launcher.report.live import LiveView
+        """Around a batch of jobs."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._flush)
+            if progress != "plain" and is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb":
+                from ddp_launcher.report.live import LiveView
 
-        view = LiveView(records, self._progress, self._lock)
-        with view.shown():
+                screen = _Stream(sys.stdout, functools.partial(self._writer.write, sys.stdout))
+                view = LiveView(records, self._progress, self._lock, screen)
+                stack.enter_context(view.shown())
+                self._set_live(view)
+                stack.callback(self._set_live, None)
+            yield
+
+    def _set_live(self, view: "LiveView | None") -> None:
+        with self._lock:
             self._live = view
-            try:
-                yield
-            finally:
-                with self._lock:
-                    self._live = None
+
+    def _flush(self) -> None:
+        """Keep our lines and the script's own in order, as long as the reader keeps up."""
+        if self._writer.wait(1, most_s=1):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                sys.stdout.flush()
 
     def summary(self, records: Sequence[JobRecord], sweep_dir: Path) -> None:
         if records:
             from ddp_launcher.report.table import render_table
 
+            self._flush()
             self.write(render_table(records, sweep_dir, is_live=False))
 
 
-class _LogStream:
-    def __init__(self, console: Console, is_stderr: bool) -> None:
-        self._console, self._is_stderr = console, is_stderr
+class _Stream:
+    """Looks like a stream to logging and to rich, and hands what they write to a function."""
 
-    def write(self, text: str) -> None:
-        self._console.write(text, is_stderr=self._is_stderr)
+    def __init__(self, like: TextIO, write: Callable[[str], None]) -> None:
+        self._like, self.write = like, write
+        self.encoding = getattr(like, "encoding", None)
 
     def flush(self) -> None:
-        """Each write is flushed."""
+        """The writer does that."""
 
     def isatty(self) -> bool:
-        """Colouring formatters ask."""
-        return is_terminal()
+        return is_terminal(self._like)
 
 
-def is_terminal() -> bool:
-    return sys.stdout is not None and not sys.stdout.closed and sys.stdout.isatty()
-
-
-def _discard(stream: Any) -> None:
-    """Or Python's last flush would fail too, and change the exit code."""
-    with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and not stream.closed and stream.isatty()

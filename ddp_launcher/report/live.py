@@ -20,9 +20,11 @@ _MOST_JOBS = 8
 
 
 class LiveView:
-    def __init__(self, records: Sequence[JobRecord], progress: Mapping[int, Mapping[int, str]], lock: Any) -> None:
+    def __init__(
+        self, records: Sequence[JobRecord], progress: Mapping[int, Mapping[int, str]], lock: Any, screen: Any
+    ) -> None:
         self._records, self._progress, self._lock = records, progress, lock
-        self._console = Console(highlight=False)
+        self._console = Console(file=screen, highlight=False)
         self._live = Live(
             console=self._console,
             auto_refresh=False,
@@ -40,7 +42,7 @@ class LiveView:
             wait_s = 0.1
             while not over.wait(wait_s):
                 view, wait_s = self._render(), _REFRESH_S
-                with self._lock, contextlib.suppress(OSError):  # the terminal may be gone
+                with self._lock:
                     self._live.update(view, refresh=True)
 
         self._live.start()
@@ -51,7 +53,7 @@ class LiveView:
         finally:
             over.set()
             thread.join()
-            with self._lock, contextlib.suppress(OSError):
+            with self._lock:
                 self._live.stop()
 
     def print(self, lines: str) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +20,7 @@ _URGENCY = {"failed": 0, "running": 1, "interrupted": 2, "done": 3, "waiting": 4
 
 
 def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, every_job: bool = False) -> str:
-    on_terminal = is_terminal()
+    on_terminal = is_terminal(sys.stdout)
     console = Console(force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH, highlight=False)
     shown = records if every_job else sorted(records, key=lambda record: _URGENCY[record.status])[:_MOST_ROWS]
     shared = text.shared_overrides(records)

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ddp_launcher.system.private_names import require
+
 IS_LINUX = sys.platform == "linux"
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -17,6 +19,8 @@ DUMP_STACKS = signal.SIGQUIT
 # Blocked in fork servers and supervisors, since Slurm signals every process of a step. A rank unblocks them
 # once it has its handlers.
 HELD_SIGNALS = (*STOP_SIGNALS, *USER_SIGNALS, DUMP_STACKS)
+
+FORK_SERVER_NAME, SUPERVISOR_NAME = "ddp-forkserver", "ddp-supervisor"
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _libc = ctypes.CDLL(None)
@@ -32,6 +36,11 @@ def die_with_parent(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
+
+
+def resume_at_parents_end() -> None:
+    """So that a process which somebody has stopped still sees the launcher's end, and cleans up."""
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
 
 
 def adopt_orphans() -> None:
@@ -51,6 +60,27 @@ def send_signal(pid: int, signum: int) -> None:
     """Signal a process, or with a negative id a group, that may be gone already."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, signum)
+
+
+def signal_descendants(pid: int, signum: int) -> int:
+    """Returns how many were alive."""
+    import psutil  # ranks import this module, and never get here
+
+    count = 0
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.send_signal(signum)
+                count += child.status() != psutil.STATUS_ZOMBIE
+    return count
+
+
+def resume_if_stopped(pid: int) -> None:
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError):
+        if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+            send_signal(pid, signal.SIGCONT)
 
 
 def signal_for_ranks(signum: int) -> int:
@@ -73,5 +103,6 @@ def python_command(module: str, path: Sequence[str]) -> list[str]:
         f"import sys; sys.path[:] = sys.argv[1:{len(path) + 1}]; "
         f"from {module} import main; main(*map(int, sys.argv[{len(path) + 1}:]))"
     )
+    require("Python", subprocess, "_args_from_interpreter_flags")
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return [sys.executable, *flags, "-c", code, *path]

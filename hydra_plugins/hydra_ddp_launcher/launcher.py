@@ -11,10 +11,6 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from hydra_plugins.hydra_ddp_launcher._env_copy import explain_unset_env_copy
-
-explain_unset_env_copy()
-
 
 class DDPLauncher(Launcher):
     def __init__(self, **_settings: Any) -> None:

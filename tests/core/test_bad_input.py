@@ -19,14 +19,15 @@ def assert_refused(app, output, *words):
         (["hydra.launcher.n_jobs=0"], ["hydra.launcher.n_jobs=0", "from 1 up", "auto"]),
         (["hydra.launcher.nproc_per_node=${n}", "n=1,two"], ["Job 1 (n=two)", "nproc_per_node=two", "auto or gpu"]),
         (["+hydra.launcher.nprocs=2"], ["hydra.launcher.nprocs is not a setting"]),
+        (["+a=range(1000)", "+b=range(1000)"], ["more jobs than hydra.launcher.max_jobs=100000"]),
+        (["+a=range(1000000000000)", "hydra.launcher.max_jobs=9"], ["hydra.launcher.max_jobs=9"]),
         (["hydra.launcher.preload=[nowhere]"], ["preload names nowhere"]),
         (["hydra.launcher.nodes_per_job=2"], ["nodes_per_job=2", "has 1"]),
         (["+hydra.job.env_set.WORLD_SIZE=2"], ["env_set.WORLD_SIZE", "Use hydra.launcher.nproc_per_node"]),
         (["+hydra.job.env_set={2X:1}"], ["'2X' is no variable name"]),
         (["+hydra.job.env_set.MASTER_PORT=80a"], ["MASTER_PORT=80a", "1024 to 65535"]),
         (["+hydra.job.env_set.X=${nowhere}"], ["env_set.X has no value", "nowhere"]),
-        (["hydra.job.env_copy=[NOT_SET]"], ["env_copy names NOT_SET, which is not set"]),
-        (["+env=fine,copying"], ["env_copy names NOT_SET, which is not set"]),
+        (["+env=fine,copying"], ["Job 1 (+env=copying)", "env_copy names NOT_SET, which is not set"]),
         (["hydra.job.env_copy=[DDP_LAUNCHER_KEY]"], ["DDP_LAUNCHER_KEY must not be"]),
         (
             ["+hydra.job.env_set.CUDA_VISIBLE_DEVICES=7", *settings(nproc_per_node=2, init_process_group=True)],
@@ -42,10 +43,6 @@ def test_refused(app, overrides, words):
     app.file("env/fine.yaml", "{}")
     app.file("env/copying.yaml", "# @package _global_\nhydra: {job: {env_copy: [NOT_SET]}}")
     assert_refused(app, app.run(*overrides, code=1), *words)
-
-
-def test_other_launchers_keep_hydras_own_env_copy_error(app):
-    assert "KeyError: 'NOT_SET'" in app.write("pass").run("hydra.job.env_copy=[NOT_SET]", launcher="basic", code=1)
 
 
 def test_a_return_value_that_cannot_be_pickled(app):
@@ -72,6 +69,7 @@ def test_a_return_value_that_cannot_be_unpickled(app):
         "timeout_s": [0, -1, "1h", float("nan"), float("inf")],
         "nodes_per_job": [0, "some"],
         "n_jobs": [0, -2, ""],
+        "max_jobs": [0, "many"],
         "master_port": [0, 80, 65536],
         "start_method": ["fork"],
         "preload": [[1], ["a b"], True],

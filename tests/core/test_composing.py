@@ -3,19 +3,24 @@
 import copy
 import dataclasses
 import enum
+import inspect
 import itertools
+import re
+import sys
+import types
 from pathlib import Path
 
 import hydra
 import pytest
-from hydra._internal import config_loader_impl
+from hydra._internal import config_loader_impl, defaults_list
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.singleton import Singleton
 from hydra.types import RunMode
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import DictConfig, Node, OmegaConf
 
-from ddp_launcher.hydra_adapter.internals import hydra_state
+from ddp_launcher.hydra_adapter.internals import config_copy, hydra_state
 from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
 from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
 
@@ -106,9 +111,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sweep(folder):
     """Hydra's loader, and the sweep's own config."""
+    state = copy.deepcopy(Singleton.get_state())  # or later tests would get this version_base
     with hydra.initialize_config_dir(str(folder), version_base="1.3"):
         loader = GlobalHydra.instance().config_loader()
-    return loader, loader.load_configuration("config", ["hydra/launcher=ddp"], RunMode.MULTIRUN)
+    yield loader, loader.load_configuration("config", ["hydra/launcher=ddp"], RunMode.MULTIRUN)
+    Singleton.set_state(state)
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +137,7 @@ def outcome(compose):
 def test_a_job_is_composed_as_hydra_composes_it(sweep, seasoned, overrides):
     loader, master = sweep
     expected = outcome(lambda: loader.load_sweep_config(master, overrides))
-    assert [outcome(lambda: seasoned.load(overrides)) for _ in range(2)] == [expected] * 2
+    assert [outcome(lambda: seasoned._load_quickly(overrides)) for _ in range(2)] == [expected] * 2
 
 
 def test_each_choice_of_files_is_found_and_merged_once(sweep, monkeypatch):
@@ -149,7 +156,7 @@ def test_each_choice_of_files_is_found_and_merged_once(sweep, monkeypatch):
     assert calls == ["create_defaults_list", "_compose_config_from_defaults_list"] * 2
 
 
-def test_a_resolver_that_has_a_say_in_the_merge_is_asked_for_each_job(sweep, monkeypatch):
+def test_a_resolver_that_runs_in_the_merge_is_asked_for_each_job(sweep, monkeypatch):
     loader = SweepLoader(*sweep)
     for width in (1, 2):
         monkeypatch.setitem(hydra_state.resolvers(), "head", lambda *_, n=width: OmegaConf.create({"width": n}))
@@ -162,6 +169,59 @@ def test_a_resolver_that_chooses_a_file_is_asked_for_each_job(sweep, monkeypatch
     for name, depth in (("small", 1), ("large", 9)):
         monkeypatch.setitem(hydra_state.resolvers(), "pick", lambda *_, name=name: name)
         assert loader.load(["+experiment=picked"]).other.depth == depth
+
+
+JOB = ["model=large", "lr=2", "+seed=1"]
+
+
+@pytest.mark.parametrize(
+    "name, new_name",
+    [
+        ("create_defaults_list", "make_defaults"),
+        ("_compose_config_from_defaults_list", "_merge"),
+        ("repository", "sources"),
+        ("defaults=defaults_list.defaults, repo=caching_repo", "defaults_list.defaults, caching_repo"),
+    ],
+)
+def test_a_hydra_whose_private_names_have_changed_composes_the_same(sweep, monkeypatch, name, new_name):
+    loader, master = sweep
+    expected = outcome(lambda: loader.load_sweep_config(master, JOB))
+    original = inspect.getsource(config_loader_impl)
+    source = re.sub(rf"(?<![\w.]){name}|(?<=self\.){name}".replace(" ", r"\s+"), new_name, original)
+    assert source != original
+    changed = types.ModuleType("changed")
+    changed.__package__ = config_loader_impl.__package__
+    monkeypatch.setitem(sys.modules, "changed", changed)
+    monkeypatch.setattr(defaults_list, "make_defaults", defaults_list.create_defaults_list, raising=False)
+    exec(source, vars(changed))
+    ours = SweepLoader(changed.ConfigLoaderImpl(loader.get_search_path()), master)
+    assert [outcome(lambda: ours.load(JOB)) for _ in range(2)] == [expected] * 2
+
+
+def test_a_short_cut_that_gives_another_config_is_found_on_the_first_job(app):
+    guard = """
+        from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
+        merge = SweepLoader._merge_files
+        SweepLoader._merge_files = lambda *args, **options: OmegaConf.merge(merge(*args, **options), {"lr": "wrong"})
+    """
+    output = app.write("return cfg.lr", config="lr: right", guard=guard).run("+x=1,2")
+    assert app.values() == ["right"] * 2
+    assert output.count(f"the short cuts gave another result with Hydra {hydra.__version__}") == 1
+
+
+def test_nodes_with_an_unknown_field_are_copied_by_omegaconf(monkeypatch):
+    construct = DictConfig.__init__
+
+    def with_a_new_field(node, *args, **options):
+        construct(node, *args, **options)
+        vars(node)["_new"] = []
+
+    assert config_copy.is_safe()
+    monkeypatch.setattr(DictConfig, "__init__", with_a_new_field)
+    monkeypatch.setattr(config_copy, "is_safe", config_copy.is_safe.__wrapped__)
+    usual = DictConfig.__deepcopy__
+    with quick_copies():
+        assert DictConfig.__deepcopy__ is usual
 
 
 def test_the_task_meets_no_stand_in_and_may_store_and_compose_configs(app):

@@ -92,6 +92,19 @@ def test_the_caller_gets_the_users_exception_with_a_short_traceback(app):
     assert "ddp_launcher" not in last
 
 
+def test_a_caller_that_catches_errors_gets_the_users_own_with_its_traceback_as_the_cause(app):
+    guard = """
+        run = main
+        def main():
+            try:
+                run()
+            except Mine as error:
+                note(cause=str(error.__cause__))
+    """
+    app.write("raise Mine('why')", top="class Mine(Exception): pass", guard=guard).run(env={"HYDRA_FULL_ERROR": "1"})
+    assert "raise Mine('why')" in app.facts("cause")[0]
+
+
 def test_an_error_within_hydras_run_job(app):
     app.write("pass", top="import hydra.core.utils; hydra.core.utils.env_override = lambda _: 1 / 0")
     assert "rank 0 raised ZeroDivisionError" in app.run(timeout_s=20, code=1)

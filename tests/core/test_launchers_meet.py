@@ -47,6 +47,52 @@ def test_a_follower_that_is_evicted_hands_its_job_back(app):
     assert [(record["value"], record["attempts"]) for record in app.records()] == [(0, 1), (1, 2)]
 
 
+QUICK = "keep_alive_interval=0.5,keep_alive_max_attempt=4"
+
+
+def test_a_follower_whose_leader_was_suspended_for_too_long_exits_with_1(app):
+    app.env["PET_RDZV_CONF"] = QUICK
+    # The leader comes back while the follower's Python exits.
+    guard = """
+        class ResumeLeader:
+            def __del__(self, kill=os.kill, sleep=time.sleep, resume=signal.SIGCONT):
+                kill(self.leader, resume); sleep(0.5)
+        import atexit
+        def at_exit():
+            sys.last_words = ResumeLeader(); sys.last_words.leader = int((HERE / "leader").read_text())
+        if os.environ["PET_NODE_RANK"] == "1": atexit.register(at_exit)
+    """
+    leader, follower = pods(app.write("note(); wait_for('never')", guard=guard), 2)
+    app.file("leader", str(leader.process.pid))
+    app.wait_for_notes(2)
+    leader.process.send_signal(signal.SIGSTOP)
+    assert "The leader has not been heard" in follower.wait(1).output
+    leader.wait(1)
+
+
+def test_a_retry_never_shares_its_folder_with_an_attempt_on_a_lost_node(app):
+    app.env["PET_RDZV_CONF"] = QUICK
+    app.write(
+        """
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        note()
+        while JOB == 1 and ATTEMPT == 0:
+            note(); time.sleep(0.05)
+        JOB or wait_for("go")
+        """
+    )
+    leader, follower = pods(app, 2, "+x=1,2", nodes_per_job=1, n_jobs=2)
+    app.wait_for_notes(3)
+    follower.process.send_signal(signal.SIGSTOP)  # its ranks go on
+    app.touch("go")
+    leader.wait()
+    *first_attempt, retry = (note for note in app.notes() if note["job"] == 1)
+    assert retry["attempt"] == 1
+    assert first_attempt[-1]["time"] < retry["time"]
+    follower.process.send_signal(signal.SIGCONT)
+    follower.wait(1)
+
+
 def test_a_follower_with_an_empty_pool_hides_its_devices(app):
     app.write("note(devices=os.environ.get('CUDA_VISIBLE_DEVICES'))")
     env = {"PET_NNODES": "2", "PET_MASTER_ADDR": "localhost", "PET_MASTER_PORT": str(free_ports(4))}

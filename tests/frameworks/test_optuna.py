@@ -26,3 +26,10 @@ def test_optuna_across_batches_and_past_a_failed_trial(app):
     assert len(set(app.facts("fork_server"))) == 1
     assert OmegaConf.load(app.sweep_dir / "optimization_results.yaml").best_value == min(set(draws) - {draws[2]})
     assert output.count("5 jobs: 4 done, 1 failed") == 1
+
+
+def test_the_exit_code_follows_a_sweeper_that_tolerates_failures(app):
+    app.write("assert JOB != 1; return cfg.x", config="x: 0")
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "x=interval(0,1)"]
+    assert "6 jobs: 5 done, 1 failed" in app.run(*search, "hydra.sweeper.max_failure_rate=0.5")
+    app.run(*search, code=1)

@@ -38,8 +38,11 @@ class Follower:
             if self._node:
                 self._node.close(m.Stop(process.signal_for_ranks(self._stop_signal or signal.SIGTERM), self._grace_s))
             self._outbox.put(m.Leaving(finish.reason or "has finished"))
-            writer.join(2)
-            reader.join(2)
+            for thread in (writer, reader):
+                thread.join(2)
+                if thread.is_alive():  # if it came back from torch during Python's exit, the process would abort
+                    self._link.cut()
+                    thread.join(2)
         raise SystemExit(finish.exit_code)
 
     def _serve(self) -> m.Finish:

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import Store
+from torch.distributed import TCPStore
 
 from ddp_launcher.backends.peers.key import Key
+from ddp_launcher.torch_adapter import tcp_store
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _FOREVER = timedelta(days=20)
 class Link:
     """It takes two clients, since one that waits for a key can do nothing else."""
 
-    def __init__(self, writer: Store, reader: Store, key: Key, name: str, *, leads: bool) -> None:
+    def __init__(self, writer: TCPStore, reader: TCPStore, key: Key, name: str, *, leads: bool) -> None:
         self._writer, self._reader, self._key = writer, reader, key
         self._outbox, self._inbox = (f"{name}/down", f"{name}/up") if leads else (f"{name}/up", f"{name}/down")
         self._sent = self._received = 0
@@ -69,6 +70,11 @@ class Link:
                 message, pieces = pickle.loads(b"".join(pieces)), []
                 if message is not None:
                     yield message
+
+    def cut(self) -> None:
+        """Wake the threads that wait for a store which does not answer."""
+        self._closed = True
+        tcp_store.disconnect(self._reader.port)
 
     def close(self) -> None:
         """Wake the thread that reads."""

@@ -12,6 +12,7 @@ from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.devices import choose_pool
 from ddp_launcher.node.joblib_backend import count_cores
+from ddp_launcher.node.limits import tightest_limit
 from ddp_launcher.protocol import NodeInfo, Serve
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.network import LOOPBACK, is_loopback
@@ -33,6 +34,8 @@ class Member:
     cores: int
     address: str = LOOPBACK
     chose_devices: bool = False
+    most_ranks: int = sys.maxsize
+    limit: str = ""
 
     def __str__(self) -> str:
         return self.host if self.rank is None else f"{self.host} ({'task' if self.node else 'node'} {self.rank})"
@@ -41,6 +44,8 @@ class Member:
 def describe_self(plan: Plan, settings: SweepSettings, environ: Mapping[str, str]) -> Member:
     host = socket.gethostname()
     arguments = [argument for argument in sys.argv[1:] if not _PER_NODE.match(argument)]
+    cores = count_cores()
+    most_ranks, limit = tightest_limit(cores)
     return Member(
         host=host,
         rank=plan.rank,
@@ -49,7 +54,9 @@ def describe_self(plan: Plan, settings: SweepSettings, environ: Mapping[str, str
         devices=choose_pool(settings.devices, environ),
         chose_devices=settings.devices is not None,
         cpus=sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
-        cores=count_cores(),
+        cores=cores,
+        most_ranks=most_ranks,
+        limit=limit,
     )
 
 
@@ -88,6 +95,8 @@ def form_nodes(members: Sequence[Member]) -> dict[int, Serve]:
             tasks=len(tasks),
             address=address,
             chose_devices=first.chose_devices,
+            most_ranks=first.most_ranks,
+            limit=first.limit,
         )
         nodes[group[0]] = Serve(info, cpus)
     return nodes

@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import omegaconf
-from omegaconf import DictConfig, ListConfig, Node
+from omegaconf import DictConfig, ListConfig, Node, OmegaConf
 
 from ddp_launcher.system.patching import replaced
 
@@ -18,10 +19,22 @@ _KNOWN_VERSIONS = ("2.3.", "2.4.")
 def quick_copies() -> Iterator[None]:
     """Within it, `copy.deepcopy` gives the same config several times faster."""
     with contextlib.ExitStack() as stack:
-        if omegaconf.__version__.startswith(_KNOWN_VERSIONS):
+        if is_safe():
             for kind in (DictConfig, ListConfig):
                 stack.enter_context(replaced(kind, "__deepcopy__", _deepcopy))
         yield
+
+
+@functools.cache
+def is_safe() -> bool:
+    """Whether this OmegaConf's nodes hold exactly the fields that `_copy_node` knows."""
+    sample = OmegaConf.create({"list": [1]})
+    nodes = [sample, sample.list]
+    return (
+        omegaconf.__version__.startswith(_KNOWN_VERSIONS)
+        and all(vars(node).keys() == {"_content", "_flags_cache", "_metadata", "_parent"} for node in nodes)
+        and all(vars(vars(node)["_metadata"]).keys() >= {"flags", "resolver_cache"} for node in nodes)
+    )
 
 
 def _deepcopy(config: Node, memo: dict[int, Any]) -> Node:

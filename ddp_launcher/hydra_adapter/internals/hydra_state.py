@@ -1,20 +1,37 @@
-"""Hydra's process-wide state. Private names for it are used here and nowhere else."""
+"""Hydra's and OmegaConf's process-wide state, which has to travel to the ranks."""
 
+import inspect
+import os
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
-from omegaconf import DictConfig, Node
+from omegaconf import DictConfig, Node, OmegaConf
 from omegaconf.basecontainer import BaseContainer
+
+from ddp_launcher.system.private_names import require, unsupported
 
 # Called as (root config, parent, node, resolved arguments, their text).
 Resolver = Callable[..., Any]
 
 # These answer alike for all jobs and ranks or, like `${oc.env:LOCAL_RANK}`, are meant to differ.
 _BUILT_IN = re.compile(r"oc\..*|hydra(_\w*override_dirname)?|now|python_version")
+
+
+def check_support() -> None:
+    """Call it after Hydra has registered its resolvers."""
+    require("hydra-core", Singleton, "_instances")
+    require("hydra-core", HydraConfig.instance(), "cfg")
+    require("omegaconf", BaseContainer, "_resolvers")
+    require("omegaconf", Node, "_get_full_key")
+    if len(inspect.signature(resolvers().get("now", check_support), follow_wrapped=False).parameters) != 5:
+        raise unsupported("omegaconf", "keeps or calls its resolvers in another way")
 
 
 def singletons() -> dict[type, Any]:
@@ -24,6 +41,10 @@ def singletons() -> dict[type, Any]:
 
 def resolvers() -> dict[str, Resolver]:
     return BaseContainer._resolvers
+
+
+def has_callbacks(callbacks: object) -> bool:
+    return bool(getattr(callbacks, "callbacks", True))
 
 
 def is_custom(resolver_name: str) -> bool:
@@ -40,8 +61,28 @@ def wrapping_custom_resolvers(wrap: Callable[[Resolver], Resolver]) -> Iterator[
         resolvers().update(before)
 
 
-def key_of(node: Node | None) -> str:
-    return "" if node is None else node._get_full_key(None)
+def describe_call(root: object, parent: object, node: Node | None, args: object, args_text: object) -> tuple[str, str]:
+    """Takes a resolver's arguments. Returns the config key that it is called for, and the arguments as text."""
+    return "" if node is None else node._get_full_key(None), repr(args)
+
+
+def fix_now(now: datetime) -> None:
+    def resolve(root: DictConfig, parent: object, node: object, args: tuple[str], args_text: tuple[str]) -> str:
+        # The cache holds the patterns that the launcher has resolved, such as the sweep folder's.
+        return str(OmegaConf.get_cache(root)["now"].setdefault(args_text, now.strftime(*args)))
+
+    resolvers()["now"] = resolve
+
+
+def detach_job_return(error: Exception) -> None:
+    """Hydra 1.4 attaches the job's result, which holds the exception and pickles it without end."""
+    vars(error).pop("_hydra_job_return_handoff", None)
+
+
+def prints_errors() -> bool:
+    """Whether `@hydra.main` will print an exception and exit, so that no caller can catch it."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return os.environ.get("HYDRA_FULL_ERROR") != "1" and sys.gettrace() is None and "run_and_report" in callers
 
 
 @contextmanager

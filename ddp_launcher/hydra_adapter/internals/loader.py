@@ -8,16 +8,20 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import logging
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from hydra._internal import config_loader_impl
+import hydra
 from hydra.core.config_loader import ConfigLoader
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
 from ddp_launcher.system.patching import replaced
+
+log = logging.getLogger(__name__)
 
 _MOST_KEPT = 128  # a merged config is 90 KB or more
 
@@ -27,19 +31,52 @@ class SweepLoader:
         self._loader, self._master = loader, master
         self._results: dict[Hashable, Any] = {}
         self._resolver_calls = 0
-        # On Hydra 1.4, the loader's own get_sources() gives copies that composing does not use.
-        sources = getattr(loader, "repository", loader).get_sources()
-        self._stand_ins = [
-            *((source, "load_config", _reading_once(source.load_config)) for source in sources),
-            *_wrap(config_loader_impl, "create_defaults_list", self._choose_files),
-            *_wrap(loader, "_compose_config_from_defaults_list", self._merge_files),
-        ]
+        self._takes_short_cuts = True
+        self._is_verified = False
 
     def load(self, overrides: Sequence[str]) -> DictConfig:
+        if not self._takes_short_cuts:
+            return self._load_plainly(overrides)
+        with contextlib.suppress(Exception):  # Hydra's own way shows whether the job is at fault, or a short cut
+            return self._load_quickly(overrides)
+        config = self._load_plainly(overrides)
+        self._give_up_short_cuts()
+        return config
+
+    def verify(self, overrides: Sequence[str]) -> bool:
+        """The first call compares both ways of composing. False if they differ: what was loaded is then suspect."""
+        if self._is_verified or not self._takes_short_cuts:
+            return True
+        self._is_verified = True
+        if _describe(self.load(overrides)) != _describe(self._load_plainly(overrides)):
+            self._give_up_short_cuts()
+        return self._takes_short_cuts
+
+    def _give_up_short_cuts(self) -> None:
+        self._takes_short_cuts = False
+        log.warning(
+            f"Composing each job in full, since the short cuts gave another result with Hydra {hydra.__version__}. "
+            "That is slower, and an edit to a config file reaches the jobs that are composed after it."
+        )
+
+    def _load_plainly(self, overrides: Sequence[str]) -> DictConfig:
+        return self._loader.load_sweep_config(self._master, list(overrides))
+
+    def _load_quickly(self, overrides: Sequence[str]) -> DictConfig:
         with quick_copies(), hydra_state.wrapping_custom_resolvers(self._counted), contextlib.ExitStack() as stack:
             for owner, name, stand_in in self._stand_ins:
                 stack.enter_context(replaced(owner, name, stand_in))
-            return self._loader.load_sweep_config(self._master, list(overrides))
+            return self._load_plainly(overrides)
+
+    @functools.cached_property
+    def _stand_ins(self) -> list[tuple[object, str, Callable[..., Any]]]:
+        # On Hydra 1.4, the loader's own get_sources() gives copies that composing does not use.
+        sources = getattr(self._loader, "repository", self._loader).get_sources()
+        return [
+            *((source, "load_config", _reading_once(source.load_config)) for source in sources),
+            *_wrap(sys.modules[type(self._loader).__module__], "create_defaults_list", self._choose_files),
+            *_wrap(self._loader, "_compose_config_from_defaults_list", self._merge_files),
+        ]
 
     def _choose_files(self, choose: Callable[..., Any], *, repo: Any, overrides_list: list[Any], **options: Any) -> Any:
         choices = [override for override in overrides_list if _names_files(repo, override.key_or_group)]
@@ -59,7 +96,7 @@ class SweepLoader:
             return self._results[key]
         calls = self._resolver_calls
         result = work()
-        # A resolver that had a say, as in `- model: ${pick:}`, may answer otherwise for the next job.
+        # If a custom resolver ran, as in `- model: ${pick:}`, it may answer differently for the next job.
         if calls == self._resolver_calls and len(self._results) < _MOST_KEPT:
             self._results[key] = result
         return result
@@ -73,8 +110,13 @@ class SweepLoader:
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> list[tuple[object, str, Callable[..., Any]]]:
-    """A Hydra that lacks the name composes in its own time."""
+    """Skip the cache if this Hydra lacks the function."""
     return [(owner, name, functools.partial(wrapper, getattr(owner, name)))] if hasattr(owner, name) else []
+
+
+def _describe(config: DictConfig) -> str:
+    """As text, in which nan equals nan, and the order of keys counts."""
+    return repr([OmegaConf.to_container(config), OmegaConf.get_type(config), OmegaConf.is_struct(config)])
 
 
 def _reading_once(read: Callable[[str], Any]) -> Callable[..., Any]:

@@ -5,7 +5,8 @@ import signal
 import subprocess
 import threading
 
-from ddp_launcher.protocol import DependsOn, Fork, Preload, Preloaded
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.protocol import DependsOn, Fork, KillOrphans, Preload, Preloaded
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.threads import start_thread
@@ -70,14 +71,33 @@ class ForkServer:
                 self._answers[name] = self._channel.receive() is not False
             return self._answers[name]
 
-    def fork_supervisor(self) -> Channel:
-        """If the fork server is dead, the channel ends at once."""
-        ours, theirs = Channel.pair()
+    def fork_supervisor(self) -> tuple[int, Channel] | None:
+        """Its process id and a connection to it, or None if the fork server is dead."""
         with self._requesting:
+            ours, theirs = Channel.pair()
             self._channel.send(Fork())
             self._channel.send_channel(theirs)
-        theirs.close()
-        return ours
+            theirs.close()
+            answer = self._channel.receive()
+        if isinstance(answer, int):
+            return answer, ours
+        ours.close()
+        if answer is not None:
+            raise LauncherError(
+                f"no process could be started for it: {answer.strerror}. "
+                "Check `ulimit -u` and free memory, or lower hydra.launcher.n_jobs."
+            )
+        self.close()
+        return None
+
+    def kill_orphans(self, supervisor: int) -> None:
+        with self._requesting:
+            self._channel.send(KillOrphans(supervisor))
+            self._channel.receive()
+
+    def resume_if_stopped(self) -> None:
+        if self._process and self.is_alive:
+            process.resume_if_stopped(self._process.pid)
 
     def close(self) -> None:
         """Running supervisors and their ranks are not affected."""

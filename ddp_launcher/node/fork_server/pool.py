@@ -74,6 +74,11 @@ class ForkServerPool:
                 self._say(f"Starting ranks cold, since the fork server {slot.problem}")
         raise LauncherError(f"the process that starts ranks {slot.problem}")
 
+    def resume_stopped(self) -> None:
+        for slot in list(self._slots):  # without the lock, whose holder may be waiting for a stopped fork server
+            if slot.fork_server:
+                slot.fork_server.resume_if_stopped()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -134,7 +139,8 @@ class ForkServerPool:
 
     def _spawn(self, slot: _Slot) -> None:
         modules, late = (self._libraries.modules, self._libraries.late) if slot.warm else ([], [])
-        orders = Preload(slot.warm, modules, late, self._excluded, environments.per_rank_names(self._inherited))
+        per_rank = environments.per_rank_names(self._inherited)
+        orders = Preload(slot.warm, modules, late, self._excluded, per_rank, self._program.open_files)
         path = environments.module_path(self._program.path, self._inherited, slot.environment)
         slot.fork_server = ForkServer(orders, slot.environment, path, self._program.cwd)
 

@@ -29,6 +29,7 @@ class Preloader:
         self._orders = orders
         self._dependencies = dependencies
         self._report = Preloaded(unsafe={}, failed={})
+        self._not_yet_loaded = set(orders.excluded - sys.modules.keys())
         self._threads = 1
         self._cuda_initialised = False
         self._patches = contextlib.ExitStack()
@@ -64,8 +65,12 @@ class Preloader:
             pass
         except (Exception, SystemExit) as error:
             self._report.failed[name] = f"{type(error).__name__}: {error}"
-            if any(loaded.startswith(name + ".") for loaded in sys.modules):
+            if any(each.startswith(name + ".") for each in sys.modules):
                 self._report.unsafe.setdefault(name, "failed half way through its import")
+        # In case `find_spec` took an import for a search.
+        if loaded := [each for each in self._not_yet_loaded if each in sys.modules]:
+            self._not_yet_loaded -= set(loaded)
+            self._report.unsafe.setdefault(name, f"imports {loaded[0]}")
         if self._started_thread():
             self._report.unsafe.setdefault(name, "starts a thread at import")
         if not self._cuda_initialised and _cuda_is_initialised():

@@ -1,7 +1,6 @@
 """Work that every rank would otherwise repeat."""
 
 import weakref
-from typing import Any
 
 
 def rehearse() -> None:
@@ -10,7 +9,9 @@ def rehearse() -> None:
     from omegaconf import OmegaConf
 
     import ddp_launcher.node.fork_server.forked  # noqa: F401
+    from ddp_launcher.hydra_adapter.internals import config_copy
 
+    config_copy.is_safe()
     # The interpolation parser builds its tables as it goes, and YAML compiles its patterns.
     hydra = {"runtime": {"output_dir": "folder"}, "job": {"name": "train"}}
     log_file = "${hydra.runtime.output_dir}/${hydra.job.name}.log"
@@ -20,7 +21,6 @@ def rehearse() -> None:
 
 def skip_operator_teardown() -> None:
     """At exit torch unregisters its operators one by one, which takes a third of a short job's time."""
-    finalize: Any = weakref.finalize
-    for finalizer in list(finalize._registry):
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):  # without it, ranks only exit more slowly
         if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == "torch.library":
             finalizer.atexit = False

@@ -1,59 +1,76 @@
 """A worker's handle on the supervisor of its attempt."""
 
+import math
 import signal
 import threading
 from collections.abc import Callable
 
 from ddp_launcher import protocol as m
-from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.fork_server.client import ForkServer
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
 
+_OVERDUE_S = 5  # beyond the grace period, by when a supervisor that works has killed its ranks
+
 
 class SupervisorClient:
     def __init__(self) -> None:
-        self._channel: Channel | None = None
-        self._rank_pids: list[int] = []
-        self._pending: list[object] = []  # commands that came before the ranks ran
+        self._pid: int | None = None
+        self._channel: Channel | None = None  # set while the ranks run
+        self._pending: list[object] = []  # commands that came before that
+        self._left_s = math.inf
         self._lock = threading.Lock()
 
-    def start(self, fork_server: ForkServer, assignments: list[m.Assignment]) -> bool:
-        """False if the fork server has died."""
-        channel = fork_server.fork_supervisor()
-        channel.send(assignments)
-        answer = channel.receive()
-        if not isinstance(answer, m.Started):
+    def run(
+        self, fork_server: ForkServer, assignments: list[m.Assignment], emit: Callable[[m.Event], None]
+    ) -> m.Ended | None:
+        """Start the ranks and pass on their news until they have ended. None if a helper died before they started."""
+        if (forked := fork_server.fork_supervisor()) is None:
+            return None
+        self._pid, channel = forked
+        rank_pids: list[int] = []
+        ended = None
+        try:
+            channel.send(assignments)
+            for message in channel:
+                if isinstance(message, m.Started):
+                    rank_pids = message.pids
+                    self._send_pending(channel)
+                elif isinstance(message, m.Ended):
+                    ended = message
+                    break
+                else:
+                    emit(message)
+        finally:
             channel.close()
-            if answer is None:
-                return False
-            raise LauncherError(answer.problem)
-        self._rank_pids = answer.pids
-        with self._lock:
-            self._channel = channel
-            for command in self._pending:
-                channel.send(command)
-        return True
+            if ended is None or ended.problem:  # the ranks die with their supervisor, but their children do not
+                for pid in rank_pids:
+                    process.send_signal(-pid, signal.SIGKILL)
+                fork_server.kill_orphans(self._pid)
+            self._pid = None
+        return ended or (m.Ended("the process that watched its ranks was killed") if rank_pids else None)
 
     def command(self, command: object) -> None:
+        if isinstance(command, m.Stop):
+            self._left_s = min(self._left_s, command.grace_s + _OVERDUE_S)
         with self._lock:
             if self._channel:
                 self._channel.send(command)
             elif not isinstance(command, m.Signal):  # that was for the ranks that were running at the time
                 self._pending.append(command)
 
-    def watch(self, emit: Callable[[m.Event], None]) -> m.Ended:
-        assert self._channel
-        ended = m.Ended("the process that watched its ranks was killed")
-        try:
-            for message in self._channel:
-                if isinstance(message, m.Ended):
-                    ended = message
-                    break
-                emit(message)
-        finally:
-            self._channel.close()
-            if ended.problem:
-                for pid in self._rank_pids:  # the ranks die with their supervisor, but their children do not
-                    process.send_signal(-pid, signal.SIGKILL)
-        return ended
+    def check(self, waited_s: float) -> None:
+        """For the node's watchdog: resume a supervisor that was stopped, and do its work if it is stuck."""
+        if (pid := self._pid) is None:
+            return
+        process.resume_if_stopped(pid)
+        self._left_s -= waited_s  # not by the clock, which runs on while the whole step is suspended
+        # The supervisor goes last, so that the job keeps its devices until the ranks have let go of them.
+        if self._left_s < 0 and not process.signal_descendants(pid, signal.SIGKILL):
+            process.send_signal(pid, signal.SIGKILL)
+
+    def _send_pending(self, channel: Channel) -> None:
+        with self._lock:
+            self._channel = channel
+            for command in self._pending:
+                channel.send(command)

@@ -17,9 +17,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-import psutil
-
 from ddp_launcher import protocol as m
+from ddp_launcher.node.supervisor.fence import wait_until_superseded
 from ddp_launcher.node.supervisor.output import Relay
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
@@ -46,22 +45,26 @@ class _Rank:
 def run_supervisor(node: Channel, run_rank: RunRank) -> NoReturn:
     try:
         os.setsid()
-        process.set_name("ddp-supervisor")
+        process.set_name(process.SUPERVISOR_NAME)
         process.adopt_orphans()
+        process.resume_at_parents_end()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if assignments := node.receive():
-            Supervisor(node, assignments, run_rank).watch()
+            supervisor = Supervisor(node, assignments, run_rank)
+            threading.excepthook = lambda _: _exit_after_error(node)  # now that the ranks cannot inherit it
+            supervisor.watch(assignments[0].start.stamp)
             node.send(m.Ended())
     except BaseException:
-        node.send(m.Ended(f"its supervisor failed:\n{traceback.format_exc()}"))
+        _exit_after_error(node)
     finally:
         os._exit(0)
 
 
-def _signal_descendants(signum: int) -> None:
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            child.send_signal(signum)
+def _exit_after_error(node: Channel) -> NoReturn:
+    try:
+        node.send(m.Ended(f"its supervisor failed:\n{traceback.format_exc()}"))
+    finally:
+        os._exit(1)
 
 
 class Supervisor:
@@ -102,11 +105,13 @@ class Supervisor:
         finally:
             os._exit(1)
 
-    def watch(self) -> None:
+    def watch(self, stamp: m.Stamp | None) -> None:
         relay = start_thread(self._relay.run)
         listeners = [start_thread(self._listen, rank) for rank in self._ranks]
         for helper in (self._reap, self._take_commands, self._take_signals):
             start_thread(helper)
+        if stamp:
+            start_thread(self._yield_to_successor, stamp)
         while any(rank.code is None for rank in self._ranks) and self._step():
             pass
         self._end_leftovers()
@@ -130,9 +135,9 @@ class Supervisor:
         elif isinstance(event, m.Signal):
             for rank in self._running():
                 process.send_signal(rank.pid, event.signum)
-        elif isinstance(event, m.Resolved | m.Release):
+        elif isinstance(event, m.Resolved | m.Release | m.Verdict):
             for rank in self._running():
-                if (rank.number == 0) == isinstance(event, m.Release):
+                if (rank.number == 0) != isinstance(event, m.Resolved):  # that comes from rank 0; the others are for it
                     # In a thread: a rank that is busy importing would hold us up with a long message.
                     start_thread(rank.channel.send, event)
         return True
@@ -166,7 +171,7 @@ class Supervisor:
     def _end_leftovers(self) -> None:
         """A rank's children may be the ones that train, so in a stop they have the rest of the grace."""
         if not self._childless.wait(0.01):
-            _signal_descendants(signal.SIGTERM)
+            process.signal_descendants(os.getpid(), signal.SIGTERM)
             while self._stopping and not self._killed and not self._childless.is_set():
                 self._step()
             self._childless.wait(_LEFTOVER_GRACE_S)
@@ -175,7 +180,7 @@ class Supervisor:
             for rank in self._ranks:
                 process.send_signal(-rank.pid, signal.SIGKILL)
         while not self._childless.is_set() and time.monotonic() < deadline:
-            _signal_descendants(signal.SIGKILL)
+            process.signal_descendants(os.getpid(), signal.SIGKILL)
             self._childless.wait(0.05)
 
     def _reap(self) -> None:
@@ -192,7 +197,7 @@ class Supervisor:
 
     def _listen(self, rank: _Rank) -> None:
         for event in rank.channel:
-            if isinstance(event, m.Returned | m.Raised):
+            if isinstance(event, m.TaskEnded | m.Returned | m.Raised):
                 rank.reported = True
                 event = dataclasses.replace(event, stopped=rank.stopped)
                 # So that what the rank printed comes before the report.
@@ -205,6 +210,10 @@ class Supervisor:
         for command in self._node:
             self._events.put(command)
         # The launcher is gone, and a resumed sweep may want these folders and devices at once.
+        self._events.put(m.Stop(signal.SIGKILL, 0))
+
+    def _yield_to_successor(self, stamp: m.Stamp) -> None:
+        wait_until_superseded(stamp)
         self._events.put(m.Stop(signal.SIGKILL, 0))
 
     def _take_signals(self) -> None:

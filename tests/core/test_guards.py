@@ -1,0 +1,98 @@
+"""With a private name of another package taken away, a sweep is right or stops. test_composing.py has more."""
+
+import importlib.metadata
+import platform
+import subprocess
+import sys
+import types
+
+import pytest
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from hydra.core.utils import setup_globals
+from omegaconf import Node
+from omegaconf.basecontainer import BaseContainer
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.hydra_adapter.internals import hydra_state
+from ddp_launcher.rank.torch_hooks import TorchHooks
+from ddp_launcher.system import process
+
+
+def names_the_version(package):
+    version = platform.python_version() if package == "Python" else importlib.metadata.version(package)
+    return pytest.raises(LauncherError, check=lambda error: f"does not support {package} {version}," in str(error))
+
+
+@pytest.mark.parametrize(
+    "package, owner, name",
+    [
+        ("hydra-core", Singleton, "_instances"),
+        ("hydra-core", HydraConfig.instance(), "cfg"),
+        ("omegaconf", BaseContainer, "_resolvers"),
+        ("omegaconf", Node, "_get_full_key"),
+    ],
+)
+def test_hydras_state(monkeypatch, package, owner, name):
+    setup_globals()
+    hydra_state.check_support()
+    monkeypatch.delattr(owner, name)
+    with names_the_version(package):
+        hydra_state.check_support()
+
+
+def test_resolvers_that_are_called_in_another_way(monkeypatch):
+    monkeypatch.setitem(hydra_state.resolvers(), "now", lambda context, args: None)
+    with names_the_version("omegaconf"):
+        hydra_state.check_support()
+
+
+@pytest.mark.parametrize("left", ["rendezvous", "_new_process_group_helper"])
+def test_torchs_process_groups(monkeypatch, left):
+    c10d = types.SimpleNamespace(**{left: None})
+    dist = types.SimpleNamespace(is_available=lambda: True, distributed_c10d=c10d)
+    monkeypatch.setitem(sys.modules, "torch.distributed", dist)
+    with names_the_version("torch"):
+        TorchHooks(None, None).install()
+
+
+def test_the_interpreters_flags(monkeypatch):
+    monkeypatch.delattr(subprocess, "_args_from_interpreter_flags")
+    with names_the_version("Python"):
+        process.python_command("module", [])
+
+
+@pytest.mark.parametrize("name", ["atexit._run_exitfuncs", "threading._shutdown"])
+def test_a_rank_never_skips_pythons_exit(app, name):
+    output = app.write("note()", guard=f"import atexit, threading; del {name}").run(code=1)
+    assert f"Python {platform.python_version()}, which has no {name}" in output
+    assert not app.notes()
+
+
+def test_an_excluded_module_is_not_preloaded_when_importlib_changes(app):
+    app.env["PYTHONPATH"] = f"{app.folder / 'site-packages'}:{app.folder}"
+    app.file(
+        "site-packages/sitecustomize.py",
+        """
+        from importlib._bootstrap import _find_and_load as function
+        function.__code__ = function.__code__.replace(co_name="renamed")
+        """,
+    )
+    app.file("site-packages/lib.py", "import mine")
+    app.file("mine.py", "import os\nIMPORTED_BY = os.getpid()")
+    output = app.write("return lib.mine.IMPORTED_BY == os.getpid()", top="import lib").run()
+    assert app.values() == [True]
+    assert "Each rank imports lib itself, since it imports mine" in output
+
+
+def test_an_app_that_chooses_another_launcher_is_untouched(app):
+    app.write(
+        """
+        import gc, types
+        functions = (item for item in gc.get_objects() if isinstance(item, types.FunctionType))
+        ours = [f for f in functions if "ddp_launcher" in f.__code__.co_filename]
+        note(imported="ddp_launcher" in sys.modules, wrapped=[f.__name__ for f in ours if hasattr(f, "__wrapped__")])
+        """
+    )
+    app.run(launcher="basic")
+    assert (app.facts("imported"), app.facts("wrapped")) == ([False], [[]])
