@@ -67,8 +67,8 @@ class Placer(Generic[Ticket]):
         self._ports: Counter[int | None] = Counter()
 
     def width(self, demand: Demand) -> int:
-        """How many nodes the job spans."""
-        return demand.nodes or max(len(self.nodes), self._fewest_nodes, 1)
+        """How many nodes the job spans. "All" leaves out a node that came later and is too small for it."""
+        return demand.nodes or max(sum(map(demand.can_run_on, self.nodes.values())), self._fewest_nodes, 1)
 
     def can_ever_run(self, demand: Demand) -> bool:
         return sum(map(demand.can_run_on, self.nodes.values())) >= self.width(demand)

@@ -90,7 +90,7 @@ def _capture_script(is_first_launcher: bool) -> Script | None:
     guards = [statement for statement in shared if _is_guard(statement)]
     if is_first_launcher and (guards or any(_does_more_than_call(line) for line in rest[:1] if _is_guard(line))):
         log.info(
-            f'{os.path.basename(path)}: what stands under `if __name__ == "__main__"` runs in the launcher only. '
+            f'{os.path.basename(path)}: code under `if __name__ == "__main__"` runs in the launcher only. '
             "Move what the ranks need above it, or into the task."
         )
     for guard in guards:

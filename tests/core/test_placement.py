@@ -118,3 +118,9 @@ def test_small_jobs_spread_over_nodes_and_outlive_one():
     assert pool.remove_node(1) == [2]
     pool.release(1)
     assert [lease[0].node for lease in take_all(pool).values()] == [0]
+
+
+def test_a_job_on_all_nodes_does_not_wait_for_a_late_node_that_is_too_small():
+    pool = placer(node(4), node(4), demands=[Demand(4)])
+    pool.add_node(node(2))
+    assert [part.node for part in take_all(pool)[0]] == [0, 1]

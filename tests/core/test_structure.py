@@ -4,6 +4,10 @@ import ast
 import dataclasses
 import re
 
+from ddp_launcher.backends.peers.members import describe_self, form_nodes
+from ddp_launcher.backends.peers.plan import Plan, make_plan
+from ddp_launcher.coordinator.placement import Demand
+from ddp_launcher.node import ports
 from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settings
 from ddp_launcher.store.records import JobRecord
 from harness import ROOT
@@ -20,13 +24,15 @@ def test_the_settings_table_equals_the_config_class():
     rows = table("docs/settings.md", "Settings")
     config = dataclasses.asdict(DDPLauncherConf())
     assert ["_target_", *(row[0] for row in rows)] == list(config)
-    # These stay unset in the checked settings too, since a scheduler may fill them later.
+    # These stay unset in the checked settings, since a scheduler may fill them. So ask the code that uses them.
+    pair = make_plan(SweepSettings(nnodes=(2, 2)), {})
+    (alone,) = form_nodes([describe_self(Plan(), SweepSettings(devices=()), {})]).values()
     filled_later = {
-        "nproc_per_node": "1",
-        "master_port": "20000",
-        "nnodes": "1",
-        "node_rank": "0",
-        "master_addr": "127.0.0.1",
+        "nproc_per_node": Demand(JobSettings().nproc_per_node).ranks_on(alone.info),
+        "master_port": ports.DEFAULT_BASE,
+        "nnodes": make_plan(SweepSettings(), {}).most,
+        "node_rank": pair.rank,
+        "master_addr": pair.host,
     }
     for name, default, per, pet, _ in rows:
         kind = {"job": JobSettings, "sweep": SweepSettings}[per]
@@ -35,7 +41,7 @@ def test_the_settings_table_equals_the_config_class():
         assert config[name] is None or not pet
         assert read_settings(kind, config, {}) == kind()
         if name in filled_later:
-            assert default == filled_later[name]
+            assert default == str(filled_later[name])
         else:
             assert read_settings(kind, {name: None if default == "none" else default}, {}) == kind()
 
