@@ -49,7 +49,7 @@ class Task:
     def emit(self, event):
         # A link loses nothing unless it is cut. But once ranks run, the coordinator copes with one gap all the same.
         may_be_lost = self.has_started and self.id not in self.world.gaps and not getattr(event, "problem", None)
-        if may_be_lost and self.world.chance(0.001 if isinstance(event, m.Ended) else 0.004):
+        if may_be_lost and self.world.chance(0.002 if isinstance(event, m.Ended) else 0.005):
             self.world.gaps.add(self.id)
             self.world.disturbed.add(self.job.num)
             self.world.seen[f"lost {type(event).__name__}"] += 1
@@ -235,7 +235,7 @@ class World:
             self.events[event.job.num].append(event)
         if failure := getattr(event, "failure", None):
             self.seen["timed out"] += "timeout_s" in failure.summary
-            self.seen["given up"] += "did not report" in failure.summary
+        self.seen["given up"] += isinstance(event, events.Notice) and "did not report" in event.text
         if isinstance(event, events.JobStarting):
             self.start_times.append(self.now)
             for task in self.tasks[event.job.num]:
