@@ -49,7 +49,7 @@ class Task:
     def emit(self, event):
         # A link loses nothing unless it is cut. But once ranks run, the coordinator copes with one gap all the same.
         may_be_lost = self.has_started and self.id not in self.world.gaps and not getattr(event, "problem", None)
-        if may_be_lost and self.world.chance(0.002 if isinstance(event, m.Ended) else 0.005):
+        if may_be_lost and self.world.chance(0.01 if isinstance(event, m.Ended) else 0.005):
             self.world.gaps.add(self.id)
             self.world.disturbed.add(self.job.num)
             self.world.seen[f"lost {type(event).__name__}"] += 1

@@ -106,8 +106,10 @@ class Sweep:
             with gc_frozen():
                 jobs = self._compose(batch, first_num)
                 self._submit_all(list(jobs) if len(batch) <= _CHECKED_FIRST else jobs)
-        except BaseException:
-            self._loop.post(Coordinator.halt)  # a job is bad; those that run may finish
+        except BaseException as error:
+            self._loop.post(Coordinator.halt)
+            if self._unfinished:  # the error itself comes only when they have ended, which may be hours from now
+                log.error(f"No further job starts, and those that run may finish. {error}")
             raise
         finally:
             self._collect(wait=True)

@@ -216,8 +216,7 @@ def test_a_larger_sweep_starts_while_it_is_composed_and_a_bad_job_stops_further_
     app.write("note(); touch('go'); wait_for('finish')", top="BAD = 151\nif True:" + SLOW)
     run = app.start("+x=range(5000)", BY_RESOLVER, n_jobs=1)
     app.wait_for_notes(1)
-    wait_until((app.folder / "composing").exists)
-    time.sleep(0.5)  # nothing shows from outside that the sweep has halted
+    run.wait_for_output("No further job starts, and those that run may finish. Job 151")
     app.touch("finish")
     assert "Job 151 (+x=151)" in run.wait(1).output
     assert app.statuses() == ["done"] + ["waiting"] * 150
