@@ -12,6 +12,7 @@ setup(
     package_dir={"": "."},
     packages=find_namespace_packages(include=["hydra_plugins.*", "ddp_launcher", "ddp_launcher.*"]),
     package_data={"ddp_launcher": ["py.typed"]},
+    entry_points={"console_scripts": ["hydra-ddp = ddp_launcher.cli.main:main"]},
     python_requires=">=3.10",
     install_requires=[
         "hydra-core>=1.3.2,<1.5",

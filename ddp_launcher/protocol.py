@@ -5,7 +5,7 @@ User objects travel as bytes inside these records, so that only ranks and the le
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 
@@ -15,10 +15,14 @@ class Script:
 
     path: str
     module: str | None  # its name under `python -m`
+    source: bytes
     code: bytes  # marshalled
     launcher_only: frozenset[str]  # names that the rest of the script binds
     argv: list[str]  # this and `cwd` are as before the script's first line
     cwd: str
+    is_whole: bool = False  # with run_in_ranks=script
+    added_paths: tuple[str, ...] = ()  # what it added to sys.path in the launcher, and will add again
+    overrides: tuple[str, ...] = ()  # what it gave Hydra in the launcher
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,9 @@ class Libraries:
     late: list[str]  # those that a cold rank would import only during the task
     excluded: frozenset[str]  # those that only a rank may import
     requested: frozenset[str]  # named in `preload`
+    # Variables that a whole script sets before it imports the first of them, and after it has imported the last.
+    set_before: dict[str, str] = field(default_factory=dict)
+    set_after: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -39,12 +46,22 @@ class Program:
     path: list[str]
     cwd: str
     script: Script | None
-    task: bytes
+    task: bytes | None  # None: a whole script brings its own
+    sources: dict[str, bytes]  # the user's modules by file name, compressed
+    torch_state: dict[str, str]  # seeds and settings that the launcher's process has
     context: bytes
     singletons: bytes
     resolvers: dict[str, bytes]
     libraries: Libraries
     open_files: int  # its soft limit
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """What ranks get of the launcher's terminal."""
+
+    size: tuple[int, int] | None  # rows and columns; with it, their output is a terminal too
+    stdin: str | None  # the device that they may read
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,7 @@ class JobSpec:
     backend: str
     devices_per_rank: int
     max_restarts: int
+    terminal: Terminal | None = None
 
     def console_log(self, rank: int, restart_count: int) -> str:
         attempt = f".restart{restart_count}" if restart_count else ""
@@ -157,6 +175,15 @@ Command = Warm | Prepare | Start | Stop | Signal | Release | Resolved | Verdict
 @dataclass(frozen=True)
 class Prepared:
     port: int  # 0 on all nodes but rank 0's
+    threads: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Caution:
+    """A rank's warning. The sweep shows each text once."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -201,6 +228,8 @@ class Raised:
     traceback: str
     pickled: bytes | None  # the exception, if it survives pickling
     stopped: bool = False
+    hint: str = ""
+    frames: object = None  # as Hydra packs them
 
 
 @dataclass(frozen=True)
@@ -236,12 +265,22 @@ class Progress:
     text: str
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """The start of a line at which a rank seems to wait for input."""
+
+    job: int
+    rank: int
+    text: str
+
+
+Printed = Output | Progress | Prompt
 Event = (
     Prepared
+    | Caution
     | Joining
     | Resolved
-    | Output
-    | Progress
+    | Printed
     | TaskEnded
     | CallingCallbacks
     | Returned
@@ -274,6 +313,14 @@ class Assignment:
     has_devices: bool
     environment: dict[str, str]
     cold_command: list[str]
+    is_shown: bool  # on the console
+
+
+@dataclass(frozen=True)
+class GoingOn:
+    """A rank's task has returned, and its script goes on. This is its result if it then leaves by os._exit(0)."""
+
+    returned: Returned
 
 
 @dataclass(frozen=True)
@@ -286,9 +333,7 @@ class Preload:
     """A fork server's orders. With `warm` off it imports nothing, and its ranks exec a new interpreter."""
 
     warm: bool
-    modules: list[str]
-    late: list[str]  # those that a cold rank would import only during the task
-    excluded: frozenset[str]
+    libraries: Libraries
     per_rank: frozenset[str]
     open_files: int
 

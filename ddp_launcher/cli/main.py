@@ -1,43 +1,27 @@
-"""`python -m ddp_launcher status DIR`"""
+"""The `hydra-ddp` command. Each subcommand is a module beside this one, with `add_arguments` and `execute`."""
 
 import argparse
-import json
+import importlib
 import sys
-from pathlib import Path
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.report.table import render_table
-from ddp_launcher.report.text import shown_status
-from ddp_launcher.report.writer import write_now
-from ddp_launcher.store import lock
-from ddp_launcher.store import records as stored
+
+_COMMANDS = {
+    "run": "run a Hydra script in place of torchrun: one job, or a sweep",
+    "status": "show the jobs of a running, finished or killed sweep",
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m ddp_launcher")
-    status = parser.add_subparsers(dest="command", required=True).add_parser(
-        "status", help="show the jobs of a running, finished or killed sweep"
-    )
-    status.add_argument("dir", type=Path, metavar="DIR", help="the sweep's folder (hydra.sweep.dir)")
-    status.add_argument("--json", action="store_true", help="print every job's record, for scripts")
-    status.add_argument("--all", action="store_true", help="give every job a row, however many there are")
+    parser = argparse.ArgumentParser(prog="hydra-ddp")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=name != "run")
+        if sys.argv[1:2] == [name]:  # only now, since `run` must import no library ahead of the script
+            module = importlib.import_module(f"ddp_launcher.cli.{name}")
+            module.add_arguments(command)
     arguments = parser.parse_args()
     try:
-        write_now(sys.stdout, _status(arguments.dir, arguments.json, arguments.all))
+        module.execute(arguments)
     except (LauncherError, OSError) as error:
         sys.exit(str(error))
-
-
-def _status(sweep_dir: Path, as_json: bool, every_job: bool) -> str:
-    if not stored.jobs_dir(sweep_dir).is_dir():
-        raise LauncherError(f"{sweep_dir} holds no sweep of hydra/launcher=ddp. Name the folder with multirun.yaml.")
-    is_live = lock.is_live(sweep_dir)
-    records = list(stored.read_records(sweep_dir).values())
-    if not as_json:
-        last_run = max((record.run for record in records), default=0)
-        shown = [record for record in records if every_job or record.run == last_run]
-        others = len(records) - len(shown)
-        note = f"{others} more from earlier runs in this folder: add --all.\n" if others else ""
-        return render_table(shown, sweep_dir, is_live=is_live, every_job=every_job) + note
-    jobs = [{**record.as_json(), "status": shown_status(record, is_live)} for record in records]
-    return json.dumps({"format": stored.FORMAT, "live": is_live, "jobs": jobs}, indent=2) + "\n"

@@ -39,7 +39,7 @@ class Attempt:
         self._world_size = shares[self._first_node].world_size
         self._active = list(shares)
         self._timers: dict[Callable[[], None], sched.Event] = {}
-        self._ports: dict[str, int] = {}
+        self._prepared: dict[str, m.Prepared] = {}
         self._joins: Counter[int] = Counter()
         self._returned: dict[int, m.Returned] = {}
         self._exited: list[int] = []  # those that ended well, in order
@@ -70,8 +70,10 @@ class Attempt:
             for node, share in self._shares.items()
             for device in share.devices or ()
         ]
-        hosts = list(self._shares) if name_hosts else []
-        return JobStarting(self.job, self.id, self._world_size, self._ports[self._first_node], hosts, devices)
+        first, hosts = self._prepared[self._first_node], list(self._shares)
+        return JobStarting(
+            self.job, self.id, self._world_size, first.port, hosts, devices, first.threads, first.versions, name_hosts
+        )
 
     def start(self, stamp: m.Stamp) -> None:
         self._stamp = stamp
@@ -84,7 +86,7 @@ class Attempt:
         assert self._stamp
         if self.is_stopping:
             return
-        state, port = self.state, self._ports[self._first_node]
+        state, port = self.state, self._prepared[self._first_node].port
         state.may_still_run = False
         state.first_start = state.first_start or datetime.fromtimestamp(self._stamp.started_at)
         stamp = self._stamp if self._coordinator.is_cluster else None
@@ -130,16 +132,16 @@ class Attempt:
         self._give_verdict()
 
     def _on_prepared(self, node: str, event: m.Prepared) -> None:
-        self._ports[node] = event.port
-        if len(self._ports) == len(self._shares):
+        self._prepared[node] = event
+        if len(self._prepared) == len(self._shares):
             self._coordinator.on_prepared(self)
 
     def _on_returned(self, event: m.Returned) -> None:
         # A task that returns because it was told to stop has not finished its work.
         if not event.stopped:
             self._returned[event.rank] = event
+            self._check_joins()
             if event.rank != 0 and len(self._returned.keys() - {0}) == self._world_size - 1:
-                self._coordinator.send(self._first_node, self.id, m.Release())
                 self._after(_PEER_EXIT_WAIT_S, self._trust_peers)
 
     def _on_raised(self, node: str, event: m.Raised) -> None:
@@ -151,6 +153,8 @@ class Attempt:
         if event.code == 0 and (event.rank in self._returned or (event.rank != 0 and not event.stopped)):
             self._exited.append(event.rank)
             self._check_joins()
+            if len(self._exited) == self._world_size - 1 and 0 not in self._exited:
+                self._coordinator.send(self._first_node, self.id, m.Release())
             if len(self._exited) == self._world_size and not self.failure:
                 self._cancel_timer(self._time_out)
                 self._after(_END_WAIT_S, self._give_up)
@@ -207,15 +211,16 @@ class Attempt:
 
     def _check_joins(self) -> None:
         """A rank that waits to form a group with one that has ended would wait for torch's half hour."""
-        if self._exited and self._joins:
+        if (finished := [*self._exited, *self._returned]) and self._joins:
             waiting, most = self._joins.most_common(1)[0]
-            ended = min(self._exited, key=self._joins.__getitem__)
-            if self._joins[ended] < most and waiting not in self._exited:
+            ended = min(finished, key=self._joins.__getitem__)
+            if self._joins[ended] < most and waiting not in finished:
                 self._fail(failures.from_early_end(ended, waiting))
 
     def _time_out(self) -> None:
         self._stop(m.Stop(signal.SIGTERM, self._coordinator.settings.grace_s, dump_stacks=True))
-        late = min(set(range(self._world_size)) - set(self._exited), default=0)
+        running = set(range(self._world_size)) - set(self._exited)
+        late = min(running, key=lambda rank: (rank in self._returned, rank), default=0)
         self._fail(failures.from_timeout(self.job.timeout_s or 0, late))
 
     def _fail(self, failure: Failure) -> None:

@@ -47,7 +47,7 @@ class Coordinator:
         self._prepared: deque[Attempt] = deque()
         self._batch_size = 1  # the largest so far, so that a short last batch keeps its thread count
         self._halted = self._interrupted = self._staggering = False
-        self._warned_of_no_group = self._warned_of_limit = False
+        self._warned_of: set[str] = set()
 
     @property
     def is_idle(self) -> bool:
@@ -142,8 +142,11 @@ class Coordinator:
         event = envelope.message
         if envelope.attempt_id not in self._attempts:  # late news from a node that was given up
             return
-        if isinstance(event, m.Output | m.Progress):
+        if isinstance(event, m.Printed):
             self._publish(event)
+            return
+        if isinstance(event, m.Caution):
+            self._warn_once(event.text, event.text)
             return
         if isinstance(event, m.Ended) and event.node_lost:  # it is leaving, though its other jobs may still be saving
             self._retire_node(node, event.problem or "")
@@ -206,9 +209,8 @@ class Coordinator:
             self._publish(events.JobRetrying(job, failure, state.starts))
             self._placer.add(state, job.demand, first=True)
         else:
-            if attempt.ranks_ran_apart and not self._warned_of_no_group:
-                self._warned_of_no_group = True
-                self._publish(events.Notice(_NO_GROUP.format(num=job.num)))
+            if attempt.ranks_ran_apart:
+                self._warn_once("no group", _NO_GROUP.format(num=job.num))
             self._end(state, attempt.result)
         self._place_jobs()
 
@@ -220,10 +222,14 @@ class Coordinator:
             master_addr = self._nodes[lease[0].node].address if len(lease) > 1 else LOOPBACK
             state.attempt_id = next(self._attempt_ids)
             self._attempts[state.attempt_id] = Attempt(state.attempt_id, state, shares, master_addr, self)
-        if (node := self._placer.limited) and not self._warned_of_limit:
-            self._warned_of_limit = True
+        if node := self._placer.limited:
             allows = f"the limit on {node.limit}{self.where(node.name)} allows {max(1, node.most_ranks)} ranks at once"
-            self._publish(events.Notice(f"Jobs wait their turn: {allows}. Raise it to run more."))
+            self._warn_once("limit", f"Jobs wait their turn: {allows}. Raise it to run more.")
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            self._publish(events.Notice(text))
 
     def _start_prepared(self) -> None:
         while self._prepared and not self._staggering:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
-from ddp_launcher.protocol import Output, Progress, Returned
+from ddp_launcher.protocol import Printed, Returned
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,11 @@ class JobStarting:
     attempt_id: int
     ranks: int
     port: int
-    hosts: list[str]  # empty on one machine
+    hosts: list[str]
     devices: list[str]
+    threads: int | None  # this and `versions` are rank 0's
+    versions: dict[str, str]
+    is_on_cluster: bool
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,4 @@ class Notice:
     text: str
 
 
-SweepEvent = (
-    JobQueued | JobStarting | FailureFound | JobRetrying | JobEnded | ValueRejected | Notice | Output | Progress
-)
+SweepEvent = JobQueued | JobStarting | FailureFound | JobRetrying | JobEnded | ValueRejected | Notice | Printed

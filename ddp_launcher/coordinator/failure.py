@@ -15,6 +15,22 @@ _LOST_PEER = re.compile(
 )
 _GROUP_TWICE = "initialize the default process group twice"
 _NO_GROUP = "Default process group has not been initialized"
+_HINTS = (
+    (
+        r"lightning.*/launchers/multiprocessing\.py[\s\S]*(EADDRINUSE|starts ranks of its own)",
+        "Lightning's ddp_spawn, ddp_fork and ddp_notebook cannot start ranks inside a rank. "
+        "Use strategy=ddp, with hydra.launcher.nproc_per_node equal to devices.",
+    ),
+    (
+        r"(?i)EADDRINUSE|address already in use",
+        "Jobs run side by side, so they cannot all use one fixed port. Leave MASTER_PORT as the launcher has set it, "
+        "or name it in hydra.job.env_set, which makes the jobs take turns.",
+    ),
+    (
+        r"BdbQuit|/pdb\.py\"",
+        "The debugger has ended the job. It can prompt only in a sweep of one job, started on a terminal.",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +46,7 @@ class Failure:
 
 
 def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
-    hint = ""
+    hint = raised.hint or next((text for pattern, text in _HINTS if re.search(pattern, raised.traceback)), "")
     if _GROUP_TWICE in raised.traceback and job.init_process_group:
         hint = "hydra.launcher.init_process_group=true has formed the group already. Set it to false, or drop the call."
     elif _NO_GROUP in raised.traceback and not job.init_process_group:

@@ -1,12 +1,14 @@
 """A job as it is submitted, and what the coordinator knows of it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.protocol import JobSpec
+
+_LONGEST_TITLE = 80
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,9 @@ class Job:
     demand: Demand
     timeout_s: float | None
     fingerprint: str
+    resolved: str = ""  # see hydra_adapter/identity.py
+    world_size: int = 1  # on the nodes that the sweep began with
+    shared: frozenset[str] = frozenset()  # overrides that its whole batch has
 
     @property
     def num(self) -> int:
@@ -24,7 +29,7 @@ class Job:
 
     @property
     def title(self) -> str:
-        return describe(self.num, self.overrides)
+        return describe(self.num, self.overrides, self.shared)
 
 
 @dataclass(eq=False, slots=True)
@@ -43,5 +48,15 @@ class JobState:
     callbacks_ran: bool = False
 
 
-def describe(num: int, overrides: Sequence[str]) -> str:
-    return f"Job {num} ({' '.join(overrides)})" if overrides else f"Job {num}"
+def describe(num: int, overrides: Sequence[str], shared: Container[str] = ()) -> str:
+    """Short enough that what follows it in a line is still seen."""
+    text = " ".join(overrides)
+    if len(text) > _LONGEST_TITLE:
+        own = [override for override in overrides if override not in shared] or overrides
+        text = _shorten(" ".join(_shorten(override, _LONGEST_TITLE // 2) for override in own), _LONGEST_TITLE)
+    return f"Job {num} ({text})" if text else f"Job {num}"
+
+
+def _shorten(text: str, most: int) -> str:
+    """From the middle, since paths differ at their end."""
+    return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[1 - most // 2 :]}"

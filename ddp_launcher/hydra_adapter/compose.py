@@ -1,8 +1,7 @@
 """Fixing a job: its config, settings, environment and folder, each checked."""
 
 import dataclasses
-import hashlib
-import json
+import logging
 import os
 import re
 import traceback
@@ -16,23 +15,28 @@ from omegaconf.errors import OmegaConfBaseException
 from ddp_launcher.coordinator.job import Job, describe
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.hydra_adapter import identity
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
 from ddp_launcher.program import configs
-from ddp_launcher.protocol import JobSpec, Script
+from ddp_launcher.protocol import JobSpec, NodeInfo, Script
 from ddp_launcher.settings import parsers, variables
-from ddp_launcher.settings.schema import JobSettings, read_settings
+from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settings
 
-# Where and when a job runs, not what it computes: these may change before a resume.
-_INCIDENTAL = re.compile(
-    r"(SLURM|SGE|PET|OMPI|PMI|MASTER)_.*(?<!TASK_ID)|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|DDP_JOB_NUM|PWD"
-)
+log = logging.getLogger(__name__)
+
+_SWEEP_SETTINGS = [field.name for field in dataclasses.fields(SweepSettings)]
 
 
 class Composer:
-    def __init__(self, loader: SweepLoader, script: Script | None, sweep_id: str) -> None:
+    def __init__(
+        self, loader: SweepLoader, script: Script | None, sweep_id: str, nodes: list[NodeInfo], explicit: dict[str, Any]
+    ) -> None:
+        """`explicit` holds the settings in the sweep's own config."""
         self._loader, self._script, self._sweep_id = loader, script, sweep_id
+        self._nodes, self._explicit = nodes, explicit
         self._environ = dict(os.environ)
+        self._warned: set[str] = set()
 
     def verified(self, job: Job) -> Job:
         """The same job, composed again if the loader's short cuts turn out not to give Hydra's result."""
@@ -46,7 +50,7 @@ class Composer:
         except KeyError as error:
             raise _explain_unset_variable(error, describe(num, overrides)) from None
         hydra = config.hydra
-        fingerprint = _fingerprint(config, num, self._environ)
+        fingerprint = identity.fingerprint(config, num, self._environ)
         hydra.job.id, hydra.job.num = str(num), num
         try:
             with hydra_state.current_job(config):
@@ -59,8 +63,15 @@ class Composer:
                 names = [field.name for field in dataclasses.fields(JobSettings)]
                 settings = read_settings(JobSettings, resolve_settings(config, names), self._environ)
                 env_set = _resolve_env_set(hydra.job, self._environ)
+                self._warn_of_idle_settings(config, settings)
         except (LauncherError, OmegaConfBaseException) as error:
             raise LauncherError(f"{describe(num, overrides)}: {error}") from None
+        demand = _demand(settings, env_set)
+        sizes = self._sizes(demand)
+        own_variables = {name: text for name, text in env_set.items() if not _refers_to_something(hydra.job, name)}
+        resolved = identity.resolved_digest(
+            config, {**self._environ, **own_variables, variables.JOB_NUM: str(num)}, sizes
+        )
         with flag_override(hydra.job, "struct", False):
             # Hydra resolves them again in the rank: 1.3 without the app's keys, and 1.4 twice over. So it gets
             # plain text only, while the rank has all of them from its start.
@@ -76,7 +87,36 @@ class Composer:
             devices_per_rank=settings.devices_per_rank,
             max_restarts=settings.max_restarts,
         )
-        return Job(spec, given, list(overrides), _demand(settings, env_set), settings.timeout_s, fingerprint)
+        return Job(spec, given, list(overrides), demand, settings.timeout_s, fingerprint, resolved, sizes["WORLD_SIZE"])
+
+    def _sizes(self, demand: Demand) -> dict[str, int]:
+        ranks = [demand.ranks_on(node) for node in self._nodes if demand.can_run_on(node)][: demand.nodes]
+        world = sum(ranks)
+        return {
+            "WORLD_SIZE": world,
+            "ROLE_WORLD_SIZE": world,
+            "LOCAL_WORLD_SIZE": max(ranks, default=0),
+            "GROUP_WORLD_SIZE": len(ranks),
+        }
+
+    def _warn_of_idle_settings(self, config: DictConfig, settings: JobSettings) -> None:
+        warnings = [
+            f"hydra.launcher.{name} holds for the whole sweep, which uses {self._explicit.get(name)}. "
+            "A job's own value has no effect."
+            for name, value in resolve_settings(config, _SWEEP_SETTINGS).items()
+            if repr(value) != repr(self._explicit.get(name))
+        ]
+        if settings.backend != "auto" and not settings.init_process_group:
+            warnings.append("hydra.launcher.backend has no effect without hydra.launcher.init_process_group=true.")
+        for text in warnings:
+            if text not in self._warned:
+                self._warned.add(text)
+                log.warning(text)
+
+
+def _refers_to_something(job: DictConfig, name: str) -> bool:
+    """Such a variable counts through what it refers to, since its text may hold a time or a folder."""
+    return name not in job.env_copy and OmegaConf.is_interpolation(job.env_set, name)
 
 
 def _explain_unset_variable(error: KeyError, title: str) -> Exception:
@@ -123,6 +163,8 @@ def _resolve_env_set(job: DictConfig, environ: dict[str, str]) -> dict[str, str]
         env_set[name] = str(value)
     if "MASTER_PORT" in env_set:
         parsers.PORT.check("hydra.job.env_set.MASTER_PORT", env_set["MASTER_PORT"])
+    for name in env_set.keys() & set(variables.DEVICE_LISTS):
+        parsers.DEVICE_TEXT.check(f"hydra.job.env_set.{name}", env_set[name])
     return env_set
 
 
@@ -145,28 +187,3 @@ def _demand(settings: JobSettings, env_set: dict[str, str]) -> Demand:
         devices=named[0] if named else None,
         port=int(env_set["MASTER_PORT"]) if "MASTER_PORT" in env_set else None,
     )
-
-
-def _fingerprint(config: DictConfig, num: int, environ: dict[str, str]) -> str:
-    """What makes two jobs the same one. Stored records hold it, so it must not change between releases.
-
-    The config is taken unresolved, which keeps `${now:}` out of it. What it reads from outside itself is added.
-    """
-    app: Any = OmegaConf.to_container(config, enum_to_str=True)
-    hydra = app.pop("hydra")
-    env_set = {name: value for name, value in hydra["job"]["env_set"].items() if not _INCIDENTAL.fullmatch(name)}
-    choices = {group: option for group, option in hydra["runtime"]["choices"].items() if not group.startswith("hydra/")}
-    text = str([app, env_set])
-    read = {
-        name: environ.get(name) for name in re.findall(r"\$\{oc\.env:\s*(\w+)", text) if not _INCIDENTAL.fullmatch(name)
-    }
-    uses_num = re.search(r"\$\{(hydra[.:]job\.(num|id)|oc\.env:DDP_JOB_NUM)\b", text)
-    return hashlib.sha256(_canonical([app, env_set, choices, read, num if uses_num else None]).encode()).hexdigest()
-
-
-def _canonical(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(sorted(f"{_canonical(key)}:{_canonical(item)}" for key, item in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_canonical, value)) + "]"
-    return json.dumps(value, default=str)

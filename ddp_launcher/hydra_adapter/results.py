@@ -69,7 +69,9 @@ def as_exception(title: str, failure: Failure) -> Exception:
     error: Exception = JobError(f"{title} failed: {failure.summary}")
     if failure.raised and failure.raised.pickled:
         with contextlib.suppress(Exception):
-            error = pickle.loads(failure.raised.pickled)
+            error = pickle.loads(failure.raised.pickled).with_traceback(
+                hydra_state.unpack_traceback(failure.raised.frames)
+            )
     if failure.detail:
         error.__cause__ = RankTraceback(report(title, failure, None).rstrip())
     return error

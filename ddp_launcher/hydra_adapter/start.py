@@ -1,10 +1,12 @@
 """From `Launcher.setup()` to a sweep that can take jobs. Followers never return from here."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
 import secrets
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.utils import configure_log, setup_globals
@@ -21,6 +23,7 @@ from ddp_launcher.backends.peers.plan import Plan, make_plan
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.hydra_adapter import launcher_pass, whole_script
 from ddp_launcher.hydra_adapter.compose import Composer, refuse_saved_key, resolve_settings
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
@@ -29,8 +32,8 @@ from ddp_launcher.hydra_adapter.sweeper import TiedSweep
 from ddp_launcher.node.limits import raised_limits
 from ddp_launcher.node.node import MakeNode, Node
 from ddp_launcher.program import script
-from ddp_launcher.program.capture import capture_program
-from ddp_launcher.program.libraries import choose_libraries
+from ddp_launcher.program.capture import capture_program, capture_script
+from ddp_launcher.program.libraries import choose_libraries, must_come_first
 from ddp_launcher.rank import shutdown
 from ddp_launcher.report.announce import announce
 from ddp_launcher.report.console import Console
@@ -60,15 +63,23 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
     is_first_launcher = plan.task is None or plan.task.rank == 0
     if is_first_launcher and (unsupported := schema.unsupported(settings, os.environ)):
         log.warning(f"Ignoring {', '.join(unsupported)}: hydra/launcher=ddp has no such option.")
-    libraries = choose_libraries(settings.preload, app_modules, task)
-    program = capture_program(context, task, libraries, is_first_launcher)
-    make_node = functools.partial(Node, program, settings.start_method)
+    if is_first_launcher:
+        whole_script.choose_folder(config)
+        for text in schema.without_effect(settings):
+            log.warning(text)
+    if settings.start_method == "warm" and (library := must_come_first(app_modules)):
+        log.info(f"Ranks start cold, since {library} has to be imported before other libraries.")
+        settings = dataclasses.replace(settings, start_method="spawn")
+    program, environ = _capture(context, task, settings, app_modules, is_first_launcher)
+    make_node = functools.partial(Node, program, settings, environ)
     with contextlib.ExitStack() as resources:
         console = resources.enter_context(Console())
         resources.enter_context(raised_limits())
         if plan.task:
             end_with_engine(plan.task)
-        me = members.describe_self(plan, settings, os.environ)
+        me = members.describe_self(
+            plan, settings, environ, launcher_pass.current.options if launcher_pass.current else []
+        )
         followers = _join(plan, me, make_node, console, settings.grace_s, resources) if plan.most > 1 else None
         served = members.form_nodes(followers.members if followers else [me])
         nodes = [orders.info for orders in served.values()]
@@ -93,8 +104,26 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
             resources.callback(loop.close)  # first to run, while the nodes can still stop their ranks
 
         loader = SweepLoader(context.config_loader, config)
-        composer = Composer(loader, program.script, settings.rdzv_id or secrets.token_hex(4))
+        composer = Composer(loader, program.script, settings.rdzv_id or secrets.token_hex(4), nodes, explicit)
         return TiedSweep(Sweep(context, settings, composer, nodes, loop, store, console), resources.pop_all())
+
+
+def _capture(
+    context: HydraContext, task: TaskFunction, settings: schema.SweepSettings, app_modules: list[str], is_first: bool
+) -> tuple[m.Program, Mapping[str, str]]:
+    """The program, and the variables that its ranks inherit."""
+    libraries = choose_libraries(settings.preload, app_modules, task)
+    if settings.run_in_ranks == "task":
+        if launcher_pass.current:
+            raise LauncherError(
+                "hydra.launcher.run_in_ranks=task does not go with `hydra-ddp run`. "
+                "Use `python SCRIPT -m hydra/launcher=ddp`."
+            )
+        return capture_program(context, task, capture_script(is_first, is_whole=False), libraries), os.environ
+    whole, libraries, environ = whole_script.capture(libraries)
+    program = capture_program(context, task, whole, libraries)
+    whole_script.stop_after_sweep(context)
+    return program, environ
 
 
 def _read_settings(config: DictConfig) -> tuple[dict[str, Any], schema.SweepSettings]:

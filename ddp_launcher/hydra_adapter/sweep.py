@@ -7,6 +7,7 @@ import logging
 import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
@@ -21,7 +22,8 @@ from ddp_launcher.hydra_adapter.checks import check_job
 from ddp_launcher.hydra_adapter.compose import Composer
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.results import LazyJobReturn, as_exception
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.hydra_adapter.working_directory import WorkingDirectory
+from ddp_launcher.protocol import NodeInfo, Terminal
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.job_store import JobStore
@@ -49,13 +51,16 @@ class Sweep:
     ) -> None:
         self._callbacks, self._settings, self._composer, self._nodes = context.callbacks, settings, composer, nodes
         self._loop, self._store, self._console = loop, store, console
-        self.max_jobs = settings.max_jobs
+        self.max_jobs, self.grace_s = settings.max_jobs, settings.grace_s
         self.hides_failures = False  # from a sweeper that would not go on to its next batch
         self._results: dict[int, LazyJobReturn] = {}
+        self._shared: frozenset[str] = frozenset()
+        self._terminal: Terminal | None = None
+        self._working_dir = WorkingDirectory(store.folder.dir)
         self._unfinished = 0
         self._named_ports: Counter[int] = Counter()
         self._first_failed: LazyJobReturn | None = None
-        self._launching = False
+        self._launching = self._is_halted = self._warned_of_size = False
         self._stop_signal: int | None = None
 
     def on_signal(self, signum: int) -> None:
@@ -79,6 +84,11 @@ class Sweep:
         """One that the sweeper has not seen, or that ends the sweep whatever the sweeper would do."""
         return self._first_failed if self.hides_failures or self._settings.on_failure == "stop" else None
 
+    def on_sweeper_done(self) -> None:
+        if all(record.attempts for record in self._store.records):
+            self._store.folder.note_all_started()
+        self.raise_fatal_failure()
+
     def raise_fatal_failure(self) -> None:
         if self.fatal_failure and self.fatal_failure.error:
             raise self.fatal_failure.error
@@ -89,6 +99,9 @@ class Sweep:
         self.refuse_if_too_large(len(batch))
         log.info(f"Launching {len(batch)} job{'s' * (len(batch) != 1)} in {self._store.folder.dir}")
         self._launching, self._results = True, {}
+        self._shared = frozenset(set(batch[0]).intersection(*batch) if batch else ())
+        # Ranks on other nodes have no use for this one's terminal.
+        self._terminal = self._console.terminal(self._settings.progress, len(batch)) if len(self._nodes) == 1 else None
         try:
             with self._console.showing(self._store.records, self._settings.progress):
                 self._run(batch, first_num)
@@ -99,6 +112,8 @@ class Sweep:
         ordered = [self._results[num] for num in sorted(self._results)]
         failed = [result for result in ordered if result.status is JobStatus.FAILED]
         self._first_failed = self._first_failed or next((r for r in failed if r.started), next(iter(failed), None))
+        if len(ordered) < len(batch):  # the rest was not even composed
+            self.raise_fatal_failure()
         return [result.without_failure() if self.hides_failures else result for result in ordered]
 
     def _run(self, batch: Batch, first_num: int) -> None:
@@ -116,7 +131,7 @@ class Sweep:
 
     def _compose(self, batch: Batch, first_num: int) -> Iterator[Job]:
         for num, overrides in enumerate(batch, first_num):
-            if self._stop_signal:
+            if self._stop_signal or self._is_halted:
                 return
             job = self._composer.compose(overrides, num)
             check_job(job, self._nodes)
@@ -141,9 +156,10 @@ class Sweep:
         if entry.record.status == "done":
             try:
                 value = sweep_folder.saved_value(entry)
-            except Exception as error:
-                log.warning(f"Job {job.num} runs again, since its saved value cannot be read: {error}")
+            except LauncherError as reason:
+                log.warning(f"Job {job.num} runs again, since {reason}.")
             else:
+                self._warn_of_other_size(job, entry.record.world_size)
                 sweep_folder.save(entry)  # its number may have changed
                 self._results[job.num] = LazyJobReturn(JobStatus.COMPLETED, value, job.spec.config)
                 return False
@@ -152,12 +168,23 @@ class Sweep:
             if self._named_ports[port] == 2:
                 log.info(f"Several jobs set MASTER_PORT={port} in hydra.job.env_set, so they take turns.")
         self._unfinished += 1
+        job = replace(job, spec=replace(job.spec, terminal=self._terminal), shared=self._shared)
         self._loop.post(Coordinator.submit, job, was_interrupted=entry.record.status == "interrupted")
         return True
+
+    def _warn_of_other_size(self, job: Job, before: int | None) -> None:
+        if before not in (None, job.world_size) and not self._warned_of_size:
+            self._warned_of_size = True
+            log.warning(
+                f"Job {job.num} is kept, though its world size was {before} and would now be {job.world_size}. "
+                "Results depend on that size. To repeat such jobs, run without hydra.launcher.resume."
+            )
 
     def _collect(self, *, wait: bool) -> None:
         while self._unfinished and (ended := self._loop.next_ended(wait=wait)):
             self._unfinished -= 1
+            if len(self._store.records) > 1 and ended.starts:
+                self._working_dir.warn_of_writes(ended.job)
             self._results[ended.job.num] = self._as_job_return(ended)
 
     def _as_job_return(self, ended: JobEnded) -> LazyJobReturn:
@@ -174,6 +201,7 @@ class Sweep:
         if failure is None:
             skipped = JobError(f"{job.title} was not run, since another job failed and on_failure=stop.")
             return LazyJobReturn(JobStatus.FAILED, skipped, config, started=False)
+        self._is_halted = self._settings.on_failure == "stop"
         failed = self._tell_callbacks(ended, LazyJobReturn(JobStatus.FAILED, as_exception(job.title, failure), config))
         if self._settings.on_failure == "ignore":
             return LazyJobReturn(JobStatus.COMPLETED, self._settings.failure_value, config)

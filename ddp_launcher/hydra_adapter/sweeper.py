@@ -37,9 +37,9 @@ class TiedSweep:
         @functools.wraps(run_sweeper)
         def sweep_and_close(*args: Any, **kwargs: Any) -> Any:
             try:
-                with handling_signals(sweep.on_signal), resources:
+                with handling_signals(sweep.on_signal, sweep.grace_s), resources:
                     results = run_sweeper(*args, **kwargs)
-                    sweep.raise_fatal_failure()
+                    sweep.on_sweeper_done()
                     return results
             except Exception as error:
                 if (failed := sweep.fatal_failure) and failed.error is error:
@@ -53,8 +53,9 @@ class TiedSweep:
             _adapt_basic_sweeper(sweeper, sweep)
 
     def launch(self, batch: Batch, first_num: int) -> Sequence[JobReturn]:
-        with contextlib.nullcontext() if self._sweeper else handling_signals(self._sweep.on_signal):
-            return self._sweep.launch(batch, first_num)
+        sweep = self._sweep
+        with contextlib.nullcontext() if self._sweeper else handling_signals(sweep.on_signal, sweep.grace_s):
+            return sweep.launch(batch, first_num)
 
 
 def _sweepers_on_stack() -> list[Sweeper]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from ddp_launcher.protocol import JobSpec, Share, Start
 from ddp_launcher.settings import variables
+from ddp_launcher.system import network
 
 # An outer launcher's rank, and its lines to an agent or a process manager that knows nothing of our ranks.
 _LEFT_OVER = ("TORCHELASTIC_", "ROLE_", "PMIX_", "PMI_", "OMPI_MCA_ess", "OMPI_MCA_orte")
@@ -67,6 +68,20 @@ def rank_environment(
     aliases = {alias: identity[name] for alias, name in variables.ALIASES.items() if alias in inherited}
     layers = {**defaults, **inherited, **lease, **aliases, **job.env_set, **identity}
     return {name: str(value) for name, value in layers.items()}
+
+
+def world_of_one(launcher: Mapping[str, str], port: int) -> dict[str, str]:
+    """For the launcher's own pass through a script that expects to be a rank."""
+    identity = {name: "1" if name.endswith("SIZE") else "0" for name in variables.IDENTITY}
+    identity.update(ROLE_NAME="default", TORCHELASTIC_RUN_ID="none")
+    aliases = {alias: identity[name] for alias, name in variables.ALIASES.items() if alias in launcher}
+    alone = {
+        "MASTER_ADDR": network.LOOPBACK,
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": network.LOOPBACK_INTERFACE,
+    }
+    # The pass is no run, so W&B shall record none.
+    return {**_defaults(1), **inherit(launcher), **alone, "WANDB_MODE": "disabled", **aliases, **identity}
 
 
 def module_path(launcher_path: list[str], inherited: Mapping[str, str], environment: Mapping[str, str]) -> list[str]:

@@ -1,15 +1,18 @@
 """This machine as a node. It carries out the coordinator's commands, whether that runs here or elsewhere."""
 
-import os
+import contextlib
+import importlib.metadata
+import platform
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ddp_launcher import protocol as m
 from ddp_launcher.node import environment
 from ddp_launcher.node.fork_server.pool import ForkServerPool
 from ddp_launcher.node.joblib_backend import start_task
 from ddp_launcher.node.worker import AttemptTask, NodeContext
+from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.threads import Background, start_thread
 
 _SAME_SIGNAL_S = 2
@@ -20,15 +23,16 @@ class Node:
     def __init__(
         self,
         program: m.Program,
-        start_method: str,
+        settings: SweepSettings,
+        environ: Mapping[str, str],
         info: m.NodeInfo,
         emit: Callable[[m.Envelope], None],
         on_error: Callable[[BaseException], None],
     ) -> None:
         """`emit` takes the node's events, on any thread. `on_error` takes a fault in the node's own code."""
-        inherited = environment.inherit(os.environ)
-        self._fork_servers = ForkServerPool(program, inherited, start_method)
-        self._context = NodeContext(info, program, inherited, self._fork_servers)
+        inherited = environment.inherit(environ)
+        self._fork_servers = ForkServerPool(program, inherited, settings.start_method)
+        self._context = NodeContext(info, program, inherited, self._fork_servers, settings.console_ranks, _versions())
         self._emit = emit
         self._tasks: dict[int, AttemptTask] = {}
         self._last_signal: dict[int, tuple[float, bool]] = {}
@@ -98,6 +102,14 @@ class Node:
     def _tell_all(self, command: object) -> None:
         for task in self._tasks.values():
             task.command(command)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("torch", "hydra-core", "hydra-ddp-launcher"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
 
 
 # Takes the node's description, `emit` and `on_error`.

@@ -12,6 +12,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment, ports
 from ddp_launcher.node.fork_server.pool import Cancelled, ForkServerPool
 from ddp_launcher.node.supervisor.client import SupervisorClient
+from ddp_launcher.settings.parsers import ShownRanks
 from ddp_launcher.system import network, process
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ class NodeContext:
     program: m.Program
     inherited: dict[str, str]  # the launcher's variables that ranks get too
     fork_servers: ForkServerPool
+    console_ranks: ShownRanks | None
+    versions: dict[str, str]
 
 
 class AttemptTask:
@@ -54,7 +57,7 @@ class AttemptTask:
             # 2. Find a fork server whose imports suit the job's env_set.
             with self._node.fork_servers.lend(shared, self._stopped.is_set) as fork_server:
                 # 3. Tell the coordinator the port. Once all the job's nodes are ready, it tells each where rank 0 is.
-                start = self._wait_for_start(port)
+                start = self._wait_for_start(port, shared["OMP_NUM_THREADS"])
                 # 4. Start the ranks, each with env_set and the variables of torch.distributed's rendezvous.
                 # 5. Pass on their news until the last of them has ended.
                 if ended := self.supervisor.run(fork_server, self._assignments(start), self._emit):
@@ -93,9 +96,9 @@ class AttemptTask:
                     "Name a free port, or leave it out to get one."
                 ) from None
 
-    def _wait_for_start(self, port: int) -> m.Start:
+    def _wait_for_start(self, port: int, threads: str) -> m.Start:
         if not self._answered.is_set():
-            self._emit(m.Prepared(port))
+            self._emit(m.Prepared(port, int(threads) if threads.isdecimal() else None, self._node.versions))
         self._answered.wait()
         if self._stopped.is_set() or self._start is None:
             raise Cancelled
@@ -104,7 +107,7 @@ class AttemptTask:
     def _assignments(self, start: m.Start) -> list[m.Assignment]:
         node, share = self._node, self._share
         interface = network.gloo_interface(network.LOOPBACK if self._is_alone else node.info.address)
-        assignments = []
+        assignments, shown = [], node.console_ranks
         for rank in share.ranks:
             variables = environment.rank_environment(node.inherited, self._job, share, start, rank, interface)
             path = environment.module_path(node.program.path, node.inherited, variables)
@@ -118,6 +121,7 @@ class AttemptTask:
                     has_devices=bool(share.devices),
                     environment=variables,
                     cold_command=process.python_command("ddp_launcher.rank.main", path),
+                    is_shown=not shown or (share.ranks.index(rank) if shown.are_local else rank) in shown.numbers,
                 )
             )
         return assignments

@@ -11,6 +11,7 @@ import os
 import resource
 import sys
 import traceback
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, TypeGuard, TypeVar
 
@@ -21,6 +22,8 @@ from hydra.types import HydraContext, TaskFunction
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.program import pickling
+from ddp_launcher.program.sources import capture_sources
+from ddp_launcher.program.torch_state import read_state
 from ddp_launcher.protocol import Libraries, Program, Script
 
 log = logging.getLogger(__name__)
@@ -28,12 +31,10 @@ log = logging.getLogger(__name__)
 Key = TypeVar("Key")
 
 
-def capture_program(
-    context: HydraContext, task: TaskFunction, libraries: Libraries, is_first_launcher: bool
-) -> Program:
-    script = _capture_script(is_first_launcher)
+def capture_program(context: HydraContext, task: TaskFunction, script: Script | None, libraries: Libraries) -> Program:
+    is_whole = bool(script and script.is_whole)
     try:
-        pickled_task = pickling.dumps(task, script)
+        pickled_task = None if is_whole else pickling.dumps(task, script)
     except Exception as error:
         raise LauncherError(
             f"The task cannot be sent to its ranks: {error}. Define it at the top level of a module."
@@ -47,12 +48,16 @@ def capture_program(
         kind: Any = type(context.callbacks)
         pickled_context = pickling.dumps(dataclasses.replace(context, callbacks=kind), script)
     singletons = {kind: item for kind, item in hydra_state.singletons().items() if kind not in (Plugins, HydraConfig)}
+    if is_whole:  # the script makes its own again
+        singletons = {kind: item for kind, item in singletons.items() if kind.__module__.startswith("hydra.")}
     return Program(
         argv=list(sys.argv),
         path=[entry for entry in sys.path if isinstance(entry, str)],
         cwd=os.getcwd(),
         script=script,
         task=pickled_task,
+        sources=capture_sources(),
+        torch_state={} if is_whole else read_state(),
         context=pickled_context,
         # Together, since Hydra's config loader holds the ConfigStore too.
         singletons=pickling.dumps({kind: singletons[kind] for kind in _pickle_each(singletons, script)}, script),
@@ -71,7 +76,13 @@ def _pickle_each(items: dict[Key, Any], script: Script | None) -> dict[Key, byte
     return pickled
 
 
-def _capture_script(is_first_launcher: bool) -> Script | None:
+def whole_script(path: str, module: str | None, argv: list[str], cwd: str) -> Script:
+    source = Path(path).read_bytes()
+    code = marshal.dumps(compile(source, path, "exec", dont_inherit=True))
+    return Script(path, module, source, code, frozenset(), argv, cwd, is_whole=True)
+
+
+def capture_script(is_first_launcher: bool, *, is_whole: bool) -> Script | None:
     """Ranks run the statements above the one that started the sweep, which is usually the `__main__` guard.
 
     In a plain run, those are the ones that have run when the task starts.
@@ -81,28 +92,32 @@ def _capture_script(is_first_launcher: bool) -> Script | None:
         return None
     path = frame.f_globals["__file__"]
     try:
-        with open(path, "rb") as file:
-            body = ast.parse(file.read(), path).body
+        source = Path(path).read_bytes()
+        body = ast.parse(source, path).body
     except (OSError, SyntaxError, ValueError):
         return None
+    spec = frame.f_globals.get("__spec__")
+    module, argv = spec.name if spec else None, _original_argv(path, spec is not None)
+    # Python made the path absolute at its start, which keeps the folder that it started in.
+    cwd = path.removesuffix(argv[0]) if path.endswith(os.sep + argv[0]) else os.getcwd()
+    if is_whole:
+        return whole_script(path, module, argv, cwd)
     shared = [statement for statement in body if (statement.end_lineno or 0) < frame.f_lineno]
     rest = body[len(shared) :]
     guards = [statement for statement in shared if _is_guard(statement)]
     if is_first_launcher and (guards or any(_does_more_than_call(line) for line in rest[:1] if _is_guard(line))):
         log.info(
             f'{os.path.basename(path)}: code under `if __name__ == "__main__"` runs in the launcher only. '
-            "Move what the ranks need above it, or into the task."
+            "Move what the ranks need above it or into the task, or set hydra.launcher.run_in_ranks=script."
         )
     for guard in guards:
         guard.test = _AsImported().visit(guard.test)
-    spec = frame.f_globals.get("__spec__")
-    argv = _original_argv(path, spec is not None)
     return Script(
         argv=argv,
-        # Python made the path absolute at its start, which keeps the folder that it started in.
-        cwd=path.removesuffix(argv[0]) if path.endswith(os.sep + argv[0]) else os.getcwd(),
+        cwd=cwd,
         path=path,
-        module=spec.name if spec else None,
+        module=module,
+        source=source,
         code=marshal.dumps(_compile(shared, path)),
         launcher_only=_names_bound_by([*rest, *(line for guard in guards for line in guard.body)], path),
     )

@@ -1,8 +1,11 @@
 """A job's config: on its way between processes, and as the task gets it."""
 
+import contextlib
+import os
 import pickle
 import re
 import zlib
+from collections.abc import Iterator
 
 from omegaconf import DictConfig, flag_override
 
@@ -31,6 +34,19 @@ def changes_directory(config: DictConfig) -> bool:
     """Unset, `hydra.job.chdir` means yes for an app that asks for Hydra 1.1's behaviour."""
     chdir = config.hydra.job.chdir
     return bool(chdir) if chdir is not None else str(config.hydra.runtime.get("version_base")) == "1.1"
+
+
+@contextlib.contextmanager
+def in_working_directory(config: DictConfig) -> Iterator[None]:
+    """As `run_job` changes it around the task."""
+    before = os.getcwd() if changes_directory(config) else None
+    if before:
+        os.chdir(config.hydra.runtime.output_dir)
+    try:
+        yield
+    finally:
+        if before:
+            os.chdir(before)
 
 
 def as_literal(text: str) -> str:

@@ -10,6 +10,29 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.own_code import CORE, is_library
 from ddp_launcher.protocol import Libraries
 
+# Slow to import, and known to do nothing at import that a rank must do for itself. Each rank imports any other
+# library on its own, unless `preload` names it.
+PRELOADED = frozenset(
+    {
+        "torch",
+        "torchvision",
+        "torchaudio",
+        "numpy",
+        "scipy",
+        "sympy",
+        "pandas",
+        "pyarrow",
+        "sklearn",
+        "matplotlib",
+        "PIL",
+    }
+    | {"transformers", "accelerate", "huggingface_hub", "tokenizers", "safetensors", "hydra_zen", "lightning_utilities"}
+    | {"aiohttp", "fsspec", "networkx", "pydantic", "requests", "rich", "tqdm", "urllib3"}
+)
+# Every rank has them before its script starts.
+_HYDRAS = frozenset({"hydra", "omegaconf", "antlr4", "yaml", "packaging", "cloudpickle", "ddp_launcher"})
+# They patch the libraries that are imported after them, so those must not be there already.
+_COME_FIRST = ("comet_ml", "unsloth", "gevent", "eventlet", "ddtrace")
 # What is imported only when a model is wrapped, an optimiser steps or a group forms.
 _TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor", "ddp_launcher.torch_adapter.tcp_store")
 # Known to fix their rank at import. A fork server finds others by itself, at the cost of starting again.
@@ -28,12 +51,22 @@ def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: Tas
     # The app itself may be installed, as one with a console entry point is.
     own.add(_package(getattr(inspect.unwrap(task), "__module__", None) or ""))
     own.add(_package(getattr(sys.modules["__main__"], "__package__", None) or ""))
-    own -= {*CORE, *map(_package, requested), "functools", "hydra_plugins", _OUR_PLUGIN, *_LAUNCHER_ONLY}
+    own -= {*CORE, *_HYDRAS, *map(_package, requested), "functools", "hydra_plugins", _OUR_PLUGIN, *_LAUNCHER_ONLY}
     modules = requested
     if "auto" in preload:
         modules = [name for name in loaded if _ranks_may_need(name) and _has_own_spec(name)] + modules
     late = list(_TORCH_LATE) if "torch" in map(_package, modules) else []
     return Libraries(modules, late, frozenset({*own, *_RANK_AT_IMPORT}), frozenset(requested))
+
+
+def is_known(name: str) -> bool:
+    """Whether a module is known to be safe in a fork server."""
+    package = _package(name)
+    return package in PRELOADED or package in _HYDRAS or package in sys.stdlib_module_names
+
+
+def must_come_first(app_modules: list[str]) -> str | None:
+    return next((name for name in _COME_FIRST if name in app_modules), None)
 
 
 def _package(name: str) -> str:
@@ -47,7 +80,9 @@ def _is_top(name: str) -> bool:
 
 def _ranks_may_need(name: str) -> bool:
     # Ranks unpickle plugins' config classes. By Hydra's convention, a plugin's work is in its _modules.
-    return _package(name) not in _LAUNCHER_ONLY and not (_package(name) == "hydra_plugins" and "._" in name)
+    if _package(name) == "hydra_plugins":
+        return "._" not in name
+    return is_known(name) and not name.startswith("ddp_launcher.")
 
 
 def _has_own_spec(name: str) -> bool:

@@ -1,5 +1,8 @@
 """Telling installed libraries from the user's own code."""
 
+import functools
+import glob
+import os
 import sys
 from types import ModuleType
 
@@ -8,15 +11,44 @@ CORE = frozenset({"ddp_launcher", "hydra", "omegaconf", "torch"})
 
 
 def is_library(module: ModuleType) -> bool:
+    package, location = locate(module)
+    if location is None or package in CORE:
+        return True
+    if package in sys.stdlib_module_names or package.startswith("_sysconfigdata"):
+        return is_in_python(os.path.dirname(location))
+    return is_installed(os.path.dirname(location))
+
+
+def locate(module: ModuleType) -> tuple[str, str | None]:
+    """Its top-level package, and its file or, for a namespace package, its first folder."""
     try:
         # Not by attribute: that would wake a lazy module.
         namespace = object.__getattribute__(module, "__dict__")
     except AttributeError:
-        return True
+        return "", None
     location = namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None)
-    package = str(namespace.get("__name__")).partition(".")[0]
-    if not isinstance(location, str) or package in CORE:
+    return str(namespace.get("__name__")).partition(".")[0], location if isinstance(location, str) else None
+
+
+@functools.cache
+def is_in_python(folder: str) -> bool:
+    return (os.path.realpath(folder) + os.sep).startswith(os.path.realpath(os.path.dirname(os.__file__)) + os.sep)
+
+
+@functools.cache
+def is_installed(folder: str) -> bool:
+    """In site-packages, also through a symbolic link, or where `pip install --target` has been."""
+    if _is_in_site_packages(folder) or _is_in_site_packages(os.path.realpath(folder)):
         return True
-    if package in sys.stdlib_module_names or package.startswith("_sysconfigdata"):
-        return location.startswith((sys.base_prefix, sys.base_exec_prefix))
-    return "/site-packages/" in location or "/dist-packages/" in location
+    holding = [entry for entry in sys.path if entry and (folder + os.sep).startswith(os.path.join(entry, ""))]
+    root = max(holding, key=len, default=sys.path[0])
+    return root != sys.path[0] and _has_distributions(root)
+
+
+def _is_in_site_packages(folder: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(folder.split(os.sep))
+
+
+@functools.cache
+def _has_distributions(folder: str) -> bool:
+    return bool(glob.glob("*.dist-info", root_dir=folder))

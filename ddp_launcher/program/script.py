@@ -1,5 +1,6 @@
 """Loading the user's script and task."""
 
+import contextlib
 import importlib
 import importlib.util
 import marshal
@@ -11,6 +12,7 @@ from types import ModuleType
 
 from hydra.types import TaskFunction
 
+from ddp_launcher.program.sources import show_in_tracebacks
 from ddp_launcher.protocol import Program, Script
 
 # A launcher that starts while this is set was started by an import, and would sweep again in every rank.
@@ -18,21 +20,26 @@ is_loading = False
 
 
 def load_task(program: Program) -> TaskFunction:
-    global is_loading
-    is_loading = True
-    sys.argv = list((program.script or program).argv)
-    os.chdir((program.script or program).cwd)
+    assert program.task
     if program.script:
-        _run_as_main(program.script)
+        run_as_main(program.script)
+    else:
+        sys.argv = list(program.argv)
+        os.chdir(program.cwd)
     task: TaskFunction = pickle.loads(program.task)
     sys.argv = list(program.argv)
     os.chdir(program.cwd)
-    is_loading = False
     return task
 
 
-def _run_as_main(script: Script) -> None:
+def run_as_main(script: Script) -> None:
     """Under its own name, so that classes, loggers and checkpoints are as in a plain run."""
+    sys.argv = list(script.argv)
+    os.chdir(script.cwd)
+    for entry in script.added_paths:
+        with contextlib.suppress(ValueError):
+            sys.path.remove(entry)
+    show_in_tracebacks(script.path, script.source)
     module = ModuleType("__main__")
     module.__file__ = script.path
     module.__loader__ = SourceFileLoader("__main__", script.path)

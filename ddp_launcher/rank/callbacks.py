@@ -7,6 +7,8 @@ from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig
 
 from ddp_launcher.errors import JobError
+from ddp_launcher.hydra_adapter.internals import hydra_state
+from ddp_launcher.program import configs
 from ddp_launcher.rank.reporter import Reporter
 
 
@@ -15,19 +17,24 @@ class CallbacksOfRank0:
 
     def __init__(self, callbacks: Any, reporter: Reporter) -> None:
         self._callbacks, self._reporter = callbacks, reporter
+        self._call: tuple[DictConfig, JobReturn, dict[str, Any]] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._callbacks, name)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
-        completed = job_return.status is JobStatus.COMPLETED
-        if completed:
-            self._reporter.pickle_value(job_return.return_value)  # fails the job if that cannot be done
+        self._call = config, job_return, kwargs  # the rest of the script may still fail
+
+    def end_job(self) -> None:
+        if self._call is None:
+            return
+        config, job_return, kwargs = self._call
         verdict = self._reporter.ask_for_verdict()
         if verdict is None or not verdict.is_final:
             return
-        if completed and verdict.failure:
+        if job_return.status is JobStatus.COMPLETED and verdict.failure:
             job_return = copy.copy(job_return)
             job_return.status, job_return.return_value = JobStatus.FAILED, JobError(verdict.failure)
         self._reporter.calling_callbacks()
-        self._callbacks.on_job_end(config=config, job_return=job_return, **kwargs)
+        with hydra_state.current_job(config), configs.in_working_directory(config):
+            self._callbacks.on_job_end(config=config, job_return=job_return, **kwargs)

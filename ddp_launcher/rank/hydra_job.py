@@ -5,11 +5,15 @@ import copy
 import functools
 import os
 import pickle
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import hydra.utils
-from hydra.core.utils import configure_log, run_job
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.utils import JobReturn, configure_log, run_job
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
@@ -17,55 +21,102 @@ from ddp_launcher.errors import JobError
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
 from ddp_launcher.program import configs
-from ddp_launcher.protocol import Assignment
-from ddp_launcher.rank import resolvers
+from ddp_launcher.protocol import Assignment, Returned
+from ddp_launcher.rank import cautions, resolvers, shutdown
 from ddp_launcher.rank.callbacks import CallbacksOfRank0
+from ddp_launcher.rank.groups import Groups
 from ddp_launcher.rank.reporter import Reporter
-from ddp_launcher.rank.torch_hooks import TorchHooks
 
 
 class HydraJob:
-    def __init__(self, assignment: Assignment, reporter: Reporter, hooks: TorchHooks) -> None:
-        self._assignment = assignment
-        self._reporter = reporter
-        self._hooks = hooks
-        self._restore_hydra_state()
-        self._config = configs.unpack(assignment.job.config)
-        self._context: HydraContext = pickle.loads(assignment.program.context)
+    def __init__(self, assignment: Assignment, reporter: Reporter, groups: Groups) -> None:
+        self._assignment, self._reporter, self._groups = assignment, reporter, groups
+        self._is_whole_script = bool(assignment.program.script and assignment.program.script.is_whole)
+        self._callbacks: CallbacksOfRank0 | None = None
+        self._returned: Returned | None = None
+        self._ending: BaseException | None = None  # what the task raised
 
     def run(self, task: TaskFunction) -> None:
-        hydra_state.fix_now(self._assignment.start.now)
-        if self._assignment.world_size > 1 or self._assignment.job.max_restarts:
-            resolvers.agree(self._config, self._assignment, self._reporter)
+        """Leaves as `@hydra.main` would: tracking libraries learn of a failure from its call of sys.exit."""
 
         @functools.wraps(task, updated=())
         def supervised(config: DictConfig) -> Any:
             until_task.close()
             return self._call(task, config)
 
-        with contextlib.ExitStack() as until_task:
-            until_task.enter_context(quick_copies())
-            if self._assignment.rank == 0:
-                self._run_as_owner(supervised)
-            else:
-                self._run_as_peer(supervised)
+        pid = os.getpid()
+        try:
+            self._load()
+            with contextlib.ExitStack() as until_task:
+                until_task.enter_context(quick_copies())
+                result = (self._run_as_owner if self._assignment.rank == 0 else self._run_as_peer)(supervised)
+            self._returned = None if self._reporter.failed else self._reporter.pack_result(result)
+        except Exception as error:
+            if os.getpid() != pid:
+                raise
+            self._reporter.raised(error)
+            self._ending = self._ending or error
+        if self._returned and self._is_whole_script:
+            self._reporter.going_on(replace(self._returned, formed_group=self._groups.were_formed))
+        if isinstance(self._ending, Exception) and not hydra_state.lets_errors_through():
+            sys.exit(1)
+        if self._ending:
+            raise self._ending
 
-    def _restore_hydra_state(self) -> None:
-        """After the script's import, which would refuse to register a resolver that is there already."""
-        program = self._assignment.program
+    def finish(self, ending: BaseException | None) -> BaseException | None:
+        """At the script's end, which may be long after the task's. Takes and gives what ends the process."""
+        try:
+            if ending and shutdown.exit_code(ending):
+                self._reporter.raised(ending)
+            elif self._returned is None and (self._assignment.rank == 0 or not self._is_whole_script):
+                self._reporter.raised(JobError("the script ended before it came to the task"))
+            if self._callbacks:
+                self._callbacks.end_job()
+            if not self._reporter.failed:
+                if self._assignment.rank == 0 and self._assignment.world_size > 1 and self._groups.trained_alone():
+                    self._reporter.caution(cautions.TRAINED_ALONE)
+                returned = self._returned or Returned(self._assignment.rank, formed_group=False)
+                self._reporter.returned(replace(returned, formed_group=self._groups.were_formed))
+                self._groups.leave_default()
+        except BaseException as error:
+            self._reporter.raised(error)
+            return error
+        return ending
+
+    def overrides_for_plain_run(self) -> list[str]:
+        folder = QuotedString(configs.as_literal(self._assignment.job.output_dir), Quote.single).with_quotes()
+        own = ["hydra.mode=RUN", f"hydra.run.dir={folder}", "hydra.output_subdir=null"]
+        return [*cast(list[str], OmegaConf.to_container(self._config.hydra.overrides.task)), *own]
+
+    def _load(self) -> None:
+        """After the script's top level, which would refuse to register a resolver that is there already."""
+        assignment, program = self._assignment, self._assignment.program
+        own_configs = ConfigStore.instance().repo
         # First and at once: it imports the modules of structured configs, which may register resolvers too.
         hydra_state.singletons().update(pickle.loads(program.singletons))
-        hydra_state.resolvers().update({name: pickle.loads(pickled) for name, pickled in program.resolvers.items()})
+        # A whole script has registered its own resolvers, with this rank's values.
+        wanted = program.resolvers.keys() - (hydra_state.resolvers() if self._is_whole_script else ())
+        hydra_state.resolvers().update({name: pickle.loads(program.resolvers[name]) for name in wanted})
+        self._config = configs.unpack(assignment.job.config)
+        self._context: HydraContext = pickle.loads(program.context)
+        hydra_state.fix_now(assignment.start.now)
+        if assignment.world_size > 1 or assignment.job.max_restarts:
+            resolvers.agree(self._config, assignment, self._reporter)
+        if assignment.rank == assignment.world_size - 1:  # the one that differs most from the launcher
+            for text in cautions.other_stored_configs(own_configs, ConfigStore.instance().repo):
+                self._reporter.caution(text)
+        for text in cautions.lacking_state(program.torch_state):
+            self._reporter.caution(text)
 
     def _call(self, task: TaskFunction, config: DictConfig) -> Any:
         pid = os.getpid()
         try:
-            if self._assignment.job.init_process_group:
-                self._hooks.form_group()
+            self._groups.form_default()
             return task(config)
         except BaseException as error:
             if os.getpid() != pid:
                 raise
+            self._ending = error
             if isinstance(error, SystemExit) and not error.code:
                 return None
             # At once, not after the callbacks: peers may be waiting in a collective.
@@ -74,36 +125,32 @@ class HydraJob:
                 raise JobError(f"The task called sys.exit({error.code!r})") from error
             raise
 
-    def _run_as_owner(self, task: TaskFunction) -> None:
+    def _run_as_owner(self, task: TaskFunction) -> JobReturn:
         if isinstance(self._context.callbacks, type):  # they could not be pickled
             self._context.callbacks = self._context.callbacks(self._config)
         if hydra_state.has_callbacks(self._context.callbacks):
-            self._context.callbacks = cast(Any, CallbacksOfRank0(self._context.callbacks, self._reporter))
-        result = run_job(
+            self._callbacks = CallbacksOfRank0(self._context.callbacks, self._reporter)
+            self._context.callbacks = cast(Any, self._callbacks)
+        return run_job(
             task_function=task,
             config=self._config,
             job_dir_key="hydra.runtime.output_dir",
             job_subdir_key=None,
             hydra_context=self._context,
         )
-        if not self._reporter.failed:
-            self._reporter.returned(self._hooks.formed_group, result)
 
     def _run_as_peer(self, task: TaskFunction) -> None:
         job = self._assignment.job
         os.makedirs(job.output_dir, exist_ok=True)
-        if configs.changes_directory(self._config):
-            os.chdir(job.output_dir)
         own = copy.deepcopy(self._config)
         OmegaConf.set_readonly(self._config.hydra, True)
         # Hydra 1.4 can restrict what logging and `instantiate` may call.
         allowed = getattr(self._context, "execution_whitelist", None)
-        with hydra_state.current_job(self._config), _whitelist(allowed):
+        with hydra_state.current_job(self._config), _whitelist(allowed), configs.in_working_directory(self._config):
             _rename_log_files(own.hydra.job_logging, self._assignment.rank)
             configure_log(own.hydra.job_logging, own.hydra.verbose)
             os.environ.update(job.env_set)  # as run_job does on rank 0
             task(configs.drop_hydra_node(own))
-        self._reporter.returned(self._hooks.formed_group, None)
 
 
 def _whitelist(allowed: Any) -> Any:

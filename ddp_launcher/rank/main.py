@@ -5,17 +5,22 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from ddp_launcher.program import script
+from ddp_launcher.program.sources import CapturedSources
 from ddp_launcher.protocol import Assignment
-from ddp_launcher.rank import lease
+from ddp_launcher.rank import cautions, lease, shutdown
+from ddp_launcher.rank.children import Inheritance
+from ddp_launcher.rank.groups import Groups
 from ddp_launcher.rank.hydra_job import HydraJob
 from ddp_launcher.rank.reporter import Reporter
-from ddp_launcher.rank.shutdown import quick_exit
-from ddp_launcher.rank.torch_hooks import TorchHooks
-from ddp_launcher.system import process
+from ddp_launcher.rank.store_hooks import Place, StoreHooks
+from ddp_launcher.rank.whole_script import run_whole_script
+from ddp_launcher.system import network, process
 from ddp_launcher.system.channel import Channel
+from ddp_launcher.system.import_hook import after_import
 
 
 def main(channel_fd: int, assignment_fd: int) -> NoReturn:
@@ -26,27 +31,50 @@ def main(channel_fd: int, assignment_fd: int) -> NoReturn:
     run(assignment, Channel(channel_fd))
 
 
-def run(assignment: Assignment, channel: Channel) -> NoReturn:
-    pid = os.getpid()
-    last_inherited = next(reversed(sys.modules))
-    reporter = Reporter(assignment, channel)
-    hooks = TorchHooks(assignment, reporter.joining)
+def run(assignment: Assignment, channel: Channel, check_loaded: Callable[[], None] = lambda: None) -> NoReturn:
+    pid, last_inherited = os.getpid(), next(reversed(sys.modules))
+    program, start = assignment.program, assignment.start
+    attempt = f"{assignment.job.run_id}/{start.now}/{start.restart_count}"
+    place = Place(start.master_addr, start.master_port, attempt, assignment.rank, assignment.world_size, pid)
+    reporter, groups = Reporter(assignment, channel), Groups(assignment.job)
+    stores = StoreHooks(place, reporter.joining)
+    job = HydraJob(assignment, reporter, groups)
+
+    def on_loaded() -> None:
+        check_loaded()
+        script.is_loading = False
+        lease.warn_if_left(assignment)
+
+    ending: BaseException | None = None
     try:
         _set_up_process()
-        hooks.install()
+        sys.meta_path.insert(0, CapturedSources(program.sources, lambda file: reporter.caution(cautions.edited(file))))
+        after_import("torch.distributed", stores.patch)
+        after_import("torch.distributed", groups.patch)
+        Inheritance(place, program.sources).pass_on()
         lease.take(assignment)
-        task = script.load_task(assignment.program)
-        lease.warn_if_left(assignment)
-        HydraJob(assignment, reporter, hooks).run(task)
-        if not reporter.failed:
-            if hooks.serves_peers:
-                reporter.wait_for_peers()
-            hooks.leave_group()
+        script.is_loading = True
+        if program.script and program.script.is_whole:
+            run_whole_script(program.script, job, reporter, on_loaded)
+        else:
+            task = script.load_task(program)
+            on_loaded()
+            job.run(task)
     except BaseException as error:
-        if os.getpid() != pid:  # a child that the task forked, on its way out
-            os._exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
-        reporter.raised(error)
-    quick_exit(1 if reporter.failed else 0, last_inherited)
+        ending = error
+    if os.getpid() != pid:  # a child that the task forked, on its way out
+        os._exit(shutdown.exit_code(ending))
+    ending = job.finish(ending)
+
+    def serve_slower_peers() -> None:
+        """torchrun's agent keeps the store until the last rank has ended. Here, rank 0 does."""
+        if stores.server is None or assignment.world_size == 1 or reporter.failed or reporter.wait_for_peers():
+            return
+        if not groups.may_use_nccl:  # a peer that waits for us in gloo would learn of our end only at our exit
+            network.hang_up(lambda own_port, other_port: not {own_port, other_port} & stores.ports)
+        reporter.wait_for_peers(for_ever=True)
+
+    shutdown.exit_as_python(ending, last_inherited, serve_slower_peers)
 
 
 def _set_up_process() -> None:
@@ -54,13 +82,11 @@ def _set_up_process() -> None:
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
     faulthandler.register(process.DUMP_STACKS, all_threads=True)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A handler that a preloaded library has set stays.
+    for signum, default in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
+        if not callable(signal.getsignal(signum)):
+            signal.signal(signum, default)
     for signum in process.USER_SIGNALS:
-        signal.signal(signum, _note_unhandled)
+        if not callable(signal.getsignal(signum)):
+            process.ignore_unseen(signum)  # Slurm sends them to every process of a step
     signal.pthread_sigmask(signal.SIG_UNBLOCK, process.HELD_SIGNALS)
-
-
-def _note_unhandled(signum: int, _frame: object) -> None:
-    """By default these signals end a process, and the sweep is meant to go on."""
-    os.write(2, f"Ignored {signal.Signals(signum).name}: the script has no handler for it.\n".encode())

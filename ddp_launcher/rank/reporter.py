@@ -18,6 +18,8 @@ from ddp_launcher.program import configs, pickling
 from ddp_launcher.protocol import (
     Assignment,
     CallingCallbacks,
+    Caution,
+    GoingOn,
     Joining,
     Raised,
     Release,
@@ -27,10 +29,10 @@ from ddp_launcher.protocol import (
     Value,
     Verdict,
 )
+from ddp_launcher.rank import cautions
 from ddp_launcher.system.channel import Channel
 
-# After its task, rank 0 waits for slower peers: they may still read its store, and they may still fail. Not for ever,
-# since a peer that waits for rank 0 in a collective learns of its end only when it exits.
+# After its task, rank 0 waits for slower peers, which may still fail. Only so long: one may be waiting for rank 0.
 _LINGER_S = 5
 _LARGEST_JSON = 4096
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -57,8 +59,11 @@ class Reporter:
     def wait_for_resolved(self) -> bytes:
         return next(message.values for message in self._channel if isinstance(message, Resolved))
 
-    def wait_for_peers(self) -> None:
-        self._linger_for(Release)
+    def wait_for_peers(self, *, for_ever: bool = False) -> bool:
+        """Whether they have all ended."""
+        if for_ever:
+            return any(isinstance(message, Release) for message in self._channel)
+        return self._linger_for(Release) is not None
 
     def ask_for_verdict(self) -> Verdict | None:
         self._send(TaskEnded())
@@ -76,35 +81,48 @@ class Reporter:
             self._heard[type(message)] = message
         return self._heard.get(kind)
 
-    def pickle_value(self, value: object) -> bytes | None:
-        try:
-            return pickling.dumps(value, self._script)
-        except Exception as error:
-            advice = "Return plain data, such as a number or a dict."
-            self.raised(
-                JobError(f"The task's return value, a {type(value).__name__}, cannot be pickled: {error}. {advice}")
-            )
-            return None
-
-    def returned(self, formed_group: bool, result: JobReturn | None) -> None:
+    def pack_result(self, result: JobReturn | None) -> Returned:
+        """Only rank 0 has a `result`."""
         if result is None:
-            self._send(Returned(self._rank, formed_group))
-            return
+            return Returned(self._rank, formed_group=False)
         value = result.return_value
-        if (pickled := self.pickle_value(value)) is None:
-            return
+        try:
+            pickled = pickling.dumps(value, self._script)
+        except Exception as error:
+            raise JobError(
+                f"The task's return value, a {type(value).__name__}, cannot be pickled: {error}. "
+                "Return plain data, such as a number or a dict."
+            ) from None
         config = None
         with contextlib.suppress(Exception):  # the task may have put anything into its config
             config = None if result.cfg is None else configs.pack(result.cfg, self._script)
-        self._send(Returned(self._rank, formed_group, Value(pickled, _text(value), _json(value)), config))
+        return Returned(self._rank, False, Value(pickled, _text(value), _json(value)), config)
+
+    def going_on(self, returned: Returned) -> None:
+        self._send(GoingOn(returned))
+
+    def returned(self, returned: Returned) -> None:
+        self._send(returned)
+
+    def caution(self, text: str) -> None:
+        self._send(Caution(text))
 
     def raised(self, error: BaseException) -> None:
         if self.failed:
             return
         self.failed = True
         frames = _users_frames(error)
-        text = "".join(traceback.format_exception(type(error), error, frames)) if frames else ""
-        self._send(Raised(self._rank, _summary(error), text, self._pickle_exception(error)))
+        is_ours = frames is None or (
+            isinstance(error, JobError) and frames.tb_frame.f_code.co_filename.startswith(_OURS)
+        )
+        text = "" if is_ours else "".join(traceback.format_exception(type(error), error, frames))
+        hint = ""
+        if isinstance(error, NameError) and self._script and error.name in self._script.launcher_only:
+            hint = f"The script binds {error.name} under its `__main__` guard, which ranks do not run. {cautions.CURE}"
+        pickled = self._pickle_exception(error)
+        self._send(
+            Raised(self._rank, _summary(error), text, pickled, hint=hint, frames=hydra_state.pack_traceback(frames))
+        )
 
     def _pickle_exception(self, error: BaseException) -> bytes | None:
         if not isinstance(error, Exception):  # SystemExit and its kind would end the launcher, not the job
@@ -134,7 +152,9 @@ def _summary(error: BaseException) -> str:
     if isinstance(error, JobError):
         return f"failed: {error}"
     try:
-        message = str(error).strip().partition("\n")[0]
+        lines = str(error).strip().split("\n")
+        # `mp.spawn` puts its child's traceback into the message, and that ends with the cause.
+        message = lines[-1] if type(error).__name__ == "ProcessRaisedException" else lines[0]
     except Exception:
         message = ""
     return f"raised {type(error).__name__}" + (f": {message[:500]}" if message else "")

@@ -3,6 +3,9 @@
 import contextlib
 import pickle
 import re
+import sys
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -12,6 +15,11 @@ from ddp_launcher.protocol import Assignment
 from ddp_launcher.rank.reporter import Reporter
 
 _PLAIN_PACKAGES = ("builtins", "datetime", "numpy", "pathlib", "uuid")
+
+# A resolver whose arguments or code name one of these is meant to differ between ranks.
+_RANKS_OWN = re.compile(
+    r"\b(RANK|(?i:(get_)?(local|global|node|group|role)_rank)|get_rank|current_device|SLURM_(PROC|LOCAL)ID)\b"
+)
 
 Call = tuple[str, str, str]  # resolver, config key, arguments
 
@@ -35,8 +43,11 @@ def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> Non
             call = (name, *hydra_state.describe_call(*args))
             if call in values:
                 return values[call]
-            value = resolver(*args)
-            if recording and _is_plain(value):
+            if not recording:
+                return resolver(*args)
+            with _names_used() as names:
+                value = resolver(*args)
+            if _is_plain(value) and not _RANKS_OWN.search(" ".join([call[2], *names])):
                 values[call] = value
             return value
 
@@ -54,6 +65,26 @@ def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> Non
         reporter.resolved(pickle.dumps(values))
     else:
         values.update(pickle.loads(reporter.wait_for_resolved()))
+
+
+@contextlib.contextmanager
+def _names_used() -> Iterator[set[str]]:
+    """The global names, attributes and one-word strings in each function that runs meanwhile."""
+    names: set[str] = set()
+
+    def note(frame: FrameType, event: str, _argument: object) -> None:
+        if event == "call":
+            words = (item for item in frame.f_code.co_consts if isinstance(item, str) and item.isidentifier())
+            names.update(frame.f_code.co_names, frame.f_code.co_freevars, words)
+
+    if sys.getprofile():  # somebody's profiler, which could not be put back
+        yield names
+        return
+    sys.setprofile(note)
+    try:
+        yield names
+    finally:
+        sys.setprofile(None)
 
 
 def _touch(node: Any, keys: Any) -> None:

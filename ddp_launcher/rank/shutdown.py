@@ -8,6 +8,7 @@ import itertools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import NoReturn
 
 from ddp_launcher.program.own_code import is_library
@@ -20,16 +21,30 @@ def check_support() -> None:
     require("Python", atexit, "_run_exitfuncs")
 
 
-def quick_exit(code: int, last_inherited: str) -> NoReturn:
+def exit_code(ending: BaseException | None) -> int:
+    if isinstance(ending, SystemExit):
+        return ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+    return 0 if ending is None else 1
+
+
+def exit_as_python(ending: BaseException | None, last_inherited: str, last_act: Callable[[], None]) -> NoReturn:
+    """`ending` is the exception that nobody caught."""
     try:
+        # Python's own hook would only print what the failure report holds already.
+        if ending and not isinstance(ending, SystemExit):
+            sys.last_type, sys.last_value, sys.last_traceback = details = type(ending), ending, ending.__traceback__
+            if sys.excepthook is not sys.__excepthook__:
+                with contextlib.suppress(BaseException):
+                    sys.excepthook(*details)
         threading._shutdown()  # type: ignore[attr-defined]  # joins the threads that are no daemons
         atexit._run_exitfuncs()
         _finalize_globals(last_inherited)
         _flush_open_files()  # first, since a cycle's files are closed in any order
         gc.collect()
         _flush_open_files()
+        last_act()
     finally:
-        os._exit(code)
+        os._exit(exit_code(ending))
 
 
 def _finalize_globals(last_inherited: str) -> None:

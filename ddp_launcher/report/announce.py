@@ -3,7 +3,7 @@
 import logging
 
 from ddp_launcher.coordinator import events
-from ddp_launcher.protocol import Output, Progress
+from ddp_launcher.protocol import Output, Progress, Prompt
 from ddp_launcher.report.console import Console
 
 log = logging.getLogger(__name__)
@@ -11,9 +11,10 @@ log = logging.getLogger(__name__)
 
 def announce(console: Console, event: events.SweepEvent) -> None:
     match event:
-        case Output() | Progress():
+        case Output() | Progress() | Prompt():
             console.show_rank(event)
         case events.JobStarting(job, _, ranks, port, hosts, devices):
+            hosts = hosts if event.is_on_cluster else []
             details = [f"{ranks} rank{'s' * (ranks > 1)}", f"port {port}"]
             details += [f"{label} {','.join(names)}" for label, names in (("on", hosts), ("devices", devices)) if names]
             log.info(f"{job.title} started: {', '.join(details)}")

@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import os
+import shutil
 import sys
 import threading
 import time
@@ -12,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from ddp_launcher.protocol import Output, Progress
-from ddp_launcher.report.writer import Writer
+from ddp_launcher.protocol import Output, Printed, Prompt, Terminal
+from ddp_launcher.report.writer import Writer, is_same_file
 from ddp_launcher.store.records import JobRecord
 
 if TYPE_CHECKING:
@@ -29,8 +30,11 @@ class Console:
 
     def __init__(self) -> None:
         self._writer = Writer()
+        # One for each file: lines in it keep their order, and a reader that stalls does not hold up the other.
+        self._error_writer = self._writer if is_same_file(sys.stdout, sys.stderr) else Writer()
         self._lock = threading.RLock()
         self._live: LiveView | None = None
+        self._live_until = contextlib.ExitStack()
         self._progress: dict[int, dict[int, str]] = {}  # job -> rank -> its bar
         self._next_bar: dict[tuple[int, int], float] = {}  # when a rank's bar may be printed as a line again
         self._is_skipping = False
@@ -47,10 +51,11 @@ class Console:
     def __exit__(self, kind: object, *_: object) -> None:
         for handler, stream in self._streams.items():
             handler.stream = stream
-        try:
-            self._writer.wait(_STALLED_S, most_s=2 if kind is SystemExit else math.inf)
-        finally:
-            self._writer.close()
+        with contextlib.ExitStack() as closing:
+            for writer in {self._writer, self._error_writer}:
+                closing.callback(writer.close)
+            for writer in {self._writer, self._error_writer}:
+                writer.wait(_STALLED_S, most_s=2 if kind is SystemExit else math.inf)
 
     def write(self, text: str, *, is_stderr: bool = False) -> None:
         stream = sys.stderr if is_stderr else sys.stdout
@@ -58,9 +63,9 @@ class Console:
             if self._live and is_terminal(stream):
                 self._live.print(text)
             elif stream:
-                self._writer.write(stream, text)
+                (self._error_writer if is_stderr else self._writer).write(stream, text)
 
-    def show_rank(self, event: Output | Progress) -> None:
+    def show_rank(self, event: Printed) -> None:
         if not self._has_room():
             return
         prefix, key = f"[job {event.job} rank {event.rank}] ", (event.job, event.rank)
@@ -68,6 +73,9 @@ class Console:
             if event.is_stderr:
                 self._progress.get(event.job, {}).pop(event.rank, None)
             self.write(prefix + event.text[:-1].replace("\n", "\n" + prefix) + "\n", is_stderr=event.is_stderr)
+        elif isinstance(event, Prompt):
+            self._live_until.close()  # it would draw over the prompt, and over what the user types
+            self.write(prefix + event.text)
         elif self._live:
             self._progress.setdefault(event.job, {})[event.rank] = event.text
         elif (now := time.monotonic()) >= self._next_bar.get(key, 0):
@@ -79,18 +87,30 @@ class Console:
         self._progress.pop(job, None)
 
     def _has_room(self) -> bool:
-        has_room = self._writer.backlog < (_MOST_BACKLOG // 2 if self._is_skipping else _MOST_BACKLOG)
+        has_room = max(self._writer.backlog, self._error_writer.backlog) < (
+            _MOST_BACKLOG // 2 if self._is_skipping else _MOST_BACKLOG
+        )
         if not (has_room or self._is_skipping):
             self.write("The console cannot keep up, and skips lines. Each job's console folder has them all.\n")
         self._is_skipping = not has_room
         return has_room
 
+    def terminal(self, progress: str, jobs: int) -> Terminal | None:
+        """Libraries draw their progress bars only on a terminal, and a debugger needs the keyboard."""
+        size = None
+        if _can_show_live(progress):
+            columns, rows = shutil.get_terminal_size()
+            size = rows, max(20, columns - len("[job 100 rank 0] "))
+        stdin = os.ttyname(0) if jobs == 1 and os.isatty(0) else None
+        return Terminal(size, stdin) if size or stdin else None
+
     @contextlib.contextmanager
     def showing(self, records: Sequence[JobRecord], progress: str) -> Iterator[None]:
         """Around a batch of jobs."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._flush)
-            if progress != "plain" and is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb":
+        with contextlib.ExitStack() as outer:
+            outer.callback(self._flush)
+            stack = outer.enter_context(self._live_until)
+            if _can_show_live(progress):
                 from ddp_launcher.report.live import LiveView
 
                 screen = _Stream(sys.stdout, functools.partial(self._writer.write, sys.stdout))
@@ -130,6 +150,10 @@ class _Stream:
 
     def isatty(self) -> bool:
         return is_terminal(self._like)
+
+
+def _can_show_live(progress: str) -> bool:
+    return progress != "plain" and is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb"
 
 
 def is_terminal(stream: TextIO | None) -> bool:

@@ -27,6 +27,9 @@ def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     table.add_column("job", justify="right")
     table.add_column("overrides", overflow="fold")
+    has_folders = any(record.folder not in (str(record.job), ".") for record in shown)
+    if has_folders:
+        table.add_column("folder", overflow="fold")
     table.add_column("status", no_wrap=True)
     table.add_column("time", justify="right", no_wrap=True)
     table.add_column("value", overflow="fold")
@@ -36,6 +39,7 @@ def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool
         table.add_row(
             str(record.job),
             text.literal(" ".join(override for override in record.overrides if override not in shared)),
+            *[text.literal(record.folder)] * has_folders,
             text.literal(status, text.STYLES[status]),
             text.duration(text.elapsed(record, is_live)),
             text.literal(outcome if len(outcome) <= 120 else outcome[:117] + "..."),
@@ -44,7 +48,7 @@ def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool
     if failed := [record.job for record in records if record.status == "failed"]:
         notes.append(f"Failed: {_ranges(failed)}. See failure.txt in each job's folder.")
     if len(shown) < len(records):
-        command = f"python -m ddp_launcher status --all {shlex.quote(str(sweep_dir))}"
+        command = f"hydra-ddp status --all {shlex.quote(str(sweep_dir))}"
         notes.append(f"{len(records) - len(shown)} more: {command}")
     with console.capture() as capture:
         console.print(table)

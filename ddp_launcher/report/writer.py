@@ -13,7 +13,7 @@ from typing import TextIO
 
 from ddp_launcher.system.threads import start_thread
 
-_PIECE = 1 << 18
+_PIECE = 1 << 13  # small, so that a slow reader is seen to make progress
 
 
 class Writer:
@@ -49,7 +49,7 @@ class Writer:
             self._changed.notify_all()
             stuck = self._stream if self.backlog else None
         if stuck:
-            for stream in [each for each in (sys.stdout, sys.stderr) if _is_same_file(each, stuck)]:
+            for stream in [each for each in (sys.stdout, sys.stderr) if is_same_file(each, stuck)]:
                 _discard(stream)
 
     def _note_progress(self) -> None:
@@ -90,7 +90,7 @@ def write_now(stream: TextIO, text: str, on_progress: Callable[[], None] = lambd
         _discard(stream)
 
 
-def _is_same_file(one: TextIO, other: TextIO) -> bool:
+def is_same_file(one: TextIO, other: TextIO) -> bool:
     try:
         return os.path.sameopenfile(one.fileno(), other.fileno())
     except (OSError, ValueError, AttributeError):

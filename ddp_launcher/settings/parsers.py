@@ -24,6 +24,12 @@ class Parser:
             raise LauncherError(f"{name}={shown} is not valid. Use {self.expects}.") from None
 
 
+@dataclass(frozen=True)
+class ShownRanks:
+    numbers: frozenset[int]
+    are_local: bool
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise ValueError
@@ -91,8 +97,23 @@ def _devices(value: Any) -> tuple[str, ...]:
     # A bare number is refused: Lightning's users would mean a count by it, CUDA's an index.
     _require(isinstance(value, list))
     names = tuple(_match(r"[^,]+", item)[0] for item in value)
-    _require(device_names(",".join(names)) == names)
+    _require(_device_text(",".join(names)) == names)
     return names
+
+
+def _device_text(text: str) -> tuple[str, ...]:
+    """CUDA knows no ranges and no `cuda:0`: it would read `0-3` as one device or as none."""
+    names = device_names(text)
+    _require(
+        not any(re.search(r"[:\s\[]|^\d+(-|\.\.)\d|^(cuda|gpu|cpu|all)\d*$", name, re.IGNORECASE) for name in names)
+    )
+    return names
+
+
+def _ranks(value: Any) -> ShownRanks:
+    is_local = isinstance(value, dict) and value.keys() == {"local"}
+    numbers = value["local"] if is_local else value
+    return ShownRanks(frozenset(map(whole(0).parse, numbers if isinstance(numbers, list) else [numbers])), is_local)
 
 
 def _node_range(value: Any) -> tuple[int, int]:
@@ -133,7 +154,9 @@ BACKEND = Parser(
     lambda value: _match(r"auto|gloo|nccl|mpi|ucc|xccl|\w+:\w+(,\w+:\w+)*", value)[0],
 )
 MODULES = Parser("auto, or a list of module names such as [auto,scipy.stats]", _modules)
-DEVICES = Parser("a list of distinct devices such as [0,1]", _devices)
+DEVICES = Parser("a list of distinct devices such as [0,1], each by its number or UUID", _devices)
+DEVICE_TEXT = Parser("each device's number or UUID, such as '0,1'", _device_text)
+RANKS = Parser("a list of ranks such as [0], or of local ranks such as {local:[0]}", _ranks)
 NODE_RANGE = Parser("N or MIN:MAX, with 1 <= MIN <= MAX", _node_range)
 ENDPOINT = Parser("HOST or HOST:PORT", _endpoint)
 RDZV_CONF = Parser("'name=value,name=value' or a mapping, with timeouts as positive seconds", _rdzv_conf)

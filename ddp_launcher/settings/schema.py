@@ -31,6 +31,7 @@ class SweepSettings:
     n_jobs: int | None = _setting(p.either(p.whole(1), p.unset("auto", "-1")))
     max_jobs: int = _setting(p.whole(1), 100_000)
     master_port: int | None = _setting(p.PORT, pet=True)
+    run_in_ranks: str = _setting(p.word("task", "script"), "task")
     start_method: str = _setting(p.word("warm", "spawn"), "warm")
     preload: tuple[str, ...] = _setting(p.MODULES, ("auto",))
     devices: tuple[str, ...] | None = _setting(p.either(p.unset("auto"), p.DEVICES))
@@ -42,6 +43,7 @@ class SweepSettings:
     resume: bool = _setting(p.FLAG, False)
     progress: str = _setting(p.word("auto", "plain"), "auto")
 
+    console_ranks: p.ShownRanks | None = _setting(p.either(p.unset("all"), p.RANKS))
     nnodes: tuple[int, int] | None = _setting(p.NODE_RANGE, pet=True)
     node_rank: int | None = _setting(p.whole(0), pet=True)
     master_addr: str | None = _setting(p.HOST, pet=True)
@@ -91,6 +93,22 @@ def refuse_unknown(names: Iterable[str]) -> None:
         if name not in _FIELDS and not name.startswith("_"):
             closest = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0)[0]
             raise LauncherError(f"hydra.launcher.{name} is not a setting. The closest is {closest}.")
+
+
+def parser_of(name: str) -> p.Parser:
+    parser: p.Parser = _FIELDS[name].metadata["parser"]
+    return parser
+
+
+def without_effect(settings: SweepSettings) -> list[str]:
+    """Warnings for settings that another one cancels."""
+    cases = [
+        (settings.failure_value is not None and settings.on_failure != "ignore", "failure_value", "on_failure=ignore"),
+        (settings.preload != ("auto",) and settings.start_method != "warm", "preload", "start_method=warm"),
+    ]
+    return [
+        f"hydra.launcher.{name} has no effect without hydra.launcher.{need}." for is_so, name, need in cases if is_so
+    ]
 
 
 def cluster_sources(explicit: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Given]:

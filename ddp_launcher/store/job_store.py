@@ -1,6 +1,7 @@
 """Keeping each job's record and failure report up to date with the coordinator's events."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -56,7 +57,10 @@ class JobStore:
         self._started[event.job.num] = time.monotonic()
         record = entry.record
         record.status, record.started_at, record.devices = "running", time.time(), event.devices
-        record.seconds = record.failure = None
+        record.world_size, record.hosts = event.ranks, event.hosts
+        record.threads, record.versions = event.threads, event.versions
+        record.seconds = record.failure = record.value = record.value_text = record.value_file = None
+        record.replaced = False
         record.attempts += 1
         self.folder.save(entry)
         self._on_recorded(event.attempt_id, Stamp(str(self.folder.record_file(entry)), record.started_at))
@@ -66,6 +70,8 @@ class JobStore:
         if (started := self._started.pop(job.num, None)) is not None:
             entry.record.seconds = round(time.monotonic() - started, 3)
         entry.record.status = status
+        if status == "done":
+            entry.record.folder_seen = os.path.isdir(job.spec.output_dir)
         if failure:
             entry.record.failure = failure.summary
         self.folder.save(entry, value)

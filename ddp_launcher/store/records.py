@@ -1,5 +1,6 @@
 """The stored state of a sweep. docs/failures.md describes the format, which is a promise to users."""
 
+import itertools
 import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -27,9 +28,20 @@ class JobRecord:
     value_text: str | None = None
     value_file: str | None = None
     failure: str | None = None
+    # Optional: a stored record may lack them.
+    resolved: str | None = None
+    replaced: bool = False
+    folder_seen: bool = False
+    world_size: int | None = None
+    threads: int | None = None
+    hosts: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}}
+
+
+_REQUIRED = frozenset(itertools.takewhile("resolved".__ne__, (f.name for f in fields(JobRecord))))
 
 
 def jobs_dir(sweep_dir: Path) -> Path:
@@ -50,7 +62,7 @@ def _read(path: Path) -> JobRecord | None:
                 f"{path} has format {data['format']}, and this hydra-ddp-launcher reads up to format {FORMAT}. "
                 "Upgrade it, or use another hydra.sweep.dir."
             )
-        record = JobRecord(**{f.name: data[f.name] for f in fields(JobRecord)})
+        record = JobRecord(**{f.name: data[f.name] for f in fields(JobRecord) if f.name in data or f.name in _REQUIRED})
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
     kinds = {"job": int, "overrides": list, "fingerprint": str, "folder": str, "attempts": int, "run": int}

@@ -33,7 +33,9 @@ class SweepFolder:
         self.dir = Path(os.path.abspath(sweep_dir))
         self._jobs_dir = stored.jobs_dir(self.dir)
         self._resume = resume
-        self._warned = False
+        # While this file exists, the run that it names has replaced all earlier ones.
+        self._replacing_file = self._jobs_dir.parent / "replacing"
+        self._is_replacing = self._warned = False
         self._names: set[str] = set()
         # Earlier runs' jobs that have started, and so own their folder.
         self._by_fingerprint: dict[str, list[Entry]] = defaultdict(list)
@@ -60,6 +62,7 @@ class SweepFolder:
         self._run = 1 + max((record.run for record in records.values()), default=0)
         for unfinished in self._jobs_dir.glob("*.tmp"):
             unfinished.unlink()
+        replacing = int(self._replacing_file.read_text() or self._run) if self._replacing_file.exists() else 0
         for path, record in records.items():
             entry = Entry(path.stem, record)
             if not record.attempts:
@@ -68,9 +71,18 @@ class SweepFolder:
             if record.status in ("running", "waiting"):
                 record.status = "interrupted"
                 self.save(entry)
+            if record.run < replacing:
+                record.replaced = True
+                self.save(entry)
             self._names.add(entry.name)
             self._by_fingerprint[record.fingerprint].append(entry)
             self._by_folder[record.folder].append(entry)
+        self._replacing_file.unlink(missing_ok=True)
+
+    def note_all_started(self) -> None:
+        """Each of this run's jobs has taken its own forerunner's place, so the other earlier jobs still count."""
+        with contextlib.suppress(OSError):
+            self._replacing_file.unlink()
 
     def job_folder(self, entry: Entry) -> str:
         return os.path.normpath(self.dir / entry.record.folder)
@@ -81,9 +93,9 @@ class SweepFolder:
     def enter(self, job: Job) -> Entry:
         """The job's record: under `resume`, an earlier one with the same config if there is one."""
         num = job.spec.num
-        if self._resume and (earlier := self._by_fingerprint.get(job.fingerprint)):
-            entry = min(earlier, key=lambda entry: (entry.record.job != num, entry.record.status != "done"))
-            earlier.remove(entry)
+        if self._resume and (earlier := self._same_jobs(job.fingerprint, job.resolved)):
+            entry = min(earlier, key=lambda e: (e.record.replaced, e.record.job != num, e.record.status != "done"))
+            self._by_fingerprint[job.fingerprint].remove(entry)
             entry.record.job, entry.record.overrides = num, job.overrides
             entry.status_if_not_run = "failed" if entry.record.status == "failed" else "interrupted"
         else:
@@ -95,8 +107,11 @@ class SweepFolder:
             name = next(name for name in names if name not in self._names)
             self._names.add(name)
             entry = Entry(name, JobRecord(num, job.overrides, job.fingerprint, folder))
-        entry.record.run = self._run
+        entry.record.run, entry.record.resolved = self._run, job.resolved
         return entry
+
+    def _same_jobs(self, fingerprint: str, resolved: str | None) -> list[Entry]:
+        return [old for old in self._by_fingerprint.get(fingerprint, ()) if old.record.resolved in (None, resolved)]
 
     def _unused_folder(self, job: Job, taken: str) -> str:
         names = (f"{'job' if taken == '.' else taken}-{n}" for n in itertools.count(2))
@@ -113,7 +128,17 @@ class SweepFolder:
         """Without `resume`, a job writes over an earlier run's folder, as under any launcher."""
         if self._resume:
             return
+        if self._by_folder and not self._is_replacing:
+            self._is_replacing = True
+            with contextlib.suppress(OSError):
+                write_atomically(self._replacing_file, str(self._run).encode())
+        for twin in self._same_jobs(entry.record.fingerprint, entry.record.resolved):  # in whichever folder
+            self._by_fingerprint[twin.record.fingerprint].remove(twin)
+            twin.record.replaced = True
+            self.save(twin)
         for old in self._by_folder.pop(entry.record.folder, []):
+            with contextlib.suppress(ValueError):
+                self._by_fingerprint[old.record.fingerprint].remove(old)
             if old.record.status == "done":
                 log.warning(
                     f"Job {entry.record.job} writes over a finished job in {self.job_folder(old)}. "
@@ -139,6 +164,16 @@ class SweepFolder:
                 log.warning(f"Cannot record jobs in {self._jobs_dir}: {error.strerror}. A resume would repeat them.")
 
     def saved_value(self, entry: Entry) -> object:
-        """Raises if the value is lost."""
+        """Raises LauncherError, with the reason, if the job has to run again."""
         record = entry.record
-        return pickle.loads((self._jobs_dir / record.value_file).read_bytes()) if record.value_file else record.value
+        if record.replaced:
+            raise LauncherError("a later run without resume has replaced the one that finished it")
+        # A folder that the leader never saw is on another node's disk.
+        if record.folder_seen and not os.path.isdir(self.job_folder(entry)):
+            raise LauncherError(f"its folder {self.job_folder(entry)} is gone")
+        try:
+            return (
+                pickle.loads((self._jobs_dir / record.value_file).read_bytes()) if record.value_file else record.value
+            )
+        except Exception as error:
+            raise LauncherError(f"its saved value cannot be read: {error}") from None

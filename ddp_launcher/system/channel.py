@@ -57,7 +57,12 @@ class Channel:
         with self._sending:
             self.connection.close()
 
-    def _socket(self) -> socket.socket:
-        own = socket.fromfd(self.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-        own.setblocking(True)
-        return own
+    @contextlib.contextmanager
+    def _socket(self) -> Iterator[socket.socket]:
+        """Not a duplicate, which would fail when descriptors are short, and leave the peer waiting."""
+        own = socket.socket(fileno=self.fileno())
+        try:
+            own.setblocking(True)
+            yield own
+        finally:
+            own.detach()

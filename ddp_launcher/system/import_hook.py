@@ -35,7 +35,7 @@ class _Finder:
             execute = loader.exec_module
 
             def execute_and_act(module: ModuleType) -> None:
-                del loader.exec_module
+                vars(loader).pop("exec_module", None)
                 execute(module)
                 self._action(module)
 

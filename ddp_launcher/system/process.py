@@ -62,16 +62,33 @@ def send_signal(pid: int, signum: int) -> None:
         os.kill(pid, signum)
 
 
-def signal_descendants(pid: int, signum: int) -> int:
-    """Returns how many were alive."""
+def ignore_unseen(signum: int) -> None:
+    """Ignore a signal while Python's `signal.getsignal` still says SIG_DFL, as libraries expect to find it."""
+    signal.signal(signum, signal.SIG_DFL)
+    _libc.signal(signum, ctypes.c_void_p(signal.SIG_IGN))
+
+
+def has_handler(pid: int, signum: int) -> bool:
+    """Or has blocked the signal, to take it later. Where that cannot be seen, yes."""
+    try:
+        with open(f"/proc/{pid}/status", "rb") as status:
+            masks = [int(line.split()[1], 16) for line in status if line.startswith((b"SigCgt:", b"SigBlk:"))]
+    except OSError:
+        return True
+    return not masks or any(mask >> (signum - 1) & 1 for mask in masks)
+
+
+def signal_descendants(pid: int, signum: int, spared: str | None = None) -> int:
+    """All but those with the name `spared`. Returns how many were alive."""
     import psutil  # ranks import this module, and never get here
 
     count = 0
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                child.send_signal(signum)
-                count += child.status() != psutil.STATUS_ZOMBIE
+                if child.name() != spared:
+                    child.send_signal(signum)
+                    count += child.status() != psutil.STATUS_ZOMBIE
     return count
 
 

@@ -1,8 +1,6 @@
 """torch's TCPStore, served from a socket of ours. Importing this module imports torch."""
 
-import contextlib
 import queue
-import socket
 from datetime import timedelta
 
 import torch
@@ -54,16 +52,6 @@ def connect(host: str, port: int) -> TCPStore | None:
         return None
     del _connecting[host, port]
     return store
-
-
-def disconnect(port: int) -> None:
-    """Make this process's clients of a store raise. torch has no call for that, so their sockets are shut down."""
-    import psutil  # ranks import this module, and never get here
-
-    for connection in psutil.Process().net_connections("tcp"):
-        if connection.raddr and connection.raddr.port == port:
-            with contextlib.suppress(OSError), socket.fromfd(connection.fd, connection.family, connection.type) as own:
-                own.shutdown(socket.SHUT_RDWR)
 
 
 def _connect(host: str, port: int, result: "queue.SimpleQueue[TCPStore | None]") -> None:

@@ -23,6 +23,7 @@ class DDPLauncherConf:
     master_port: Any = None
     init_process_group: Any = False
     backend: Any = "auto"
+    run_in_ranks: Any = "task"
     start_method: Any = "warm"
     preload: Any = "auto"
 
@@ -40,6 +41,7 @@ class DDPLauncherConf:
     grace_s: Any = 30
     resume: Any = False
     progress: Any = "auto"
+    console_ranks: Any = "all"
 
     # Clusters
     nnodes: Any = None

@@ -1,9 +1,9 @@
 """With a private name of another package taken away, a sweep is right or stops. test_composing.py has more."""
 
 import importlib.metadata
+import multiprocessing.spawn
 import platform
 import subprocess
-import sys
 import types
 
 import pytest
@@ -14,8 +14,10 @@ from omegaconf import Node
 from omegaconf.basecontainer import BaseContainer
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter.internals import hydra_state
-from ddp_launcher.rank.torch_hooks import TorchHooks
+from ddp_launcher.hydra_adapter.internals import entry, hydra_state
+from ddp_launcher.rank.children import Inheritance
+from ddp_launcher.rank.groups import Groups
+from ddp_launcher.rank.store_hooks import Place, StoreHooks
 from ddp_launcher.system import process
 
 
@@ -28,7 +30,7 @@ def names_the_version(package):
     "package, owner, name",
     [
         ("hydra-core", Singleton, "_instances"),
-        ("hydra-core", HydraConfig.instance(), "cfg"),
+        ("hydra-core", HydraConfig.instance, "cfg"),
         ("omegaconf", BaseContainer, "_resolvers"),
         ("omegaconf", Node, "_get_full_key"),
     ],
@@ -36,7 +38,7 @@ def names_the_version(package):
 def test_hydras_state(monkeypatch, package, owner, name):
     setup_globals()
     hydra_state.check_support()
-    monkeypatch.delattr(owner, name)
+    monkeypatch.delattr(owner() if name == "cfg" else owner, name)  # other tests replace that instance
     with names_the_version(package):
         hydra_state.check_support()
 
@@ -47,13 +49,27 @@ def test_resolvers_that_are_called_in_another_way(monkeypatch):
         hydra_state.check_support()
 
 
-@pytest.mark.parametrize("left", ["rendezvous", "_new_process_group_helper"])
-def test_torchs_process_groups(monkeypatch, left):
-    c10d = types.SimpleNamespace(**{left: None})
-    dist = types.SimpleNamespace(is_available=lambda: True, distributed_c10d=c10d)
-    monkeypatch.setitem(sys.modules, "torch.distributed", dist)
+@pytest.mark.parametrize("hooks", [Groups(None), StoreHooks(Place("", 0, "", 0, 1, 0))])
+def test_torchs_process_groups(hooks):
+    dist = types.SimpleNamespace(is_available=lambda: True, distributed_c10d=types.SimpleNamespace())
     with names_the_version("torch"):
-        TorchHooks(None, None).install()
+        hooks.patch(dist)
+
+
+def test_hydras_entry(monkeypatch):
+    monkeypatch.setattr(entry, "_original", None)
+    monkeypatch.setattr(entry.utils, "_run_hydra", lambda args: None)
+    with names_the_version("hydra-core"):
+        entry.install()
+    monkeypatch.delattr(entry.utils, "_run_hydra")
+    with names_the_version("hydra-core"):
+        entry.install()
+
+
+def test_what_multiprocessing_sends_to_a_child(monkeypatch):
+    monkeypatch.delattr(multiprocessing.spawn, "get_preparation_data")
+    with names_the_version("Python"):
+        Inheritance(None, {}).pass_on()
 
 
 def test_the_interpreters_flags(monkeypatch):

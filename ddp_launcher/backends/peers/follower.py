@@ -31,7 +31,7 @@ class Follower:
     def run(self) -> NoReturn:
         # Both may block for good when the network is cut, so the main thread does neither.
         reader, writer = start_thread(self._read), start_thread(self._write)
-        with handling_signals(self._on_signal):
+        with handling_signals(self._on_signal, self._grace_s):
             finish = self._serve()
             if finish.reason and (self._node or not self._plan.task):
                 log.error(finish.reason)
@@ -64,7 +64,7 @@ class Follower:
                 self._node.send(message)
 
     def _emit(self, envelope: m.Envelope) -> None:
-        if isinstance(envelope.message, m.Output | m.Progress):
+        if isinstance(envelope.message, m.Printed):
             # Whatever started the launchers collects their output, so the leader would only print it twice.
             self._console.show_rank(envelope.message)
             return

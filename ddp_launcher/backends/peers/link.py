@@ -11,7 +11,7 @@ from typing import Any
 from torch.distributed import TCPStore
 
 from ddp_launcher.backends.peers.key import Key
-from ddp_launcher.torch_adapter import tcp_store
+from ddp_launcher.system import network
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Link:
     def cut(self) -> None:
         """Wake the threads that wait for a store which does not answer."""
         self._closed = True
-        tcp_store.disconnect(self._reader.port)
+        network.hang_up(lambda _, other_port: other_port == self._reader.port)
 
     def close(self) -> None:
         """Wake the thread that reads."""

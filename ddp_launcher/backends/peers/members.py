@@ -41,9 +41,11 @@ class Member:
         return self.host if self.rank is None else f"{self.host} ({'task' if self.node else 'node'} {self.rank})"
 
 
-def describe_self(plan: Plan, settings: SweepSettings, environ: Mapping[str, str]) -> Member:
+def describe_self(
+    plan: Plan, settings: SweepSettings, environ: Mapping[str, str], options: Sequence[str] = ()
+) -> Member:
     host = socket.gethostname()
-    arguments = [argument for argument in sys.argv[1:] if not _PER_NODE.match(argument)]
+    arguments = [argument for argument in (*options, *sys.argv[1:]) if not _PER_NODE.match(argument)]
     cores = count_cores()
     most_ranks, limit = tightest_limit(cores)
     return Member(

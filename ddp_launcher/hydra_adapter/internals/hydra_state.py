@@ -8,8 +8,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from types import TracebackType
 from typing import Any
 
+import hydra.core.utils
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
 from omegaconf import DictConfig, Node, OmegaConf
@@ -61,6 +63,22 @@ def wrapping_custom_resolvers(wrap: Callable[[Resolver], Resolver]) -> Iterator[
         resolvers().update(before)
 
 
+@contextmanager
+def symbolic_resolvers(read_variable: Callable[..., object]) -> Iterator[None]:
+    """`${now:}` and custom resolvers give their own call as text, and `${oc.env:}` asks `read_variable`."""
+
+    def symbolic(name: str) -> Resolver:
+        return lambda root, parent, node, args, args_text: f"{name}{args!r}"
+
+    before = dict(resolvers())
+    resolvers().update({name: symbolic(name) for name in before if is_custom(name) or name == "now"})
+    resolvers()["oc.env"] = lambda root, parent, node, args, args_text: read_variable(*args)
+    try:
+        yield
+    finally:
+        resolvers().update(before)
+
+
 def describe_call(root: object, parent: object, node: Node | None, args: object, args_text: object) -> tuple[str, str]:
     """Takes a resolver's arguments. Returns the config key that it is called for, and the arguments as text."""
     return "" if node is None else node._get_full_key(None), repr(args)
@@ -79,10 +97,26 @@ def detach_job_return(error: Exception) -> None:
     vars(error).pop("_hydra_job_return_handoff", None)
 
 
+def pack_traceback(frames: TracebackType | None) -> object:
+    """Hydra 1.4 can carry frames between processes, and expects launchers to. None on any other."""
+    pack = getattr(hydra.core.utils, "_serialize_traceback", None)
+    return pack(frames) if pack else None
+
+
+def unpack_traceback(packed: object) -> TracebackType | None:
+    unpack = getattr(hydra.core.utils, "_deserialize_traceback", None)
+    return unpack(packed) if unpack and packed else None
+
+
+def lets_errors_through() -> bool:
+    """Otherwise `@hydra.main` prints a task's exception, and calls sys.exit(1)."""
+    return os.environ.get("HYDRA_FULL_ERROR") == "1" or sys.gettrace() is not None
+
+
 def prints_errors() -> bool:
     """Whether `@hydra.main` will print an exception and exit, so that no caller can catch it."""
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return os.environ.get("HYDRA_FULL_ERROR") != "1" and sys.gettrace() is None and "run_and_report" in callers
+    return not lets_errors_through() and "run_and_report" in callers
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import random
+import re
 import struct
 import sys
 import traceback
@@ -15,6 +16,12 @@ from ddp_launcher.settings.variables import is_read_early
 # Libraries that walk the whole environment, with the prefix that they look for.
 _KNOWN_WALKERS = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
 
+# The known libraries hold thousands of strings such as SEED and BATCH_SIZE. Their variables begin like this.
+_OF_KNOWN_LIBRARIES = re.compile(
+    r"(TORCH\w*|PYTORCH|ATEN|C10|CAFFE2|THP|LRU|KINETO|FBGEMM|MIMALLOC|TRITON|NUMPY|ARROW|JE_ARROW|RAYON|TOKENIZERS"
+    r"|CUDA|CUBLAS\w*|CUDNN|CUFILE|NVIDIA|NVSHMEM|NCCL|HIP|ROCM|ROCBLAS|HSA|AMD|GPU|GLOO|UCC|UCX)_.*"
+)
+
 
 class Dependencies:
     def __init__(self, per_rank: frozenset[str]) -> None:
@@ -22,6 +29,7 @@ class Dependencies:
         self._at_start = dict(os.environ)
         self._read: set[str] = set()
         self._prefixes: set[str] = set()
+        self._unknown_native_code: set[bytes] = set()
         self.written: dict[str, str | None] = {}
         self.read_late: set[str] = set()
         self.unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
@@ -32,6 +40,12 @@ class Dependencies:
         read, written = set(self._read), dict(self.written)
         yield
         self.read_late, self.written = self._read - read, written
+
+    @contextlib.contextmanager
+    def unknown_import(self) -> Iterator[None]:
+        before = _native_code()
+        yield
+        self._unknown_native_code |= _native_code() - before
 
     def note_read(self, name: str) -> None:
         self._read.add(name)
@@ -51,19 +65,21 @@ class Dependencies:
     def includes(self, name: str) -> bool:
         if name in self._read or is_read_early(name) or name.startswith(tuple(self._prefixes)):
             return True
-        return _is_in_native_code(name)
+        # C's getenv cannot be watched, so look for the name among the strings of the loaded libraries.
+        files = _native_code() if _OF_KNOWN_LIBRARIES.fullmatch(name) else self._unknown_native_code
+        return any(_holds_string(path, os.fsencode(name)) for path in files)
 
     def is_stale(self, name: str, value: str | None) -> bool:
         """Whether a rank that sets this value before its imports would see them act on another."""
         seen = (self._at_start.get(name), self.written.get(name, self._at_start.get(name)))
-        return name not in self._per_rank and value not in seen and self.includes(name)
+        is_too_late_anyway = name.startswith(("PYTHON", "LD_"))  # read before the script's first line
+        return name not in self._per_rank and not is_too_late_anyway and value not in seen and self.includes(name)
 
 
-def _is_in_native_code(name: str) -> bool:
-    """C's getenv cannot be watched, so look for the name among the strings of each loaded library."""
+def _native_code() -> set[bytes]:
     with open("/proc/self/maps", "rb") as maps:
         files = {fields[5] for line in maps if len(fields := line.rstrip().split(None, 5)) == 6}
-    return any(_holds_string(path, os.fsencode(name)) for path in files if b".so" in path and path[:1] == b"/")
+    return {path for path in files if b".so" in path and path[:1] == b"/"}
 
 
 def _holds_string(path: bytes, name: bytes) -> bool:

@@ -16,13 +16,26 @@ from ddp_launcher.system.channel import Channel
 
 
 def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel) -> NoReturn:
-    def check_write(name: str, value: str | None) -> None:
-        if os.environ.get(name) == value:
-            return
-        if script.is_loading and imports.is_stale(name, value):
-            print(f"Starting cold: the script changes {name}, which libraries read at import.", file=sys.stderr)
+    libraries, pid = assignment.program.libraries, os.getpid()
+
+    def start_cold_if_stale(name: str, value: str | None) -> None:
+        if imports.is_stale(name, value):
+            advice = f"Export {name} or put it in hydra.job.env_set for a quicker start."
+            print(
+                f"Starting cold: the script changes {name}, which libraries read at import. {advice}", file=sys.stderr
+            )
             sys.stdout.flush()
             exec_cold(assignment, channel)
+
+    def check_loaded() -> None:
+        for name in libraries.set_before:  # the fork server expected the script to set these
+            start_cold_if_stale(name, os.environ.get(name))
+
+    def check_write(name: str, value: str | None) -> None:
+        if os.environ.get(name) == value or os.getpid() != pid:
+            return
+        if script.is_loading and (name not in libraries.set_after or name in imports.read_late):
+            start_cold_if_stale(name, value)
         if not script.is_loading and name in imports.read_late and not _is_torch_calling():
             imports.read_late.remove(name)
             print(
@@ -40,7 +53,7 @@ def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel) 
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     with watching_environ(on_write=check_write):
-        run(assignment, channel)
+        run(assignment, channel, check_loaded)
 
 
 def _set_environment(wanted: dict[str, str | None]) -> None:

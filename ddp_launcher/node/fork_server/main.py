@@ -29,6 +29,7 @@ def main(channel_fd: int, launcher: int) -> NoReturn:
     orders: Preload = node.receive()
     # The launcher has raised its own limit. Ranks get the one that the user set.
     resource.setrlimit(resource.RLIMIT_NOFILE, (orders.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    os.environ.update({name: text for name, text in orders.libraries.set_before.items() if name not in orders.per_rank})
     dependencies = Dependencies(orders.per_rank)
     run_rank: RunRank = exec_cold
     report = Preloaded({}, {})

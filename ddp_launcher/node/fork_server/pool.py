@@ -1,11 +1,12 @@
 """Finding a fork server whose ranks behave as new interpreters would."""
 
+import contextlib
 import logging
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment as environments
@@ -18,6 +19,7 @@ from ddp_launcher.system.threads import start_thread
 log = logging.getLogger(__name__)
 
 _KEPT = 4
+_JOBS_FOR_A_FORK_SERVER = 3  # with the same variables; for fewer, a cold start costs less
 _MOST_STARTS = 5  # each start may find more modules to leave out
 
 
@@ -33,6 +35,8 @@ class _Slot:
     loaded: threading.Event = field(default_factory=threading.Event)
     problem: str | None = None
     users: int = 0
+    is_first: bool = False
+    jobs: int = 0  # that it has served
 
     @property
     def is_dead(self) -> bool:
@@ -47,6 +51,8 @@ class ForkServerPool:
         self._excluded = program.libraries.excluded
         self._slots: list[_Slot] = []  # the least recently used first
         self._lock = threading.RLock()
+        self._read_at_import: set[str] = set()  # variables in which jobs have differed
+        self._cold_starts: Counter[tuple[str | None, ...]] = Counter()  # by the values of those
         self._said: set[str] = set()
         self._closed = False
         self._warm = start_method == "warm" and process.IS_LINUX
@@ -56,23 +62,26 @@ class ForkServerPool:
     def start_early(self, environment: dict[str, str]) -> None:
         with self._lock:
             if self._warm and not self._slots:
-                self._add(environment, warm=True)
+                with contextlib.suppress(OSError):  # the first job tries again, and reports it
+                    self._add(environment, warm=True)
 
-    @contextmanager
+    @contextlib.contextmanager
     def lend(self, environment: dict[str, str], is_cancelled: Callable[[], bool]) -> Iterator[ForkServer]:
         # A cold fork server imports nothing, and its ranks exec with their own environment.
         choices = [(environment, True)] * self._warm + [(dict(self._inherited), False)]
         for wanted, warm in choices:
-            slot = self._find(wanted, warm, is_cancelled)
+            if (slot := self._find(wanted, warm, is_cancelled)) is None:
+                continue
             try:
                 if slot.fork_server and not slot.problem:
+                    slot.jobs += 1
                     yield slot.fork_server
                     return
             finally:
                 self._give_back(slot)
             if warm:
                 self._say(f"Starting ranks cold, since the fork server {slot.problem}")
-        raise LauncherError(f"the process that starts ranks {slot.problem}")
+        raise LauncherError(f"the process that starts ranks {slot and slot.problem}")
 
     def resume_stopped(self) -> None:
         for slot in list(self._slots):  # without the lock, whose holder may be waiting for a stopped fork server
@@ -87,9 +96,8 @@ class ForkServerPool:
             if slot.fork_server:
                 slot.fork_server.close()
 
-    def _find(self, environment: dict[str, str], warm: bool, is_cancelled: Callable[[], bool]) -> _Slot:
-        while True:
-            slot = self._likeliest(environment, warm)
+    def _find(self, environment: dict[str, str], warm: bool, is_cancelled: Callable[[], bool]) -> _Slot | None:
+        while slot := self._likeliest(environment, warm):
             while not slot.loaded.wait(0.05):
                 if is_cancelled():
                     self._give_back(slot)
@@ -98,8 +106,9 @@ class ForkServerPool:
             if not _conflict(slot, environment):
                 return slot
             self._give_back(slot)
+        return None
 
-    def _likeliest(self, environment: dict[str, str], warm: bool) -> _Slot:
+    def _likeliest(self, environment: dict[str, str], warm: bool) -> _Slot | None:
         with self._lock:
             if self._closed:
                 raise Cancelled
@@ -108,20 +117,33 @@ class ForkServerPool:
                 self._drop(dead)
             conflicts = {slot: _conflict(slot, environment) for slot in self._slots if slot.warm == warm}
             # What one fork server read, the next will read too: no need to wait for it to find that out.
-            known = set(filter(None, conflicts.values()))
+            known = self._read_at_import = self._read_at_import.union(filter(None, conflicts.values()))
             usable = [s for s, name in conflicts.items() if not name and not known & _differences(s, environment)]
-            if known and not usable:
-                self._say(f"{min(known)} differs between jobs and is read at import, so each value gets a fork server.")
+            if warm and known and not usable and not self._is_worth_a_fork_server(environment):
+                return None
             slot = usable[-1] if usable else self._add(environment, warm=warm)
             slot.users += 1
             self._slots.remove(slot)
             self._slots.append(slot)
             return slot
 
+    def _is_worth_a_fork_server(self, environment: dict[str, str]) -> bool:
+        names = sorted(self._read_at_import)
+        self._say(f"{names[0]} differs between jobs and is read at import, so ranks start cold until a value repeats.")
+        for idle in [slot for slot in self._slots if slot.warm and not slot.users]:
+            if idle.jobs == 1 and idle.is_first:  # it was started on the chance that all jobs would be alike
+                self._drop(idle)
+        values = tuple(environment.get(name) for name in names)
+        self._cold_starts[values] += 1
+        if self._cold_starts[values] < _JOBS_FOR_A_FORK_SERVER:
+            return False
+        del self._cold_starts[values]
+        return True
+
     def _give_back(self, slot: _Slot) -> None:
         with self._lock:
             slot.users -= 1
-            for old in self._slots[:-_KEPT]:
+            for old in [each for each in self._slots if each.warm][:-_KEPT]:
                 if not old.users and old.loaded.is_set():
                     self._drop(old)
 
@@ -131,16 +153,17 @@ class ForkServerPool:
             slot.fork_server.close()
 
     def _add(self, environment: dict[str, str], *, warm: bool) -> _Slot:
-        slot = _Slot(environment, warm)
+        slot = _Slot(environment, warm, is_first=not self._read_at_import)
+        self._spawn(slot)  # first, since other jobs would wait for ever on a slot that failed here
         self._slots.append(slot)
-        self._spawn(slot)
         start_thread(self._load, slot)
         return slot
 
     def _spawn(self, slot: _Slot) -> None:
-        modules, late = (self._libraries.modules, self._libraries.late) if slot.warm else ([], [])
         per_rank = environments.per_rank_names(self._inherited)
-        orders = Preload(slot.warm, modules, late, self._excluded, per_rank, self._program.open_files)
+        orders = Preload(
+            slot.warm, replace(self._libraries, excluded=self._excluded), per_rank, self._program.open_files
+        )
         path = environments.module_path(self._program.path, self._inherited, slot.environment)
         slot.fork_server = ForkServer(orders, slot.environment, path, self._program.cwd)
 

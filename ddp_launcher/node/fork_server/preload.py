@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import os
+import pickle
 import random
 import sys
 import traceback
@@ -15,6 +16,7 @@ from typing import Any, NoReturn
 from ddp_launcher.node.fork_server.dependencies import Dependencies
 from ddp_launcher.node.fork_server.environ_watch import watching_environ
 from ddp_launcher.node.fork_server.rehearsal import rehearse, skip_operator_teardown
+from ddp_launcher.program.libraries import is_known
 from ddp_launcher.protocol import Preload, Preloaded
 from ddp_launcher.system.patching import replaced
 from ddp_launcher.system.process import flush_c_streams
@@ -26,27 +28,28 @@ class _Unsafe(BaseException):
 
 class Preloader:
     def __init__(self, orders: Preload, dependencies: Dependencies) -> None:
-        self._orders = orders
+        self._orders, self._per_rank = orders.libraries, orders.per_rank
         self._dependencies = dependencies
         self._report = Preloaded(unsafe={}, failed={})
-        self._not_yet_loaded = set(orders.excluded - sys.modules.keys())
+        self._not_yet_loaded = set(orders.libraries.excluded - sys.modules.keys())
         self._threads = 1
+        self._is_importing = True  # a module may keep one of the guards under a name of its own
         self._cuda_initialised = False
         self._patches = contextlib.ExitStack()
 
     def run(self) -> Preloaded:
         with self._patches:
-            self._patches.enter_context(
-                watching_environ(self._dependencies.note_write, self._on_read, self._dependencies.note_walk)
-            )
+            self._patches.enter_context(watching_environ(self._dependencies.note_write, self._on_read, self._on_walk))
             sys.meta_path.insert(0, self)
             self._patches.callback(sys.meta_path.remove, self)
             self._guard_ctypes()
+            self._guard_process_state()
             self._find_unseeded_generators()
             self._import_all(self._orders.modules)
             rehearse()
             with self._dependencies.late_imports():
                 self._import_all(self._orders.late)
+        self._is_importing = False
         skip_operator_teardown()
         # Or every rank would print it again.
         sys.stdout.flush()
@@ -59,6 +62,18 @@ class Preloader:
                 self._import(name)
 
     def _import(self, name: str) -> None:
+        if is_known(name):
+            self._import_known(name)
+            return
+        generators, files = _generator_states(), _open_files()
+        with self._dependencies.unknown_import():
+            self._import_known(name)
+        if not generators.items() <= _generator_states().items():
+            self._report.unsafe.setdefault(name, "seeds or draws from a global generator at import")
+        if _open_files() - files:
+            self._report.unsafe.setdefault(name, "opens a file or socket at import")
+
+    def _import_known(self, name: str) -> None:
         try:
             importlib.import_module(name)
         except _Unsafe:
@@ -100,9 +115,32 @@ class Preloader:
             self._guard_torch()
 
     def _on_read(self, name: str) -> None:
-        if name in self._orders.per_rank:
+        if name in self._per_rank:
             self._abort(f"reads {name} at import")
         self._dependencies.note_read(name)
+
+    def _on_walk(self) -> None:
+        if _is_unknown_importing():
+            self._abort("reads the whole environment at import")
+        self._dependencies.note_walk()
+
+    def _guard_process_state(self) -> None:
+        """What an import takes from these would be the same in all ranks."""
+
+        def guard(owner: object, name: str, reason: str) -> None:
+            plain = getattr(owner, name)
+
+            def guarded(*args: Any, **kwargs: Any) -> Any:
+                if self._is_importing and _is_unknown_importing():
+                    self._abort(reason)
+                return plain(*args, **kwargs)
+
+            self._replace(owner, name, guarded)
+
+        guard(os, "getpid", "reads its process id or makes a temporary file at import")
+        guard(os, "urandom", "draws random bytes at import")
+        guard(random.SystemRandom, "getrandbits", "draws random numbers at import")
+        guard(random.SystemRandom, "randbytes", "draws random bytes at import")
 
     def _replace(self, owner: object, name: str, replacement: object) -> None:
         self._patches.enter_context(replaced(owner, name, replacement))
@@ -152,6 +190,26 @@ def _with_parents(names: list[str]) -> Iterator[str]:
         parts = name.split(".")
         for length in range(1, len(parts) + 1):
             yield ".".join(parts[:length])
+
+
+def _is_unknown_importing() -> bool:
+    """Whether an import is under way that no known library has asked for."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+    names = [name for frame in frames if (name := frame.f_globals.get("__name__", "__main__")) != "__main__"]
+    return bool(names) and not any(map(is_known, names))
+
+
+def _generator_states() -> dict[str, object]:
+    states: dict[str, object] = {"random": random.getstate()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = pickle.dumps(numpy_random.get_state())
+    if torch := sys.modules.get("torch"):
+        states["torch"] = tuple(torch.get_rng_state().tolist())
+    return states
+
+
+def _open_files() -> set[str]:
+    return {fd for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}
 
 
 def _is_only_a_search() -> bool:

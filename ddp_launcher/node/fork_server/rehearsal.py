@@ -1,6 +1,9 @@
 """Work that every rank would otherwise repeat."""
 
+import contextlib
 import weakref
+
+from ddp_launcher.errors import LauncherError
 
 
 def rehearse() -> None:
@@ -9,9 +12,11 @@ def rehearse() -> None:
     from omegaconf import OmegaConf
 
     import ddp_launcher.node.fork_server.forked  # noqa: F401
-    from ddp_launcher.hydra_adapter.internals import config_copy
+    from ddp_launcher.hydra_adapter.internals import config_copy, entry
 
     config_copy.is_safe()
+    with contextlib.suppress(LauncherError):  # only a whole script needs it, and its launcher has checked
+        entry.install()
     # The interpolation parser builds its tables as it goes, and YAML compiles its patterns.
     hydra = {"runtime": {"output_dir": "folder"}, "job": {"name": "train"}}
     log_file = "${hydra.runtime.output_dir}/${hydra.job.name}.log"

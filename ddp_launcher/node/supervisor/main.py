@@ -27,7 +27,10 @@ from ddp_launcher.system.threads import start_thread
 RunRank = Callable[[m.Assignment, Channel], NoReturn]
 
 _DUMP_WAIT_S = 1  # for ranks to print their stacks
-_LEFTOVER_GRACE_S = 1  # for the children of ranks that have ended
+# For the children of ranks that have ended: to end by themselves, as a tracker's service does, and then after SIGTERM.
+_LEFTOVER_WAIT_S, _LEFTOVER_GRACE_S = 3, 1
+# It frees the shared memory of the others, 2 s after the last of them has gone.
+_SHM_MANAGER, _SHM_MANAGER_WAIT_S = "torch_shm_manager", 3
 _KILL_WAIT_S = 30  # a process stuck in a driver may never die
 
 
@@ -69,8 +72,8 @@ def _exit_after_error(node: Channel) -> NoReturn:
 
 class Supervisor:
     def __init__(self, node: Channel, assignments: list[m.Assignment], run_rank: RunRank) -> None:
-        self._node = node
-        self._relay = Relay(assignments[0].job.num, node.send)
+        self._node, self._job = node, assignments[0].job.num
+        self._relay = Relay(self._job, node.send)
         self._ranks: list[_Rank] = []
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._childless = threading.Event()
@@ -96,6 +99,10 @@ class Supervisor:
             for fd, target in ((stdout, 1), (stderr, 2)):
                 os.dup2(fd, target)
                 os.close(fd)
+            if (terminal := assignment.job.terminal) and terminal.stdin:
+                with contextlib.suppress(OSError):  # after `su`, it is another user's
+                    os.dup2(keyboard := os.open(terminal.stdin, os.O_RDWR | os.O_NOCTTY), 0)
+                    os.close(keyboard)
             self._relay.close()
             for other in (self._node, channel, *(end for r in self._ranks for end in (r.channel, r.own_end))):
                 other.close()
@@ -134,13 +141,21 @@ class Supervisor:
             self._stop(event)
         elif isinstance(event, m.Signal):
             for rank in self._running():
-                process.send_signal(rank.pid, event.signum)
+                self._forward(rank, event.signum)
         elif isinstance(event, m.Resolved | m.Release | m.Verdict):
             for rank in self._running():
                 if (rank.number == 0) != isinstance(event, m.Resolved):  # that comes from rank 0; the others are for it
                     # In a thread: a rank that is busy importing would hold us up with a long message.
                     start_thread(rank.channel.send, event)
         return True
+
+    def _forward(self, rank: _Rank, signum: int) -> None:
+        """By default these signals end a process, and the sweep is meant to go on."""
+        if process.has_handler(rank.pid, signum):
+            process.send_signal(rank.pid, signum)
+        else:
+            text = f"Ignored {signal.Signals(signum).name}: the script has no handler for it.\n"
+            self._node.send(m.Output(self._job, rank.number, True, text))
 
     def _running(self) -> list[_Rank]:
         return [rank for rank in self._ranks if rank.code is None]
@@ -170,11 +185,14 @@ class Supervisor:
 
     def _end_leftovers(self) -> None:
         """A rank's children may be the ones that train, so in a stop they have the rest of the grace."""
-        if not self._childless.wait(0.01):
-            process.signal_descendants(os.getpid(), signal.SIGTERM)
+        were_stopped = any(rank.stopped for rank in self._ranks)
+        if not self._childless.wait(0.01 if were_stopped else _LEFTOVER_WAIT_S):
+            process.signal_descendants(os.getpid(), signal.SIGTERM, spared=_SHM_MANAGER)
             while self._stopping and not self._killed and not self._childless.is_set():
                 self._step()
-            self._childless.wait(_LEFTOVER_GRACE_S)
+            if not self._childless.wait(_LEFTOVER_GRACE_S):
+                process.signal_descendants(os.getpid(), signal.SIGKILL, spared=_SHM_MANAGER)
+                self._childless.wait(_SHM_MANAGER_WAIT_S)
         deadline = time.monotonic() + _KILL_WAIT_S
         if not process.IS_LINUX:  # there we adopt no orphans, and know only the ranks' groups
             for rank in self._ranks:
@@ -196,13 +214,21 @@ class Supervisor:
         self._events.put(None)
 
     def _listen(self, rank: _Rank) -> None:
+        result = None
         for event in rank.channel:
+            if isinstance(event, m.GoingOn):
+                result = event.returned
+                continue
+            if isinstance(event, m.Returned | m.Raised):
+                result = None
             if isinstance(event, m.TaskEnded | m.Returned | m.Raised):
                 rank.reported = True
                 event = dataclasses.replace(event, stopped=rank.stopped)
                 # So that what the rank printed comes before the report.
                 self._relay.drain(rank.number, note=getattr(event, "traceback", ""))
             self._node.send(event)
+        if rank.code == 0 and result:
+            self._node.send(dataclasses.replace(result, stopped=rank.stopped))
         if rank.code is not None:
             self._node.send(m.Exited(rank.number, rank.code, self._relay.drain(rank.number), rank.stopped))
 

@@ -1,56 +1,23 @@
 """Ranks' stdout and stderr: whole into a file, and line by line to the launcher's console."""
 
-import contextlib
+import errno
+import fcntl
 import os
-import re
 import selectors
+import struct
+import termios
 import threading
 import time
+import tty
 from collections.abc import Callable
 from pathlib import Path
 
-from ddp_launcher.protocol import Assignment, Output, Progress
+from ddp_launcher.node.supervisor.lines import LineSplitter
+from ddp_launcher.protocol import Assignment, Output, Progress, Prompt, Terminal
 
 _CHUNK = 1 << 16
 _TAIL = 1 << 14
 _PROGRESS_EVERY_S = 0.25
-_CURSOR_UP = b"\x1b[A"
-# Cursor movement and erasing would act on other ranks' lines. Colours stay.
-_CURSOR_CODES = re.compile(rb"\x1b\[[\d;?]*[A-Zhl]")
-
-
-class LineSplitter:
-    """Cuts a stream into finished lines and the latest state of a progress bar."""
-
-    def __init__(self) -> None:
-        self._open_line = b""
-        self.progress: bytes | None = None
-
-    def feed(self, data: bytes) -> bytes:
-        lines, newline, self._open_line = (self._open_line + data).rpartition(b"\n")
-        finished = lines + newline
-        if b"\r" in finished or b"\x1b[" in finished:
-            finished = b"".join(map(self._finish_line, lines.split(b"\n")))
-        if b"\r" in self._open_line:
-            self.progress = _last_state(self._open_line)
-            self._open_line = self._open_line[max(0, self._open_line.rstrip(b"\r").rfind(b"\r")) :]
-        return finished + self.flush() if len(self._open_line) > _CHUNK else finished
-
-    def flush(self) -> bytes:
-        line, self._open_line = _last_state(self._open_line), b""
-        self.progress = None
-        return line + b"\n" if line.strip() else b""  # an erased bar leaves spaces
-
-    def _finish_line(self, line: bytes) -> bytes:
-        if line.endswith(_CURSOR_UP):  # a nested bar, which moves down, draws and moves back up
-            self.progress = _last_state(line)
-            return b""
-        self.progress = None
-        return _last_state(line) + b"\n"
-
-
-def _last_state(line: bytes) -> bytes:
-    return _CURSOR_CODES.sub(b"", line).rstrip(b"\r").rpartition(b"\r")[2]
 
 
 class _Log:
@@ -76,8 +43,11 @@ class _Log:
 
 
 class _Stream:
-    def __init__(self, fd: int, rank: int, is_stderr: bool, log: _Log) -> None:
-        self.fd, self.rank, self.is_stderr, self.log = fd, rank, is_stderr, log
+    def __init__(self, fd: int, assignment: Assignment, is_stderr: bool, log: _Log) -> None:
+        self.fd, self.rank, self.is_stderr, self.log = fd, assignment.rank, is_stderr, log
+        self.is_shown = assignment.is_shown
+        self.can_prompt = bool(assignment.job.terminal and assignment.job.terminal.stdin)
+        self.read_at = 0.0
         self.splitter = LineSplitter()
         self.tail = b""
 
@@ -92,10 +62,10 @@ class Relay:
     def open(self, assignment: Assignment) -> tuple[int, int]:
         """The ends that a rank writes its stdout and stderr to."""
         log = _Log(assignment, self._send)
-        pipes = os.pipe(), os.pipe()
+        pipes = _open_pipe(assignment.job.terminal), _open_pipe(assignment.job.terminal)
         for is_stderr, (read_end, _) in zip((False, True), pipes, strict=True):
             os.set_blocking(read_end, False)
-            self._streams.append(_Stream(read_end, assignment.rank, is_stderr, log))
+            self._streams.append(_Stream(read_end, assignment, is_stderr, log))
         return pipes[0][1], pipes[1][1]
 
     def close(self) -> None:
@@ -109,7 +79,7 @@ class Relay:
             selector.register(stream.fd, selectors.EVENT_READ, stream)
         next_progress = 0.0
         while True:
-            pending = any(stream.splitter.progress for stream in self._streams)
+            pending = any(s.splitter.progress or (s.can_prompt and s.splitter.may_be_prompt) for s in self._streams)
             for key, _ in selector.select(_PROGRESS_EVERY_S if pending else None):
                 if key.data is None:
                     self._flush_all()
@@ -126,33 +96,61 @@ class Relay:
     def drain(self, rank: int, note: str = "") -> str:
         """Pass on what a rank has written so far, add a note to its log, and give the end of its stderr."""
         stdout, stderr = (stream for stream in self._streams if stream.rank == rank)
-        self._read(stdout)  # one read takes all that a pipe holds
+        self._read(stdout)
         self._read(stderr)
         with self._reading:
             stderr.log.write(note.encode(errors="backslashreplace"))
         return stderr.tail.decode(errors="replace")
 
     def _read(self, stream: _Stream) -> bytes | None:
-        with self._reading, contextlib.suppress(BlockingIOError):
-            if data := os.read(stream.fd, 16 * _CHUNK):
+        with self._reading:
+            if data := _read_all(stream.fd):
+                stream.read_at = time.monotonic()
                 stream.log.write(data)
                 self._send_lines(stream, stream.splitter.feed(data))
             return data
-        return None
 
     def _send_lines(self, stream: _Stream, lines: bytes) -> None:
         if lines:
             stream.tail = (stream.tail + lines[-_TAIL:])[-_TAIL:]
-            self._send(Output(self._job, stream.rank, stream.is_stderr, lines.decode(errors="replace")))
+            if stream.is_shown:
+                self._send(Output(self._job, stream.rank, stream.is_stderr, lines.decode(errors="replace")))
 
     def _send_progress(self) -> None:
         with self._reading:
             for stream in self._streams:
                 state, stream.splitter.progress = stream.splitter.progress, None
-                if state and state.strip():
+                if state and state.strip() and stream.is_shown:
                     self._send(Progress(self._job, stream.rank, state.decode(errors="replace")))
+                is_quiet = time.monotonic() - stream.read_at >= _PROGRESS_EVERY_S
+                if stream.can_prompt and is_quiet and stream.splitter.may_be_prompt:
+                    stream.is_shown = True
+                    self._send(Prompt(self._job, stream.rank, stream.splitter.take_prompt().decode(errors="replace")))
 
     def _flush_all(self) -> None:
         for stream in self._streams:
             self._read(stream)
             self._send_lines(stream, stream.splitter.flush())
+
+
+def _open_pipe(terminal: Terminal | None) -> tuple[int, int]:
+    if not (terminal and terminal.size):
+        return os.pipe()
+    read_end, write_end = os.openpty()
+    tty.setraw(write_end)  # or it would turn each \n into \r\n
+    fcntl.ioctl(write_end, termios.TIOCSWINSZ, struct.pack("4H", *terminal.size, 0, 0))
+    return read_end, write_end
+
+
+def _read_all(fd: int) -> bytes | None:
+    """All that is there, up to what a pipe can hold. None if there is nothing yet, and empty at the end."""
+    data = b""
+    try:
+        while len(data) < _CHUNK and (piece := os.read(fd, 16 * _CHUNK)):  # a terminal gives 4 KB at a time
+            data += piece
+    except BlockingIOError:
+        return data or None
+    except OSError as error:
+        if error.errno != errno.EIO:  # a terminal's way to say that it has ended
+            raise
+    return data

@@ -1,0 +1,102 @@
+"""What makes two jobs the same one, for `resume`. Stored records hold both digests, so neither may change."""
+
+import copy
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig, OmegaConf, flag_override
+
+from ddp_launcher.hydra_adapter.internals import hydra_state
+from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
+from ddp_launcher.settings import variables
+
+# Too wide, since it takes in a user's MASTER_SEED. `resolved_digest` makes up for that.
+_NOT_IN_FINGERPRINT = re.compile(
+    r"(SLURM|SGE|PET|OMPI|PMI|MASTER)_.*(?<!TASK_ID)|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|DDP_JOB_NUM|PWD"
+)
+# Where and when a job runs, not what it computes: these may change before a resume.
+_INCIDENTAL = re.compile(
+    r"(SLURM|SGE|OMPI|PMI)_.*(?<!TASK_ID)|(PET_)?MASTER_(ADDR|PORT)|PET_(RDZV_.*|LOCAL_ADDR|NODE_RANK)"
+    r"|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|PWD"
+)
+
+
+def fingerprint(config: DictConfig, num: int, environ: Mapping[str, str]) -> str:
+    """Of the config as it is written, and of the variables that it plainly names."""
+    app: Any = OmegaConf.to_container(config, enum_to_str=True)
+    hydra = app.pop("hydra")
+    env_set = {
+        name: value for name, value in hydra["job"]["env_set"].items() if not _NOT_IN_FINGERPRINT.fullmatch(name)
+    }
+    choices = {group: option for group, option in hydra["runtime"]["choices"].items() if not group.startswith("hydra/")}
+    text = str([app, env_set])
+    read = {
+        name: environ.get(name)
+        for name in re.findall(r"\$\{oc\.env:\s*(\w+)", text)
+        if not _NOT_IN_FINGERPRINT.fullmatch(name)
+    }
+    uses_num = re.search(r"\$\{(hydra[.:]job\.(num|id)|oc\.env:DDP_JOB_NUM)\b", text)
+    return _digest([app, env_set, choices, read, num if uses_num else None])
+
+
+def resolved_digest(config: DictConfig, environ: Mapping[str, str], sizes: Mapping[str, int]) -> str:
+    """Of what the config's references give in a rank, which has `environ` and, by variable name, these `sizes`.
+
+    `${now:}`, custom resolvers and the job's place on disk stand for themselves. None of the user's code runs.
+    """
+    env_set = config.hydra.job.env_set
+    app_keys = [key for key in config if key != "hydra"]
+    names = [name for name in env_set if not _INCIDENTAL.fullmatch(name)]
+    found: list[object] = [dict(env_set.items_ex(resolve=False, keys=names))]
+    if "${" not in str([found, *config.items_ex(resolve=False, keys=app_keys)]):
+        return _digest(found)
+
+    def read_variable(name: str, *default: object) -> object:
+        if (size := sizes.get(variables.ALIASES.get(name, name))) is not None:
+            value: object = str(size)
+        elif _INCIDENTAL.fullmatch(name) or (name in variables.IDENTITY and name not in sizes):
+            value = "0"
+        else:
+            value = environ.get(name, next((item if item is None else str(item) for item in default), "unset"))
+        found.append([name, value])  # it counts even if the value that holds it cannot be resolved here
+        return value
+
+    with quick_copies():
+        config = copy.deepcopy(config)
+    with flag_override(config.hydra, "readonly", False):
+        hydra = config.hydra
+        hydra.sweep.dir = hydra.sweep.subdir = hydra.run.dir = hydra.runtime.output_dir = hydra.runtime.cwd = "folder"
+    with hydra_state.current_job(config), hydra_state.symbolic_resolvers(read_variable):
+        values = [*_resolve_references(config, app_keys), *_resolve_references(config.hydra.job.env_set, names)]
+    return _digest([sorted(set(map(_canonical, found))), dict(values)])
+
+
+def _resolve_references(node: Any, keys: Any, path: str = "") -> Iterator[tuple[str, object]]:
+    for key in keys:
+        try:
+            value = node[key]
+            if OmegaConf.is_interpolation(node, key):
+                yield (
+                    f"{path}.{key}",
+                    OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value,
+                )
+            elif isinstance(value, DictConfig | ListConfig):
+                inner = list(value) if isinstance(value, DictConfig) else range(len(value))
+                yield from _resolve_references(value, inner, f"{path}.{key}")
+        except Exception:  # a value that cannot be resolved is the task's business, if it ever reads it
+            continue
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()
+
+
+def _canonical(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(sorted(f"{_canonical(key)}:{_canonical(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_canonical, value)) + "]"
+    return json.dumps(value, default=str)

@@ -1,0 +1,147 @@
+"""`hydra-ddp run`: the launcher runs the script once, as a world of one, up to where it enters Hydra."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import traceback
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
+from typing import Any, NoReturn
+
+from hydra.types import TaskFunction
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.hydra_adapter.internals import entry
+from ddp_launcher.node import environment
+from ddp_launcher.program.libraries import PRELOADED
+from ddp_launcher.program.script import run_as_main
+from ddp_launcher.protocol import Script
+from ddp_launcher.system import network
+from ddp_launcher.system.import_hook import after_import
+
+_SLOW_S = 60
+_WHY = "hydra-ddp runs the script once by itself, with WORLD_SIZE=1, up to where it calls its @hydra.main function."
+
+current: "LauncherPass | None" = None
+
+
+class LauncherPass:
+    def __init__(self, script: Script, options: list[str]) -> None:
+        """`options` are torchrun's, as overrides."""
+        self.script, self.options = script, options
+        self.environ = dict(os.environ)  # what ranks get
+        self.set_before: dict[str, str] = {}  # see `protocol.Libraries`
+        self.set_after: frozenset[str] = frozenset()
+        self.asked_for_sweep = False
+        self._path = list(sys.path)
+        self._world: dict[str, str] = {}
+        self._at_imports: list[dict[str, str]] = []  # the variables at the import of each preloaded library
+        self._entered = threading.Event()
+        self._exit_code: Any = 1
+
+    def run(self) -> NoReturn:
+        global current
+        current = self
+        entry.intercept(self._enter)
+        with contextlib.closing(network.bind(0, loopback=True)) as free:
+            self._world = environment.world_of_one(self.environ, free.getsockname()[1])
+        _set_variables(self.environ, self._world)
+        after_import("torch.distributed", _keep_groups_private)
+        after_import("torch.cuda", _select_no_device)
+        sys.meta_path.insert(0, self)
+        reminder = threading.Timer(_SLOW_S, self._remind)
+        reminder.daemon = True
+        reminder.start()
+        try:
+            run_as_main(self.script)
+        except SystemExit as leaving:
+            if self._entered.is_set() or leaving.code or {"-h", "--help"} & set(self.script.argv):
+                raise
+        except Exception as error:
+            if self._entered.is_set():
+                raise
+            frames = error.__traceback__
+            while frames and frames.tb_frame.f_code.co_filename != self.script.path:
+                frames = frames.tb_next
+            traceback.print_exception(type(error), error, frames or error.__traceback__)
+            raise LauncherError(
+                f"No job was started. {_WHY} Move what needs the other ranks into that function."
+            ) from None
+        if self._entered.is_set():  # it has caught the exit at the sweep's end
+            sys.exit(self._exit_code)
+        raise LauncherError(f"{self.script.argv[0]} ended without entering Hydra, so no job was started. {_WHY}")
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """We are on sys.meta_path, only to watch."""
+        if name in PRELOADED and not self._entered.is_set():
+            self._at_imports.append(dict(os.environ))
+
+    def _remind(self) -> None:
+        if not self._entered.is_set():
+            print(f"No job has started after {_SLOW_S} s. {_WHY}", file=sys.stderr)
+
+    def _enter(self, args: Namespace, _task: TaskFunction, go_on: Callable[[], None]) -> None:
+        if self._entered.is_set():
+            sys.exit(self._exit_code)
+        self._entered.set()
+        self._leave_world()
+        added_paths = list(sys.path)
+        for known in self._path:
+            with contextlib.suppress(ValueError):
+                added_paths.remove(known)
+        self.script = replace(self.script, overrides=tuple(args.overrides), added_paths=tuple(added_paths))
+        self.asked_for_sweep = args.multirun
+        chosen = [override for override in args.overrides if override.lstrip("+").startswith("hydra/launcher=")]
+        if chosen and not chosen[-1].partition("=")[2].startswith("ddp"):
+            sys.exit(f"{chosen[-1]} does not go with `hydra-ddp run`, which uses hydra/launcher=ddp. Leave it out.")
+        ours = ["hydra/launcher=ddp"] * (not chosen) + ["hydra.launcher.run_in_ranks=script", *self.options]
+        args.overrides = ours + args.overrides
+        if not (args.help or args.hydra_help or args.cfg or args.info or args.shell_completion):
+            args.run, args.multirun = False, True
+            args.overrides.append("hydra.mode=MULTIRUN")
+        try:
+            go_on()
+            self._exit_code = 0
+        except SystemExit as leaving:
+            self._exit_code = leaving.code
+        sys.exit(self._exit_code)
+
+    def _leave_world(self) -> None:
+        """The script's own variables stay for the launcher, since the config may read them."""
+        first, last = (self._at_imports or [self._world])[0], (self._at_imports or [self._world])[-1]
+        self.set_before = {name: text for name, text in first.items() if text != self._world.get(name)}
+        self.set_after = frozenset(
+            name for name, _ in os.environ.items() ^ last.items() if last.get(name) == self._world.get(name)
+        )
+        _set_variables(self._world, self.environ)
+
+
+def _set_variables(before: dict[str, str], after: dict[str, str]) -> None:
+    """Change those that differ between the two."""
+    for name in {name for name, _ in before.items() ^ after.items()}:
+        if name in after:
+            os.environ[name] = after[name]
+        else:
+            os.environ.pop(name, None)
+
+
+def _keep_groups_private(dist: ModuleType) -> None:
+    """Whatever group the script asks for, it gets one that needs no peer, port or GPU."""
+    if not dist.is_available():
+        return
+    form = dist.init_process_group
+
+    @functools.wraps(form)
+    def form_alone(*_args: object, **_options: object) -> None:
+        form("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    dist.init_process_group = dist.distributed_c10d.init_process_group = form_alone  # type: ignore[attr-defined]
+
+
+def _select_no_device(cuda: ModuleType) -> None:
+    """Selecting one would make a CUDA context, which holds GPU memory for the whole sweep."""
+    cuda.set_device = functools.wraps(cuda.set_device)(lambda device: None)  # type: ignore[attr-defined]

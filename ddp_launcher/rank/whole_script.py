@@ -1,0 +1,34 @@
+"""`run_in_ranks=script`: the rank runs all of the script, and gets its job where that enters Hydra."""
+
+from argparse import Namespace
+from collections.abc import Callable
+
+from hydra.types import TaskFunction
+
+from ddp_launcher.hydra_adapter.internals import entry
+from ddp_launcher.program.script import run_as_main
+from ddp_launcher.protocol import Script
+from ddp_launcher.rank import cautions
+from ddp_launcher.rank.hydra_job import HydraJob
+from ddp_launcher.rank.reporter import Reporter
+
+
+def run_whole_script(script: Script, job: HydraJob, reporter: Reporter, on_loaded: Callable[[], None]) -> None:
+    first_overrides: list[str] | None = None
+
+    def enter(args: Namespace, task: TaskFunction, go_on: Callable[[], None]) -> None:
+        nonlocal first_overrides
+        if first_overrides is None:
+            first_overrides = list(args.overrides)
+            on_loaded()
+            if own := [override for override in args.overrides if override not in script.overrides]:
+                reporter.caution(cautions.own_overrides(own))
+            job.run(task)
+            return
+        # A further entry, as for a test after training, is a plain run. It must not start the sweep again.
+        if args.overrides == first_overrides:
+            args.overrides, args.multirun = job.overrides_for_plain_run(), False
+        go_on()
+
+    entry.intercept(enter)
+    run_as_main(script)
