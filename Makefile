@@ -5,7 +5,7 @@ BIN := .venv/bin
 FULL := .venv-full/bin
 PYTEST := -m pytest -n 2
 
-.PHONY: demo test lint test-frameworks test-versions test-install test-clusters soak faults bench bench-scale
+.PHONY: demo test lint test-differential test-frameworks test-versions test-install test-clusters soak faults bench bench-scale
 
 demo: .venv/ready
 	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
@@ -17,6 +17,9 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-differential: .venv/ready
+	$(BIN)/python $(PYTEST) tests/differential
 
 test-frameworks: .venv-full/ready
 	$(FULL)/python $(PYTEST) tests/frameworks
@@ -45,7 +48,7 @@ bench: .venv-full/ready
 bench-scale: .venv-full/ready
 	$(FULL)/python benchmarks/scale.py $(ONLY)
 
-FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper
+FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper wandb mlflow coverage
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
 .venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd $(FRAMEWORKS) $(PEERS)
 .venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'

@@ -18,7 +18,8 @@ import pytest
 from ddp_launcher.store.records import read_records
 
 ROOT = Path(__file__).parent.parent
-DEADLINE_S = 120
+DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 120))
+HYDRA_DDP = [sys.executable, "-m", "ddp_launcher"]
 BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
 
 # `note` saves facts for the test. `wait_for` waits until a file of the test's folder exists.
@@ -109,9 +110,12 @@ class App:
         self.folder = folder
         self.sweep_dir = folder / "sweep"
         self.script = folder / "app.py"
+        self.preload = []
         self.mark = uuid.uuid4().hex
         (folder / "tmp").mkdir()
-        outside = re.compile(r"(PET|SLURM|OMPI|PMI|OMP|TORCHELASTIC|HYDRA|DDP)_.*|.*_VISIBLE_DEVICES|PYTHONUNBUFFERED")
+        outside = re.compile(
+            r"(PET|SLURM|OMPI|PMI|OMP|TORCHELASTIC|HYDRA|DDP)_.*|.*_VISIBLE_DEVICES|PYTHON(UNBUFFERED|DONTWRITEBYTECODE)"
+        )
         self.env = {name: value for name, value in os.environ.items() if not outside.fullmatch(name)}
         self.env.update(TEST_MARK=self.mark, CUDA_VISIBLE_DEVICES="", TMPDIR=str(folder / "tmp"))
         self.env.update(DDP_LAUNCHER_KEY=f"secret-{uuid.uuid4().hex}")
@@ -122,7 +126,13 @@ class App:
         path.write_text(textwrap.dedent(text))
         return path
 
-    def write(self, task, *, top="", config="{}", guard="", torch=False):
+    def library(self, name, code=""):
+        """Installs and preloads a module that knows which process imported it."""
+        self.env["PYTHONPATH"] = str(self.folder / "site-packages")
+        self.file(f"site-packages/{name}.py", f"import os\nIMPORTED_BY = int(os.readlink('/proc/self'))\n{code}")
+        self.preload.append(name)
+
+    def write(self, task, *, top="", config="{}", guard="", after="", torch=False):
         self.file("config.yaml", config)
         self.script.write_text(
             PRELUDE.format(here=str(self.folder))
@@ -133,13 +143,21 @@ class App:
             + '\n\nif __name__ == "__main__":\n'
             + textwrap.indent(textwrap.dedent(guard), "    ")
             + "\n    main()\n"
+            + textwrap.indent(textwrap.dedent(after), "    ")
         )
         return self
 
     def command(self, *overrides, launcher="ddp", **launcher_settings):
         chosen = [f"hydra/launcher={launcher}"] if launcher else []
+        if self.preload:
+            launcher_settings.setdefault("preload", f"[auto,{','.join(self.preload)}]")
         arguments = ["-m", *chosen, f"hydra.sweep.dir={self.sweep_dir}", *settings(**launcher_settings), *overrides]
         return [sys.executable, self.script, *arguments]
+
+    def run_command(self, options, *overrides, **launcher_settings):
+        """The same sweep under `hydra-ddp run`."""
+        words = [f"hydra.sweep.dir={self.sweep_dir}", *settings(**launcher_settings), *overrides]
+        return [*HYDRA_DDP, "run", *options.split(), self.script, *words]
 
     def spawn(self, command, env=None, **options):
         merged = {name: value for name, value in {**self.env, **(env or {})}.items() if value is not None}
@@ -181,7 +199,7 @@ class App:
         return [record["value"] for record in self.records()]
 
     def status(self, *options, code=0):
-        return self.spawn([sys.executable, "-m", "ddp_launcher", "status", self.sweep_dir, *options]).wait(code).output
+        return self.spawn([*HYDRA_DDP, "status", self.sweep_dir, *options]).wait(code).output
 
     def processes(self, name=None):
         """All that this app has started and that still lives."""

@@ -1,7 +1,6 @@
 """`hydra-ddp run`: the launcher runs the script once, as a world of one, up to where it enters Hydra."""
 
 import contextlib
-import functools
 import os
 import sys
 import threading
@@ -9,19 +8,18 @@ import traceback
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
-from types import ModuleType
 from typing import Any, NoReturn
 
 from hydra.types import TaskFunction
 
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.hydra_adapter.harmless import harmless_libraries
 from ddp_launcher.hydra_adapter.internals import entry
 from ddp_launcher.node import environment
 from ddp_launcher.program.libraries import PRELOADED
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol import Script
 from ddp_launcher.system import network
-from ddp_launcher.system.import_hook import after_import
 
 _SLOW_S = 60
 _WHY = "hydra-ddp runs the script once by itself, with WORLD_SIZE=1, up to where it calls its @hydra.main function."
@@ -40,6 +38,7 @@ class LauncherPass:
         self._path = list(sys.path)
         self._world: dict[str, str] = {}
         self._at_imports: list[dict[str, str]] = []  # the variables at the import of each preloaded library
+        self._until_entry = contextlib.ExitStack()
         self._entered = threading.Event()
         self._exit_code: Any = 1
 
@@ -50,8 +49,7 @@ class LauncherPass:
         with contextlib.closing(network.bind(0, loopback=True)) as free:
             self._world = environment.world_of_one(self.environ, free.getsockname()[1])
         _set_variables(self.environ, self._world)
-        after_import("torch.distributed", _keep_groups_private)
-        after_import("torch.cuda", _select_no_device)
+        self._until_entry.enter_context(harmless_libraries())
         sys.meta_path.insert(0, self)
         reminder = threading.Timer(_SLOW_S, self._remind)
         reminder.daemon = True
@@ -88,6 +86,7 @@ class LauncherPass:
         if self._entered.is_set():
             sys.exit(self._exit_code)
         self._entered.set()
+        self._until_entry.close()
         self._leave_world()
         added_paths = list(sys.path)
         for known in self._path:
@@ -127,21 +126,3 @@ def _set_variables(before: dict[str, str], after: dict[str, str]) -> None:
             os.environ[name] = after[name]
         else:
             os.environ.pop(name, None)
-
-
-def _keep_groups_private(dist: ModuleType) -> None:
-    """Whatever group the script asks for, it gets one that needs no peer, port or GPU."""
-    if not dist.is_available():
-        return
-    form = dist.init_process_group
-
-    @functools.wraps(form)
-    def form_alone(*_args: object, **_options: object) -> None:
-        form("gloo", store=dist.HashStore(), rank=0, world_size=1)
-
-    dist.init_process_group = dist.distributed_c10d.init_process_group = form_alone  # type: ignore[attr-defined]
-
-
-def _select_no_device(cuda: ModuleType) -> None:
-    """Selecting one would make a CUDA context, which holds GPU memory for the whole sweep."""
-    cuda.set_device = functools.wraps(cuda.set_device)(lambda device: None)  # type: ignore[attr-defined]

@@ -80,8 +80,7 @@ def world_of_one(launcher: Mapping[str, str], port: int) -> dict[str, str]:
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": network.LOOPBACK_INTERFACE,
     }
-    # The pass is no run, so W&B shall record none.
-    return {**_defaults(1), **inherit(launcher), **alone, "WANDB_MODE": "disabled", **aliases, **identity}
+    return {**_defaults(1), **inherit(launcher), **alone, **aliases, **identity}
 
 
 def module_path(launcher_path: list[str], inherited: Mapping[str, str], environment: Mapping[str, str]) -> list[str]:

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.types import TaskFunction
 
 from ddp_launcher.hydra_adapter.internals import entry
@@ -23,7 +24,10 @@ def run_whole_script(script: Script, job: HydraJob, reporter: Reporter, on_loade
             on_loaded()
             if own := [override for override in args.overrides if override not in script.overrides]:
                 reporter.caution(cautions.own_overrides(own))
-            job.run(task)
+            try:
+                job.run(task)
+            finally:
+                GlobalHydra.instance().clear()  # as Hydra does when it leaves
             return
         # A further entry, as for a test after training, is a plain run. It must not start the sweep again.
         if args.overrides == first_overrides:

@@ -41,8 +41,11 @@ class Channel:
         return iter(self.receive, None)
 
     def send_channel(self, channel: "Channel") -> None:
-        with contextlib.suppress(OSError), self._socket() as own:
-            socket.send_fds(own, [b"."], [channel.fileno()])
+        try:
+            with self._socket() as own:
+                socket.send_fds(own, [b"."], [channel.fileno()])
+        except OSError:
+            self.hang_up()  # or a peer that lives would wait for it, and we for the answer
 
     def receive_channel(self) -> "Channel":
         with self._socket() as own:

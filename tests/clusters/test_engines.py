@@ -62,6 +62,17 @@ def test_open_mpi_on_one_host(app, cluster):
     assert output.count("Detected 4 tasks of Open MPI") == 1
 
 
+def whole_script(app):
+    task = ALL_REDUCE.replace('dist.init_process_group("gloo")', "")
+    app.write(task, top="X = os.environ.get('X')", guard="dist.init_process_group('gloo')", torch=True)
+    return app.run_command("", "+x=1,10", "+hydra.job.env_set.X=x${x}")
+
+
+def test_hydra_ddp_run_under_open_mpi(app, cluster):
+    app.spawn([*cluster.open_mpi("-H", "node1,node2"), *whole_script(app)]).wait()
+    assert_swept(app, ["node1", "node2"])
+
+
 def test_open_mpi_with_ranks_dealt_out_in_turn(app, cluster):
     app.spawn([*cluster.open_mpi("-n", "3", "-H", "node1:2,node2:2", "--map-by", "node"), *sweep(app)]).wait()
     assert_swept(app, TWO_HOSTS[:3])
@@ -88,6 +99,11 @@ def test_mpich(app, cluster, hosts, expected):
 def test_srun_with_one_task_for_each_node(app, slurm):
     app.spawn([*slurm, "srun", "-N2", "--mpi=pmi2", *sweep(app, nproc_per_node=2)]).wait()
     assert_swept(app, TWO_HOSTS)
+
+
+def test_hydra_ddp_run_under_srun(app, slurm):
+    app.spawn([*slurm, "srun", "-N2", *whole_script(app)]).wait()
+    assert_swept(app, ["node1", "node2"])
 
 
 def submit(app, slurm, *options, script=None):

@@ -92,3 +92,21 @@ def test_each_setting_refuses_bad_values_by_name(name, values):
     for value in values:
         with pytest.raises(LauncherError, match=rf"^hydra.launcher.{name}=.* is not valid. Use \w+|'name"):
             read_settings(kind, {name: value}, {})
+
+
+@pytest.mark.parametrize("value", ["[0-3]", "[cuda:0,cuda:1]", "['0 1']", "[gpu0]", "[all]"])
+def test_devices_that_cuda_would_misread(app, value):
+    assert "each by its number or UUID" in app.write("note()").run(devices=value, code=1)
+
+
+def test_the_same_in_env_set(app):
+    assert "CUDA_VISIBLE_DEVICES=0-3 is not valid" in app.write("note()").run(
+        "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=0-3", code=1
+    )
+
+
+def test_settings_that_cannot_take_effect_are_named(app):
+    app.write("pass", config="x: 1")
+    output = app.run("x=2,3", "hydra.run.dir=out", n_jobs="${x}", backend="gloo", failure_value=0)
+    for text in ("n_jobs holds for the whole sweep", "backend has no", "failure_value has no", "run.dir has no"):
+        assert output.count(text) == 1

@@ -95,8 +95,8 @@ def test_an_excluded_module_is_not_preloaded_when_importlib_changes(app):
         """,
     )
     app.file("site-packages/lib.py", "import mine")
-    app.file("mine.py", "import os\nIMPORTED_BY = os.getpid()")
-    output = app.write("return lib.mine.IMPORTED_BY == os.getpid()", top="import lib").run()
+    app.file("mine.py", "import os\nIMPORTED_BY = int(os.readlink('/proc/self'))")
+    output = app.write("return lib.mine.IMPORTED_BY == os.getpid()", top="import lib").run(preload="[lib]")
     assert app.values() == [True]
     assert "Each rank imports lib itself, since it imports mine" in output
 

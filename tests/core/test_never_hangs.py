@@ -91,8 +91,7 @@ def test_a_stopped_supervisor_still_cleans_up_after_a_killed_launcher(app):
 
 def with_supervisors_patched(app, code):
     """A library that the fork server preloads."""
-    app.env["PYTHONPATH"] = str(app.folder / "site-packages")
-    app.file("site-packages/fault.py", f"import time\nfrom ddp_launcher.node.supervisor import main, output\n{code}")
+    app.library("fault", f"import time\nfrom ddp_launcher.node.supervisor import main, output\n{code}")
     return "import fault"
 
 
@@ -228,3 +227,22 @@ def test_ctrl_c_while_composing_gives_no_traceback(app):
     run.process.send_signal(signal.SIGINT)
     app.touch("go")
     assert "Traceback" not in run.wait(130).output
+
+
+@pytest.mark.parametrize("function", ["socketpair", "send_fds"])
+def test_a_descriptor_that_is_short_just_once_costs_at_most_one_job(app, function):
+    guard = f"""
+        import errno, socket
+        plain = socket.{function}
+        def fail_once(*args):
+            socket.{function} = plain
+            raise OSError(errno.EMFILE, "Too many open files")
+        socket.{function} = fail_once
+    """
+    app.write("pass", guard=guard).run("+x=0,1,2", n_jobs=1, start_method="spawn", code=None)
+    assert app.statuses()[1:] == ["done", "done"]
+
+
+def test_on_failure_stop_also_stops_the_composing(app):
+    output = app.write("raise ValueError('first')").run("+x=range(50000)", on_failure="stop", n_jobs=1, code=1)
+    assert "ValueError: first" in output and len(app.records()) < 5000

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_launcher.node.supervisor.output import LineSplitter
+from ddp_launcher.node.supervisor.lines import LineSplitter
 from ddp_launcher.report.live import estimate_left_s
 from ddp_launcher.report.table import render_table
 from ddp_launcher.store.records import JobRecord
@@ -130,3 +130,11 @@ def test_the_live_view_on_a_terminal(app, no_color):
     os.close(screen)
     assert "[job 1 rank 0] a line" in plain()
     assert bool(re.search(rb"\x1b\[3\dm", shown)) == (not no_color)
+
+
+def test_long_overrides_do_not_bury_the_result_and_console_ranks_chooses_the_lines(app):
+    output = app.write("print('said'); return 42").run(
+        f"+data=/{'long/' * 40}set", "+x=1,2", nproc_per_node=2, console_ranks="[1]"
+    )
+    assert re.search(r"Job 1 \(\+x=2\) done in \S+ s: 42", output)
+    assert re.findall(r"rank (\d)\] said", output) == ["1", "1"]

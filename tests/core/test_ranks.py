@@ -1,6 +1,7 @@
 """Scripts that run under torchrun run here. Each case is a job, so that one sweep's start serves many."""
 
 import gzip
+import os
 import sys
 import zipfile
 
@@ -210,3 +211,96 @@ def test_hydras_execution_whitelist_holds_on_every_rank(app):
     app.script.write_text(app.script.read_text().replace('version_base="1.3"', 'execution_whitelist="fractions.*"'))
     app.run(nproc_per_node=2)
     assert app.facts("allowed") == app.facts("refused") == [True, True]
+
+
+def test_hooks_and_atexit_see_how_a_rank_ends(app):
+    top = """
+        import atexit
+        plain_exit, seen = sys.exit, []
+        sys.exit = lambda code: (seen.append(code), plain_exit(code))
+        sys.excepthook = lambda kind, *_: seen.append(kind.__name__)
+        JOB < 0 or atexit.register(lambda: note(seen=seen))
+        assert JOB != 3
+    """
+    app.write("JOB == 1 and sys.exit(3); raise KeyError", top=top, config="full: ['0', '0', '1', '0']")
+    app.run("+x=range(4)", "+hydra.job.env_set.HYDRA_FULL_ERROR='${full.${x}}'", code=1)
+    assert app.facts("seen") == [[1], [3], ["KeyError"], ["AssertionError"]]
+
+
+def test_the_store_lasts_until_the_last_rank_has_ended(app):
+    app.write(
+        """
+        import atexit, psutil
+        dist.init_process_group("gloo")
+        store = dist.TCPStore(*ADDRESS)
+        dist.barrier()
+        def is_cut_off():
+            return len(psutil.Process().net_connections()) < count
+        def use_store_once_rank_0_has_hung_up():
+            while not is_cut_off(): time.sleep(0.05)
+            store.set("key", "value")
+            note(read=store.get("key").decode())
+        if RANK:
+            count = len(psutil.Process().net_connections())
+            atexit.register(use_store_once_rank_0_has_hung_up)
+        """,
+        top=GROUPS,
+        torch=True,
+    ).run(nproc_per_node=2)
+    assert app.facts("read") == ["value"]
+
+
+def test_shared_memory_is_freed_however_a_rank_ends(app):
+    app.write(
+        """
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        sys.held = torch.zeros(10).share_memory_()
+        note(files=[line.split()[-1] for line in open("/proc/self/maps") if "/dev/shm/torch_" in line])
+        if JOB == 1: raise ValueError
+        if JOB == 2: time.sleep(100)
+        """,
+        torch=True,
+    ).run("+x=0,1,2", n_jobs=3, timeout_s=5, code=1, env={"TMPDIR": None})  # ours is too long for its socket
+    files = [name for names in app.facts("files") for name in names]
+    assert len(files) == 3 and not any(map(os.path.exists, files))
+
+
+def test_ranks_that_form_a_group_and_train_alone_draw_one_warning(app):
+    app.write(
+        """
+        dist.init_process_group("gloo")
+        model = torch.nn.Linear(1, 1)
+        if cfg.wrap:
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        torch.optim.AdamW(model.parameters())
+        note()
+        """,
+        torch=True,
+    )
+    output = app.run("+wrap=true,false,false", nproc_per_node=2, n_jobs=1)
+    assert output.count("did not train in it") == 1
+    assert output.index("did not train in it") > output.index("Job 1 (+wrap=False) started")
+
+
+def test_a_resolver_that_reads_the_rank_gives_each_its_own(app):
+    top = """
+        import uuid
+        OmegaConf.register_new_resolver("device", lambda: f"cuda:{os.environ.get('LOCAL_RANK')}")
+        OmegaConf.register_new_resolver("by_global", lambda: RANK)
+        OmegaConf.register_new_resolver("variable", lambda name: os.getenv(name))
+        OmegaConf.register_new_resolver("id", lambda: uuid.uuid4().hex)
+    """
+    config = "{own: ['${device:}', '${by_global:}', '${variable:RANK}'], id: '${id:}'}"
+    app.write("note(own=list(cfg.own), id=cfg.id)", top=top, config=config).run(nproc_per_node=2)
+    assert app.facts("own") == [["cuda:0", 0, "0"], ["cuda:1", 1, "1"]]
+    assert len(set(app.facts("id"))) == 1
+
+
+def test_libraries_find_the_default_signal_handlers(app):
+    app.write(
+        """
+        os.kill(os.getpid(), signal.SIGUSR1)
+        return [signal.getsignal(each) == signal.SIG_DFL for each in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)]
+        """
+    ).run()
+    assert app.values() == [[True] * 3]

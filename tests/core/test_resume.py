@@ -1,9 +1,12 @@
 """Records, resume and the folder's lock."""
 
 import json
+import re
 import shutil
+import socket
 from pathlib import Path
 
+import hydra
 import pytest
 
 TASK = """
@@ -156,3 +159,67 @@ def test_a_moved_jobs_variables_and_subdir_follow_it(app):
     for values in ("1", "2,1"):
         app.run(f"+x={values}", "+hydra.job.env_set.CHECKPOINTS=${hydra.runtime.output_dir}", resume=True)
     assert app.values() == [[str(app.sweep_dir / name)] * 2 for name in ("0-2", "0")]
+
+
+@pytest.mark.parametrize(
+    "config, variable",
+    [
+        ("x: ${oc.env:MASTER_SEED}", "MASTER_SEED"),
+        ("x: ${oc.env:PET_DATA_DIR}", "PET_DATA_DIR"),
+        ("x: ${oc.env:'SEED'}", "SEED"),
+        ("{name: SEED, x: '${oc.decode:${oc.env:${name}}}'}", "SEED"),
+        ("{x: '${oc.env:MASTER_SEED}', hydra: {job: {env_copy: [MASTER_SEED]}}}", "MASTER_SEED"),
+        ("x: ${oc.env:WORLD_SIZE}", "PET_NPROC_PER_NODE"),
+        ("{x: '${hydra:launcher.nproc_per_node}', hydra: {launcher: {nproc_per_node: '${oc.env:N}'}}}", "N"),
+    ],
+)
+def test_a_reference_counts_however_it_is_spelled(app, config, variable):
+    app.write("return int(cfg.x)", config=config)
+    for value in "12":
+        app.run(resume=True, env={variable: value})
+    assert sorted(app.values()) == [1, 2]
+
+
+def test_where_a_job_runs_and_what_a_resolver_draws_do_not_count(app):
+    references = ["oc.env:SLURM_JOB_ID", "oc.env:MASTER_PORT,0", "hydra:runtime.output_dir", "draw:", "now:%f"]
+    app.write(
+        "note()",
+        top="OmegaConf.register_new_resolver('draw', time.time)",
+        config=json.dumps({"x": [f"${{{reference}}}" for reference in references]}),
+    ).run("+y=1", env={"SLURM_JOB_ID": "1"})
+    app.sweep_dir = app.sweep_dir.rename(app.folder / "moved")
+    output = app.run("+y=1", resume=True, nproc_per_node=2, env={"SLURM_JOB_ID": "2", "MASTER_PORT": "5"})
+    assert len(app.notes()) == 1
+    assert "its world size was 1 and would now be 2" in output
+
+
+@pytest.mark.parametrize("batch", [2, 4])
+def test_a_run_without_resume_replaces_the_earlier_one_even_if_it_is_cut_short(app, batch):
+    task = "note(); VERSION == 'fixed' and JOB == 1 and wait_for('go'); return VERSION"
+    overrides = "+x=range(4)", f"hydra.sweeper.max_batch_size={batch}"
+    app.write(task, top="VERSION = 'buggy'").run(*overrides)
+    run = app.write(task, top="VERSION = 'fixed'").start(*overrides, n_jobs=1)
+    app.wait_for_notes(6)
+    run.process.terminate()
+    run.wait(143)
+    app.touch("go")
+    app.run(*overrides, resume=True)
+    assert app.values() == ["fixed"] * 4
+
+
+def test_a_job_whose_folder_is_gone_runs_again_unless_that_was_never_here(swept):
+    path = next(swept.sweep_dir.glob(".ddp/jobs/1-*.json"))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "folder_seen": False}))
+    for job in "01":
+        shutil.rmtree(swept.sweep_dir / job)
+    assert "Job 0 runs again, since its folder" in swept.run("x=1,2", resume=True)
+    assert swept.facts("folder") == ["0"]
+
+
+def test_records_say_how_a_job_ran_and_tables_where(swept):
+    assert "folder" not in swept.status()
+    swept.run("x=3,1,2", resume=True, nproc_per_node=2, env={"OMP_NUM_THREADS": "3"})
+    assert re.search(r"0 +x=3 +0-2 +done.*\n +1 +x=1 +0 +done", swept.status())
+    new = swept.records()[0]
+    assert (new["world_size"], new["threads"], new["hosts"]) == (2, 3, [socket.gethostname()])
+    assert new["versions"]["hydra-core"] == hydra.__version__ and {"python", "torch"} < new["versions"].keys()

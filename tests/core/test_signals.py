@@ -89,7 +89,7 @@ def test_a_signal_while_the_fork_server_imports(app, signum):
         "site-packages/slow.py",
         "import time\nif 'ddp-forkserver' in open('/proc/self/comm').read(): open('importing', 'w'); time.sleep(300)",
     )
-    run = app.write("note()", top="import slow").start()
+    run = app.write("note()", top="import slow").start(preload="[slow]")
     wait_until((app.folder / "importing").exists)
     run.process.send_signal(signum)
     run.wait(130 if signum == signal.SIGINT else -signum, timeout_s=60)

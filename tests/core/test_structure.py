@@ -75,4 +75,6 @@ def test_links_in_the_manual_lead_somewhere():
             assert path.exists(), f"{page}: {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page}: {anchor}"
+                assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings], (
+                    f"{page}: {anchor}"
+                )

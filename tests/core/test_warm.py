@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -10,13 +12,7 @@ from harness import BOTH_PATHS
 
 @pytest.fixture
 def library(app):
-    """Installs a module that notes the process which imported it."""
-    app.env["PYTHONPATH"] = str(app.folder / "site-packages")
-
-    def install(name, code=""):
-        app.file(f"site-packages/{name}.py", f"import os\nIMPORTED_BY = os.getpid()\n{code}")
-
-    return install
+    return app.library
 
 
 def compile_library(app, name, code):
@@ -51,7 +47,6 @@ def test_variables_that_torch_and_python_read_at_import(app, start_method):
     threads = min(2, len(os.sched_getaffinity(0)))
     assert app.facts("seen") == [[40, 1, 0, None], [10, 1, 0, None], [40, threads, 0, None], [40, 1, 1, int(reference)]]
     assert ("is read at import" in output) == (start_method == "warm")
-    assert "cold" not in output
 
 
 def test_one_fork_server_serves_all_batches_and_unread_variables(app, library):
@@ -63,8 +58,8 @@ def test_one_fork_server_serves_all_batches_and_unread_variables(app, library):
     assert app.facts("own") == app.facts("pid")
 
 
-@pytest.mark.parametrize("how", ["by name", "by a walk", "from C"])
-def test_a_variable_that_a_library_reads_gets_a_fork_server_for_each_value(app, library, how):
+@pytest.mark.parametrize("how", ["by name", "from C"])
+def test_a_variable_that_a_library_reads_gets_a_fork_server_for_each_value_that_repeats(app, library, how):
     native = compile_library(
         app,
         "libmode.so",
@@ -76,25 +71,33 @@ def test_a_variable_that_a_library_reads_gets_a_fork_server_for_each_value(app, 
     )
     reads = {
         "by name": "MODE = int(os.environ.get('LIB_MODE', -1))",
-        "by a walk": "MODE = int(dict(os.environ).get('LIB_MODE', -1))",
         "from C": f"import ctypes\nMODE = ctypes.c_int.in_dll(ctypes.CDLL('{native}'), 'mode').value",
     }
     library("lib", reads[how])
     app.write("note(mode=lib.MODE, fork_server=lib.IMPORTED_BY)", top="import lib")
-    output = app.run("+x=1,2,1,2", "+hydra.job.env_set.LIB_MODE=${x}", n_jobs=1)
-    assert app.facts("mode") == [1, 2, 1, 2]
-    assert len(set(app.facts("fork_server"))) == 2
+    output = app.run("+x=1,2,3,2,2,4,2", "+hydra.job.env_set.LIB_MODE=${x}", n_jobs=1)
+    assert app.facts("mode") == [1, 2, 3, 2, 2, 4, 2]
+    assert [note["fork_server"] != note["pid"] for note in app.notes()] == [
+        True,
+        False,
+        False,
+        False,
+        True,
+        False,
+        True,
+    ]
+    assert app.facts("fork_server")[4] == app.facts("fork_server")[6]
     assert output.count("LIB_MODE differs between jobs") == 1
 
 
 def test_only_a_few_fork_servers_are_kept(app):
-    app.write("if JOB == 7: note(); wait_for('counted')")
-    run = app.start("+x=range(8)", "+hydra.job.env_set.PYTHONHASHSEED=${x}", n_jobs=1)
+    app.write("if JOB == 20: note(); wait_for('counted')")
+    run = app.start("+x=range(7)", "+y=1,2,3", "+hydra.job.env_set.PYTHONHASHSEED=${x}", n_jobs=1)
     app.wait_for_notes(1)
     count = len(app.processes("ddp-forkserver"))
     app.touch("counted")
     run.wait()
-    assert 1 <= count <= 5
+    assert count == 6  # the four, the one in use, and one that starts cold ranks
 
 
 @pytest.mark.parametrize(
@@ -104,6 +107,11 @@ def test_only_a_few_fork_servers_are_kept(app):
         ("SEEN = os.environ.get('CUDA_VISIBLE_DEVICES')", "reads CUDA_VISIBLE_DEVICES at import"),
         ("import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()", "starts a thread"),
         ("import own", "imports own"),
+        ("SEEN = os.environ.copy().get('RANK')", "reads the whole environment"),
+        ("import random\nrandom.seed(0)", "seeds or draws from a global generator"),
+        ("import uuid\nID = uuid.uuid4()", "draws random bytes"),
+        ("import tempfile\nFOLDER = tempfile.mkdtemp()", "reads its process id or makes a temporary file"),
+        ("LOG = open('log', 'a')", "opens a file"),
     ],
 )
 def test_a_library_that_is_unsafe_to_fork_is_imported_in_the_rank(app, library, code, reason):
@@ -191,9 +199,34 @@ def test_preload_names_what_the_task_imports_late(app, library):
     library("early")
     library("late")
     app.write("import late; note(warm=[m.IMPORTED_BY != os.getpid() for m in (early, late)])", top="import early")
-    for preload in ("auto", "[late]", "[auto,late]"):
+    for preload in ("auto", "[late]", "[auto,early]"):
         app.run(preload=preload)
-    assert app.facts("warm") == [[True, False], [False, True], [True, True]]
+    assert app.facts("warm") == [[False, False], [False, True], [True, False]]
+
+
+def test_a_librarys_signal_handler_stays(app, library):
+    library("lib", "import signal\ndef save(*_): pass\nsignal.signal(signal.SIGTERM, save)")
+    app.write("return [lib.IMPORTED_BY != os.getpid(), signal.getsignal(signal.SIGTERM) is lib.save]", top="import lib")
+    app.run()
+    assert app.values() == [[True, True]]
+
+
+def test_a_users_own_variables_need_no_further_fork_server(app):
+    names = ("TAG", "SEED", "RUN_NAME", "BATCH_SIZE", "MODEL", "DEBUG", "DATA_DIR")
+    app.write("import psutil; return psutil.Process().parent().ppid()", torch=True)
+    assert "cold" not in app.run("+x=1,2", *(f"+hydra.job.env_set.{name}=v${{x}}" for name in names))
+    assert len(set(app.values())) == 1
+
+
+def test_dependencies_that_are_reached_through_links(app):
+    (app.folder / "deps").mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if path.is_dir() and not path.name.endswith(".dist-info"):
+            (app.folder / "deps" / path.name).symlink_to(path)
+    app.write("return 'torch._dynamo' in sys.modules", torch=True)
+    output = app.run(env={"PYTHONPATH": str(app.folder / "deps")})
+    assert app.values() == [True]
+    assert "cold" not in output and "itself" not in output
 
 
 def test_a_fork_server_that_cannot_import_gives_way_to_a_cold_start(app, library):

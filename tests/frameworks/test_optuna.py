@@ -4,8 +4,7 @@ from harness import free_ports
 
 
 def test_optuna_across_batches_and_past_a_failed_trial(app):
-    app.env["PYTHONPATH"] = str(app.folder / "site-packages")
-    app.file("site-packages/lib.py", "import os\nIMPORTED_BY = os.getpid()")
+    app.library("lib")
     app.write(
         """
         note(x=cfg.x, port=int(os.environ["MASTER_PORT"]), fork_server=lib.IMPORTED_BY)

@@ -1,0 +1,169 @@
+"""`hydra-ddp run` and `run_in_ranks=script`. tests/differential compares them with torchrun."""
+
+import json
+import sys
+
+import pytest
+
+from harness import HYDRA_DDP, free_ports
+
+WHOLE = {
+    "top": """
+        LOCAL_RANK = os.environ.get("LOCAL_RANK")
+        os.environ.setdefault("CACHE", f"cache{LOCAL_RANK}")
+        sys.path.append("added")
+    """,
+    "guard": "note(before=os.environ.get('WORLD_SIZE'))",
+    "after": "note(after=sys.path.count('added'))",
+}
+
+
+@pytest.mark.parametrize("form", ["command", "plugin"])
+def test_ranks_run_all_of_the_script_and_the_launcher_only_its_start(app, form):
+    app.write("note(cache=os.environ['CACHE']); return cfg.x", **WHOLE)
+    if form == "command":
+        app.spawn(app.run_command("--nproc_per_node=2", "+x=1,2"), {"PET_NPROC_PER_NODE": "3"}).wait()
+    else:
+        app.run("+x=1,2", nproc_per_node=2, run_in_ranks="script")
+    assert app.facts("before") == ["1" if form == "command" else None] + ["2"] * 4
+    assert app.facts("cache") == ["cache0", "cache1"] * 2
+    assert [note["rank"] for note in app.notes("after")] == [0, 1, 0, 1]
+    assert form == "plugin" or app.facts("after") == [1] * 4
+    assert app.values() == [1, 2]
+
+
+def test_the_launchers_pass_is_a_world_of_one_that_needs_no_gpu(app):
+    guard = """
+        if JOB < 0:
+            torch.cuda.set_device(0)
+            dist.init_process_group("nccl", init_method="tcp://127.0.0.1:1", rank=1, world_size=8)
+            dist.barrier()
+            note(size=dist.get_world_size())
+        note(seen=os.environ["SLURM_PROCID"])
+    """
+    app.spawn(app.write("pass", guard=guard, torch=True).run_command(""), {"SLURM_PROCID": "5"}).wait()
+    assert app.facts("size") == [1]
+    assert app.facts("seen") == ["0", "0"]
+
+
+def test_what_follows_the_task_counts(app):
+    app.write(
+        "return JOB",
+        top="""
+            from hydra.experimental.callback import Callback
+            class Heard(Callback):
+                def on_job_end(self, config, job_return, **_):
+                    note(heard=[config.hydra.job.num, job_return.status.name])
+        """,
+        config="hydra: {callbacks: {heard: {_target_: __main__.Heard}}}",
+        after="if JOB == 1: raise ValueError('late')\nif JOB == 2: os._exit(0)",
+    )
+    assert "ValueError: late" in app.spawn(app.run_command("", "+x=0,1,2")).wait(1).output
+    assert list(zip(app.statuses(), app.values(), strict=True)) == [("done", 0), ("failed", None), ("done", 2)]
+    assert sorted(app.facts("heard")) == [[0, "COMPLETED"], [1, "FAILED"], [2, "COMPLETED"]]
+
+
+def test_a_script_that_catches_the_exit_does_not_hide_a_failure(app):
+    app.write("raise ValueError")
+    app.script.write_text(app.script.read_text().replace("    main()", "    try: main()\n    except SystemExit: pass"))
+    app.spawn(app.run_command("")).wait(1)
+    assert app.statuses() == ["failed"]
+
+
+@pytest.mark.parametrize(
+    "words, text",
+    [
+        ("--nproc-per-node two app.py", "--nproc-per-node=two is not valid"),
+        ("--virtual_local_rank app.py", "lacks torchrun's option --virtual-local-rank"),
+        ("--no-such app.py", "unrecognized arguments: --no-such"),
+        ("missing.py", "missing.py is no file"),
+        ("-m app.py", "A sweep needs no -m"),
+        ("-m app.missing", "there is no such module"),
+        ("app.py hydra/launcher=basic", "hydra/launcher=basic does not go with"),
+        ("app.py hydra.launcher.run_in_ranks=task", "run_in_ranks=task does not go with"),
+        ("no_hydra.py", "ended without entering Hydra"),
+        ("needs_two.py", "runs the script once by itself, with WORLD_SIZE=1"),
+    ],
+)
+def test_refusals(app, words, text):
+    app.write("note()").file("no_hydra.py", "")
+    app.file("needs_two.py", "import os; assert os.environ['WORLD_SIZE'] == '2'")
+    run = app.spawn([*HYDRA_DDP, "run", *words.split()]).wait(None)
+    assert run.process.returncode and text in run.output
+    assert not app.notes()
+
+
+def test_options_reach_the_settings(app):
+    app.write("print('said'); note(seen=[os.environ[name] for name in ('MASTER_PORT', 'TORCHELASTIC_RUN_ID')])")
+    port = free_ports(1)
+    options = f"--standalone --nnodes 1:1 --nproc-per-node 2 --master_port {port} --rdzv-id a,b -t 3"
+    output = app.spawn(app.run_command(f"{options} --local-ranks-filter 1")).wait().output
+    assert app.facts("seen") == [[str(port), "a,b-0"]] * 2
+    assert "Ignoring torchrun's option --tee" in output
+    assert "rank 1] said" in output and "rank 0] said" not in output
+    assert (app.sweep_dir / "0/console/rank0.log").read_text() == "said\n"
+
+
+def test_hydras_own_commands_start_no_job(app):
+    output = app.spawn([*app.write("note()", after="note()").run_command(""), "--cfg", "hydra"]).wait().output
+    assert "run_in_ranks: script" in output
+    assert not app.notes()
+
+
+def test_one_job_goes_to_the_run_folder_that_the_user_chose(app):
+    app.write("pass", config="{x: 0, hydra: {run: {dir: single}, sweep: {dir: many}}}")
+    app.spawn([*HYDRA_DDP, "run", app.script]).wait()
+    assert (app.folder / "single/.hydra/config.yaml").exists() and not (app.folder / "many").exists()
+    output = app.spawn([*HYDRA_DDP, "run", app.script, "x=1,2", "hydra.run.dir=other"]).wait().output
+    assert (app.folder / "many/1/.hydra").exists() and "hydra.run.dir has no effect in a sweep" in output
+
+
+def test_config_values_that_a_script_computes_from_its_rank_draw_a_warning(app):
+    top = """
+        from hydra.core.config_store import ConfigStore
+        ConfigStore.instance().store(group="cluster", name="own", node={"size": os.environ["WORLD_SIZE"]})
+        sys.argv.append(f"+local_rank={RANK}")
+    """
+    output = app.spawn(app.write("pass", top=top).run_command("--nproc-per-node 2", "+x=1,2")).wait().output
+    assert output.count("gives Hydra another +local_rank in a rank") == 1
+    assert output.count("stores the config cluster/own with other values") == 1
+
+
+def test_variables_that_a_script_sets_around_its_imports_keep_it_warm_if_they_can(app):
+    app.write(
+        "note(seen=[warm, sympy.IMPORTED_WITH])",
+        top="""
+            os.environ["ABOVE"] = os.environ.get("WANTED", "same")
+            import sympy
+            warm = sympy.IMPORTED_BY != os.getpid()
+        """,
+        guard="os.environ['BELOW'] = str(RANK)",
+    )
+    # A stand-in under the name of a library that is preloaded.
+    code = "import os; IMPORTED_BY, IMPORTED_WITH = os.getpid(), [os.environ.get('ABOVE'), os.environ.get('BELOW')]"
+    app.file("site-packages/sympy.py", code)
+    command = app.run_command("", "+x=same,other", "+hydra.job.env_set.WANTED=${x}")
+    app.spawn(command, {"PYTHONPATH": str(app.folder / "site-packages")}).wait()
+    assert app.facts("seen") == [[True, ["same", None]], [False, ["other", None]]]
+
+
+def test_the_task_form_names_what_ranks_lack(app):
+    guard = """
+        random.seed(3407); numpy.random.seed(5); torch.manual_seed(7)
+        torch.set_default_dtype(torch.float64); torch.use_deterministic_algorithms(True)
+        torch.multiprocessing.set_start_method("spawn"); torch.multiprocessing.set_sharing_strategy("file_system")
+        only_here = 1
+    """
+    top = "import random, numpy.random\ntorch.set_float32_matmul_precision('high')"
+    output = app.write("if JOB: only_here", top=top, guard=guard, torch=True).run("+x=0,1", code=1)
+    (warning,) = (line for line in output.splitlines() if "Ranks lack" in line)
+    for text in ("random.seed (3407)", "numpy.random.seed (5)", "manual_seed (7)", "float64", "deterministic_alg"):
+        assert text in warning
+    assert "(spawn)" in warning and "(file_system)" in warning and "run_in_ranks=script" in warning
+    assert "precision" not in warning
+    assert "binds only_here under its `__main__` guard" in (app.sweep_dir / "1/failure.txt").read_text()
+
+
+def test_a_process_that_has_set_nothing_lacks_nothing(app):
+    code = "import json, numpy.random, torch; from ddp_launcher.program import torch_state as t; "
+    assert json.loads(app.spawn([sys.executable, "-c", code + "print(json.dumps(t.read_state()))"]).wait().output) == {}

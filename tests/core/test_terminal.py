@@ -1,0 +1,93 @@
+"""What ranks get of a terminal: the keyboard, and progress bars."""
+
+import contextlib
+import itertools
+import os
+import pty
+import re
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddp_launcher.node.supervisor.lines import LineSplitter
+from harness import wait_until
+
+
+class Screen:
+    def __init__(self, app, command):
+        self._end, terminal = pty.openpty()
+        variables = {"TERM": "xterm", "COLUMNS": "100", "LINES": "24"}
+        self.run = app.spawn(command, variables, stdin=terminal, stdout=terminal, stderr=terminal)
+        os.close(terminal)
+        self._shown = bytearray()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        with contextlib.suppress(OSError):
+            while data := os.read(self._end, 4096):
+                self._shown.extend(data)
+
+    @property
+    def text(self):
+        return re.sub(r"\x1b\[[\d;?]*\w", "", self._shown.decode(errors="replace"))
+
+    def wait_for(self, pattern):
+        wait_until(lambda: re.search(pattern, self.text) or self.run.process.poll() is not None, pattern)
+        assert re.search(pattern, self.text), self.text
+
+    def type(self, line):
+        os.write(self._end, f"{line}\n".encode())
+
+    def wait(self, code=0):
+        self.run.wait(code)
+        self._reader.join()
+        os.close(self._end)
+        return self.text
+
+
+@pytest.mark.parametrize("call", ["if RANK == 1: breakpoint()", "dist.init_process_group('gloo'); dist.breakpoint(1)"])
+def test_one_job_gives_a_prompt(app, call):
+    app.write(f"{call}\nreturn 1", torch="dist" in call)
+    screen = Screen(app, app.command(nproc_per_node=2, console_ranks="[0]"))
+    screen.wait_for(r"\[job 0 rank 1\] \(Pdb\) $")
+    screen.type("p 6 * 7")
+    screen.wait_for(r"rank 1\] 42\s+.*\(Pdb\) $")
+    screen.type("continue")
+    assert "1 done" in screen.wait()
+
+
+def test_several_jobs_give_a_hint(app):
+    assert "only in a sweep of one job" in Screen(app, app.write("breakpoint()\npass").command("+x=1,2")).wait(1)
+
+
+def test_richs_bars_show_live_and_leave_their_last_state(app):
+    app.write(
+        """
+        from rich.progress import Progress
+        with Progress() as bars:
+            bars.add_task("epochs")
+            bars.advance(bars.add_task("batches", total=4))
+            print("above the bars")
+            wait_for("seen")
+        """
+    )
+    screen = Screen(app, app.command())
+    screen.wait_for(r"rank 0: batches.* 25%")
+    screen.wait_for(r"rank 0\] above the bars")
+    app.touch("seen")
+    lines = re.findall(r"rank 0\] (\w+)", screen.wait())
+    assert lines[-2:] == ["epochs", "batches"] and lines.count("above") == 1 and len(lines) <= 4
+
+
+ERASE_TWO = b"\r\x1b[2K\x1b[1A\x1b[2K"
+DISPLAY = b"first\n\x1b[?25la 1\nb 1" + ERASE_TWO + b"said\na 2\nb 2" + ERASE_TWO + b"a 3\nb 3\n\x1b[?25hlast\n"
+
+
+@given(st.lists(st.integers(0, len(DISPLAY)), max_size=6))
+def test_a_display_is_read_alike_however_it_was_cut(cuts):
+    splitter, cuts = LineSplitter(), [0, *sorted(cuts), len(DISPLAY)]
+    lines = b"".join(splitter.feed(DISPLAY[start:end]) for start, end in itertools.pairwise(cuts))
+    assert lines + splitter.flush() == b"first\nsaid\na 3\nb 3\nlast\n"
