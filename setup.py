@@ -26,10 +26,14 @@ setup(
     ],
     extras_require={
         "etcd": ["python-etcd>=0.4.5"],
+        "optuna": ["optuna>=2.10"],
+        "report": ["plotly>=5.20"],
         "examples": ["scikit-learn"],
         "dev": [
             "hypothesis",
             "mypy",
+            "optuna",
+            "plotly",
             "pytest",
             "pytest-timeout",
             "pytest-xdist",

@@ -1,8 +1,10 @@
-"""The machinery of hydra-ddp-launcher. `init` and `Ranks` are its only public Python names."""
+"""The machinery of hydra-ddp-launcher. `__all__` lists its public Python names."""
 
-from typing import NamedTuple
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-__all__ = ["Ranks", "init"]
+__all__ = ["Ranks", "init", "load_results", "log_metrics"]
 
 
 class Ranks(NamedTuple):
@@ -20,3 +22,25 @@ def init(backend: str = "auto", timeout_s: float = 600) -> Ranks:
     from ddp_launcher.single_run import join
 
     return Ranks(*join(backend, timeout_s))
+
+
+def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
+    """Record numbers or one-element tensors. Call it on all ranks, or on rank 0 alone; outside a sweep it does nothing.
+
+    Rank 0's values go to metrics.jsonl in the job's folder, and to the sweeper. If that prunes the job, it ends here.
+    Without a `step`, each metric counts its own from 0.
+    """
+    if "DDP_JOB_NUM" in os.environ:
+        from ddp_launcher.rank.metrics import log
+
+        log(metrics, step)
+
+
+def load_results(dir: str | os.PathLike[str], *, unpickle: bool = False) -> list[dict[str, Any]]:
+    """One flat dict for each job of the sweep in this folder, ready for `pandas.DataFrame`.
+
+    A returned value that is no plain data is given as text. `unpickle=True` loads it, so trust the folder.
+    """
+    from ddp_launcher.report.results import load_results
+
+    return load_results(dir, unpickle=unpickle)

@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass, field
 from datetime import datetime
 
+METRICS_FILE = "metrics.jsonl"
+
 
 @dataclass(frozen=True)
 class Script:

@@ -9,6 +9,9 @@ from ddp_launcher.errors import LauncherError
 _COMMANDS = {
     "run": "run a Hydra script in place of torchrun: one job, or a sweep",
     "status": "show the jobs of a running, finished or killed sweep",
+    "report": "write a sweep's table, curves and timeline into one HTML file",
+    "cancel": "stop some jobs of a running sweep, or all of it",
+    "rerun": "run one job of a sweep again, in a new folder",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ddp_launcher.errors import LauncherError
 
 FORMAT = 1
-STATUSES = ("waiting", "running", "done", "failed", "interrupted")
+STATUSES = ("waiting", "running", "done", "failed", "interrupted", "pruned", "cancelled")
 
 
 @dataclass(slots=True)
@@ -36,6 +36,9 @@ class JobRecord:
     threads: int | None = None
     hosts: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    plain_value: str | None = None  # JSON text, in which NaN may stand
+    metrics: dict[str, float | str] = field(default_factory=dict)  # "nan", "inf" and "-inf" are text
+    trial: dict[str, Any] | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}}

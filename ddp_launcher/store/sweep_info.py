@@ -1,0 +1,34 @@
+"""`.ddp/sweep.json`: how the latest run of a sweep was started, and what it optimises."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ddp_launcher.store.files import write_atomically
+from ddp_launcher.store.records import FORMAT
+
+
+@dataclass(frozen=True)
+class SweepInfo:
+    command: list[str] = field(default_factory=list)
+    cwd: str = ""
+    directions: list[str] = field(default_factory=list)  # minimize or maximize, for each objective
+    metrics: list[str] = field(default_factory=list)  # the objectives' names; none if they are the returned value
+
+
+def write_info(sweep_dir: Path, info: SweepInfo) -> None:
+    write_atomically(_file(sweep_dir), json.dumps({"format": FORMAT, **dataclasses.asdict(info)}).encode())
+
+
+def read_info(sweep_dir: Path) -> SweepInfo:
+    """Empty for a sweep that has none."""
+    try:
+        data = json.loads(_file(sweep_dir).read_bytes())
+        return SweepInfo(**{f.name: data[f.name] for f in dataclasses.fields(SweepInfo)})
+    except (OSError, ValueError, KeyError, TypeError):
+        return SweepInfo()
+
+
+def _file(sweep_dir: Path) -> Path:
+    return sweep_dir / ".ddp" / "sweep.json"
