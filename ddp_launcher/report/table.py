@@ -16,7 +16,7 @@ from ddp_launcher.store.records import JobRecord
 
 _MOST_ROWS = 30
 _PIPE_WIDTH = 200
-_URGENCY = {"failed": 0, "running": 1, "interrupted": 2, "done": 3, "waiting": 4}
+_URGENCY = {"failed": 0, "running": 1, "interrupted": 2, "done": 3, "pruned": 4, "cancelled": 5, "waiting": 6}
 
 
 def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, every_job: bool = False) -> str:

@@ -11,10 +11,12 @@ from ddp_launcher.store.records import JobRecord
 
 STYLES = {
     "done": "green",
+    "pruned": "magenta",
     "failed": "red",
     "running": "cyan",
     "interrupted": "yellow",
     "killed": "yellow",
+    "cancelled": "yellow",
     "waiting": "dim",
     "not run": "dim",
 }
