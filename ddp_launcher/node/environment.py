@@ -49,7 +49,8 @@ def rank_environment(
     lease = {"MASTER_ADDR": start.master_addr, "MASTER_PORT": start.master_port, variables.JOB_NUM: job.num}
     if share.devices is not None:
         lease["CUDA_VISIBLE_DEVICES"] = ",".join(share.devices)
-        if "HIP_VISIBLE_DEVICES" in inherited:  # it would win over CUDA's name
+        # Where either of these is set, torch on ROCm takes no notice of CUDA's list.
+        if inherited.keys() & {"HIP_VISIBLE_DEVICES", variables.ROCR_LIST}:
             lease["HIP_VISIBLE_DEVICES"] = ",".join(share.devices)
     identity = {
         "RANK": rank,

@@ -1,6 +1,7 @@
 """Names of the environment variables that the launcher reads or sets."""
 
 import re
+from collections.abc import Mapping
 
 JOB_NUM = "DDP_JOB_NUM"
 KEY = "DDP_LAUNCHER_KEY"
@@ -34,6 +35,16 @@ ALIASES = {
     "PMIX_RANK": "RANK",
     "PMI_RANK": "RANK",
     "PMI_SIZE": "WORLD_SIZE",
+    "PMI_LOCAL_RANK": "LOCAL_RANK",
+    "PMI_LOCAL_SIZE": "LOCAL_WORLD_SIZE",
+    "PALS_RANKID": "RANK",
+    "PALS_LOCAL_RANKID": "LOCAL_RANK",
+    "PALS_LOCAL_SIZE": "LOCAL_WORLD_SIZE",
+    "PALS_NODEID": "GROUP_RANK",
+    "FLUX_TASK_RANK": "RANK",
+    "FLUX_TASK_LOCAL_ID": "LOCAL_RANK",
+    "FLUX_JOB_SIZE": "WORLD_SIZE",
+    "FLUX_JOB_NNODES": "GROUP_WORLD_SIZE",
     "MPI_LOCALRANKID": "LOCAL_RANK",
     "MPI_LOCALNRANKS": "LOCAL_WORLD_SIZE",
     "MV2_COMM_WORLD_RANK": "RANK",
@@ -55,6 +66,7 @@ ALIASES = {
 
 # In ROCm's order of precedence. Both index into what ROCR_VISIBLE_DEVICES leaves visible.
 DEVICE_LISTS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+ROCR_LIST = "ROCR_VISIBLE_DEVICES"
 
 # What may differ between any two ranks, so that no fork server can be started with it.
 PER_RANK = frozenset({*IDENTITY, *DEVICE_LISTS, JOB_NUM, "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME"})
@@ -79,3 +91,21 @@ def device_names(text: str) -> tuple[str, ...]:
             break
         names.append(name)
     return tuple(dict.fromkeys(names))
+
+
+def sees_only_own_gpus(environ: Mapping[str, str]) -> bool:
+    """Whether Slurm has bound this task to its GPUs. Each such task may call its own "0"."""
+    visible = next((device_names(environ[name]) for name in (*DEVICE_LISTS, ROCR_LIST) if name in environ), ())
+    return 0 < len(visible) == _gpus_per_task(environ)
+
+
+def _gpus_per_task(environ: Mapping[str, str]) -> int:
+    """Slurm 23.11 replaced the variables that have GPU in their names by those with TRES."""
+    tres_binding = re.search(r"gres/gpu:([^+]*)", environ.get("SLURM_TRES_BIND", ""))
+    binding = tres_binding[1] if tres_binding else environ.get("SLURM_GPU_BIND", "")
+    if bound := re.search(r"per_task:(\d+)|single:1\b|map_gpu:", binding):
+        return int(bound[1] or 1)
+    # A count may follow a type: `a100:1`, `cpu=4,gres/gpu:a100=1`, `gres/gpu:1`.
+    tres = [each for each in environ.get("SLURM_TRES_PER_TASK", "").split(",") if re.match(r"gres[/:]gpu[:=]", each)]
+    counts = [re.split("[:=]", each)[-1] for each in tres or environ.get("SLURM_GPUS_PER_TASK", "").split(",")]
+    return sum(int(count) for count in counts if count.isdecimal())

@@ -2,12 +2,13 @@
 
 import itertools
 import os
-import sys
-from types import SimpleNamespace
+from unittest.mock import Mock
 
+import pynvml
 import pytest
 
-from ddp_launcher.node import devices
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.node import cards, devices
 from harness import most_at_once
 
 NOTE_DEVICES = "note(devices=os.environ.get('CUDA_VISIBLE_DEVICES'))"
@@ -29,36 +30,138 @@ def test_the_inherited_pool(environ, pool):
     assert devices.find_devices(environ) == pool
 
 
-def test_nvml_lists_gpus_and_mig_instances(monkeypatch):
-    import pynvml
+@pytest.fixture
+def nvml(monkeypatch):
+    """The machine's cards, by PCI bus: each a dict of facts, or the error that NVML gives for it."""
+    machine = []
 
-    def instance(handle, index):
-        if index == 1:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-        return index
+    def checked(answer):
+        if isinstance(answer, int):
+            raise pynvml.NVMLError(answer)
+        return answer
 
-    stand_in = SimpleNamespace(
-        **{name: getattr(pynvml, name) for name in ("NVMLError", "NVML_DEVICE_MIG_ENABLE")},
-        nvmlInit=list,
-        nvmlShutdown=list,
-        nvmlDeviceGetCount=lambda: 2,
-        nvmlDeviceGetHandleByIndex=int,
-        nvmlDeviceGetMigMode=lambda handle: [handle, handle],
-        nvmlDeviceGetMaxMigDeviceCount=lambda handle: 3,
-        nvmlDeviceGetMigDeviceHandleByIndex=instance,
-        nvmlDeviceGetUUID="MIG-{}".format,
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", stand_in)
-    assert devices.find_devices({}) == ("0", "MIG-0", "MIG-2")
+    def fact(name):
+        return lambda card: checked(card.get(name, pynvml.NVML_ERROR_NOT_SUPPORTED))
+
+    answers = {
+        "Init": list,
+        "Shutdown": list,
+        "DeviceGetCount": machine.__len__,
+        "DeviceGetHandleByIndex": lambda index: checked(machine[index]),
+        "DeviceGetMigMode": lambda card: [int("mig" in card)] * 2,
+        "DeviceGetMaxMigDeviceCount": lambda card: len(card["mig"]),
+        "DeviceGetMigDeviceHandleByIndex": lambda card, index: checked(card["mig"][index]),
+        "DeviceGetUUID": fact("uuid"),
+        "DeviceGetName": fact("model"),
+        "DeviceGetCudaComputeCapability": fact("capability"),
+        "DeviceGetNumGpuCores": fact("cores"),
+        "DeviceGetComputeRunningProcesses": fact("processes"),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+    devices._warn_of_guess.cache_clear()
+    return machine
 
 
-def test_amd_gpus_are_counted_from_the_kernels_topology(monkeypatch, tmp_path):
-    for name, simd_count in enumerate([0, 416, 416]):
-        (tmp_path / str(name)).mkdir()
-        (tmp_path / f"{name}/properties").write_text(f"cpu_cores_count 0\nsimd_count {simd_count}\n")
-    monkeypatch.setattr(devices, "_KFD_NODES", tmp_path)
-    monkeypatch.setattr(devices, "_nvidia_devices", tuple)
+@pytest.fixture(autouse=True)
+def sysfs(monkeypatch, tmp_path):
+    monkeypatch.setattr(cards, "_KFD", tmp_path / "kfd")
+    monkeypatch.setattr(cards, "_DRM", tmp_path / "drm")
+
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+
+    return write
+
+
+A, B = {"uuid": "GPU-aa11"}, {"uuid": "GPU-bb22"}
+SPLIT = {"uuid": "GPU-cc33", "mig": [{"uuid": "MIG-0"}, pynvml.NVML_ERROR_NOT_FOUND, {"uuid": "MIG-2"}]}
+
+
+@pytest.mark.parametrize(
+    "machine, pool, warning",
+    [
+        ([A, B], ("0", "1"), ""),
+        ([SPLIT, A], ("MIG-0", "MIG-2", "GPU-aa11"), ""),
+        ([{**SPLIT, "mig": []}, A], ("GPU-aa11",), ""),
+        ([A, pynvml.NVML_ERROR_NO_PERMISSION, B], ("GPU-aa11", "GPU-bb22"), ""),
+        ([pynvml.NVML_ERROR_GPU_IS_LOST, B], ("GPU-bb22",), "NVML cannot open GPU 0"),
+    ],
+)
+def test_nvml_lists_what_can_be_used(nvml, caplog, machine, pool, warning):
+    nvml += machine
+    assert devices.find_devices({}) == pool
+    assert caplog.text.partition(": ")[0].endswith(warning) and bool(caplog.text) == bool(warning)
+
+
+def test_mig_mode_without_instances_is_refused(nvml):
+    nvml.append({**SPLIT, "mig": []})
+    with pytest.raises(LauncherError, match="MIG mode"):
+        devices.find_devices({})
+
+
+@pytest.mark.parametrize("error, warned", [("LIBRARY_NOT_FOUND", False), ("LIB_RM_VERSION_MISMATCH", True)])
+def test_a_broken_driver_is_named_and_a_missing_one_is_not(monkeypatch, caplog, error, warned):
+    monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(getattr(pynvml, f"NVML_ERROR_{error}"))))
+    assert devices.find_devices({}) == ()
+    assert ("NVML cannot list the GPUs" in caplog.text) == warned
+
+
+def test_numbers_and_uuids_name_the_same_cards(nvml):
+    nvml += [A, B, SPLIT]
+    found = devices.identify(["1", "GPU-bb", "GPU-aa11", "MIG-2"], {})
+    assert list(found.values()) == ["GPU-bb22", "GPU-bb22", "GPU-aa11", "MIG-2"]
+
+
+@pytest.mark.parametrize("machine", [[B], [pynvml.NVML_ERROR_NO_PERMISSION, B]])
+def test_in_a_cgroup_0_is_the_jobs_first_card(nvml, machine):
+    nvml += machine
+    assert devices.identify(["0"], {"SLURM_JOB_ID": "7"}) == {"0": "GPU-bb22"}
+
+
+@pytest.mark.parametrize("environ, first", [({}, "GPU-bb22"), ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "GPU-aa11")])
+def test_cuda_counts_the_fastest_first_unless_told_otherwise(nvml, caplog, environ, first):
+    nvml += [{**A, "model": "T4", "capability": (7, 5)}, {**B, "model": "A100", "capability": (8, 0)}]
+    assert devices.identify(["0"], environ) == devices.identify(["0"], environ) == {"0": first}
+    assert caplog.text.count("Set CUDA_DEVICE_ORDER=PCI_BUS_ID") == (not environ)
+
+
+def test_nvml_tells_which_cards_are_in_use(nvml):
+    nvml += [{**A, "processes": []}, {**B, "processes": ["someone"]}, SPLIT]
+    assert devices.used_by_others(["0", "1", "MIG-0", "9"], {}) == {"1"}
+
+
+def test_amd_gpus_come_from_the_kernels_topology(nvml, sysfs):
+    sysfs("kfd/topology/nodes/0/properties", "cpu_cores_count 8\nsimd_count 0")
+    for node, bus in [(2, 0xC1), (10, 0x0A)]:
+        sysfs(f"kfd/topology/nodes/{node}/properties", f"simd_count 416\nlocation_id {bus << 8}\nunique_id {node}")
+        sysfs(f"kfd/topology/nodes/{node}/gpu_id", 500 + node)
+    sysfs("kfd/proc/77/vram_502", 0)
+    sysfs("kfd/proc/77/vram_510", 4096)
     assert devices.find_devices({}) == ("0", "1")
+    assert devices.identify(["0", "1"], {}) == {"0": "AMD-0000-c1-00.0", "1": "AMD-0000-0a-00.0"}
+    for second in ("1", "GPU-000000000000000a"):
+        assert devices.identify(["0"], {"ROCR_VISIBLE_DEVICES": second}) == {"0": "AMD-0000-0a-00.0"}
+    assert devices.used_by_others(["0", "1"], {}) == {"1"}
+
+
+def test_without_a_driver_0_is_one_card_only_for_those_who_count_alike(nvml):
+    job = {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_ID": "1"}
+    bound = {**job, "SLURM_TRES_PER_TASK": "gres/gpu=1"}
+    apart = [
+        {},
+        {"ROCR_VISIBLE_DEVICES": "3"},
+        job,
+        {**job, "SLURM_JOB_ID": "2"},
+        {**job, "SLURM_STEP_GPUS": "2"},
+        {**bound, "SLURM_PROCID": "0"},
+        {**bound, "SLURM_PROCID": "1"},
+    ]
+    assert len({devices.identify(["0"], environ)["0"] for environ in apart}) == len(apart)
+    assert devices.identify(["0"], {"CUDA_VISIBLE_DEVICES": "1,0"}) == devices.identify(["0"], {})
+    assert devices.identify(["MIG-GPU-1/2/0"], job) == {"MIG-GPU-1/2/0": "MIG-GPU-1_2_0"}
+    assert devices.used_by_others(["0"], {}) == set()
 
 
 def test_jobs_of_mixed_sizes_share_no_device(app):
