@@ -5,10 +5,15 @@ BIN := .venv/bin
 FULL := .venv-full/bin
 PYTEST := -m pytest -n 2
 
-.PHONY: demo test lint test-differential test-frameworks test-versions test-install test-clusters soak faults bench bench-scale
+.PHONY: demo demo-search test lint test-differential test-frameworks test-versions test-install test-clusters test-gpu soak faults bench bench-scale
 
 demo: .venv/ready
 	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
+
+SEARCH_DIR := multirun/search-$(shell date +%Y-%m-%d-%H-%M-%S)
+demo-search: .venv/ready
+	$(BIN)/python examples/digits/train.py -m -cn search hydra.sweep.dir=$(SEARCH_DIR)
+	$(BIN)/hydra-ddp report $(SEARCH_DIR)
 
 test: .venv/ready
 	$(BIN)/python $(PYTEST)
@@ -22,7 +27,7 @@ test-differential: .venv/ready
 	$(BIN)/python $(PYTEST) tests/differential
 
 test-frameworks: .venv-full/ready
-	$(FULL)/python $(PYTEST) tests/frameworks
+	$(FULL)/python $(PYTEST) tests/frameworks tests/core/test_search.py
 
 test-versions: .venv-hydra14/ready
 	.venv-hydra14/bin/python $(PYTEST) tests/core tests/frameworks/test_optuna.py
@@ -33,6 +38,10 @@ test-install: .venv/ready
 # Needs root: see CONTRIBUTING.md.
 test-clusters: .venv-full/ready
 	$(FULL)/python -m pytest tests/clusters
+
+# With the active Python, whose torch fits the machine's driver.
+test-gpu:
+	REQUIRE_GPU=1 $(PYTHON) -m pytest tests/core/test_gpu.py
 
 soak: .venv/ready
 	$(BIN)/python -m pytest tests/soak/test_gloo_exit.py

@@ -15,7 +15,9 @@ setup(
     entry_points={"console_scripts": ["hydra-ddp = ddp_launcher.cli.main:main"]},
     python_requires=">=3.10",
     install_requires=[
-        "hydra-core>=1.3.2,<1.5",
+        "hydra-core>=1.3.2,<1.5; python_version < '3.14'",
+        # 1.3 crashes there. Naming a release candidate lets pip take one.
+        "hydra-core>=1.4.0rc3,<1.5; python_version >= '3.14'",
         "omegaconf>=2.3",
         "torch>=2.4",
         "joblib>=1.4",

@@ -80,6 +80,7 @@ class JobSpec:
     devices_per_rank: int
     max_restarts: int
     terminal: Terminal | None = None
+    watched_metric: str | None = None  # a pruner answers each value of it
 
     def console_log(self, rank: int, restart_count: int) -> str:
         attempt = f".restart{restart_count}" if restart_count else ""
@@ -124,6 +125,7 @@ class Stamp:
 
     record_file: str
     started_at: float
+    attempt: int = 1  # of the job, over all runs of the sweep
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,8 @@ class Start:
     restart_count: int
     now: datetime  # what `${now:}` shows
     resolved: bytes | None  # an earlier attempt's `Resolved.values`
-    stamp: Stamp | None  # None on one machine, where no node can be lost
+    stamp: Stamp
+    is_on_cluster: bool  # so a node may be lost, and may not see the leader's files
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,19 @@ class Verdict:
     failure: str | None = None
 
 
-Command = Warm | Prepare | Start | Stop | Signal | Release | Resolved | Verdict
+@dataclass(frozen=True)
+class GoOn:
+    """The pruner has seen this many of the job's values, and lets it go on."""
+
+    answered: int
+
+
+@dataclass(frozen=True)
+class HangUp:
+    """Some rank of a pruned job has not left its task, and may be waiting for the others in a collective."""
+
+
+Command = Warm | Prepare | Start | Stop | Signal | Release | Resolved | Verdict | GoOn | HangUp
 
 
 # Events, from a node to the coordinator.
@@ -196,6 +211,23 @@ class Joining:
 
 
 @dataclass(frozen=True)
+class Metrics:
+    """From rank 0's `log_metrics`."""
+
+    step: int
+    values: dict[str, float]
+    line: bytes | None  # for the metrics file, if the rank has left that to the leader
+    question: int | None  # counts from 1, if the rank waits for the pruner
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """A rank is leaving its task because the job is pruned. If that is news, the task has raised TrialPruned."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
 class TaskEnded:
     """Rank 0 asks what to tell `on_job_end`. Only an app that has callbacks sends this."""
 
@@ -212,6 +244,7 @@ class Value:
     pickled: bytes
     text: str
     json: str | None  # only if JSON gives back exactly the value
+    plain: str | None = None  # otherwise as near as JSON comes, with NaN, and with tensors as numbers
 
 
 @dataclass(frozen=True)
@@ -280,6 +313,8 @@ Printed = Output | Progress | Prompt
 Event = (
     Prepared
     | Caution
+    | Metrics
+    | Pruned
     | Joining
     | Resolved
     | Printed
@@ -323,6 +358,13 @@ class GoingOn:
     """A rank's task has returned, and its script goes on. This is its result if it then leaves by os._exit(0)."""
 
     returned: Returned
+
+
+@dataclass(frozen=True)
+class WaitingForPruner:
+    """A rank asks its supervisor for a `GoOn` that covers this question."""
+
+    question: int
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_launcher.backends.peers.engines import Task, detect_task, is_from_shell
+from ddp_launcher.backends.peers.engines import Task, check_alone, detect_task, is_from_shell
 from ddp_launcher.backends.peers.meeting import Meeting, meetings
 from ddp_launcher.backends.peers.plan import plan_for_task
 from ddp_launcher.backends.peers.rendezvous import open_rendezvous
@@ -35,7 +35,7 @@ def join(backend: str, timeout_s: float) -> tuple[int, int, int]:
     global _store
     task = detect_task(os.environ, is_from_shell())
     if dist.is_initialized():
-        local_rank = int(os.environ.get("LOCAL_RANK", task.local_rank if task else 0))
+        local_rank = int(os.environ.get("LOCAL_RANK", (task and task.local_rank) or 0))
         return dist.get_rank(), local_rank, dist.get_world_size()
     if _store is None and JOB_NUM not in os.environ:
         _store = _find_store(task, timeout_s)
@@ -68,28 +68,41 @@ def _find_store(task: Task | None, timeout_s: float) -> dist.Store:
     if _has_torch_variables(task):
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s)))
         return dist.PrefixStore(environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    if task is None:
+        check_alone(environ, "Set RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT, or start it by torchrun.")
     if task is None or task.size == 1:
         server = tcp_store.serve(0, loopback=True)
         meeting = Meeting(server, "", leads=True, host=network.LOOPBACK)
     else:
         meeting = _meet(task, timeout_s)
+    local_rank, local_size = _place_on_host(task, meeting.store) if task else (0, 1)
     environ.update(
         RANK=str(task.rank if task else 0),
         WORLD_SIZE=str(task.size if task else 1),
-        LOCAL_RANK=str(task.local_rank if task else 0),
+        LOCAL_RANK=str(local_rank),
         MASTER_ADDR=meeting.host,
         MASTER_PORT=str(meeting.store.port),
     )
-    if local_size := task.local_size if task else 1:
+    if local_size:
         environ["LOCAL_WORLD_SIZE"] = str(local_size)
     return meeting.store
+
+
+def _place_on_host(task: Task, store: dist.Store) -> tuple[int, int | None]:
+    """The local rank and size. Plain PMI gives neither, and every rank would take the first GPU."""
+    if task.local_rank is not None:
+        return task.local_rank, task.local_size
+    host = socket.gethostname()
+    store.set(f"host/{task.rank}", host)
+    here = [rank for rank in range(task.size) if store.get(f"host/{rank}").decode() == host]
+    return here.index(task.rank), len(here)
 
 
 def _has_torch_variables(task: Task | None) -> bool:
     """From torchrun, or from a launcher such as deepspeed that runs inside the engine's task."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         return False
-    return task is None or task.engine == "torchrun" or int(os.environ["WORLD_SIZE"]) > task.size
+    return task is None or task.defers or task.engine == "torchrun" or int(os.environ["WORLD_SIZE"]) > task.size
 
 
 def _meet(task: Task, timeout_s: float) -> Meeting:

@@ -7,12 +7,10 @@ import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.hydra_adapter.launcher_pass import LauncherPass
+from ddp_launcher.hydra_adapter.master_config import as_override_value
 from ddp_launcher.program.capture import whole_script
-from ddp_launcher.program.configs import as_literal
 from ddp_launcher.protocol import Script
 from ddp_launcher.settings import parsers, schema
 
@@ -80,11 +78,7 @@ def _as_overrides(arguments: argparse.Namespace) -> list[str]:
     for name in _OPTIONS:
         if text := getattr(arguments, name):  # as for torchrun, an empty value is none
             schema.parser_of(name).check(_spellings(name)[0], text)
-            value = (
-                text
-                if text.isascii() and text.isalnum()
-                else QuotedString(as_literal(text), Quote.single).with_quotes()
-            )
+            value = text if text.isascii() and text.isalnum() else as_override_value(text)
             overrides.append(f"hydra.launcher.{name}={value}")
     if text := arguments.local_ranks_filter:
         ranks = [parsers.whole(0).check("--local-ranks-filter", rank) for rank in text.split(",")]

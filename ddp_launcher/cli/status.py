@@ -1,38 +1,68 @@
 """`hydra-ddp status DIR`"""
 
 import argparse
+import csv
+import io
 import json
 import sys
 from pathlib import Path
 
-from ddp_launcher.errors import LauncherError
+from ddp_launcher.report import text
+from ddp_launcher.report.console import is_terminal
+from ddp_launcher.report.results import read_sweep, tabulate
 from ddp_launcher.report.table import render_table
-from ddp_launcher.report.text import shown_status
 from ddp_launcher.report.writer import write_now
 from ddp_launcher.store import lock
-from ddp_launcher.store import records as stored
+from ddp_launcher.store.records import FORMAT, JobRecord
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", type=Path, metavar="DIR", help="the sweep's folder (hydra.sweep.dir)")
-    parser.add_argument("--json", action="store_true", help="print every job's record, for scripts")
+    parser.add_argument("--sort", metavar="KEY", help="order by a column: value, seconds, a swept key or a metric")
+    parser.add_argument("--descending", action="store_true", help="put the highest first")
     parser.add_argument("--all", action="store_true", help="give every job a row, however many there are")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--csv", action="store_true", help="print every job with every column, for spreadsheets")
+    formats.add_argument("--json", action="store_true", help="print every job's record, for scripts")
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    write_now(sys.stdout, _status(arguments.dir, arguments.json, arguments.all))
+    if arguments.descending and not arguments.sort:
+        arguments.sort = "job"
+    is_live = lock.is_live(arguments.dir)  # first, or a sweep that ends in between would seem to have been killed
+    render = _as_json if arguments.json else _as_csv if arguments.csv else _as_table
+    write_now(sys.stdout, render(read_sweep(arguments.dir), is_live, arguments))
 
 
-def _status(sweep_dir: Path, as_json: bool, every_job: bool) -> str:
-    if not stored.jobs_dir(sweep_dir).is_dir():
-        raise LauncherError(f"{sweep_dir} holds no sweep of hydra/launcher=ddp. Name the folder with multirun.yaml.")
-    is_live = lock.is_live(sweep_dir)
-    records = list(stored.read_records(sweep_dir).values())
-    if not as_json:
-        last_run = max((record.run for record in records), default=0)
-        shown = [record for record in records if every_job or record.run == last_run]
-        others = len(records) - len(shown)
-        note = f"{others} more from earlier runs in this folder: add --all.\n" if others else ""
-        return render_table(shown, sweep_dir, is_live=is_live, every_job=every_job) + note
-    jobs = [{**record.as_json(), "status": shown_status(record, is_live)} for record in records]
-    return json.dumps({"format": stored.FORMAT, "live": is_live, "jobs": jobs}, indent=2) + "\n"
+def _as_table(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:
+    last_run = max((record.run for record in records), default=0)
+    # A resumed search builds on its earlier trials, and one of them may be the best.
+    shown = [each for each in records if arguments.all or each.run == last_run or (each.trial and not each.replaced)]
+    others = len(records) - len(shown)
+    note = f"{others} more from earlier runs in this folder: add --all.\n" if others else ""
+    order = {"sort": arguments.sort, "descending": arguments.descending}
+    return render_table(shown, arguments.dir, is_live=is_live, every_job=arguments.all, **order) + note
+
+
+def _as_json(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:
+    if arguments.sort:
+        results = tabulate(records, arguments.dir, is_live=is_live)
+        records = [row.record for row in results.sorted_by(arguments.sort, arguments.descending)]
+    jobs = [{**record.as_json(), "status": text.shown_status(record, is_live)} for record in records]
+    return json.dumps({"format": FORMAT, "live": is_live, "jobs": jobs}, indent=2) + "\n"
+
+
+def _as_csv(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:
+    results = tabulate([record for record in records if not record.replaced], arguments.dir, is_live=is_live)
+    rows = results.sorted_by(arguments.sort, arguments.descending) if arguments.sort else results.rows
+    columns, on_terminal, file = results.columns, is_terminal(sys.stdout), io.StringIO()
+    lines = [columns, *([row.cells.get(name) for name in columns] for row in rows)]
+    csv.writer(file).writerows([_csv_cell(value, on_terminal) for value in line] for line in lines)
+    return file.getvalue()
+
+
+def _csv_cell(value: object, on_terminal: bool) -> str:
+    cell = "" if value is None else text.cell(value)
+    if isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))):
+        cell = "'" + cell  # or a spreadsheet would run it as a formula
+    return text.escape(cell) if on_terminal else cell

@@ -13,6 +13,7 @@ from ddp_launcher.coordinator import failure as failures
 from ddp_launcher.coordinator.events import JobStarting
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import JobState
+from ddp_launcher.system.process import PRUNE
 
 if TYPE_CHECKING:
     from ddp_launcher.coordinator.coordinator import Coordinator
@@ -23,6 +24,8 @@ _CAUSE_WAIT_S = 1
 _FENCE_WAIT_S = 3
 # A rank may still fail as it exits, but its exit may also be waiting for rank 0's.
 _PEER_EXIT_WAIT_S = 1
+# For all ranks of a pruned job to leave their task. If they do, collectives in their `finally` still work.
+_UNWIND_WAIT_S = 1
 # Beyond the grace period. A node that works has killed the ranks, or given up on them, well before.
 _END_WAIT_S = 120
 
@@ -44,6 +47,7 @@ class Attempt:
         self._returned: dict[int, m.Returned] = {}
         self._exited: list[int] = []  # those that ended well, in order
         self._raised: set[int] = set()
+        self._unwinding: set[int] = set()  # those that have heard of a pruning
         self._left_first: int | None = None  # a rank that had returned when a peer missed somebody
         self._stamp: m.Stamp | None = None
         self._question: m.TaskEnded | None = None  # until it is answered
@@ -53,7 +57,8 @@ class Attempt:
 
     @property
     def result(self) -> m.Returned | None:
-        return self._returned[0] if len(self._exited) == self._world_size and not self.failure else None
+        is_whole = len(self._exited) == self._world_size and self.state.stopped_as != "pruned"
+        return self._returned[0] if is_whole and not self.failure else None
 
     @property
     def ranks_ran_apart(self) -> bool:
@@ -89,8 +94,10 @@ class Attempt:
         state, port = self.state, self._prepared[self._first_node].port
         state.may_still_run = False
         state.first_start = state.first_start or datetime.fromtimestamp(self._stamp.started_at)
-        stamp = self._stamp if self._coordinator.is_cluster else None
-        self._send_all(m.Start(self._master_addr, port, state.starts - 1, state.first_start, state.resolved, stamp))
+        restarts, is_on_cluster = state.starts - 1, self._coordinator.is_cluster
+        self.send_all(
+            m.Start(self._master_addr, port, restarts, state.first_start, state.resolved, self._stamp, is_on_cluster)
+        )
         if self.job.timeout_s:
             self._after(self.job.timeout_s, self._time_out)
 
@@ -101,11 +108,27 @@ class Attempt:
         self._stop(stop)
         self._give_verdict()
 
+    def prune(self) -> bool:
+        """False if the job is ending for another reason already."""
+        if not (self._cancelled or (self.failure and not self.failure.is_symptom)):
+            self.state.cancelled, self.state.stopped_as = True, "pruned"
+            self.cancel(m.Stop(PRUNE, self._coordinator.settings.grace_s))
+            self._after(_UNWIND_WAIT_S, self._hang_up)
+        return self.state.stopped_as == "pruned"
+
+    def _on_pruned(self, event: m.Pruned) -> None:
+        self._unwinding.add(event.rank)
+        self.prune()
+
+    def _hang_up(self) -> None:
+        if len(self._unwinding) < self._world_size:
+            self.send_all(m.HangUp())
+
     def lose_node(self, node: str, reason: str) -> None:
         self.state.may_still_run |= self.has_started and node in self._active
         self.on_event(node, m.Ended(reason, node_lost=True))
 
-    def on_event(self, node: str, event: object) -> None:
+    def on_event(self, node: str, event: object) -> None:  # one short case for each event
         if node not in self._active:
             return
         match event:
@@ -113,10 +136,12 @@ class Attempt:
                 self._on_prepared(node, event)
             case m.Resolved():
                 self.state.resolved = event.values
-                self._send_all(event)
+                self.send_all(event)
             case m.Joining():
                 self._joins[event.rank] += 1
                 self._check_joins()
+            case m.Pruned():
+                self._on_pruned(event)
             case m.TaskEnded():
                 self._question = event
             case m.CallingCallbacks():
@@ -203,6 +228,8 @@ class Attempt:
         if failure := self.failure:
             is_final = not (failure.is_symptom or self._coordinator.will_retry(self.state, failure))
             return m.Verdict(is_final, f"{self.job.title} failed: {failure.summary}")
+        if self.state.stopped_as == "pruned":
+            return m.Verdict(is_final=True)
         rank_0_finished = not question.stopped and 0 not in self._raised
         if self._cancelled:
             return m.Verdict(not rank_0_finished, f"{self.job.title} was interrupted.")
@@ -241,13 +268,13 @@ class Attempt:
         self.is_stopping = True
         self._cancel_timer(self._time_out)
         self._after(stop.grace_s + _END_WAIT_S, self._give_up)
-        self._send_all(stop)
+        self.send_all(stop)
 
     def _give_up(self) -> None:
         for node in list(self._active):
             self._coordinator.lose_node(node, f"did not report the end of job {self.job.num}")
 
-    def _send_all(self, command: m.Command) -> None:
+    def send_all(self, command: m.Command) -> None:
         for node in self._active:
             self._coordinator.send(node, self.id, command)
 

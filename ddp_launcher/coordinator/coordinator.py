@@ -16,7 +16,7 @@ from ddp_launcher.coordinator import failure as failures
 from ddp_launcher.coordinator.attempt import Attempt
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job, JobState
-from ddp_launcher.coordinator.placement import Placer
+from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.network import LOOPBACK
 from ddp_launcher.system.process import signal_for_ranks
@@ -45,6 +45,7 @@ class Coordinator:
         self._attempts: dict[int, Attempt] = {}
         self._attempt_ids = itertools.count()
         self._prepared: deque[Attempt] = deque()
+        self._wanted: Demand | None = None
         self._batch_size = 1  # the largest so far, so that a short last batch keeps its thread count
         self._halted = self._interrupted = self._staggering = False
         self._warned_of: set[str] = set()
@@ -81,6 +82,25 @@ class Coordinator:
         else:
             self._placer.add(state, job.demand)
             self._place_jobs()
+
+    def ask_for_slot(self, demand: Demand) -> None:
+        """Publish `SlotFree` once, as soon as such a job could start, or nothing is left to wait for."""
+        self._wanted = demand
+        self._offer_slot()
+
+    def answer(self, attempt_id: int, question: int, *, prune: bool) -> None:
+        if (attempt := self._attempts.get(attempt_id)) and not (prune and attempt.prune()):
+            attempt.send_all(m.GoOn(question))
+
+    def cancel_by_request(self, nums: list[int] | None) -> None:
+        """None is the whole sweep."""
+        for num in list(self._jobs) if nums is None else nums:
+            if state := self._jobs.get(num):
+                state.stopped_as = state.stopped_as or "cancelled"
+        if nums is None:
+            self.interrupt(signal.SIGTERM)
+        for num in nums or ():
+            self.cancel(num, m.Stop(signal.SIGTERM, self.settings.grace_s))
 
     def cancel(self, num: int, stop: m.Stop) -> None:
         """End a job with no retry. One that has ended already stays as it is."""
@@ -144,6 +164,9 @@ class Coordinator:
             return
         if isinstance(event, m.Printed):
             self._publish(event)
+            return
+        if isinstance(event, m.Metrics):
+            self._publish(events.MetricsLogged(self._attempts[envelope.attempt_id].job, envelope.attempt_id, event))
             return
         if isinstance(event, m.Caution):
             self._warn_once(event.text, event.text)
@@ -225,6 +248,12 @@ class Coordinator:
         if node := self._placer.limited:
             allows = f"the limit on {node.limit}{self.where(node.name)} allows {max(1, node.most_ranks)} ranks at once"
             self._warn_once("limit", f"Jobs wait their turn: {allows}. Raise it to run more.")
+        self._offer_slot()
+
+    def _offer_slot(self) -> None:
+        if self._wanted and (self.is_idle or self._placer.has_room(self._wanted)):
+            self._wanted = None
+            self._publish(events.SlotFree())
 
     def _warn_once(self, topic: str, text: str) -> None:
         if topic not in self._warned_of:
@@ -249,4 +278,8 @@ class Coordinator:
 
     def _end(self, state: JobState, result: m.Returned | None = None) -> None:
         del self._jobs[state.job.num]
-        self._publish(events.JobEnded(state.job, result, state.failure, state.starts, state.callbacks_ran))
+        stopped_as = None if result else state.stopped_as
+        failure = None if stopped_as else state.failure
+        self._publish(events.JobEnded(state.job, result, failure, state.starts, state.callbacks_ran, stopped_as))
+        if self.is_idle:
+            self._offer_slot()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
-from ddp_launcher.protocol import Printed, Returned
+from ddp_launcher.protocol import Metrics, Printed, Returned
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,28 @@ class JobRetrying:
 
 @dataclass(frozen=True)
 class JobEnded:
-    """Sent once for each job. With neither a result nor a failure, the job was cancelled."""
+    """Sent once for each job. With neither a result nor a failure, the job was stopped."""
 
     job: Job
     result: Returned | None
     failure: Failure | None
     starts: int
     callbacks_ran: bool
+    stopped_as: str | None = None
+
+
+@dataclass(frozen=True)
+class MetricsLogged:
+    """One with a question must be answered with `Coordinator.answer`."""
+
+    job: Job
+    attempt_id: int
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class SlotFree:
+    """The answer to `Coordinator.ask_for_slot`."""
 
 
 @dataclass(frozen=True)
@@ -66,4 +81,15 @@ class Notice:
     text: str
 
 
-SweepEvent = JobQueued | JobStarting | FailureFound | JobRetrying | JobEnded | ValueRejected | Notice | Printed
+SweepEvent = (
+    JobQueued
+    | JobStarting
+    | FailureFound
+    | JobRetrying
+    | JobEnded
+    | ValueRejected
+    | MetricsLogged
+    | SlotFree
+    | Notice
+    | Printed
+)

@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.placement import Demand
@@ -21,6 +22,7 @@ class Job:
     fingerprint: str
     resolved: str = ""  # see hydra_adapter/identity.py
     world_size: int = 1  # on the nodes that the sweep began with
+    trial: dict[str, Any] | None = None  # what a search needs to take it up again
     shared: frozenset[str] = frozenset()  # overrides that its whole batch has
 
     @property
@@ -45,6 +47,7 @@ class JobState:
     failure: Failure | None = None  # the latest attempt's
     may_still_run: bool = False  # an earlier attempt, on a node that is out of reach
     cancelled: bool = False
+    stopped_as: str | None = None  # "pruned", or "cancelled" by the user; None for a signal or a halt
     callbacks_ran: bool = False
 
 

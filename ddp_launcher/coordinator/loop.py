@@ -11,12 +11,13 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
 from ddp_launcher.coordinator.coordinator import Coordinator
-from ddp_launcher.coordinator.events import JobEnded, SweepEvent
+from ddp_launcher.coordinator.events import JobEnded, MetricsLogged, SlotFree, SweepEvent
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.threads import Background, start_thread
 
 Arguments = ParamSpec("Arguments")
+News = JobEnded | MetricsLogged | SlotFree  # what the sweep has to act on
 
 _TICK_S = 0.25
 _SUSPENDED_S = 1  # a longer pause between two ticks means that the process was not running
@@ -46,7 +47,7 @@ class Loop:
     def __init__(self, settings: SweepSettings, fewest_nodes: int) -> None:
         self._subscribers: list[Callable[[SweepEvent], None]] = []
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._ended: queue.SimpleQueue[JobEnded | None] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[News | None] = queue.SimpleQueue()
         self._crash: str | None = None
         self._closing = False
         self._publisher = Background(self.crash)
@@ -66,19 +67,19 @@ class Loop:
         """Have the loop call a method of the coordinator. Returns at once."""
         self._inbox.put(lambda: method(self._coordinator, *args, **kwargs))
 
-    def next_ended(self, *, wait: bool) -> JobEnded | None:
-        """A job whose end all subscribers have heard of."""
-        ended = self._ended.get() if self._crash is None and (wait or not self._ended.empty()) else None
+    def next_news(self, *, wait: bool) -> News | None:
+        """All subscribers have heard of it already."""
+        news = self._news.get() if self._crash is None and (wait or not self._news.empty()) else None
         if self._crash is not None:
             raise LauncherError(
                 f"hydra-ddp-launcher has failed, and stops the sweep. Please report this:\n{self._crash}"
             )
-        return ended
+        return news
 
     def crash(self, error: BaseException) -> None:
         """For an error on any of our threads, which must not leave the sweep waiting."""
         self._crash = self._crash or "".join(traceback.format_exception(error))
-        self._ended.put(None)
+        self._news.put(None)
 
     def close(self) -> None:
         """Stop the jobs that are left, and wait until the subscribers have heard everything."""
@@ -107,5 +108,5 @@ class Loop:
     def _tell(self, event: SweepEvent) -> None:
         for subscriber in self._subscribers:
             subscriber(event)
-        if isinstance(event, JobEnded):
-            self._ended.put(event)
+        if isinstance(event, JobEnded | SlotFree) or (isinstance(event, MetricsLogged) and event.metrics.question):
+            self._news.put(event)

@@ -111,6 +111,14 @@ class Placer(Generic[Ticket]):
     def remove(self, ticket: Ticket) -> None:
         self._waiting = deque(entry for entry in self._waiting if entry[0] != ticket)
 
+    def has_room(self, demand: Demand) -> bool:
+        """Whether such a job would start now, with none left waiting."""
+        return not (self._waiting or self._is_full) and self._fit(demand) is not None
+
+    @property
+    def _is_full(self) -> bool:
+        return bool(self._n_jobs and len(self._running) >= self._n_jobs)
+
     def take(self) -> tuple[Ticket, Lease] | None:
         """The next job that can start now."""
         if (found := self._next()) is None:
@@ -124,7 +132,7 @@ class Placer(Generic[Ticket]):
         return ticket, lease
 
     def _next(self) -> tuple[int, Lease] | None:
-        if self._n_jobs and len(self._running) >= self._n_jobs:
+        if self._is_full:
             return None
         reach = _LOOK_AHEAD if self._passes < self._most_passes else 1
         too_large = set()

@@ -4,11 +4,13 @@ import os
 
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.node.cards import has_xpu
 from ddp_launcher.protocol import NodeInfo
 
 
 def check_job(job: Job, nodes: list[NodeInfo]) -> None:
-    if problem := _misfit(job, nodes) or _too_few_named(job, nodes) or _bad_folder(job.spec.output_dir):
+    problems = (check(job, nodes) for check in (_misfit, _too_few_named, _nccl_on_mig, _auto_on_xpu))
+    if problem := next(filter(None, problems), None) or _bad_folder(job.spec.output_dir):
         raise LauncherError(f"{job.title} cannot run: {problem}")
 
 
@@ -48,6 +50,28 @@ def _too_few_named(job: Job, nodes: list[NodeInfo]) -> str | None:
         f"init_process_group=true needs {ranks * demand.devices_per_rank} for {ranks} ranks. "
         "Name more, or form the group in the task."
     )
+
+
+def _nccl_on_mig(job: Job, nodes: list[NodeInfo]) -> str | None:
+    """Where no lease can avoid it. Otherwise, and for a script's own group, a rank finds out."""
+    demand, backend = job.demand, job.spec.backend
+    if not (job.spec.init_process_group and (backend == "auto" or "nccl" in backend)):
+        return None
+    for node in filter(demand.can_run_on, nodes):
+        pool = demand.devices or node.devices
+        if sum(not name.startswith("MIG-") for name in pool) < demand.devices_on(node):
+            from ddp_launcher.torch_adapter.group import mig_problem  # here, since it imports torch
+
+            if problem := mig_problem(pool, demand.ranks_on(node)):
+                return problem
+    return None
+
+
+def _auto_on_xpu(job: Job, nodes: list[NodeInfo]) -> str | None:
+    """torchrun would count them, where we would start a rank for each core."""
+    if job.demand.nproc == "auto" and job.demand.devices_per_rank and not nodes[0].devices and has_xpu():
+        return "hydra.launcher.nproc_per_node=auto cannot count Intel GPUs (XPU). Give a number of ranks, or cpu."
+    return None
 
 
 def _bad_folder(folder: str) -> str | None:

@@ -18,6 +18,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.hydra_adapter import identity
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
+from ddp_launcher.hydra_adapter.rerun import Rerun
 from ddp_launcher.program import configs
 from ddp_launcher.protocol import JobSpec, NodeInfo, Script
 from ddp_launcher.settings import parsers, variables
@@ -36,6 +37,7 @@ class Composer:
         self._loader, self._script, self._sweep_id = loader, script, sweep_id
         self._nodes, self._explicit = nodes, explicit
         self._environ = dict(os.environ)
+        self.rerun: Rerun | None = None
         self._warned: set[str] = set()
 
     def verified(self, job: Job) -> Job:
@@ -49,6 +51,8 @@ class Composer:
             config = self._loader.load(given)
         except KeyError as error:
             raise _explain_unset_variable(error, describe(num, overrides)) from None
+        if self.rerun:
+            self.rerun.restore_config(config)
         hydra = config.hydra
         fingerprint = identity.fingerprint(config, num, self._environ)
         hydra.job.id, hydra.job.num = str(num), num
@@ -72,6 +76,8 @@ class Composer:
         resolved = identity.resolved_digest(
             config, {**self._environ, **own_variables, variables.JOB_NUM: str(num)}, sizes
         )
+        if self.rerun:
+            self.rerun.warn_if_changed(resolved)
         with flag_override(hydra.job, "struct", False):
             # Hydra resolves them again in the rank: 1.3 without the app's keys, and 1.4 twice over. So it gets
             # plain text only, while the rank has all of them from its start.

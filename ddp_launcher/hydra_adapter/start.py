@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,9 @@ from ddp_launcher.hydra_adapter import launcher_pass, whole_script
 from ddp_launcher.hydra_adapter.compose import Composer, refuse_saved_key, resolve_settings
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
+from ddp_launcher.hydra_adapter.master_config import objectives
+from ddp_launcher.hydra_adapter.rerun import VARIABLE as RERUN_VARIABLE
+from ddp_launcher.hydra_adapter.rerun import Rerun
 from ddp_launcher.hydra_adapter.sweep import Sweep
 from ddp_launcher.hydra_adapter.sweeper import TiedSweep
 from ddp_launcher.node.limits import raised_limits
@@ -39,7 +43,9 @@ from ddp_launcher.report.announce import announce
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
 from ddp_launcher.store.job_store import JobStore
+from ddp_launcher.store.requests import taking_requests
 from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.store.sweep_info import SweepInfo, write_info
 from ddp_launcher.system.guest import fill_standard_descriptors
 
 if TYPE_CHECKING:
@@ -58,13 +64,16 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
     hydra_state.check_support()
     shutdown.check_support()
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    if rerun := Rerun.requested():
+        rerun.prepare(config)
     explicit, settings = _read_settings(config)
     plan = make_plan(settings, os.environ, is_from_shell())
     is_first_launcher = plan.task is None or plan.task.rank == 0
     if is_first_launcher and (unsupported := schema.unsupported(settings, os.environ)):
         log.warning(f"Ignoring {', '.join(unsupported)}: hydra/launcher=ddp has no such option.")
     if is_first_launcher:
-        whole_script.choose_folder(config)
+        if not rerun:
+            whole_script.choose_folder(config)
         for text in schema.without_effect(settings):
             log.warning(text)
     if settings.start_method == "warm" and (library := must_come_first(app_modules)):
@@ -88,7 +97,10 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
         fewest_nodes = _fewest_nodes(plan, settings, explicit, len(nodes))
         with hydra_state.current_job(config):
             folder = SweepFolder(str(config.hydra.sweep.dir), settings.resume)
-        resources.callback(folder.close)
+            resources.callback(folder.close)
+            command = [sys.executable, *sys.orig_argv[1:]]
+            with contextlib.suppress(OSError):  # the records' own write reports a full disk
+                write_info(folder.dir, SweepInfo(command, (program.script or program).cwd, *objectives(config)))
 
         loop = Loop(settings, fewest_nodes)
         store = JobStore(folder, lambda attempt_id, stamp: loop.post(Coordinator.on_recorded, attempt_id, stamp))
@@ -105,7 +117,10 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
 
         loader = SweepLoader(context.config_loader, config)
         composer = Composer(loader, program.script, settings.rdzv_id or secrets.token_hex(4), nodes, explicit)
-        return TiedSweep(Sweep(context, settings, composer, nodes, loop, store, console), resources.pop_all())
+        composer.rerun = rerun
+        sweep = Sweep(context, settings, composer, nodes, loop, store, console)
+        resources.enter_context(taking_requests(folder.dir, sweep.cancel))
+        return TiedSweep(sweep, resources.pop_all(), rerun)
 
 
 def _capture(
@@ -123,7 +138,7 @@ def _capture(
     whole, libraries, environ = whole_script.capture(libraries)
     program = capture_program(context, task, whole, libraries)
     whole_script.stop_after_sweep(context)
-    return program, environ
+    return program, {name: text for name, text in environ.items() if name != RERUN_VARIABLE}
 
 
 def _read_settings(config: DictConfig) -> tuple[dict[str, Any], schema.SweepSettings]:

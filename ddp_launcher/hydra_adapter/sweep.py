@@ -3,17 +3,20 @@
 All of the user's code that the launcher runs, it runs here: resolvers, unpickling and callbacks.
 """
 
+import contextlib
+import itertools
 import logging
 import pickle
+import signal
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 
 from ddp_launcher.coordinator.coordinator import Coordinator
-from ddp_launcher.coordinator.events import JobEnded
+from ddp_launcher.coordinator.events import JobEnded, MetricsLogged, SlotFree
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.loop import Loop
@@ -27,6 +30,7 @@ from ddp_launcher.protocol import NodeInfo, Terminal
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.job_store import JobStore
+from ddp_launcher.store.records import JobRecord
 from ddp_launcher.system import process
 from ddp_launcher.system.guest import gc_frozen
 
@@ -36,6 +40,14 @@ Batch = Sequence[Sequence[str]]
 
 # A batch up to this size is checked whole before any job starts. In a larger one, that would keep the devices idle.
 _CHECKED_FIRST = 200
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    status: str
+    value: object
+    record: JobRecord
 
 
 class Sweep:
@@ -57,7 +69,8 @@ class Sweep:
         self._shared: frozenset[str] = frozenset()
         self._terminal: Terminal | None = None
         self._working_dir = WorkingDirectory(store.folder.dir)
-        self._unfinished = 0
+        self.folder = store.folder
+        self._unfinished = self._expected = 0
         self._named_ports: Counter[int] = Counter()
         self._first_failed: LazyJobReturn | None = None
         self._launching = self._is_halted = self._warned_of_size = False
@@ -86,91 +99,129 @@ class Sweep:
 
     def on_sweeper_done(self) -> None:
         if all(record.attempts for record in self._store.records):
-            self._store.folder.note_all_started()
+            self.folder.note_all_started()
         self.raise_fatal_failure()
 
     def raise_fatal_failure(self) -> None:
         if self.fatal_failure and self.fatal_failure.error:
             raise self.fatal_failure.error
 
+    def cancel(self, nums: list[int] | None) -> None:
+        """For `hydra-ddp cancel`, on any thread. None is the whole sweep."""
+        log.warning("The sweep is cancelled." if nums is None else f"Cancelling job(s) {', '.join(map(str, nums))}.")
+        if nums is None:
+            self._stop_signal = self._stop_signal or signal.SIGTERM
+        self._loop.post(Coordinator.cancel_by_request, nums)
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self._stop_signal or self._is_halted)
+
+    # For a sweeper that works in batches.
+
     def launch(self, batch: Batch, first_num: int) -> list[JobReturn]:
         if self._settings.on_failure == "stop":
             self.raise_fatal_failure()
-        self.refuse_if_too_large(len(batch))
-        log.info(f"Launching {len(batch)} job{'s' * (len(batch) != 1)} in {self._store.folder.dir}")
-        self._launching, self._results = True, {}
         self._shared = frozenset(set(batch[0]).intersection(*batch) if batch else ())
-        # Ranks on other nodes have no use for this one's terminal.
-        self._terminal = self._console.terminal(self._settings.progress, len(batch)) if len(self._nodes) == 1 else None
-        try:
-            with self._console.showing(self._store.records, self._settings.progress):
-                self._run(batch, first_num)
-        finally:
-            self._launching = False
-        if self._stop_signal:
-            raise SystemExit(128 + self._stop_signal)
+        with self.launching(len(batch)), gc_frozen():
+            nums = itertools.takewhile(lambda _: not self.is_ending, range(first_num, first_num + len(batch)))
+            jobs = (self.compose(batch[num - first_num], num) for num in nums)
+            resumed = 0
+            for job in list(jobs) if len(batch) <= _CHECKED_FIRST else jobs:
+                resumed += self.submit(job) is not None
+                self._collect(wait=False)
+            if resumed:
+                log.info(f"Resuming: {resumed} of these jobs are done already")
         ordered = [self._results[num] for num in sorted(self._results)]
-        failed = [result for result in ordered if result.status is JobStatus.FAILED]
-        self._first_failed = self._first_failed or next((r for r in failed if r.started), next(iter(failed), None))
         if len(ordered) < len(batch):  # the rest was not even composed
             self.raise_fatal_failure()
         return [result.without_failure() if self.hides_failures else result for result in ordered]
 
-    def _run(self, batch: Batch, first_num: int) -> None:
+    # The steps of that, which a search takes one job at a time.
+
+    @contextlib.contextmanager
+    def launching(self, count: int, at_once: int | None = None) -> Iterator[None]:
+        """Around up to this many jobs. It is left only when all that were submitted have ended."""
+        self.refuse_if_too_large(count)
+        log.info(f"Launching {count} job{'s' * (count != 1)} in {self.folder.dir}")
+        self._launching, self._results, self._expected = True, {}, min(count, at_once or count)
+        # Ranks on other nodes have no use for this one's terminal.
+        self._terminal = self._console.terminal(self._settings.progress, count) if len(self._nodes) == 1 else None
         try:
-            with gc_frozen():
-                jobs = self._compose(batch, first_num)
-                self._submit_all(list(jobs) if len(batch) <= _CHECKED_FIRST else jobs)
-        except BaseException as error:
-            self._loop.post(Coordinator.halt)
-            if self._unfinished:  # the error itself comes only when they have ended, which may be hours from now
-                log.error(f"No further job starts, and those that run may finish. {error}")
-            raise
+            with self._console.showing(self._store.records, self._settings.progress):
+                try:
+                    yield
+                except BaseException as error:
+                    self._loop.post(Coordinator.halt)
+                    if self._unfinished:  # the error itself comes only when they have ended, which may take hours
+                        log.error(f"No further job starts, and those that run may finish. {error}")
+                    raise
+                finally:
+                    self._collect(wait=True)
         finally:
-            self._collect(wait=True)
+            self._launching = False
+        if self._stop_signal:
+            raise SystemExit(128 + self._stop_signal)
+        failed = [self._results[num] for num in sorted(self._results) if self._results[num].error]
+        self._first_failed = self._first_failed or next((r for r in failed if r.started), next(iter(failed), None))
 
-    def _compose(self, batch: Batch, first_num: int) -> Iterator[Job]:
-        for num, overrides in enumerate(batch, first_num):
-            if self._stop_signal or self._is_halted:
-                return
-            job = self._composer.compose(overrides, num)
-            check_job(job, self._nodes)
-            if num == first_num:
-                self._loop.post(Coordinator.expect, job, len(batch))
-                job = self._composer.verified(job)  # only now, while the fork server starts
-            yield job
+    def compose(self, overrides: Sequence[str], num: int) -> Job:
+        job = self._composer.compose(overrides, num)
+        check_job(job, self._nodes)
+        if self._expected:
+            self._loop.post(Coordinator.expect, job, self._expected)
+            self._expected = 0
+            job = self._composer.verified(job)  # only now, while the fork server starts
+        return job
 
-    def _submit_all(self, jobs: Iterable[Job]) -> None:
-        resumed = 0
-        for job in jobs:
-            resumed += not self._submit(job)
-            self._collect(wait=False)
-        if resumed:
-            log.info(f"Resuming: {resumed} of these jobs are done already")
-
-    def _submit(self, job: Job) -> bool:
-        """False if an earlier run has done the job."""
-        sweep_folder, entry = self._store.folder, self._store.enter(job)
-        if (folder := sweep_folder.job_folder(entry)) != job.spec.output_dir:
-            job = self._composer.compose(job.given, job.num, folder)
-        if entry.record.status == "done":
+    def submit(self, job: Job, *, watched_metric: str | None = None) -> Outcome | None:
+        """Gives an outcome at once if an earlier run has finished the job."""
+        entry = self._store.enter(job)
+        if (folder := self.folder.job_folder(entry)) != job.spec.output_dir:
+            job = replace(self._composer.compose(job.given, job.num, folder), trial=job.trial)
+        # A failed trial is a result of its search, where a grid's failed job is work that is left.
+        if entry.record.status in ("done", "pruned") or (job.trial and entry.record.status == "failed"):
             try:
-                value = sweep_folder.saved_value(entry)
+                value = self.folder.saved_value(entry)
             except LauncherError as reason:
                 log.warning(f"Job {job.num} runs again, since {reason}.")
             else:
                 self._warn_of_other_size(job, entry.record.world_size)
-                sweep_folder.save(entry)  # its number may have changed
+                self.folder.save(entry)  # its number may have changed
+                value = value if entry.record.status == "done" else self._stand_in_value
                 self._results[job.num] = LazyJobReturn(JobStatus.COMPLETED, value, job.spec.config)
-                return False
+                return Outcome(job, entry.record.status, value, entry.record)
         if (port := job.demand.port) is not None:
             self._named_ports[port] += 1
             if self._named_ports[port] == 2:
                 log.info(f"Several jobs set MASTER_PORT={port} in hydra.job.env_set, so they take turns.")
         self._unfinished += 1
-        job = replace(job, spec=replace(job.spec, terminal=self._terminal), shared=self._shared)
+        spec = replace(job.spec, terminal=self._terminal, watched_metric=watched_metric)
+        job = replace(job, spec=spec, shared=self._shared)
         self._loop.post(Coordinator.submit, job, was_interrupted=entry.record.status == "interrupted")
-        return True
+        return None
+
+    def ask_for_slot(self, like: Job) -> None:
+        self._loop.post(Coordinator.ask_for_slot, like.demand)
+
+    def answer(self, asked: MetricsLogged, *, prune: bool) -> None:
+        self._loop.post(Coordinator.answer, asked.attempt_id, asked.metrics.question or 0, prune=prune)
+
+    def next_news(self, *, wait: bool = True) -> Outcome | MetricsLogged | SlotFree | None:
+        news = self._loop.next_news(wait=wait)
+        if not isinstance(news, JobEnded):
+            return news
+        self._unfinished -= 1
+        if len(self._store.records) > 1 and news.starts:
+            self._working_dir.warn_of_writes(news.job)
+        status, self._results[news.job.num] = self._as_job_return(news)
+        result = self._results[news.job.num]
+        return Outcome(news.job, status, None if result.error else result.return_value, self._store.record_of(news.job))
+
+    @property
+    def _stand_in_value(self) -> object:
+        """For a job that has no value of its own."""
+        return self._settings.failure_value if self._settings.on_failure == "ignore" else None
 
     def _warn_of_other_size(self, job: Job, before: int | None) -> None:
         if before not in (None, job.world_size) and not self._warned_of_size:
@@ -181,14 +232,16 @@ class Sweep:
             )
 
     def _collect(self, *, wait: bool) -> None:
-        while self._unfinished and (ended := self._loop.next_ended(wait=wait)):
-            self._unfinished -= 1
-            if len(self._store.records) > 1 and ended.starts:
-                self._working_dir.warn_of_writes(ended.job)
-            self._results[ended.job.num] = self._as_job_return(ended)
+        while self._unfinished and (news := self.next_news(wait=wait)):
+            if isinstance(news, MetricsLogged):
+                self.answer(news, prune=False)
 
-    def _as_job_return(self, ended: JobEnded) -> LazyJobReturn:
+    def _as_job_return(self, ended: JobEnded) -> tuple[str, LazyJobReturn]:
         job, failure, config = ended.job, ended.failure, ended.job.spec.config
+        if ended.stopped_as:
+            log.info(f"{job.title} {ended.stopped_as}")
+            stopped = LazyJobReturn(JobStatus.COMPLETED, self._stand_in_value, config)
+            return ended.stopped_as, self._tell_callbacks(ended, stopped) if ended.stopped_as == "pruned" else stopped
         if (result := ended.result) and result.value:
             try:
                 value = pickle.loads(result.value.pickled)
@@ -197,15 +250,16 @@ class Sweep:
                 self._loop.post(Coordinator.reject_value, job, failure)
             else:
                 log.info(f"{job.title} done in {self._store.record_of(job).seconds:.1f} s: {result.value.text}")
-                return self._tell_callbacks(ended, LazyJobReturn(JobStatus.COMPLETED, value, config, result.config))
+                done = LazyJobReturn(JobStatus.COMPLETED, value, config, result.config)
+                return "done", self._tell_callbacks(ended, done)
         if failure is None:
             skipped = JobError(f"{job.title} was not run, since another job failed and on_failure=stop.")
-            return LazyJobReturn(JobStatus.FAILED, skipped, config, started=False)
+            return "interrupted", LazyJobReturn(JobStatus.FAILED, skipped, config, started=False)
         self._is_halted = self._settings.on_failure == "stop"
         failed = self._tell_callbacks(ended, LazyJobReturn(JobStatus.FAILED, as_exception(job.title, failure), config))
         if self._settings.on_failure == "ignore":
-            return LazyJobReturn(JobStatus.COMPLETED, self._settings.failure_value, config)
-        return failed
+            return "failed", LazyJobReturn(JobStatus.COMPLETED, self._stand_in_value, config)
+        return "failed", failed
 
     def _tell_callbacks(self, ended: JobEnded, result: LazyJobReturn) -> LazyJobReturn:
         """In place of a rank 0 that could not."""

@@ -19,14 +19,15 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.plugins.sweeper import Sweeper
 
+from ddp_launcher.hydra_adapter.rerun import Rerun
 from ddp_launcher.hydra_adapter.results import for_the_terminal
 from ddp_launcher.hydra_adapter.sweep import Batch, Sweep
 from ddp_launcher.system.signals import handling_signals
 
 
 class TiedSweep:
-    def __init__(self, sweep: Sweep, resources: contextlib.ExitStack) -> None:
-        self._sweep = sweep
+    def __init__(self, sweep: Sweep, resources: contextlib.ExitStack, rerun: Rerun | None) -> None:
+        self.sweep = sweep
         self._sweeper = next(iter(_sweepers_on_stack()), None)
         if self._sweeper is None:  # a launcher that is driven by hand lasts as long as its object
             weakref.finalize(self, resources.close)
@@ -38,7 +39,7 @@ class TiedSweep:
         def sweep_and_close(*args: Any, **kwargs: Any) -> Any:
             try:
                 with handling_signals(sweep.on_signal, sweep.grace_s), resources:
-                    results = run_sweeper(*args, **kwargs)
+                    results = _run_again(sweep, rerun) if rerun else run_sweeper(*args, **kwargs)
                     sweep.on_sweeper_done()
                     return results
             except Exception as error:
@@ -53,9 +54,14 @@ class TiedSweep:
             _adapt_basic_sweeper(sweeper, sweep)
 
     def launch(self, batch: Batch, first_num: int) -> Sequence[JobReturn]:
-        sweep = self._sweep
+        sweep = self.sweep
         with contextlib.nullcontext() if self._sweeper else handling_signals(sweep.on_signal, sweep.grace_s):
             return sweep.launch(batch, first_num)
+
+
+def _run_again(sweep: Sweep, rerun: Rerun) -> list[JobReturn]:
+    sweep.hides_failures = True
+    return sweep.launch([rerun.overrides], rerun.job)
 
 
 def _sweepers_on_stack() -> list[Sweeper]:

@@ -1,8 +1,9 @@
-"""A rank's process groups. torch's private name `_new_process_group_helper` is used here alone."""
+"""A rank's process groups. torch's private names for them are used here alone."""
 
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -12,8 +13,8 @@ from ddp_launcher.system.private_names import require
 
 
 class Groups:
-    def __init__(self, job: JobSpec) -> None:
-        self._job = job
+    def __init__(self, job: JobSpec, on_formed: Callable[[], None] = lambda: None) -> None:
+        self._job, self._on_formed = job, on_formed
         self._kept: list[Any] = []
         self._backends: list[str] = []
 
@@ -39,6 +40,7 @@ class Groups:
             self._backends.append(str(args[3] if len(args) > 3 else kwargs.get("backend")))
             if self._backends[-1] != "nccl":  # one without gloo is safe to free, and holds GPU memory
                 self._kept.append(created[0])
+            self._on_formed()
             return created
 
         c10d._new_process_group_helper = keeping
@@ -53,6 +55,12 @@ class Groups:
         """The group that we formed. NCCL wants every rank to do this."""
         if self._job.init_process_group and (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
             dist.destroy_process_group()
+
+    def abort_nccl(self) -> None:
+        """Makes this rank's waiting NCCL collectives return. torch before 2.6 cannot, and the rank is killed later."""
+        if self.may_use_nccl:
+            with contextlib.suppress(Exception):
+                sys.modules["torch.distributed.distributed_c10d"]._abort_process_group()
 
     def trained_alone(self) -> bool:
         """Whether this rank had a group and an optimizer, and took part in no collective. In doubt, no."""

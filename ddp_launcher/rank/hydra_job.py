@@ -25,11 +25,13 @@ from ddp_launcher.protocol import Assignment, Returned
 from ddp_launcher.rank import cautions, resolvers, shutdown
 from ddp_launcher.rank.callbacks import CallbacksOfRank0
 from ddp_launcher.rank.groups import Groups
+from ddp_launcher.rank.pruning import JobPruned, Pruning
 from ddp_launcher.rank.reporter import Reporter
 
 
 class HydraJob:
-    def __init__(self, assignment: Assignment, reporter: Reporter, groups: Groups) -> None:
+    def __init__(self, assignment: Assignment, reporter: Reporter, groups: Groups, pruning: Pruning) -> None:
+        self._pruning = pruning
         self._assignment, self._reporter, self._groups = assignment, reporter, groups
         self._is_whole_script = bool(assignment.program.script and assignment.program.script.is_whole)
         self._callbacks: CallbacksOfRank0 | None = None
@@ -66,6 +68,10 @@ class HydraJob:
     def finish(self, ending: BaseException | None) -> BaseException | None:
         """At the script's end, which may be long after the task's. Takes and gives what ends the process."""
         try:
+            if self._pruning.explains(ending):
+                if self._callbacks:
+                    self._callbacks.end_job()
+                return None
             if ending and shutdown.exit_code(ending):
                 self._reporter.raised(ending)
             elif self._returned is None and (self._assignment.rank == 0 or not self._is_whole_script):
@@ -116,8 +122,8 @@ class HydraJob:
         except BaseException as error:
             if os.getpid() != pid:
                 raise
-            self._ending = error
-            if isinstance(error, SystemExit) and not error.code:
+            self._ending = JobPruned() if self._pruning.explains(error) else error
+            if isinstance(self._ending, SystemExit) and not self._ending.code:
                 return None
             # At once, not after the callbacks: peers may be waiting in a collective.
             self._reporter.raised(error)

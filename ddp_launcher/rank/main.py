@@ -11,10 +11,11 @@ from typing import NoReturn
 from ddp_launcher.program import script
 from ddp_launcher.program.sources import CapturedSources
 from ddp_launcher.protocol import Assignment
-from ddp_launcher.rank import cautions, lease, shutdown
+from ddp_launcher.rank import cautions, lease, metrics, shutdown
 from ddp_launcher.rank.children import Inheritance
 from ddp_launcher.rank.groups import Groups
 from ddp_launcher.rank.hydra_job import HydraJob
+from ddp_launcher.rank.pruning import Pruning
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.store_hooks import Place, StoreHooks
 from ddp_launcher.rank.whole_script import run_whole_script
@@ -36,9 +37,21 @@ def run(assignment: Assignment, channel: Channel, check_loaded: Callable[[], Non
     program, start = assignment.program, assignment.start
     attempt = f"{assignment.job.run_id}/{start.now}/{start.restart_count}"
     place = Place(start.master_addr, start.master_port, attempt, assignment.rank, assignment.world_size, pid)
-    reporter, groups = Reporter(assignment, channel), Groups(assignment.job)
+    reporter = Reporter(assignment, channel)
     stores = StoreHooks(place, reporter.joining)
-    job = HydraJob(assignment, reporter, groups)
+
+    def hang_up() -> None:
+        """A peer that waits for us in gloo would otherwise learn of our end only at our exit."""
+        groups.abort_nccl()
+        network.hang_up(lambda own_port, other_port: not {own_port, other_port} & stores.ports)
+
+    def on_group_formed() -> None:
+        if assignment.job.watched_metric and groups.may_use_nccl:  # there, a peer's end wakes nobody
+            pruning.watch()
+
+    groups, pruning = Groups(assignment.job, on_group_formed), Pruning(reporter, hang_up)
+    job = HydraJob(assignment, reporter, groups, pruning)
+    metrics.current = metrics.MetricsLog(assignment, reporter, pruning)
 
     def on_loaded() -> None:
         check_loaded()
@@ -47,21 +60,23 @@ def run(assignment: Assignment, channel: Channel, check_loaded: Callable[[], Non
 
     ending: BaseException | None = None
     try:
-        _set_up_process()
+        _set_up_process(assignment)
+        pruning.install()
         sys.meta_path.insert(0, CapturedSources(program.sources, lambda file: reporter.caution(cautions.edited(file))))
         after_import("torch.distributed", stores.patch)
         after_import("torch.distributed", groups.patch)
         Inheritance(place, program.sources).pass_on()
         lease.take(assignment)
-        script.is_loading = True
+        script.is_loading = pruning.is_script_running = True
         if program.script and program.script.is_whole:
             run_whole_script(program.script, job, reporter, on_loaded)
         else:
             task = script.load_task(program)
             on_loaded()
             job.run(task)
+        pruning.is_script_running = False
     except BaseException as error:
-        ending = error
+        pruning.is_script_running, ending = False, error
     if os.getpid() != pid:  # a child that the task forked, on its way out
         os._exit(shutdown.exit_code(ending))
     ending = job.finish(ending)
@@ -70,14 +85,17 @@ def run(assignment: Assignment, channel: Channel, check_loaded: Callable[[], Non
         """torchrun's agent keeps the store until the last rank has ended. Here, rank 0 does."""
         if stores.server is None or assignment.world_size == 1 or reporter.failed or reporter.wait_for_peers():
             return
-        if not groups.may_use_nccl:  # a peer that waits for us in gloo would learn of our end only at our exit
-            network.hang_up(lambda own_port, other_port: not {own_port, other_port} & stores.ports)
+        if not groups.may_use_nccl:  # an abort would fail this rank, which has done its work
+            hang_up()
         reporter.wait_for_peers(for_ever=True)
 
     shutdown.exit_as_python(ending, last_inherited, serve_slower_peers)
 
 
-def _set_up_process() -> None:
+def _set_up_process(assignment: Assignment) -> None:
+    job, rank, script_name = assignment.job.num, assignment.rank, os.path.basename(assignment.program.argv[0])
+    process.set_name(f"python-j{job}r{rank}")
+    process.set_title(f"python {script_name} [job {job} rank {rank}]")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()

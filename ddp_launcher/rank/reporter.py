@@ -1,12 +1,12 @@
 """A rank's side of the connection to its supervisor."""
 
 import contextlib
-import json
 import os
 import pickle
-import reprlib
+import threading
 import time
 import traceback
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -20,21 +20,26 @@ from ddp_launcher.protocol import (
     CallingCallbacks,
     Caution,
     GoingOn,
+    GoOn,
+    HangUp,
     Joining,
+    Metrics,
+    Pruned,
     Raised,
     Release,
     Resolved,
     Returned,
     TaskEnded,
-    Value,
     Verdict,
+    WaitingForPruner,
 )
 from ddp_launcher.rank import cautions
+from ddp_launcher.rank.values import describe_value
 from ddp_launcher.system.channel import Channel
 
 # After its task, rank 0 waits for slower peers, which may still fail. Only so long: one may be waiting for rank 0.
 _LINGER_S = 5
-_LARGEST_JSON = 4096
+_LOOK_EVERY_S = 0.02
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 Message = TypeVar("Message")
@@ -48,7 +53,8 @@ class Reporter:
         self._pid = os.getpid()
         self._heard: dict[type, Any] = {}
         self._linger_until: float | None = None
-        self.failed = False
+        self._receiving = threading.Lock()
+        self.failed = self.is_busy = False
 
     def joining(self) -> None:
         self._send(Joining(self._rank))
@@ -57,13 +63,13 @@ class Reporter:
         self._send(Resolved(values))
 
     def wait_for_resolved(self) -> bytes:
-        return next(message.values for message in self._channel if isinstance(message, Resolved))
+        resolved = self._wait_for(Resolved)
+        assert resolved
+        return resolved.values
 
     def wait_for_peers(self, *, for_ever: bool = False) -> bool:
         """Whether they have all ended."""
-        if for_ever:
-            return any(isinstance(message, Release) for message in self._channel)
-        return self._linger_for(Release) is not None
+        return (self._wait_for(Release) if for_ever else self._linger_for(Release)) is not None
 
     def ask_for_verdict(self) -> Verdict | None:
         self._send(TaskEnded())
@@ -72,14 +78,45 @@ class Reporter:
     def calling_callbacks(self) -> None:
         self._send(CallingCallbacks())
 
+    def metrics(self, metrics: Metrics) -> None:
+        self._send(metrics)
+
+    def wait_for_pruner(self, question: int, gives_up: Callable[[], bool]) -> bool:
+        self._heard.pop(GoOn, None)
+        self._send(WaitingForPruner(question))
+        return self._wait_for(GoOn, gives_up) is not None
+
+    def pruned(self) -> None:
+        self._send(Pruned(self._rank))
+
+    def wait_for_hang_up(self) -> bool:
+        return self._wait_for(HangUp) is not None
+
     def _linger_for(self, kind: type[Message]) -> Message | None:
-        self._linger_until = self._linger_until or time.monotonic() + _LINGER_S
-        while kind not in self._heard and os.getpid() == self._pid:
-            has_message = self._channel.connection.poll(max(0, self._linger_until - time.monotonic()))
-            if not has_message or (message := self._channel.receive()) is None:
+        deadline = self._linger_until = self._linger_until or time.monotonic() + _LINGER_S
+        return self._wait_for(kind, lambda: time.monotonic() > deadline)
+
+    def _wait_for(self, kind: type[Message], gives_up: Callable[[], bool] = lambda: False) -> Message | None:
+        """Two threads may wait at once, and either may read what the other waits for."""
+        while kind not in self._heard and type(None) not in self._heard and os.getpid() == self._pid:
+            if self._channel.connection.poll(_LOOK_EVERY_S):
+                with self._busy(), self._receiving:
+                    if self._channel.connection.poll():
+                        message = self._channel.receive()
+                        self._heard[type(message)] = message
+            elif gives_up():
                 break
-            self._heard[type(message)] = message
         return self._heard.get(kind)
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        """No signal handler may raise in the middle of a message."""
+        is_main = threading.current_thread() is threading.main_thread()
+        self.is_busy |= is_main
+        try:
+            yield
+        finally:
+            self.is_busy &= not is_main
 
     def pack_result(self, result: JobReturn | None) -> Returned:
         """Only rank 0 has a `result`."""
@@ -96,7 +133,7 @@ class Reporter:
         config = None
         with contextlib.suppress(Exception):  # the task may have put anything into its config
             config = None if result.cfg is None else configs.pack(result.cfg, self._script)
-        return Returned(self._rank, False, Value(pickled, _text(value), _json(value)), config)
+        return Returned(self._rank, False, describe_value(value, pickled), config)
 
     def going_on(self, returned: Returned) -> None:
         self._send(GoingOn(returned))
@@ -136,7 +173,8 @@ class Reporter:
 
     def _send(self, message: object) -> None:
         if os.getpid() == self._pid:  # the task's forked children share the connection
-            self._channel.send(message)
+            with self._busy():
+                self._channel.send(message)
 
 
 def _users_frames(error: BaseException) -> TracebackType | None:
@@ -158,29 +196,3 @@ def _summary(error: BaseException) -> str:
     except Exception:
         message = ""
     return f"raised {type(error).__name__}" + (f": {message[:500]}" if message else "")
-
-
-def _text(value: object) -> str:
-    shortener = reprlib.Repr()
-    shortener.maxstring = shortener.maxother = 100
-    return shortener.repr(value)
-
-
-def _json(value: object) -> str | None:
-    budget = _LARGEST_JSON
-
-    def is_exact(item: Any) -> bool:
-        nonlocal budget
-        budget -= len(item) + 2 if type(item) is str else 8
-        if budget < 0:
-            return False
-        if type(item) is dict:
-            return all(type(key) is str and is_exact(key) and is_exact(entry) for key, entry in item.items())
-        if type(item) is list:
-            return all(map(is_exact, item))
-        return item is None or type(item) in (bool, int, float, str)
-
-    try:
-        return json.dumps(value, allow_nan=False) if is_exact(value) else None
-    except ValueError:
-        return None

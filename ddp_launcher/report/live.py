@@ -82,6 +82,7 @@ class LiveView:
         row = Text(f"job {record.job:<4} {text.duration(text.elapsed(record, is_live=True)):>7}  ")
         row += text.literal(f"devices {','.join(record.devices)}  " if record.devices else "", "cyan")
         row += text.literal(" ".join(override for override in record.overrides if override not in self._shared[1]))
+        row += text.literal("".join(f"  {name}={float(value):.4g}" for name, value in record.metrics.items()), "green")
         bars = dict(self._progress.get(record.job, {}))
         return [row, Text(f"  rank {min(bars)}: ", "dim") + Text.from_ansi(bars[min(bars)])] if bars else [row]
 

@@ -1,5 +1,6 @@
-"""Wording that the table and the live view share."""
+"""Wording that the table, the page and the live view share."""
 
+import json
 import re
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ STYLES = {
     "waiting": "dim",
     "not run": "dim",
 }
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def shown_status(record: JobRecord, is_live: bool) -> str:
@@ -58,4 +60,15 @@ def shared_overrides(records: Sequence[JobRecord]) -> list[str]:
 
 def literal(text: str, style: str = "") -> Text:
     """Users' text: no markup, and no control characters."""
-    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text), style)
+    return Text(escape(text), style)
+
+
+def escape(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def cell(value: object, digits: int | None = None) -> str:
+    """Plain data as text. With `digits`, a float is rounded to that many significant ones."""
+    if isinstance(value, float):
+        return f"{value:.{digits}g}" if digits else repr(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

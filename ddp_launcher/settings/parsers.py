@@ -21,7 +21,8 @@ class Parser:
             return self.parse(value)
         except ValueError:
             shown = "''" if value == "" else value
-            raise LauncherError(f"{name}={shown} is not valid. Use {self.expects}.") from None
+            why = ", since Intel GPUs are neither counted nor leased" if value == "xpu" else ""  # torchrun takes it
+            raise LauncherError(f"{name}={shown} is not valid{why}. Use {self.expects}.") from None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from pathlib import Path
 from ddp_launcher.coordinator import events
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
-from ddp_launcher.protocol import Stamp, Value
+from ddp_launcher.protocol import Metrics, Stamp, Value
+from ddp_launcher.store.metrics import append_line, for_record, forget_attempts
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_folder import Entry, SweepFolder
 
@@ -43,6 +44,10 @@ class JobStore:
                     _report_file(job).write_text(report, errors="backslashreplace")
             case events.JobRetrying(job, failure):
                 self._update(job, "waiting", failure)
+            case events.MetricsLogged(job, _, metrics):
+                self._on_metrics(job, metrics)
+            case events.JobEnded(job, stopped_as=status) if status:
+                self._update(job, status)
             case events.JobEnded(job, result=result) if result:
                 self._update(job, "done", value=result.value)
             case events.JobEnded(job, failure=failure) | events.ValueRejected(job, failure) if failure:
@@ -60,17 +65,31 @@ class JobStore:
         record.world_size, record.hosts = event.ranks, event.hosts
         record.threads, record.versions = event.threads, event.versions
         record.seconds = record.failure = record.value = record.value_text = record.value_file = None
+        record.plain_value = None
+        if record.replaced or not record.attempts:  # the folder may hold another run's
+            record.metrics = {}
+            forget_attempts(event.job.spec.output_dir)
         record.replaced = False
         record.attempts += 1
         self.folder.save(entry)
-        self._on_recorded(event.attempt_id, Stamp(str(self.folder.record_file(entry)), record.started_at))
+        self._on_recorded(
+            event.attempt_id, Stamp(str(self.folder.record_file(entry)), record.started_at, record.attempts)
+        )
+
+    def _on_metrics(self, job: Job, metrics: Metrics) -> None:
+        record = self.record_of(job)
+        # A new dict, since the live view reads the old one on its own thread.
+        record.metrics = {**record.metrics, **{name: for_record(value) for name, value in metrics.values.items()}}
+        if metrics.line:
+            with contextlib.suppress(OSError):  # the record's own write reports a full disk
+                append_line(job.spec.output_dir, metrics.line)
 
     def _update(self, job: Job, status: str, failure: Failure | None = None, value: Value | None = None) -> None:
         entry = self._entries[job.num]
         if (started := self._started.pop(job.num, None)) is not None:
             entry.record.seconds = round(time.monotonic() - started, 3)
         entry.record.status = status
-        if status == "done":
+        if status in ("done", "pruned"):
             entry.record.folder_seen = os.path.isdir(job.spec.output_dir)
         if failure:
             entry.record.failure = failure.summary

@@ -27,6 +27,18 @@ def read_curves(folder: str | Path) -> dict[str, Curve]:
     return curves
 
 
+def append_line(folder: str, line: bytes) -> None:
+    os.makedirs(folder, exist_ok=True)
+    with open(os.path.join(folder, METRICS_FILE), "ab") as file:
+        file.write(line)
+
+
+def forget_attempts(folder: str) -> None:
+    if next(_read_lines(folder), None):
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(folder, METRICS_FILE))
+
+
 def for_record(value: float) -> float | str:
     """Records are strict JSON, which has no NaN. `float` reads either."""
     return value if math.isfinite(value) else str(value)

@@ -84,6 +84,12 @@ class SweepFolder:
         with contextlib.suppress(OSError):
             self._replacing_file.unlink()
 
+    def earlier_records(self) -> list[JobRecord]:
+        """Those that `resume` can take up."""
+        return [
+            old.record for olds in self._by_fingerprint.values() for old in olds if not old.record.replaced
+        ] * self._resume
+
     def job_folder(self, entry: Entry) -> str:
         return os.path.normpath(self.dir / entry.record.folder)
 
@@ -107,7 +113,7 @@ class SweepFolder:
             name = next(name for name in names if name not in self._names)
             self._names.add(name)
             entry = Entry(name, JobRecord(num, job.overrides, job.fingerprint, folder))
-        entry.record.run, entry.record.resolved = self._run, job.resolved
+        entry.record.run, entry.record.resolved, entry.record.trial = self._run, job.resolved, job.trial
         return entry
 
     def _same_jobs(self, fingerprint: str, resolved: str | None) -> list[Entry]:
@@ -154,6 +160,7 @@ class SweepFolder:
             if value:
                 record.value_text = value.text
                 record.value = json.loads(value.json) if value.json else None
+                record.plain_value = value.plain
                 record.value_file = None if value.json else f"{entry.name}.pkl"
                 if record.value_file:
                     write_atomically(self._jobs_dir / record.value_file, value.pickled)

@@ -16,6 +16,7 @@ IS_LINUX = sys.platform == "linux"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 DUMP_STACKS = signal.SIGQUIT
+PRUNE = signal.SIGURG  # no training library takes it, and it does nothing to a rank that has no handler yet
 # Blocked in fork servers and supervisors, since Slurm signals every process of a step. A rank unblocks them
 # once it has its handlers.
 HELD_SIGNALS = (*STOP_SIGNALS, *USER_SIGNALS, DUMP_STACKS)
@@ -50,6 +51,14 @@ def adopt_orphans() -> None:
 def set_name(name: str) -> None:
     """What `top` shows."""
     _prctl(_PR_SET_NAME, os.fsencode(name))
+
+
+def set_title(title: str) -> None:
+    """What `ps` shows as the command. Python has its own copy of the arguments, so their memory is free for this."""
+    with contextlib.suppress(OSError, ValueError), open("/proc/self/stat", "rb") as stat:
+        start, end = map(int, stat.read().rpartition(b")")[2].split()[45:47])  # arg_start and arg_end in proc(5)
+        if end > start > 0:
+            ctypes.memmove(start, os.fsencode(title)[: end - start - 1].ljust(end - start, b"\0"), end - start)
 
 
 def flush_c_streams() -> None:

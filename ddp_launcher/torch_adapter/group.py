@@ -1,9 +1,16 @@
 """Forming the default process group. Importing this module imports torch."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.settings.variables import device_names
+
+_FIRST_NCCL_FOR_MIG = (2, 31)
 
 
 def form_group(backend: str, device: int | None, **options: Any) -> None:
@@ -13,5 +20,37 @@ def form_group(backend: str, device: int | None, **options: Any) -> None:
         torch.cuda.set_device(device)
     if backend == "auto":
         backend = "nccl" if on_gpu else "gloo"
-    if not dist.is_initialized():
-        dist.init_process_group(backend, **options)
+    if dist.is_initialized():
+        return
+    refuse_nccl_on_mig(backend, int(os.environ.get("WORLD_SIZE", 1)))
+    # Without it barrier() guesses the device and split_group() raises. With it, NCCL refuses a rank's other devices.
+    if on_gpu and "nccl" in backend and torch.cuda.device_count() < 2 * _ranks_here():
+        options["device_id"] = torch.device("cuda", device)
+    dist.init_process_group(backend, **options)
+
+
+def refuse_nccl_on_mig(backend: str, group_size: int) -> None:
+    """In a rank that is about to form a group. torch passes on a backend that was not given as "undefined"."""
+    uses_nccl = "nccl" in backend or (backend == "undefined" and dist.is_nccl_available())
+    devices = device_names(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    if uses_nccl and (problem := mig_problem(devices, min(group_size, _ranks_here()))):
+        raise LauncherError(problem)
+
+
+def mig_problem(devices: Sequence[str], ranks: int) -> str | None:
+    """Why this many NCCL ranks on one node cannot use these devices. NCCL takes a card's instances for one GPU."""
+    instances = [name for name in devices if name.startswith("MIG-")]
+    if ranks < 2 or not instances or _nccl_version() >= _FIRST_NCCL_FOR_MIG:
+        return None
+    return (
+        f"NCCL before {'.'.join(map(str, _FIRST_NCCL_FOR_MIG))} cannot join {ranks} ranks on MIG instances such as "
+        f"{instances[0]}. Use the gloo backend, hydra.launcher.nproc_per_node=1, or whole GPUs."
+    )
+
+
+def _ranks_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _nccl_version() -> tuple[int, ...]:
+    return tuple(torch.cuda.nccl.version()[:2]) if dist.is_nccl_available() else ()

@@ -1,5 +1,5 @@
 # NOT RUN ON A REAL CLUSTER. What is tested is plain processes on two hosts, with the PET_* variables that
-# Kubeflow's operator gives these pods.
+# Kubeflow's Training Operator v1 gives these pods. For Trainer v2, see kubernetes-trainer-v2.yaml.
 #
 #   kubectl create secret generic ddp-launcher --from-literal=key="$(openssl rand -hex 32)"
 #   kubectl apply -f kubernetes.yaml
@@ -28,7 +28,10 @@ spec:
                 limits: { nvidia.com/gpu: 2 }
               volumeMounts:
                 - { name: results, mountPath: /results }
+                - { name: shm, mountPath: /dev/shm }
           volumes:
             - name: results
               persistentVolumeClaim: { claimName: your-results }
+            - name: shm # the default 64 MB is too little for NCCL and DataLoader workers
+              emptyDir: { medium: Memory, sizeLimit: 8Gi }
     Worker: *replica

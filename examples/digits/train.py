@@ -1,6 +1,7 @@
 """DDP training on the handwritten digits that ship with scikit-learn (E. Alpaydin and C. Kaynak, UCI).
 
 python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
+python examples/digits/train.py -m -cn search
 torchrun --standalone --nproc-per-node 2 examples/digits/train.py
 """
 
@@ -16,6 +17,8 @@ from hydra.utils import instantiate
 from sklearn.datasets import load_digits
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
+
+import ddp_launcher
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +56,9 @@ def main(cfg):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()
+        score = accuracy(model.module, validation)
+        ddp_launcher.log_metrics({"accuracy": score}, step=epoch)
 
-    score = accuracy(model.module, validation)
     if dist.get_rank() == 0:
         log.info(f"validation accuracy {score:.4f}")
         torch.save(model.module.state_dict(), Path(HydraConfig.get().runtime.output_dir, "model.pt"))

@@ -26,7 +26,7 @@ class DDPLauncher(Launcher):
 
         from ddp_launcher.hydra_adapter.start import start_sweep
 
-        self._sweep = start_sweep(hydra_context, task_function, config, app_modules)
+        self.tied_sweep = start_sweep(hydra_context, task_function, config, app_modules)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        return self._sweep.launch(job_overrides, initial_job_idx)
+        return self.tied_sweep.launch(job_overrides, initial_job_idx)

@@ -1,4 +1,6 @@
-"""From variables and settings to a plan, with no process started."""
+"""From variables and settings to a plan. The last tests start tasks, with an engine's variables set by hand."""
+
+import sys
 
 import pytest
 
@@ -29,6 +31,9 @@ TORCHRUN = variables(
     "TORCHELASTIC_RUN_ID=none RANK=2 WORLD_SIZE=4 LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 GROUP_RANK=1 MASTER_ADDR=head "
     "MASTER_PORT=29500 TORCHELASTIC_USE_AGENT_STORE=True"
 )
+FLUX = variables("FLUX_JOB_ID=f2a FLUX_JOB_SIZE=4 FLUX_JOB_NNODES=2 FLUX_TASK_RANK=3 FLUX_TASK_LOCAL_ID=1")
+PMI = variables("PMI_RANK=3 PMI_SIZE=4")
+PALS = variables("PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PALS_APID=9c1")
 SGE = variables("SGE_ROOT=/sge JOB_ID=1 NSLOTS=4 NHOSTS=2 SGE_TASK_ID=undefined")
 
 
@@ -46,6 +51,12 @@ def plan(environ, **explicit):
         (STEP | MPICH, ("MPICH", 3, 4, 1, 2)),
         (SGE | MPICH, ("MPICH", 3, 4, 1, 2)),
         (STEP | TORCHRUN, ("torchrun", 2, 4, 0, 2)),
+        (FLUX, ("Flux", 3, 4, 1, None)),
+        (STEP | FLUX | PALS | PMI, ("Flux", 3, 4, 1, None)),
+        (FLUX | OPEN_MPI, ("Open MPI", 3, 4, 1, 2)),
+        (BATCH | PALS | PMI, ("Cray PALS", 3, 4, 1, 2)),
+        (STEP | PALS | PMI, ("srun", 4, 5, 0, 1)),
+        (PMI, ("PMI", 3, 4, None, None)),
     ],
 )
 def test_the_innermost_engine_gives_the_rank(environ, expected):
@@ -71,7 +82,7 @@ def test_these_are_one_launcher(environ):
 
 
 def test_an_interactive_shell_is_one_launcher_and_its_steps_are_not():
-    environ = STEP | {"SLURM_PTY_PORT": "1234"}
+    environ = STEP | PMI | {"SLURM_PTY_PORT": "1234"}
     assert detect_task(environ, from_shell=True) is None
     assert detect_task(environ, from_shell=False).size == 5
 
@@ -81,10 +92,64 @@ def test_standalone_was_meant_for_an_outer_torchrun():
     assert plan(TORCHRUN, standalone=True).most == 1
 
 
-def test_a_task_that_sees_only_its_own_gpu_is_a_node_by_itself():
-    environ = STEP | {"SLURM_GPUS_PER_TASK": "1"}
-    assert detect_task(environ | {"CUDA_VISIBLE_DEVICES": "0"}).node == "4"
-    assert detect_task(environ | {"CUDA_VISIBLE_DEVICES": "0,1"}).node is None
+@pytest.mark.parametrize("devices", ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "SLURM_GPUS_PER_TASK=1",
+        "SLURM_GPUS_PER_TASK=a100:1",
+        "SLURM_TRES_PER_TASK=gres/gpu:1",
+        "SLURM_TRES_PER_TASK=cpu=4,gres/gpu:a100=1,gres/gpumem=8",
+        "SLURM_TRES_BIND=gres/nic:per_task:2+gres/gpu:verbose,per_task:1",
+        "SLURM_TRES_BIND=gres/gpu:single:1",
+        "SLURM_GPU_BIND=map_gpu:0,1",
+    ],
+)
+def test_a_task_that_sees_only_its_own_gpu_is_a_node_by_itself(text, devices):
+    environ = STEP | variables(text)
+    assert detect_task(environ | {devices: "0"}).node == "4"
+    assert detect_task(environ | {devices: "0,1"}).node is None
+    assert detect_task(environ).node is None
+
+
+@pytest.mark.parametrize("cards, count", [("aa", 1), ("ab", 2)])
+def test_tasks_that_mean_different_cards_by_one_name_are_nodes_by_themselves(cards, count):
+    members = [Member("h", rank, "h", "", ["0"], [rank], 1, cards={"0": card}) for rank, card in enumerate(cards)]
+    assert len(form_nodes(members)) == count
+
+
+@pytest.mark.parametrize(
+    "environ, words",
+    [
+        (PALS, "PALS_RANKID=3 .* hydra.launcher.nnodes, node_rank and master_addr.* export PMI_SIZE"),
+        (PALS | {"PALS_RANKID": "0"}, "PALS_LOCAL_SIZE=2 shows that this process is one of several"),
+        (variables("PMIX_RANK=1"), "PMIX_RANK=1"),
+        (variables("MV2_COMM_WORLD_SIZE=2"), "MV2_COMM_WORLD_SIZE=2"),
+        (PMI, "task 3 of 4 .* hydra.launcher.master_addr"),
+    ],
+)
+def test_one_of_several_that_cannot_join_them_is_refused(environ, words):
+    with pytest.raises(LauncherError, match=words):
+        plan(environ)
+    assert plan(environ, standalone=True).most == 1
+    assert plan(environ, nnodes=4, node_rank=3, master_addr="head").rank == 3
+
+
+@pytest.mark.parametrize(
+    "text, warned",
+    [
+        ("WORLD_SIZE=2 RANK=1", True),
+        ("PMIX_RANK=0", True),
+        ("AWS_BATCH_JOB_NUM_NODES=2", True),
+        ("WORLD_SIZE=1 RANK=0", False),
+        ("WORLD_SIZE=2 PET_NNODES=1", False),
+        ("PMIX_RANK=0 SLURM_STEP_ID=4294967290", False),
+        ("PMI_RANK=0 PMI_SIZE=1", False),
+    ],
+)
+def test_one_that_may_have_peers_is_warned(caplog, text, warned):
+    assert plan(variables(text)).most == 1
+    assert ("hydra.launcher.standalone=true" in caplog.text) == warned
 
 
 def test_under_an_engine_a_busy_master_port_has_stand_ins():
@@ -114,6 +179,11 @@ def test_first_host(hostlist, host):
         (OPEN_MPI | {"PET_MASTER_ADDR": "head"}, {}, ("static", "head")),
         (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, {}, ("static", "127.0.0.1")),
         (MPICH, {}, ("pmi", None)),
+        (FLUX | {"PMI_FD": "9"}, {}, ("pmi", None)),
+        (FLUX | {"PMI_FD": "9"}, {"master_addr": "head"}, ("static", "head")),
+        (FLUX, {}, ("file", None)),
+        (PMI | variables("PALS_RANKID=3 PALS_LOCAL_RANKID=1 PBS_NODEFILE=/aux/7"), {}, ("file", None)),
+        (PMI | {"PMI_FD": "9"}, {}, ("pmi", None)),
         (TORCHRUN | variables("PET_RDZV_BACKEND=etcd PET_RDZV_ENDPOINT=other"), {}, ("engine", "head")),
         (variables("PET_NNODES=2 PET_RDZV_BACKEND=etcd-v2 PET_RDZV_ENDPOINT=[::1]:2379"), {}, ("etcd", "::1")),
     ],
@@ -184,3 +254,47 @@ def test_the_banner_says_where_values_came_from():
     assert "nproc_per_node: 1 (from srun)" in banner
     assert "secret" not in banner
     assert describe_cluster(plan({}), nodes, {}, {}) is None
+
+
+ALL_REDUCE = """
+    import ddp_launcher
+    ranks = ddp_launcher.init()
+    total = torch.tensor(1)
+    dist.all_reduce(total)
+    note(seen=[*ranks, total.item()], alias=os.environ.get("PALS_RANKID"))
+"""
+
+
+def two_tasks(app, text, command):
+    runs = [app.spawn(command, variables(text.format(rank=rank, mark=app.mark))) for rank in range(2)]
+    return "".join(run.wait().output for run in runs)
+
+
+def test_pals_tasks_run_one_sweep(app):
+    command = app.write(ALL_REDUCE, torch=True).command(local_addr="127.0.0.1")
+    app.env["HOME"] = str(app.folder)
+    output = two_tasks(app, "PMI_RANK={rank} PMI_SIZE=2 PALS_RANKID={rank} PALS_APID={mark}", command)
+    assert "Detected 2 tasks of Cray PALS" in output
+    assert (app.facts("seen"), app.facts("alias")) == ([[0, 0, 2, 2], [1, 1, 2, 2]], ["0", "1"])
+
+
+def test_two_tasks_that_each_see_gpu_0_run_one_job_on_two(app):
+    step = (
+        "SLURM_JOB_ID={mark} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 SLURM_PROCID={rank} "
+        "SLURM_LOCALID={rank} CUDA_VISIBLE_DEVICES=0 SLURM_TRES_PER_TASK=gres/gpu:1"
+    )
+    two_tasks(app, step, app.write(ALL_REDUCE, torch=True).command())
+    assert app.facts("seen") == [[0, 0, 2, 2], [1, 0, 2, 2]]
+
+
+def test_init_works_out_the_local_rank_that_plain_pmi_lacks(app):
+    app.write(ALL_REDUCE, torch=True)
+    two_tasks(app, "PMI_RANK={rank} PMI_SIZE=2 PMI_LOCAL_SIZE=2 PMI_JOBID={mark}", [sys.executable, app.script])
+    assert sorted(app.facts("seen")) == [[0, 0, 2, 2], [1, 1, 2, 2]]
+
+
+@pytest.mark.parametrize("text, code", [("PMIX_RANK=1", 1), ("PET_NNODES=2", 0)])
+def test_init_says_when_it_cannot_join_the_others(app, text, code):
+    output = app.write(ALL_REDUCE, torch=True).spawn([sys.executable, app.script], variables(text)).wait(code).output
+    assert f"{text} shows that this process" in output
+    assert "MASTER_ADDR and MASTER_PORT" in output

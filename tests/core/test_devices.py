@@ -220,10 +220,70 @@ def test_a_rank_selects_the_first_of_its_own_devices(app, by_init):
     assert app.facts("device") == [0, 2]
 
 
-def test_rocm_gets_its_own_variable(app):
+@pytest.mark.parametrize("hip, leased", [("2,1", "2"), (None, "0")])
+def test_rocm_gets_its_own_variable(app, hip, leased):
     app.write("return [os.environ[f'{name}_VISIBLE_DEVICES'] for name in ('ROCR', 'HIP', 'CUDA')]")
-    app.run(env={"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2,1"})
-    assert app.values() == [["4,5,6", "2", "2"]]
+    app.run(env={"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": hip, "CUDA_VISIBLE_DEVICES": None})
+    assert app.values() == [["4,5,6", leased, leased]]
+
+
+def test_nccl_on_mig_instances_is_refused_before_any_job_starts(app):
+    app.write("note()", top="torch.cuda.nccl.version = lambda: (2, 27, 3)", config="ranks: 1", torch=True)
+    options = {"devices": "[MIG-a,MIG-b]", "nproc_per_node": "${ranks}", "init_process_group": True}
+    assert app.run("ranks=1,2", code=1, **options).count("cannot join 2 ranks on MIG instances") == 1
+    assert not app.notes()
+    app.run("ranks=2", backend="gloo", **options)
+    assert len(app.notes()) == 2
+
+
+@pytest.fixture
+def group(monkeypatch):
+    """Two ranks on a node, with a torch that believes in its GPUs."""
+    from ddp_launcher.torch_adapter import group
+
+    monkeypatch.setattr(group.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(group.torch.cuda, "set_device", Mock())
+    monkeypatch.setattr(group.dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(group.dist, "init_process_group", Mock())
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    return group
+
+
+@pytest.mark.parametrize("backend", ["nccl", "undefined", "cpu:gloo,cuda:nccl"])
+def test_a_rank_refuses_only_what_its_nccl_cannot_do(group, monkeypatch, backend):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
+    monkeypatch.setattr(group.torch.cuda.nccl, "version", lambda: (2, 31, 2))
+    group.refuse_nccl_on_mig(backend, 2)
+    monkeypatch.setattr(group.torch.cuda.nccl, "version", lambda: (2, 27, 3))
+    group.refuse_nccl_on_mig(backend, 1)
+    group.refuse_nccl_on_mig("gloo", 2)
+    with pytest.raises(LauncherError, match="Use the gloo backend"):
+        group.refuse_nccl_on_mig(backend, 2)
+
+
+@pytest.mark.parametrize("backend, count, bound", [("auto", 2, "cuda:1"), ("gloo", 2, "None"), ("nccl", 4, "None")])
+def test_nccl_is_bound_to_a_ranks_only_device(group, monkeypatch, backend, count, bound):
+    monkeypatch.setattr(group.torch.cuda, "device_count", lambda: count)
+    group.form_group(backend, 1)
+    assert str(group.dist.init_process_group.call_args.kwargs.get("device_id")) == bound
+
+
+def test_intel_gpus_count_only_with_a_torch_that_can_use_them(monkeypatch, sysfs, tmp_path):
+    sysfs("drm/renderD128/device/vendor", "0x8086")
+    monkeypatch.setattr(cards.importlib.util, "find_spec", lambda name: Mock(origin=tmp_path / "torch/__init__.py"))
+    assert not cards.has_xpu()
+    sysfs("torch/lib/libtorch_xpu.so", "")
+    assert cards.has_xpu()
+
+
+@pytest.mark.parametrize(
+    "nproc, code, words",
+    [("xpu", 1, "neither counted nor leased"), ("auto", 1, "cannot count Intel GPUs"), (1, 0, "are not leased")],
+)
+def test_intel_gpus_are_not_shared_in_silence(app, nproc, code, words):
+    app.write("pass", guard="from ddp_launcher.node import cards; cards.has_xpu = lambda: True")
+    assert words in app.run(nproc_per_node=nproc, code=code)
 
 
 @pytest.mark.parametrize(

@@ -222,8 +222,8 @@ def test_hooks_and_atexit_see_how_a_rank_ends(app):
         JOB < 0 or atexit.register(lambda: note(seen=seen))
         assert JOB != 3
     """
-    app.write("JOB == 1 and sys.exit(3); raise KeyError", top=top, config="full: ['0', '0', '1', '0']")
-    app.run("+x=range(4)", "+hydra.job.env_set.HYDRA_FULL_ERROR='${full.${x}}'", code=1)
+    app.write("JOB == 1 and sys.exit(3); raise KeyError", top=top, config="full: {a: 0, b: 0, c: 1, d: 0}")
+    app.run("+x=a,b,c,d", "+hydra.job.env_set.HYDRA_FULL_ERROR='${full.${x}}'", code=1)
     assert app.facts("seen") == [[1], [3], ["KeyError"], ["AssertionError"]]
 
 

@@ -1,14 +1,31 @@
 """Who started this process. Detection is a pure function of the environment and `is_from_shell`."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.settings.variables import device_names
+from ddp_launcher.settings.variables import sees_only_own_gpus
+
+log = logging.getLogger(__name__)
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps
+
+# Signs of other engines: each variable, with the least value that proves that there are several tasks.
+_TASK_SIGNS = {
+    "PALS_RANKID": 1,
+    "PALS_LOCAL_SIZE": 2,
+    "MV2_COMM_WORLD_SIZE": 2,
+    "JSM_NAMESPACE_SIZE": 2,
+    "PMI_RANK": 1,
+    "PMI_ID": 1,
+    "PMIX_RANK": 1,
+    "ALPS_APP_PE": 1,
+}
+# These are also set for a whole pod or machine, where a user may well start one command by hand.
+_GROUP_SIZES = ("WORLD_SIZE", "PET_NNODES", "AWS_BATCH_JOB_NUM_NODES")
 
 
 @dataclass(frozen=True)
@@ -19,26 +36,50 @@ class Task:
     marker: str  # the variable that gave the rank
     rank: int
     size: int
-    local_rank: int
+    local_rank: int | None
     local_size: int | None
-    run_id: str  # equal on this run's tasks, and on no others
+    run_id: str  # equal on this run's tasks, and on no others; empty if the engine gives none
     node: str | None = None  # where the host name would not tell nodes apart
     first_host: str | None = None  # rank 0's
     port: int | None = None
     has_store: bool = False  # the engine serves one at first_host:port
     pmi_fd: int | None = None
+    defers: bool = False  # users of this engine often write a wrapper that says where to meet, and that wins
 
 
 def detect_task(environ: Mapping[str, str], from_shell: bool = False) -> Task | None:
     """The innermost engine wins: under mpirun in an allocation, Slurm's variables describe mpirun's daemons."""
     # `srun --pty bash` is task 0 of N too. Steps that are started from that shell inherit its variable.
     is_shell = from_shell and "SLURM_PTY_PORT" in environ
-    for detect in (_torchrun, _open_mpi, _mpich, *(() if is_shell else (_srun,))):
+    like_srun = () if is_shell else (_srun, _pals, _pmi)  # srun's MPI plugins set the variables of the other two
+    for detect in (_torchrun, _open_mpi, _mpich, _flux, *like_srun):
         if task := detect(environ):
             if task.rank >= task.size:
                 raise LauncherError(f"{task.marker}={task.rank} is no rank among {task.size} {task.engine} tasks.")
             return task
     return None
+
+
+def check_alone(environ: Mapping[str, str], advice: str) -> None:
+    """For a process that has found no engine and is about to work alone, as each of its peers would."""
+
+    def reaches(name: str, least: int) -> bool:
+        return environ.get(name, "").isdecimal() and int(environ[name]) >= least
+
+    def say(name: str, verb: str) -> str:
+        size = " Under PALS, it is enough to export PMI_SIZE, the number of tasks." * ("PALS_RANKID" in environ)
+        return (
+            f"{name}={environ[name]} shows that this process {verb} one of several, and the environment does not say "
+            f"how to join the others. {advice}{size}"
+        )
+
+    signs = [name for name in _TASK_SIGNS if name in environ]
+    if proof := next((name for name in signs if reaches(name, _TASK_SIGNS[name])), None):
+        raise LauncherError(say(proof, "is"))
+    # A rank of 0 with no size says nothing of the others. Slurm gives one to its shells as well.
+    ranks = [name for name in signs if _TASK_SIGNS[name] == 1 and "SLURM_STEP_ID" not in environ]
+    if hints := [name for name in _GROUP_SIZES if reaches(name, 2)] + ranks:
+        log.warning(f"Working alone. {say(hints[0], 'may be')}")
 
 
 def is_from_shell() -> bool:
@@ -55,6 +96,8 @@ def describe_allocation(environ: Mapping[str, str]) -> str | None:
         return f"Slurm job {environ['SLURM_JOB_ID']}"
     if "SGE_ROOT" in environ and "JOB_ID" in environ:
         return f"SGE job {environ['JOB_ID']}"
+    if "PBS_JOBID" in environ:
+        return f"PBS job {environ['PBS_JOBID']}"
     return None
 
 
@@ -71,6 +114,10 @@ def _optional(environ: Mapping[str, str], name: str) -> int | None:
 
 def _joined(environ: Mapping[str, str], *names: str) -> str:
     return "/".join(environ.get(name, "") for name in names)
+
+
+def _first(environ: Mapping[str, str], *names: str) -> str:
+    return next(filter(None, map(environ.get, names)), "")
 
 
 def _torchrun(environ: Mapping[str, str]) -> Task | None:
@@ -122,6 +169,56 @@ def _mpich(environ: Mapping[str, str]) -> Task | None:
     )
 
 
+def _flux(environ: Mapping[str, str]) -> Task | None:
+    # Flux takes these away from a batch script and from `flux alloc`'s shell.
+    if "FLUX_TASK_RANK" not in environ:
+        return None
+    size = _number(environ, "FLUX_JOB_SIZE")
+    return Task(
+        engine="Flux",
+        marker="FLUX_TASK_RANK",
+        rank=_number(environ, "FLUX_TASK_RANK"),
+        size=size,
+        local_rank=_optional(environ, "FLUX_TASK_LOCAL_ID"),
+        local_size=size if environ.get("FLUX_JOB_NNODES") == "1" else None,
+        run_id=environ.get("FLUX_JOB_ID", ""),  # not FLUX_URI, which is each node's own
+        pmi_fd=_optional(environ, "PMI_FD"),
+        defers=True,
+    )
+
+
+def _pals(environ: Mapping[str, str]) -> Task | None:
+    # PALS has no variable of its own for the size, and gives none with `--pmi=pmix`.
+    if "PALS_RANKID" not in environ or "PMI_SIZE" not in environ:
+        return None
+    return Task(
+        engine="Cray PALS",
+        marker="PALS_RANKID",
+        rank=_number(environ, "PALS_RANKID"),
+        size=_number(environ, "PMI_SIZE"),
+        local_rank=_optional(environ, "PALS_LOCAL_RANKID"),
+        local_size=_optional(environ, "PALS_LOCAL_SIZE") or _optional(environ, "PMI_LOCAL_SIZE"),
+        run_id=_first(environ, "PALS_APID", "PMI_JOBID", "PBS_JOBID", "PBS_NODEFILE"),
+        defers=True,
+    )
+
+
+def _pmi(environ: Mapping[str, str]) -> Task | None:
+    if "PMI_RANK" not in environ or "PMI_SIZE" not in environ:
+        return None
+    return Task(
+        engine="PMI",
+        marker="PMI_RANK",
+        rank=_number(environ, "PMI_RANK"),
+        size=_number(environ, "PMI_SIZE"),
+        local_rank=_optional(environ, "PMI_LOCAL_RANK"),
+        local_size=_optional(environ, "PMI_LOCAL_SIZE"),
+        run_id=_first(environ, "PMI_JOBID", "PMI_KVSNAME"),
+        pmi_fd=_optional(environ, "PMI_FD"),
+        defers=True,
+    )
+
+
 def _srun(environ: Mapping[str, str]) -> Task | None:
     # A batch script and salloc's shell look like task 0 of N, but run once.
     if "SLURM_STEP_NUM_TASKS" not in environ:
@@ -130,11 +227,10 @@ def _srun(environ: Mapping[str, str]) -> Task | None:
         return None
     per_node = _tasks_per_node(environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     node = _optional(environ, "SLURM_NODEID") or 0
-    # A task that sees only its own GPUs may be unable to open the others', so it is a node by itself.
-    confined = environ.get("SLURM_GPUS_PER_TASK") == str(len(device_names(environ.get("CUDA_VISIBLE_DEVICES", ""))))
     return Task(
         engine="srun",
-        node=environ.get("SLURM_PROCID") if confined else None,
+        # A task that sees only its own GPUs may be unable to open the others', so it is a node by itself.
+        node=environ.get("SLURM_PROCID") if sees_only_own_gpus(environ) else None,
         marker="SLURM_STEP_ID",
         rank=_number(environ, "SLURM_PROCID"),
         size=_number(environ, "SLURM_STEP_NUM_TASKS"),

@@ -6,11 +6,11 @@ import shlex
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.node.devices import choose_pool
+from ddp_launcher.node.devices import choose_pool, identify
 from ddp_launcher.node.joblib_backend import count_cores
 from ddp_launcher.node.limits import tightest_limit
 from ddp_launcher.protocol import NodeInfo, Serve
@@ -36,6 +36,7 @@ class Member:
     chose_devices: bool = False
     most_ranks: int = sys.maxsize
     limit: str = ""
+    cards: Mapping[str, str] = field(default_factory=dict)  # each device's identity, for an engine's task
 
     def __str__(self) -> str:
         return self.host if self.rank is None else f"{self.host} ({'task' if self.node else 'node'} {self.rank})"
@@ -48,12 +49,14 @@ def describe_self(
     arguments = [argument for argument in (*options, *sys.argv[1:]) if not _PER_NODE.match(argument)]
     cores = count_cores()
     most_ranks, limit = tightest_limit(cores)
+    devices = choose_pool(settings.devices, environ)
     return Member(
         host=host,
         rank=plan.rank,
         node=(plan.task.node or host) if plan.task else None,
         command=shlex.join([os.path.basename(sys.argv[0]), *arguments]),
-        devices=choose_pool(settings.devices, environ),
+        devices=devices,
+        cards=identify(devices, environ) if plan.task and plan.most > 1 else {},
         chose_devices=settings.devices is not None,
         cpus=sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
         cores=cores,
@@ -81,8 +84,10 @@ def form_nodes(members: Sequence[Member]) -> dict[int, Serve]:
     The first task on a host serves it for all: one fork server is enough, and jobs of any size can be placed.
     """
     groups: dict[object, list[int]] = {}
+    apart = _nodes_with_clashing_names(members)
     for index in sorted(range(len(members)), key=lambda index: members[index].rank or 0):
-        groups.setdefault(members[index].node or index, []).append(index)
+        node = members[index].node
+        groups.setdefault(node if node and node not in apart else index, []).append(index)
     hosts = [members[group[0]].host for group in groups.values()]
     nodes = {}
     for number, group in enumerate(groups.values()):
@@ -102,6 +107,17 @@ def form_nodes(members: Sequence[Member]) -> dict[int, Serve]:
         )
         nodes[group[0]] = Serve(info, cpus)
     return nodes
+
+
+def _nodes_with_clashing_names(members: Sequence[Member]) -> set[str | None]:
+    """Where two tasks mean different cards by one name, no task can serve the others, so each is a node by itself."""
+    meanings: dict[tuple[str | None, str], str] = {}
+    return {
+        member.node
+        for member in members
+        for name, card in member.cards.items()
+        if meanings.setdefault((member.node, name), card) != card
+    }
 
 
 def take_cpus(orders: Serve) -> None:

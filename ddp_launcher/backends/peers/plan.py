@@ -5,13 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddp_launcher.backends.peers.engines import Task, detect_task
+from ddp_launcher.backends.peers.engines import Task, check_alone, detect_task
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.settings.variables import JOB_NUM
 from ddp_launcher.system.network import LOOPBACK, is_loopback
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}  # torchrun's
+_HOW_TO_JOIN = (
+    "For one sweep, start one launcher on each node with hydra.launcher.nnodes, node_rank and master_addr (or "
+    "PET_NNODES, PET_NODE_RANK and PET_MASTER_ADDR). For a sweep of its own, set hydra.launcher.standalone=true."
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ def make_plan(settings: SweepSettings, environ: Mapping[str, str], from_shell: b
         return Plan()
     if task and task.size > 1:
         return plan_for_task(task, settings)
+    if task is None and settings.nnodes is None:
+        check_alone(environ, _HOW_TO_JOIN)
     fewest, most = settings.nnodes or (1, 1)
     if most == 1:
         return Plan(task=task)
@@ -94,12 +100,18 @@ def plan_for_task(task: Task, settings: SweepSettings) -> Plan:
         rendezvous, host, port = "engine" if task.has_store else "static", task.first_host, task.port
     elif host and backend != "static":
         rendezvous, port = "c10d" if backend == "c10d" else "etcd", port or _DEFAULT_PORTS[backend]
-    elif task.pmi_fd is not None:
+    elif task.pmi_fd is not None and not (host and task.defers):
         rendezvous = "pmi"
     elif host := host or (LOOPBACK if one_machine else task.first_host):
         rendezvous = "static"
-    else:
+    elif task.run_id or settings.rdzv_id:
         rendezvous = "file"
+    else:  # a file would not tell this run from another
+        raise LauncherError(
+            f"This process is task {task.rank} of {task.size} ({task.marker}), and the environment does not say how to "
+            "join the others. Name the host of task 0 in hydra.launcher.master_addr, or for ddp_launcher.init() in "
+            "MASTER_ADDR. For a sweep in each task, set hydra.launcher.standalone=true."
+        )
     ports: tuple[int, ...] = (port,) if port else ()
     if rendezvous == "static" and not task.port:  # master_port may be in use by another sweep's job
         ports += _ports_for(task.run_id)

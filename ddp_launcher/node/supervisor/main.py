@@ -9,7 +9,6 @@ import dataclasses
 import os
 import queue
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -31,6 +30,7 @@ _DUMP_WAIT_S = 1  # for ranks to print their stacks
 _LEFTOVER_WAIT_S, _LEFTOVER_GRACE_S = 3, 1
 # It frees the shared memory of the others, 2 s after the last of them has gone.
 _SHM_MANAGER, _SHM_MANAGER_WAIT_S = "torch_shm_manager", 3
+_PRUNE_EVERY_S = 0.1
 _KILL_WAIT_S = 30  # a process stuck in a driver may never die
 
 
@@ -43,6 +43,7 @@ class _Rank:
     code: int | None = None
     reported: bool = False
     stopped: bool = False
+    question: int | None = None  # to the pruner, while the rank waits for the answer
 
 
 def run_supervisor(node: Channel, run_rank: RunRank) -> NoReturn:
@@ -55,7 +56,8 @@ def run_supervisor(node: Channel, run_rank: RunRank) -> NoReturn:
         if assignments := node.receive():
             supervisor = Supervisor(node, assignments, run_rank)
             threading.excepthook = lambda _: _exit_after_error(node)  # now that the ranks cannot inherit it
-            supervisor.watch(assignments[0].start.stamp)
+            start = assignments[0].start
+            supervisor.watch(start.stamp if start.is_on_cluster else None)
             node.send(m.Ended())
     except BaseException:
         _exit_after_error(node)
@@ -77,6 +79,7 @@ class Supervisor:
         self._ranks: list[_Rank] = []
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._childless = threading.Event()
+        self._answer = m.GoOn(0)
         self._stopping = self._killed = False
         self._timers: list[tuple[float, int]] = []  # when to send which signal
         # All forks come before the first thread.
@@ -95,7 +98,6 @@ class Supervisor:
         try:
             os.setsid()
             process.die_with_parent(supervisor)
-            process.set_name(os.path.basename(sys.executable))
             for fd, target in ((stdout, 1), (stderr, 2)):
                 os.dup2(fd, target)
                 os.close(fd)
@@ -136,9 +138,20 @@ class Supervisor:
         except queue.Empty:
             self._timers.remove(due := min(self._timers))
             self._signal_stop(due[1])
+            if due[1] == process.PRUNE and self._running():  # a rank cannot leave its task at every moment
+                self._timers.append((time.monotonic() + _PRUNE_EVERY_S, process.PRUNE))
             return due[1] != 0
+        self._act_on(event)
+        return True
+
+    def _act_on(self, event: object) -> None:
         if isinstance(event, m.Stop):
             self._stop(event)
+        elif isinstance(event, m.GoOn | m.WaitingForPruner):
+            self._pass_on_answers(event)
+        elif isinstance(event, m.HangUp):
+            for rank in self._running():
+                start_thread(rank.channel.send, event)
         elif isinstance(event, m.Signal):
             for rank in self._running():
                 self._forward(rank, event.signum)
@@ -147,7 +160,15 @@ class Supervisor:
                 if (rank.number == 0) != isinstance(event, m.Resolved):  # that comes from rank 0; the others are for it
                     # In a thread: a rank that is busy importing would hold us up with a long message.
                     start_thread(rank.channel.send, event)
-        return True
+
+    def _pass_on_answers(self, event: m.GoOn | m.WaitingForPruner) -> None:
+        """Only to ranks that wait: one that never logs would never read them."""
+        if isinstance(event, m.GoOn):
+            self._answer = event
+        for rank in self._running():
+            if rank.question is not None and rank.question <= self._answer.answered:
+                rank.question = None
+                rank.channel.send(self._answer)
 
     def _forward(self, rank: _Rank, signum: int) -> None:
         """By default these signals end a process, and the sweep is meant to go on."""
@@ -216,6 +237,10 @@ class Supervisor:
     def _listen(self, rank: _Rank) -> None:
         result = None
         for event in rank.channel:
+            if isinstance(event, m.WaitingForPruner):
+                rank.question = event.question
+                self._events.put(event)
+                continue
             if isinstance(event, m.GoingOn):
                 result = event.returned
                 continue

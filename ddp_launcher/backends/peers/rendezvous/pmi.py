@@ -1,4 +1,4 @@
-"""A rendezvous backend in the key-value space that MPICH and Intel MPI offer on PMI_FD."""
+"""A rendezvous backend in the key-value space that MPICH, Intel MPI, Flux and others offer on PMI_FD."""
 
 import socket
 
@@ -51,8 +51,9 @@ class PmiRendezvous(Rendezvous):
             ) from None
         except (OSError, KeyError, ValueError) as error:
             raise LauncherError(
-                f"Cannot use {self} ({error!r}). It serves one program for each mpirun, which must inherit it."
+                f"Cannot use {self} ({error!r}). It serves one program for each task, which must inherit it. "
+                "To meet elsewhere, set hydra.launcher.rdzv_backend=c10d and rdzv_endpoint to the host of task 0."
             ) from None
 
     def __str__(self) -> str:
-        return "mpirun's PMI_FD"
+        return "the engine's PMI_FD"

@@ -1,0 +1,39 @@
+"""`hydra-ddp cancel DIR [JOB...]`"""
+
+import argparse
+import time
+from pathlib import Path
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.store import lock, records
+from ddp_launcher.store.requests import request_cancel
+
+# A network file system may take a minute to show a new file to another host. Not all of them share their locks.
+_ANSWER_S, _ANSWER_WITHOUT_LOCK_S = 90, 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", type=Path, metavar="DIR", help="the sweep's folder (hydra.sweep.dir)")
+    parser.add_argument("jobs", type=int, nargs="*", metavar="JOB", help="job numbers; none stops the whole sweep")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    sweep_dir, jobs = arguments.dir, []
+    statuses = {record.job: record.status for record in records.of_last_run(sweep_dir)}
+    for job in arguments.jobs:
+        if job not in statuses:
+            raise LauncherError(f"The sweep in {sweep_dir} has no job {job}. `hydra-ddp status` lists its jobs.")
+        if statuses[job] in ("waiting", "running"):
+            jobs.append(job)
+        else:
+            print(f"Job {job} has ended already: {statuses[job]}.")
+    if arguments.jobs and not jobs:
+        return
+    deadline = time.monotonic() + (_ANSWER_S if lock.is_live(sweep_dir) else _ANSWER_WITHOUT_LOCK_S)
+    request = request_cancel(sweep_dir, jobs)
+    while request.exists():
+        if time.monotonic() > deadline:
+            request.unlink(missing_ok=True)
+            raise LauncherError(f"No running sweep has answered in {sweep_dir}, so nothing was cancelled.")
+        time.sleep(0.05)
+    print(f"Cancelling job{'s' * (len(jobs) > 1)} {', '.join(map(str, jobs))}." if jobs else "Cancelling the sweep.")

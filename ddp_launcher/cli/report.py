@@ -1,0 +1,22 @@
+"""`hydra-ddp report DIR`"""
+
+import argparse
+from pathlib import Path
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.report.html.page import render_page
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", type=Path, metavar="DIR", help="the sweep's folder (hydra.sweep.dir)")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write it (DIR/report.html)")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    path = arguments.output or arguments.dir / "report.html"
+    page = render_page(arguments.dir)
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise LauncherError(f"{path} cannot be written: {error.strerror}. Choose another file with -o.") from None
+    print(path.absolute())

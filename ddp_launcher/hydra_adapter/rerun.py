@@ -1,0 +1,57 @@
+"""The launcher's side of `hydra-ddp rerun`, which starts the sweep's own command again with a variable set."""
+
+import dataclasses
+import json
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, flag_override
+
+from ddp_launcher.hydra_adapter.master_config import override_for_sweep
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "DDP_LAUNCHER_RERUN"
+
+
+@dataclass(frozen=True)
+class Rerun:
+    job: int
+    overrides: list[str]
+    saved_config: str
+    folder: str
+    world_size: int
+    resolved: str | None
+
+    @staticmethod
+    def requested() -> "Rerun | None":
+        return Rerun(**json.loads(text)) if (text := os.environ.pop(VARIABLE, None)) else None
+
+    def as_variables(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+    def prepare(self, master: DictConfig) -> None:
+        """All the job's ranks run on this machine."""
+        launcher = {"nproc_per_node": self.world_size, "nodes_per_job": "all", "standalone": True, "resume": False}
+        override_for_sweep(master, {"sweep.dir": self.folder, "sweep.subdir": "."})
+        override_for_sweep(master, {f"launcher.{name}": value for name, value in launcher.items()})
+
+    def restore_config(self, config: DictConfig) -> None:
+        """The config files may have changed since. Keys that have not keep their types."""
+        saved: Any = OmegaConf.to_container(OmegaConf.load(self.saved_config))
+        now: Any = OmegaConf.to_container(OmegaConf.create(OmegaConf.to_yaml(config)))
+        changed = [
+            key for key in {**now, **saved} if key != "hydra" and repr(now.get(key, ...)) != repr(saved.get(key, ...))
+        ]
+        with flag_override(config, ["struct", "readonly"], False):
+            for key in changed:
+                if key in saved:
+                    config[key] = saved[key]
+                else:
+                    del config[key]
+
+    def warn_if_changed(self, resolved: str) -> None:
+        if self.resolved not in (None, resolved):
+            log.warning(f"A variable or setting that job {self.job}'s config refers to has changed since it ran.")

@@ -1,0 +1,1 @@
+"""Callbacks that pass what a framework logs on to `ddp_launcher.log_metrics`."""

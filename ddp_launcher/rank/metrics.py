@@ -1,0 +1,98 @@
+"""`ddp_launcher.log_metrics`, in a rank."""
+
+import json
+import operator
+import os
+import threading
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from ddp_launcher.protocol import METRICS_FILE, Assignment, Metrics
+from ddp_launcher.rank.pruning import Pruning
+from ddp_launcher.rank.reporter import Reporter
+
+_OWN_KEYS = ("step", "_attempt", "_time")
+# Another rank waits so long for rank 0's answer. Beyond that, their calls are taken not to go together.
+_PEER_WAIT_S = 2
+
+current: "MetricsLog | None" = None
+
+
+def log(metrics: Mapping[str, Any], step: int | None) -> None:
+    if current and current.pid == os.getpid():
+        current.log(metrics, step)
+    else:
+        warnings.warn("log_metrics records nothing in a child process. Call it in the rank itself.", stacklevel=3)
+
+
+class MetricsLog:
+    def __init__(self, assignment: Assignment, reporter: Reporter, pruning: Pruning) -> None:
+        self.pid = os.getpid()
+        self._assignment, self._reporter, self._pruning = assignment, reporter, pruning
+        self._lock = threading.RLock()
+        self._file: int | None = None
+        self._next_steps: dict[str, int] = {}
+        self._questions = 0
+        self._keeps_pace = True
+
+    def log(self, metrics: Mapping[str, Any], step: int | None) -> None:
+        with self._lock:
+            is_question = isinstance(metrics, Mapping) and self._assignment.job.watched_metric in metrics
+            self._questions += is_question
+            is_rank_0 = self._assignment.rank == 0
+            if is_rank_0:
+                self._record(metrics, step, self._questions if is_question else None)
+            # Other ranks wait too, so that all leave the task at the same place.
+            if is_question and self._keeps_pace:
+                deadline = None if is_rank_0 else time.monotonic() + _PEER_WAIT_S
+                self._keeps_pace = self._reporter.wait_for_pruner(
+                    self._questions,
+                    lambda: self._pruning.is_requested or bool(deadline and time.monotonic() > deadline),
+                )
+        if self._pruning.is_requested and is_question:
+            self._pruning.leave()
+
+    def _record(self, metrics: Mapping[str, Any], step: int | None, question: int | None) -> None:
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f"log_metrics takes a dict such as {{'loss': 0.3}}, and got a {type(metrics).__name__}.")
+        values = {f"{name}_" if name in _OWN_KEYS else str(name): _number(name, item) for name, item in metrics.items()}
+        step = max((self._next_steps.get(name, 0) for name in values), default=0) if step is None else _step(step)
+        self._next_steps.update(dict.fromkeys(values, step + 1))
+        start = self._assignment.start
+        line = (
+            json.dumps({"step": step, **values, "_attempt": start.stamp.attempt, "_time": time.time()}).encode() + b"\n"
+        )
+        if not start.is_on_cluster:  # written here, a value outlasts a launcher that is killed a moment later
+            self._append(line)
+        self._reporter.metrics(Metrics(step, values, line if start.is_on_cluster else None, question))
+
+    def _append(self, line: bytes) -> None:
+        if self._file is None:
+            os.makedirs(folder := self._assignment.job.output_dir, exist_ok=True)
+            self._file = os.open(os.path.join(folder, METRICS_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.write(self._file, line)
+
+
+def _number(name: object, value: Any) -> float:
+    try:
+        if isinstance(value, str | bytes):
+            raise TypeError
+        number = value.item() if hasattr(value, "item") else value
+        return number if type(number) is int else float(number)
+    except (TypeError, ValueError, RuntimeError):
+        shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+        raise TypeError(
+            f"log_metrics: {name!r} is a {type(value).__name__}{shape}. Use a number or a tensor with one element."
+        ) from None
+
+
+def _step(step: Any) -> int:
+    try:
+        whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
+    except TypeError:
+        whole = -1
+    if whole < 0:
+        raise ValueError(f"log_metrics: step={step!r} is not valid. Use a whole number from 0 up.")
+    return whole

@@ -1,0 +1,112 @@
+"""All that the page shows, as strict JSON. Its parts refer to a job by its index in `rows`."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+from ddp_launcher.report import text
+from ddp_launcher.report.html.timeline import make_timeline
+from ddp_launcher.report.results import Results, Row, is_number, read_sweep, tabulate
+from ddp_launcher.store import lock
+from ddp_launcher.store.metrics import Curve, read_curves
+
+_ALL_POINTS = 400_000  # shared by all curves, so that the file stays small
+_FEWEST_POINTS, _MOST_POINTS = 20, 1000  # of one curve
+_LONGEST_CELL = 1000
+_MOST_TRACEBACKS, _LONGEST_TRACEBACK = 200, 8000
+
+
+def collect(sweep_dir: Path) -> dict[str, Any]:
+    is_live = lock.is_live(sweep_dir)
+    records = [record for record in read_sweep(sweep_dir) if not record.replaced]
+    results = tabulate(records, sweep_dir, is_live=is_live)
+    has_folders = any(record.folder not in (str(record.job), ".") for record in records)
+    outputs = sorted(results.outputs, key=lambda name: name not in results.objectives)
+    columns = ["job", "status", *results.swept, *outputs, "seconds", *["folder"] * has_folders]
+    index = {row: number for number, row in enumerate(results.rows)}
+    counts = Counter(row.cells["status"] for row in results.rows)
+    return {
+        "folder": str(sweep_dir.resolve()),
+        "written": time.strftime("%Y-%m-%d %H:%M %Z"),
+        "isLive": is_live,
+        "counts": [(status, counts[status]) for status in text.STYLES if counts[status]],
+        "shared": text.shared_overrides(records),
+        "columns": columns,
+        "swept": results.swept,
+        "outputs": outputs,
+        "objectives": results.objectives,
+        "directions": results.directions,
+        "rows": [_row(row, columns) for row in results.rows],
+        "ranked": [index[row] for row in results.ranked()],
+        "curves": _curves(results, sweep_dir),
+        "timeline": make_timeline(records, sweep_dir, is_live),
+        "failures": _failures(results.rows, sweep_dir),
+    }
+
+
+def _row(row: Row, columns: list[str]) -> dict[str, Any]:
+    cells = {name: cell for name, cell in row.cells.items() if name != "seconds" or cell is not None}
+    return {
+        "cells": [_cell(cells[name]) if name in cells else None for name in columns],
+        "scores": [None if score is None else _cell(score) for score in row.scores],
+        "isBest": row.cells["best"],
+    }
+
+
+def _cell(value: object) -> float | str:
+    # JSON has no NaN, and JavaScript would round a long integer, such as a seed.
+    if is_number(value) and (abs(value) <= 2**53 if isinstance(value, int) else math.isfinite(value)):
+        return value
+    written = text.cell(value)
+    return written if len(written) <= _LONGEST_CELL else written[:_LONGEST_CELL] + "…"
+
+
+def _curves(results: Results, sweep_dir: Path) -> list[dict[str, Any]]:
+    started = [(number, row) for number, row in enumerate(results.rows) if row.record.attempts]
+    found: dict[str, dict[str, Any]] = {}
+    for number, row in started:
+        curves = read_curves(sweep_dir / row.record.folder)
+        for name, curve in curves.items():
+            most = min(_MOST_POINTS, max(_FEWEST_POINTS, _ALL_POINTS // (len(started) * len(curves))))
+            points = _thin(curve, most)
+            metric = found.setdefault(name, {"name": name, "jobs": {}, "isThinned": False})
+            metric["isThinned"] |= len(points) < len(curve)
+            values = [float(f"{value:.6g}") if math.isfinite(value) else None for _, value in points]
+            metric["jobs"][number] = [step for step, _ in points], values
+    return sorted(found.values(), key=lambda metric: metric["name"] not in results.objectives)
+
+
+def _thin(curve: Curve, most: int) -> Curve:
+    """Keeps the ends, and each stretch's lowest and highest point, so that no spike is lost."""
+    if len(curve) <= most:
+        return curve
+    values = [value for _, value in curve]
+    kept, length = {0, len(curve) - 1}, math.ceil(len(curve) / (most // 2 - 1))
+    for start in range(0, len(curve), length):
+        stretch = range(start, min(start + length, len(curve)))
+        kept.update((min(stretch, key=values.__getitem__), max(stretch, key=values.__getitem__)))
+    return [curve[at] for at in sorted(kept)]
+
+
+def _failures(rows: list[Row], sweep_dir: Path) -> list[dict[str, Any]]:
+    """By cause, the commonest first, with the report of the first job that it hit."""
+    causes = defaultdict(list)
+    for number, row in enumerate(rows):
+        if row.record.status == "failed":
+            causes[row.record.failure or "No cause was recorded"].append(number)
+    failures = []
+    for cause, numbers in sorted(causes.items(), key=lambda item: -len(item[1])):
+        path = sweep_dir / rows[numbers[0]].record.folder / "failure.txt"
+        report = _read_report(path) if len(failures) < _MOST_TRACEBACKS else ""
+        failures.append({"cause": cause, "rows": numbers, "report": report or f"See {path}"})
+    return failures
+
+
+def _read_report(path: Path) -> str:
+    try:
+        report = path.read_text(errors="replace")
+    except OSError:
+        return ""
+    return report if len(report) <= _LONGEST_TRACEBACK else "…" + report[-_LONGEST_TRACEBACK:]

@@ -1,0 +1,17 @@
+defaults:
+  - config
+  - _self_
+  - override hydra/sweeper: ddp_optuna
+
+epochs: 30
+
+hydra:
+  sweeper:
+    n_trials: 40
+    direction: maximize
+    metric: accuracy
+    pruner: successive_halving
+    params:
+      optimizer: choice(sgd, adam)
+      optimizer.lr: tag(log, interval(0.00001, 1))
+      batch_size: choice(16, 32, 64, 128)

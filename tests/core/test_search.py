@@ -1,0 +1,156 @@
+"""hydra/sweeper=ddp_optuna. It runs on the newest Optuna here, and on 2.10 with the frameworks' tests."""
+
+import json
+import re
+
+import optuna
+import pytest
+from omegaconf import OmegaConf
+
+from harness import wait_until
+
+OURS = "hydra/sweeper=ddp_optuna"
+X = "+x=interval(0,1)"
+LOG = "from ddp_launcher import log_metrics\n"
+
+
+def sweeper(**values):
+    return [OURS, *(f"hydra.sweeper.{name}={value}" for name, value in values.items())]
+
+
+def results(app):
+    return OmegaConf.to_container(OmegaConf.load(app.sweep_dir / "optimization_results.yaml"))
+
+
+def test_a_config_for_hydras_sweeper_moves_over(app):
+    for name in ("small", "large"):
+        app.file(f"model/{name}.yaml", f"name: {name}")
+    config = """
+        defaults: [_self_, model: small, override hydra/sweeper: ddp_optuna, override hydra/sweeper/sampler: tpe]
+        lr: 1
+        depth: 0
+        half: 0
+        fixed: 0
+        text: ""
+        hydra:
+          sweeper:
+            sampler: {seed: 1}
+            direction: maximize
+            n_trials: 12
+            n_jobs: 2
+            max_failure_rate: 0.0
+            params:
+              lr: tag(log, interval(0.001, 0.1))
+              depth: range(2, 8, 2)
+              half: range(0, 1, 0.5)
+              fixed: interval(0, 1)
+              text: choice("a, b", c\\ d, null)
+    """
+    app.write("note(cfg=OmegaConf.to_container(cfg)); return cfg.lr", config=config)
+    app.run("model=glob(*)", "fixed=9", "+count=int(interval(1,3))")
+    seen = {key: {json.dumps(cfg[key]) for cfg in app.facts("cfg")} for key in app.facts("cfg")[0]}
+    assert seen["depth"] <= {"2", "4", "6"} and seen["half"] == {"0.0", "0.5"} and seen["count"] <= {"1", "2", "3"}
+    assert seen["text"] == {'"a, b"', '"c d"', "null"} and seen["fixed"] == {"9"} and len(seen["model"]) == 2
+    assert all(0.001 <= value <= 0.1 for value in app.values())
+    assert results(app)["best_value"] == results(app)["best_params"]["lr"] == max(app.values())
+
+
+def test_a_trial_is_drawn_when_a_slot_is_free_and_knows_the_results_so_far(app):
+    top = """
+        import optuna
+        class Noting(optuna.samplers.RandomSampler):
+            def sample_independent(self, study, *args):
+                note(known=sum(trial.state.is_finished() for trial in study.trials))
+                return super().sample_independent(study, *args)
+    """
+    app.write("touch(str(JOB)); JOB or wait_for('5'); return 1", top=top)
+    app.run(*sweeper(n_trials=6, sampler="{_target_:__main__.Noting}"), X, n_jobs=2)
+    assert app.facts("known") == [0, 0, 1, 2, 3, 4]
+
+
+def test_objectives_and_trials_that_fail(app):
+    app.write(
+        """
+        log_metrics({"loss": 100}); log_metrics({"loss": cfg.x})
+        assert JOB != 1
+        return {"size": float("nan") if JOB == 2 else -JOB, "other": "text"} if JOB != 3 else None
+        """,
+        top=LOG,
+    )
+    output = app.run(*sweeper(n_trials=6, metric="[loss,size]", direction="[minimize,maximize]", sampler="random"), X)
+    assert "its objective is NaN" in output and "neither returned nor logged hydra.sweeper.metric=size" in output
+    solutions = results(app)["solutions"]
+    assert all(solution["values"][0] == solution["params"]["+x"] for solution in solutions)
+    assert 0 in {solution["values"][1] for solution in solutions} <= {0, -4, -5}
+
+
+def test_a_search_with_no_result_or_too_many_failures_fails(app):
+    assert "No trial of the search has given a result" in app.write("pass").run(*sweeper(n_trials=2), X, code=1)
+    app.write("assert JOB == 0; return 1")
+    assert "max_failure_rate" in app.run(*sweeper(n_trials=10, max_failure_rate=0.1), X, n_jobs=1, code=1)
+    assert len(app.records()) == 3
+
+
+def test_the_time_limit_stops_further_trials(app):
+    app.write("time.sleep(1); return 1").run(*sweeper(n_trials=100, timeout_s=0.9), X, n_jobs=1)
+    assert app.statuses() == ["done"]
+
+
+@pytest.mark.parametrize("has_storage", [False, True])
+def test_resume_after_a_kill(app, has_storage):
+    if has_storage and optuna.__version__ < "3":
+        pytest.skip("this Optuna does not work with today's SQLAlchemy")
+    top = """
+        import optuna
+        from ddp_launcher import log_metrics
+        class Noting(optuna.pruners.BasePruner):
+            def prune(self, study, trial):
+                note(trials=[[t.state.name, len(t.intermediate_values)] for t in study.trials if t.state.is_finished()])
+                return trial.user_attrs["job"] == 1
+    """
+    task = """
+        note(x=cfg.x, folder=os.path.basename(HydraConfig.get().runtime.output_dir))
+        assert JOB != 2
+        log_metrics({"loss": cfg.x}, 0)
+        JOB == 3 and (touch("waiting"), wait_for("go"))
+        log_metrics({"loss": cfg.x}, 1)
+    """
+    storage = f"sqlite:///{app.folder}/study.db"
+    options = {"metric": "loss", "pruner": "{_target_:__main__.Noting}", "seed": 0, "study_name": "named"}
+    options.update({"storage": storage} if has_storage else {})
+    run = app.write(task, top=top).start(*sweeper(n_trials=5, **options), X, n_jobs=1)
+    wait_until((app.folder / "waiting").exists)
+    run.process.kill()
+    app.assert_nothing_left()
+    app.touch("go")
+    app.run(*sweeper(n_trials=6, **options), X, n_jobs=1, resume=True)
+    assert app.statuses() == ["done", "pruned", "failed", "done", "done", "done"]
+    assert app.facts("folder") == list("0123345") and len(set(app.facts("x"))) == 6
+    abandoned = [["FAIL", 1]] * has_storage
+    assert app.facts("trials")[-1] == [["COMPLETE", 2], ["PRUNED", 1], ["FAIL", 0], *abandoned, *[["COMPLETE", 2]] * 2]
+    assert results(app)["best_value"] == min(note["x"] for note in app.notes("x") if note["job"] not in (1, 2))
+    if has_storage:
+        assert optuna.load_study(study_name="named", storage=storage).best_value == results(app)["best_value"]
+    assert "Use the same space" in app.run(*sweeper(**options), "+x=interval(0,2)", resume=True, code=1)
+
+
+@pytest.mark.parametrize(
+    "overrides, text",
+    [
+        ([X, "hydra.sweeper.pruner=median"], "named in hydra.sweeper.metric"),
+        ([X, "hydra.sweeper.sampler=tpee"], "hydra.sweeper.sampler=tpee is not valid. Use tpe"),
+        ([X, "hydra.sweeper.direction=max"], "direction=max is not valid"),
+        ([X, "hydra.sweeper.n_trials=0"], "n_trials=0 is not valid"),
+        ([X, "+hydra.sweeper.trials=5"], "The closest is n_trials"),
+        (["+x=tag(log,interval(0,1))"], "above 0 for log"),
+        (["+x=1"], "nothing to vary"),
+    ],
+)
+def test_refusals(app, overrides, text):
+    assert text in app.write("note()").run(OURS, *overrides, code=1)
+    assert not app.notes()
+
+
+def test_another_launcher(app):
+    output = app.spawn(app.write("note()").command(OURS, X, launcher="basic")).wait(1).output
+    assert re.search("needs hydra/launcher=ddp", output) and "Traceback" not in output
