@@ -35,7 +35,7 @@ class Row:
     record: JobRecord
     cells: dict[str, Any]  # by column; only those that this job has
     scores: list[float | None] = field(default_factory=list)  # for each objective, whatever the job's status
-    loss: tuple[float, ...] | None = None  # the scores, signed so that lower is better; None if it cannot be best
+    loss: tuple[float, ...] | None = None  # the scores, signed so that lower is better; only if done or pruned
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,30 @@ class Results:
     directions: list[str]
 
     @property
+    def has_own_folders(self) -> bool:
+        """Whether some job's folder cannot be told from its number."""
+        return any(row.record.folder not in (str(row.record.job), ".") for row in self.rows)
+
+    @property
+    def objectives_first(self) -> list[str]:
+        return sorted(self.outputs, key=lambda name: name not in self.objectives)
+
+    @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys([*_FIRST, *self.keys, "value", *self.outputs, *_LAST]))
 
     def ranked(self) -> list[Row]:
-        """The jobs that can be best, from the best down."""
-        return sorted((row for row in self.rows if row.loss), key=lambda row: (not row.cells["best"], row.loss))
+        """From the best down. Pruned jobs come last, since their scores are from an earlier step."""
+        scored = (row for row in self.rows if row.loss)
+        return sorted(scored, key=lambda row: (not row.cells["best"], row.record.status == "pruned", row.loss))
 
     def sorted_by(self, column: str, descending: bool) -> list[Row]:
         """Numbers, then text, and in either direction NaN and empty cells last."""
-        filled = [name for name in self.columns if name != "value" or name in self.outputs or not self.outputs]
-        is_awaited = column in ("value", *self.objectives) and not any(r.record.status == "done" for r in self.rows)
-        if column not in filled and not is_awaited:
-            raise LauncherError(f"--sort {column}: no job has that. The columns are: {text.escape(', '.join(filled))}.")
+        # Until a job is done, nothing tells whether jobs return a value or log their objective.
+        awaited = [] if any(row.record.status == "done" for row in self.rows) else ["value", *self.objectives]
+        known = dict.fromkeys([*_FIRST, *self.keys, *self.outputs, *awaited, *_LAST])
+        if column not in known:
+            raise LauncherError(f"--sort {column}: no job has that. The columns are: {text.escape(', '.join(known))}.")
         numbers, words, empty = [], [], []
         for row in self.rows:
             cell = row.cells.get(column)
@@ -230,9 +241,10 @@ def _mark_best(rows: list[Row], directions: list[str]) -> None:
     ranked = []
     for row in rows:
         scores = [score for score in row.scores if score is not None]
-        if row.record.status == "done" and not row.record.replaced and 0 < len(scores) == len(signs):
+        if row.record.status in ("done", "pruned") and not row.record.replaced and 0 < len(scores) == len(signs):
             row.loss = tuple(map(operator.mul, signs, scores))
-            ranked.append((row.loss, row))
+            if row.record.status == "done":
+                ranked.append((row.loss, row))
     ranked.sort(key=operator.itemgetter(0))
     front: list[tuple[float, ...]] = []
     for loss, row in ranked[:1] if len(signs) == 1 else ranked:

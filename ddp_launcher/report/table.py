@@ -90,9 +90,8 @@ def _choose_rows(results: Results, most: int) -> list[Row]:
 
 def _fit_columns(results: Results, rows: list[Row], sort: str | None, width: int) -> tuple[list[_Column], list[str]]:
     """The columns that fit, and the names of those that do not."""
-    has_folders = any(row.record.folder not in (str(row.record.job), ".") for row in rows)
-    outputs = sorted(results.outputs, key=lambda name: name not in results.objectives)
-    names = ["job", *results.swept, *["folder"] * has_folders, "status", "seconds", *outputs]
+    outputs = results.objectives_first
+    names = ["job", *results.swept, *["folder"] * results.has_own_folders, "status", "seconds", *outputs]
     if sort and sort not in (*names, "best", "failure"):
         names.append(sort)
     needed = {"job", "folder", "status", "seconds", sort, *results.objectives, *outputs[:1]}
