@@ -65,6 +65,11 @@ class Results:
         scored = (row for row in self.rows if row.loss)
         return sorted(scored, key=lambda row: (not row.cells["best"], row.record.status == "pruned", row.loss))
 
+    def unranked(self) -> list[int]:
+        """The jobs that are done, but whose objective is missing, NaN, or readable only by unpickling."""
+        done = (row for row in self.rows if row.record.status == "done" and not row.record.replaced)
+        return [row.record.job for row in done if self.directions and not row.loss]
+
     def sorted_by(self, column: str, descending: bool) -> list[Row]:
         """Numbers, then text, and in either direction NaN and empty cells last."""
         # Until a job is done, nothing tells whether jobs return a value or log their objective.
@@ -105,7 +110,8 @@ def tabulate(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, un
     info = read_info(sweep_dir)
     parse = functools.cache(functools.partial(_parse_override, OverridesParser.create()))
     shared = set(text.shared_overrides(records))
-    rows, found, swept = [], [], set()
+    rows, found = [], []
+    swept: set[_Source] = set()
     for record in records:
         value, logged = _plain_value(record), _last_metrics(record, sweep_dir)
         row = Row(record, _fixed_cells(record, is_live), _scores(value, logged, info))

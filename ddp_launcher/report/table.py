@@ -63,6 +63,8 @@ def render_table(
     shared = text.shared_overrides(records)
     notes = [f"In all jobs: {' '.join(shared)}"] if shared else []
     notes += _best_notes(results, shared)
+    if unranked := results.unranked():
+        notes.append(f"Not ranked, since their objective is no plain number: {_some(_ranges(unranked))}.")
     if failed := [record.job for record in records if record.status == "failed"]:
         notes.append(f"Failed: {_some(_ranges(failed))}. See failure.txt in each job's folder.")
     folder = shlex.quote(str(sweep_dir))

@@ -83,7 +83,7 @@ def test_a_long_table_shows_the_best_jobs_and_the_failed(app, direction, order):
     assert jobs_in(table) == [*order, 50]
     assert re.findall(r"^ *\* (\d+)", table, re.MULTILINE) == [str(best)]
     assert re.search(rf"Best: job {best}, with the \w+est value, {best / 100}: x={best}\n", table)
-    assert "70 more" in table
+    assert "70 more" in table and "no plain number: 0." in table
     assert jobs_in(app.status("--all")) == list(range(100))
 
 

@@ -22,13 +22,12 @@ def collect(sweep_dir: Path) -> dict[str, Any]:
     is_live = lock.is_live(sweep_dir)
     records = [record for record in read_sweep(sweep_dir) if not record.replaced]
     results = tabulate(records, sweep_dir, is_live=is_live)
-    has_folders = any(record.folder not in (str(record.job), ".") for record in records)
-    outputs = sorted(results.outputs, key=lambda name: name not in results.objectives)
-    columns = ["job", "status", *results.swept, *outputs, "seconds", *["folder"] * has_folders]
+    outputs = results.objectives_first
+    columns = ["job", "status", *results.swept, *outputs, "seconds", *["folder"] * results.has_own_folders]
     index = {row: number for number, row in enumerate(results.rows)}
     counts = Counter(row.cells["status"] for row in results.rows)
     return {
-        "folder": str(sweep_dir.resolve()),
+        "name": "/".join(sweep_dir.resolve().parts[1:][-2:]),  # Hydra's default folders are DATE/TIME
         "written": time.strftime("%Y-%m-%d %H:%M %Z"),
         "isLive": is_live,
         "counts": [(status, counts[status]) for status in text.STYLES if counts[status]],
@@ -40,6 +39,7 @@ def collect(sweep_dir: Path) -> dict[str, Any]:
         "directions": results.directions,
         "rows": [_row(row, columns) for row in results.rows],
         "ranked": [index[row] for row in results.ranked()],
+        "unranked": len(results.unranked()),
         "curves": _curves(results, sweep_dir),
         "timeline": make_timeline(records, sweep_dir, is_live),
         "failures": _failures(results.rows, sweep_dir),
@@ -96,11 +96,11 @@ def _failures(rows: list[Row], sweep_dir: Path) -> list[dict[str, Any]]:
     for number, row in enumerate(rows):
         if row.record.status == "failed":
             causes[row.record.failure or "No cause was recorded"].append(number)
-    failures = []
+    failures: list[dict[str, Any]] = []
     for cause, numbers in sorted(causes.items(), key=lambda item: -len(item[1])):
-        path = sweep_dir / rows[numbers[0]].record.folder / "failure.txt"
-        report = _read_report(path) if len(failures) < _MOST_TRACEBACKS else ""
-        failures.append({"cause": cause, "rows": numbers, "report": report or f"See {path}"})
+        path = Path(rows[numbers[0]].record.folder, "failure.txt")
+        report = _read_report(sweep_dir / path) if len(failures) < _MOST_TRACEBACKS else ""
+        failures.append({"cause": cause, "rows": numbers, "report": report or f"See {path} in the sweep's folder."})
     return failures
 
 

@@ -20,13 +20,14 @@ function statusLabel(status, text = status) {
 
 const plural = (count, word) => `${count.toLocaleString("en")} ${word}${count === 1 ? "" : "s"}`;
 const overridesOf = (job) => data.swept.filter((name) => cellOf(job, name) !== null)
-  .map((name) => `${name}=${shorten(format(cellOf(job, name)), 60)}`).join("  ");
+  .map((name) => `${name}=${shorten(String(cellOf(job, name)), 60)}`).join(" ");
 
 function showHeading() {
-  document.title = find("#title").textContent = `Sweep ${data.folder.split("/").slice(-2).join("/")}`;
+  document.title = find("#title").textContent = `Sweep ${data.name}`;
   find("#about").textContent = [
-    data.folder, `written ${data.written}${data.isLive ? ", while the sweep was still running" : ""}`,
+    `Written ${data.written}${data.isLive ? ", while the sweep was still running" : ""}`,
     ...data.shared.length ? [`in all jobs: ${data.shared.join(" ")}`] : [],
+    ...data.unranked ? [`not ranked, since the objective is no plain number: ${plural(data.unranked, "job")}`] : [],
   ].join(" · ");
   const note = (...parts) => element("span", { className: "note" }, ...parts);
   const card = (label, figure, ...detail) =>
@@ -53,7 +54,7 @@ const watcher = new IntersectionObserver((entries) => {
 }, { rootMargin: "100px" });
 
 function addPlot(section, caption, make) {
-  const target = element("div", { className: "plot" });
+  const target = element("div", { className: "chart" });
   find(`${section} .plots`).append(element("figure", {}, element("figcaption", { title: caption }, caption), target));
   plots.set(target, { section, make, isStale: true, isNear: false, isDrawn: false });
   watcher.observe(target);
@@ -189,11 +190,12 @@ function showParameters() {
 }
 
 function showTimeline() {
-  find("#timeline .note").textContent = !data.timeline ? "No job has started." : "With the share of the time that each was busy."
+  find("#timeline .note").textContent = !data.timeline ? "No job has started."
+    : "Each device or CPU slot that ran a job, with the share of the time that it was busy."
     + (data.timeline.hasGaps ? " Only last attempts are recorded: earlier ones, and pauses between runs, count as idle." : "");
   if (data.timeline) {
     const { length } = data.timeline.lanes;
-    addPlot("#timeline", "", () => timelinePlot(view.selected)).style.height = `${60 + length * (length > 16 ? 16 : 28)}px`;
+    addPlot("#timeline", "", () => timelinePlot(view.selected)).style.height = `${54 + length * (length > 16 ? 16 : 28)}px`;
   }
 }
 

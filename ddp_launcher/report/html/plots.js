@@ -17,6 +17,8 @@ const statusOf = (job) => cellOf(job, "status");
 const isNumber = (value) => typeof value === "number";
 const shorten = (text, most) => text.length > most ? `${text.slice(0, most / 2)}…${text.slice(1 - most / 2)}` : text;
 const percent = (share) => `${Math.round(100 * share)}%`;
+// Plotly's `opacity` would have each point blended on its own, which is slower to paint.
+const faint = (color) => `rgba(${color.match(/\w\w/g).map((hex) => parseInt(hex, 16))},0.6)`;
 // Plotly reads some HTML in its labels, so users' text must pass through here.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
@@ -49,7 +51,7 @@ function layoutWith(xaxis, yaxis, more = {}) {
   const axis = { gridcolor: "#eef0f3", zeroline: false, automargin: true, exponentformat: "e" };
   return {
     xaxis: { ...axis, ...xaxis }, yaxis: { ...axis, ...yaxis },
-    margin: { l: 40, r: 8, t: 6, b: 24 }, font: { family: "system-ui, sans-serif", size: 11, color: "#4b5563" },
+    margin: { l: 40, r: 8, t: 6, b: xaxis.title ? 40 : 24 }, font: { family: "system-ui, sans-serif", size: 11, color: "#4b5563" },
     showlegend: false, hovermode: "closest", hoverlabel: { bgcolor: "white", align: "left", font: { color: "#1f2937" } },
     ...more,
   };
@@ -60,7 +62,8 @@ function curvesPlot(metric, jobs, selected, isLog) {
   if (selected in metric.jobs && !drawn.includes(selected)) drawn.push(selected);
   // One trace for each colour, with gaps between the jobs: plotly is slow with many traces.
   const traces = byColor(drawn, selected).flatMap(({ color, members, standsOut }) => {
-    const common = { type: "scatter", opacity: standsOut ? 1 : 0.55, hovertemplate: "%{text}<br>step %{x}: %{y}<extra></extra>" };
+    const common = { type: "scatter", hovertemplate: "%{text}<br>step %{x}: %{y}<extra></extra>" };
+    if (!standsOut) color = faint(color);
     const lines = { ...common, mode: "lines", line: { color, width: standsOut ? 2.5 : 1 } };
     const ends = { ...common, mode: "markers", marker: { color, size: standsOut ? 7 : 4 } };
     for (const trace of [lines, ends]) Object.assign(trace, { x: [], y: [], text: [], customdata: [] });
@@ -75,7 +78,7 @@ function curvesPlot(metric, jobs, selected, isLog) {
     }
     return [lines, ends];
   });
-  return [traces, layoutWith({ title: { text: "step", standoff: 4 } }, { type: isLog ? "log" : "linear" })];
+  return [traces, layoutWith({ title: { text: "step", standoff: 8 } }, { type: isLog ? "log" : "linear" })];
 }
 
 // Numbers get a scale, which is logarithmic if that spreads them better. Anything else gets one place for each value.
@@ -109,7 +112,7 @@ function scatterPlot(xOf, yOf, jobs, selected, isLog) {
     type: "scatter", mode: "markers", x: members.map((job) => place(xOf(job), job)), y: members.map(yOf),
     customdata: members, text: members.map(describe), hovertemplate: "%{text}<extra></extra>",
     marker: {
-      color, size: standsOut ? 13 : drawn.length > 500 ? 4 : 7, opacity: standsOut ? 1 : 0.7,
+      color: standsOut ? color : faint(color), size: standsOut ? 13 : drawn.length > 500 ? 4 : 7,
       symbol: color === BEST ? "star" : "circle",
     },
   }));
@@ -138,7 +141,7 @@ function timelinePlot(selected) {
   });
   const label = ({ name, busy }) => plain(shorten(name, 40)) + (busy === null ? "" : ` · ${percent(busy)}`);
   return [traces, layoutWith(
-    { title: { text: `${unit} since the first start`, standoff: 4 }, rangemode: "tozero" },
+    { title: { text: `${unit} since the first start`, standoff: 8 }, rangemode: "tozero" },
     {
       tickvals: lanes.map((_, lane) => lane), ticktext: lanes.map(label), range: [lanes.length - 0.5, -0.5],
       showgrid: false, fixedrange: true, ticklabelstandoff: 6,
