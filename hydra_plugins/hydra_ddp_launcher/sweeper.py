@@ -25,7 +25,7 @@ class DDPOptunaSweeperConf:
     n_trials: Any = 20
     direction: Any = "minimize"
     metric: Any = None
-    sampler: Any = field(default_factory=lambda: {"seed": None})
+    sampler: Any = field(default_factory=lambda: {"_target_": None, "seed": None})
     pruner: Any = "none"
     seed: Any = None
     n_jobs: Any = "auto"

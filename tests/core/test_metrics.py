@@ -30,7 +30,8 @@ def test_outside_a_sweep_nothing_happens(tmp_path, monkeypatch):
 def test_values_steps_and_ranks(app):
     app.write(
         """
-        log_metrics({"loss": torch.tensor([0.5 + RANK], requires_grad=True), "count": numpy.int64(3)}, step=torch.tensor(7))
+        loss = torch.tensor([0.5 + RANK], requires_grad=True)
+        log_metrics({"loss": loss, "count": numpy.int64(3)}, step=torch.tensor(7))
         log_metrics({"loss": float("nan"), "step": 1.5})
         for bad, step in (({"loss": torch.ones(2)}, 0), ({"loss": "0.1"}, 0), (0.3, 0), ({"loss": 1}, -1)):
             try:

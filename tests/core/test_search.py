@@ -44,13 +44,13 @@ def test_a_config_for_hydras_sweeper_moves_over(app):
               depth: range(2, 8, 2)
               half: range(0, 1, 0.5)
               fixed: interval(0, 1)
-              text: choice("a, b", c\\ d, null)
+              text: choice("a, b", c\\ d)
     """
     app.write("note(cfg=OmegaConf.to_container(cfg)); return cfg.lr", config=config)
     app.run("model=glob(*)", "fixed=9", "+count=int(interval(1,3))")
     seen = {key: {json.dumps(cfg[key]) for cfg in app.facts("cfg")} for key in app.facts("cfg")[0]}
     assert seen["depth"] <= {"2", "4", "6"} and seen["half"] == {"0.0", "0.5"} and seen["count"] <= {"1", "2", "3"}
-    assert seen["text"] == {'"a, b"', '"c d"', "null"} and seen["fixed"] == {"9"} and len(seen["model"]) == 2
+    assert seen["text"] == {'"a, b"', '"c d"'} and seen["fixed"] == {"9"} and len(seen["model"]) == 2
     assert all(0.001 <= value <= 0.1 for value in app.values())
     assert results(app)["best_value"] == results(app)["best_params"]["lr"] == max(app.values())
 

@@ -42,7 +42,8 @@ def test_lightning(app):
     task = """
         data = torch.utils.data.DataLoader(torch.ones(4, 1))
         options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=3, callbacks=[instantiate(cfg.callback)], **options)
+        callbacks = [instantiate(cfg.callback)]
+        trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=3, callbacks=callbacks, **options)
         trainer.fit(Model(), data, data)
     """
     done, pruned = search(app.write(task, top=PRUNER + top, torch=True), "lightning", "val")

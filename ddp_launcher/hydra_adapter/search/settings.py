@@ -95,7 +95,7 @@ def _as_mapping(setting: str, value: Any, classes: dict[str, str], default: str)
     options: Any = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_dict(value) else {}
     expected = p.Parser(f"{', '.join(classes)}, or a mapping with a _target_", p.word(*classes).parse)
     name = default if OmegaConf.is_dict(value) else expected.check(f"hydra.sweeper.{setting}", value)
-    return {"_target_": f"optuna.{setting}s.{classes[name]}", **options}
+    return {**options, "_target_": options.get("_target_") or f"optuna.{setting}s.{classes[name]}"}
 
 
 def _build(setting: str, options: dict[str, Any]) -> Any:
