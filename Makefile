@@ -59,7 +59,7 @@ bench-scale: .venv-full/ready
 
 FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper wandb mlflow coverage
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
-.venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd $(FRAMEWORKS) $(PEERS)
+.venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd 'ray[default,tune,train]' $(FRAMEWORKS) $(PEERS)
 .venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'
 .venv/ready: EXTRA := 'hydra-core<1.4'
 

@@ -30,6 +30,8 @@ setup(
         "etcd": ["python-etcd>=0.4.5"],
         "optuna": ["optuna>=2.10"],
         "report": ["plotly>=5.20"],
+        "slurm": [],  # Slurm's own commands are all that it takes
+        "ray": ["ray>=2.40"],
         "examples": ["scikit-learn"],
         "dev": [
             "hypothesis",

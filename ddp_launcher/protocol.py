@@ -97,6 +97,7 @@ class Share:
     world_size: int
     devices: tuple[str, ...] | None  # None where there are no devices to lease or to hide
     threads: int
+    waits_for_turn: bool = False  # before it locks its devices; see `Locked`
 
 
 # Commands, from the coordinator to a node.
@@ -144,6 +145,15 @@ class Stop:
     signum: int
     grace_s: float
     dump_stacks: bool = False
+    warn: bool = False  # ranks that handle SIGUSR2 or SIGUSR1 get that first, and `signum` after half the grace
+
+
+@dataclass(frozen=True)
+class Locked:
+    """A node has locked its devices for a job that spans several: an event from it, and a command to the next.
+
+    All sweeps go through the nodes in the order of their names, so no two can wait for each other.
+    """
 
 
 @dataclass(frozen=True)
@@ -183,7 +193,7 @@ class HangUp:
     """Some rank of a pruned job has not left its task, and may be waiting for the others in a collective."""
 
 
-Command = Warm | Prepare | Start | Stop | Signal | Release | Resolved | Verdict | GoOn | HangUp
+Command = Warm | Prepare | Start | Stop | Locked | Signal | Release | Resolved | Verdict | GoOn | HangUp
 
 
 # Events, from a node to the coordinator.
@@ -194,11 +204,12 @@ class Prepared:
     port: int  # 0 on all nodes but rank 0's
     threads: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    devices: tuple[str, ...] = ()  # not the planned ones, if another sweep has those
 
 
 @dataclass(frozen=True)
 class Caution:
-    """A rank's warning. The sweep shows each text once."""
+    """A rank's or a worker's warning. The sweep shows each text once."""
 
     text: str
 
@@ -312,6 +323,7 @@ class Prompt:
 Printed = Output | Progress | Prompt
 Event = (
     Prepared
+    | Locked
     | Caution
     | Metrics
     | Pruned
@@ -420,6 +432,7 @@ class NodeInfo:
     chose_devices: bool = False  # by the `devices` setting, so that an empty pool hides those that it has
     most_ranks: int = sys.maxsize  # at once, under `limit`
     limit: str = ""
+    is_real: bool = True  # else it only stands for those that an engine is to grant
 
 
 @dataclass(frozen=True)

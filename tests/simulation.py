@@ -10,7 +10,7 @@ from ddp_launcher import protocol as m
 from ddp_launcher.coordinator import events
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.job import Job
-from ddp_launcher.coordinator.placement import Demand
+from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.settings.schema import SweepSettings
 
 LOST_PEER = "RuntimeError: [gloo] Connection closed by peer"
@@ -184,8 +184,8 @@ class World:
             grace_s=draw.choice([1, 5]),
             on_failure=draw.choice(["continue"] * 7 + ["stop"]),
         )
-        self.store = Wire(self)
-        self.coordinator = Coordinator(self.settings, 1, lambda event: self.store.send(self.on_event, event))
+        self.store, placer = Wire(self), Placer(self.settings.n_jobs, self.settings.jobs_per_device, 1)
+        self.coordinator = Coordinator(self.settings, placer, lambda event: self.store.send(self.on_event, event))
         self.nodes, self.names, self.jobs = [], itertools.count(), {}
         self.tasks, self.heard, self.events = defaultdict(list), defaultdict(list), defaultdict(list)
         self.seen, self.gaps, self.disturbed, self.start_times = Counter(), set(), set(), []

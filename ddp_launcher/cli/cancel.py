@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.store import lock, records
-from ddp_launcher.store.requests import request_cancel
+from ddp_launcher.store import lock, records, requests
+from ddp_launcher.store.submission import Submission
 
 # A network file system may take a minute to show a new file to another host. Not all of them share their locks.
 _ANSWER_S, _ANSWER_WITHOUT_LOCK_S = 90, 3
@@ -20,20 +20,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     sweep_dir, jobs = arguments.dir, []
     statuses = {record.job: record.status for record in records.of_last_run(sweep_dir)}
+    submission = Submission.read(sweep_dir)
+    is_queued = bool(submission and submission.in_queue())
     for job in arguments.jobs:
         if job not in statuses:
             raise LauncherError(f"The sweep in {sweep_dir} has no job {job}. `hydra-ddp status` lists its jobs.")
-        if statuses[job] in ("waiting", "running"):
+        if statuses[job] in ("waiting", "running") or (is_queued and statuses[job] == "interrupted"):
             jobs.append(job)
         else:
             print(f"Job {job} has ended already: {statuses[job]}.")
     if arguments.jobs and not jobs:
         return
+    if submission and is_queued and not jobs:
+        submission.cancel()
+    else:
+        sent = [requests.send(sweep_dir, name) for name in list(map(str, jobs)) or [requests.ALL]]
+        if not is_queued:  # an allocation that is pending finds them when it starts
+            _wait_for_answer(sweep_dir, sent)
+    print(f"Cancelling job{'s' * (len(jobs) > 1)} {', '.join(map(str, jobs))}." if jobs else "Cancelling the sweep.")
+
+
+def _wait_for_answer(sweep_dir: Path, sent: list[Path]) -> None:
     deadline = time.monotonic() + (_ANSWER_S if lock.is_live(sweep_dir) else _ANSWER_WITHOUT_LOCK_S)
-    request = request_cancel(sweep_dir, jobs)
-    while request.exists():
+    while any(path.exists() for path in sent):
         if time.monotonic() > deadline:
-            request.unlink(missing_ok=True)
+            for path in sent:
+                path.unlink(missing_ok=True)
             raise LauncherError(f"No running sweep has answered in {sweep_dir}, so nothing was cancelled.")
         time.sleep(0.05)
-    print(f"Cancelling job{'s' * (len(jobs) > 1)} {', '.join(map(str, jobs))}." if jobs else "Cancelling the sweep.")

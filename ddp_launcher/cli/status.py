@@ -5,8 +5,10 @@ import csv
 import io
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+from ddp_launcher.backends.slurm.follow import describe_submission
 from ddp_launcher.report import text
 from ddp_launcher.report.console import is_terminal
 from ddp_launcher.report.results import read_sweep, tabulate
@@ -41,7 +43,8 @@ def _as_table(records: list[JobRecord], is_live: bool, arguments: argparse.Names
     others = len(records) - len(shown)
     note = f"{others} more from earlier runs in this folder: add --all.\n" if others else ""
     order = {"sort": arguments.sort, "descending": arguments.descending}
-    return render_table(shown, arguments.dir, is_live=is_live, every_job=arguments.all, **order) + note
+    table = render_table(shown, arguments.dir, is_live=is_live, every_job=arguments.all, **order)
+    return table + note + describe_submission(arguments.dir, shown, is_live)
 
 
 def _as_json(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:
@@ -56,7 +59,7 @@ def _as_csv(records: list[JobRecord], is_live: bool, arguments: argparse.Namespa
     results = tabulate([record for record in records if not record.replaced], arguments.dir, is_live=is_live)
     rows = results.sorted_by(arguments.sort, arguments.descending) if arguments.sort else results.rows
     columns, on_terminal, file = results.columns, is_terminal(sys.stdout), io.StringIO()
-    lines = [columns, *([row.cells.get(name) for name in columns] for row in rows)]
+    lines: list[Sequence[object]] = [columns, *([row.cells.get(name) for name in columns] for row in rows)]
     csv.writer(file).writerows([_csv_cell(value, on_terminal) for value in line] for line in lines)
     return file.getvalue()
 

@@ -72,8 +72,8 @@ class Attempt:
         name_hosts = self._coordinator.is_cluster
         devices = [
             f"{node}:{device}" if name_hosts else device
-            for node, share in self._shares.items()
-            for device in share.devices or ()
+            for node in self._shares
+            for device in self._prepared[node].devices
         ]
         first, hosts = self._prepared[self._first_node], list(self._shares)
         return JobStarting(
@@ -128,12 +128,15 @@ class Attempt:
         self.state.may_still_run |= self.has_started and node in self._active
         self.on_event(node, m.Ended(reason, node_lost=True))
 
-    def on_event(self, node: str, event: object) -> None:  # one short case for each event
+    def on_event(self, node: str, event: object) -> None:  # noqa: C901  # one short case for each event
         if node not in self._active:
             return
         match event:
             case m.Prepared():
                 self._on_prepared(node, event)
+            case m.Locked():
+                if later := [name for name, share in self._shares.items() if share.devices and name > node]:
+                    self._coordinator.send(min(later), self.id, event)
             case m.Resolved():
                 self.state.resolved = event.values
                 self.send_all(event)

@@ -21,6 +21,7 @@ from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.network import LOOPBACK
 from ddp_launcher.system.process import signal_for_ranks
 
+_MOST_NODES_LOST = 10  # under one job, which may be what brings them down
 _NO_GROUP = (
     "Job {num} had several ranks, but none formed a process group, so each probably trained a model of its own. "
     "The usual causes: no call to init_process_group(); Lightning without strategy='ddp' and devices equal to "
@@ -30,14 +31,14 @@ _NO_GROUP = (
 
 class Coordinator:
     def __init__(
-        self, settings: SweepSettings, fewest_nodes: int, publish: Callable[[events.SweepEvent], None]
+        self, settings: SweepSettings, placer: Placer[JobState], publish: Callable[[events.SweepEvent], None]
     ) -> None:
         """Neither `publish` nor a node's `send` may block, or call back into the coordinator."""
         self.settings = settings
         self._publish = publish
         self._now = 0.0
         self.timers = sched.scheduler(lambda: self._now, lambda _: None)
-        self._placer: Placer[JobState] = Placer(settings.n_jobs, settings.jobs_per_device, fewest_nodes)
+        self._placer = placer
         self._nodes: dict[str, m.NodeInfo] = {}  # all that have ever come
         self._senders: dict[str, Callable[[m.Envelope], None]] = {}  # those that can still be reached
         self._losses: list[str] = []
@@ -45,7 +46,8 @@ class Coordinator:
         self._attempts: dict[int, Attempt] = {}
         self._attempt_ids = itertools.count()
         self._prepared: deque[Attempt] = deque()
-        self._wanted: Demand | None = None
+        self.asked_for: Demand | None = None
+        self._cancelled_ahead: set[int] = set()
         self._batch_size = 1  # the largest so far, so that a short last batch keeps its thread count
         self._halted = self._interrupted = self._staggering = False
         self._warned_of: set[str] = set()
@@ -56,7 +58,7 @@ class Coordinator:
 
     @property
     def is_cluster(self) -> bool:
-        return len(self._nodes) > 1
+        return self._placer.is_cluster
 
     def advance(self, now: float) -> float | None:
         """Run the timers that are due. Returns the seconds until the next one."""
@@ -75,17 +77,19 @@ class Coordinator:
     def submit(self, job: Job, *, was_interrupted: bool = False) -> None:
         state = self._jobs[job.num] = JobState(job, job.spec.max_restarts, may_still_run=was_interrupted)
         self._publish(events.JobQueued(job))
-        if self._halted:
+        if job.num in self._cancelled_ahead:
+            state.stopped_as = "cancelled"
+        if self._halted or state.stopped_as:
             self._end(state)
         elif not self._placer.can_ever_run(job.demand):
             self._end_stranded(state)
         else:
             self._placer.add(state, job.demand)
-            self._place_jobs()
+            self.place_jobs()
 
     def ask_for_slot(self, demand: Demand) -> None:
         """Publish `SlotFree` once, as soon as such a job could start, or nothing is left to wait for."""
-        self._wanted = demand
+        self.asked_for = demand
         self._offer_slot()
 
     def answer(self, attempt_id: int, question: int, *, prune: bool) -> None:
@@ -94,6 +98,7 @@ class Coordinator:
 
     def cancel_by_request(self, nums: list[int] | None) -> None:
         """None is the whole sweep."""
+        self._cancelled_ahead.update(nums or ())
         for num in list(self._jobs) if nums is None else nums:
             if state := self._jobs.get(num):
                 state.stopped_as = state.stopped_as or "cancelled"
@@ -110,7 +115,7 @@ class Coordinator:
         if state.attempt_id is None:
             self._placer.remove(state)
             self._end(state)
-            self._place_jobs()
+            self.place_jobs()
         else:
             self._attempts[state.attempt_id].cancel(stop)
 
@@ -135,6 +140,14 @@ class Coordinator:
         for num in list(self._jobs):
             self.cancel(num, m.Stop(signal_for_ranks(signum), grace_s))
 
+    def run_out_of_time(self, grace_s: float) -> None:
+        """The engine is about to end the sweep."""
+        self._publish(events.Notice(f"The time is nearly up: running jobs have {grace_s:g} s to save and exit."))
+        self._interrupted = True
+        self.halt()
+        for num in list(self._jobs):
+            self.cancel(num, m.Stop(signal.SIGTERM, grace_s, warn=True))
+
     def forward_signal(self, signum: int) -> None:
         for name in self._senders:
             self.send(name, None, m.Signal(signum))
@@ -150,13 +163,18 @@ class Coordinator:
     def add_node(self, node: m.NodeInfo, send: Callable[[m.Envelope], None]) -> None:
         self._nodes[node.name], self._senders[node.name] = node, send
         self._placer.add_node(node)
-        self._place_jobs()
+        self.place_jobs()
 
     def lose_node(self, name: str, reason: str) -> None:
         self._senders.pop(name, None)
         self._retire_node(name, reason)
         for attempt in list(self._attempts.values()):
             attempt.lose_node(name, reason)
+
+    def drop_node(self, name: str) -> None:
+        """One that has no job, and is not needed any more."""
+        self._senders.pop(name, None)
+        self._placer.remove_node(name)
 
     def on_event(self, node: str, envelope: m.Envelope) -> None:
         event = envelope.message
@@ -169,7 +187,7 @@ class Coordinator:
             self._publish(events.MetricsLogged(self._attempts[envelope.attempt_id].job, envelope.attempt_id, event))
             return
         if isinstance(event, m.Caution):
-            self._warn_once(event.text, event.text)
+            self.warn_once(event.text, event.text)
             return
         if isinstance(event, m.Ended) and event.node_lost:  # it is leaving, though its other jobs may still be saving
             self._retire_node(node, event.problem or "")
@@ -183,7 +201,7 @@ class Coordinator:
             self._publish(events.Notice(f"Going on without {name}, which {reason}"))
         for state in self._placer.remove_node(name):
             self._end_stranded(state)
-        self._place_jobs()
+        self.place_jobs()
 
     # From the job store.
 
@@ -216,7 +234,7 @@ class Coordinator:
             self.halt()
 
     def will_retry(self, state: JobState, failure: Failure) -> bool:
-        allowed = failure.node_lost or state.restarts_left > 0
+        allowed = state.nodes_lost < _MOST_NODES_LOST if failure.node_lost else state.restarts_left > 0
         return allowed and not (self._halted or state.cancelled) and self._placer.can_ever_run(state.job.demand)
 
     def on_ended(self, attempt: Attempt) -> None:
@@ -227,19 +245,21 @@ class Coordinator:
         if attempt.has_started or failure:
             state.failure = failure
         if failure and self.will_retry(state, failure):
-            if not failure.node_lost:  # that is not the job's fault, so it costs no restart
+            if failure.node_lost:  # that is seldom the job's fault, so it costs no restart
+                state.nodes_lost += 1
+            else:
                 state.restarts_left -= 1
             self._publish(events.JobRetrying(job, failure, state.starts))
             self._placer.add(state, job.demand, first=True)
         else:
             if attempt.ranks_ran_apart:
-                self._warn_once("no group", _NO_GROUP.format(num=job.num))
+                self.warn_once("no group", _NO_GROUP.format(num=job.num))
             self._end(state, attempt.result)
-        self._place_jobs()
+        self.place_jobs()
 
     # Starting and ending jobs.
 
-    def _place_jobs(self) -> None:
+    def place_jobs(self) -> None:
         for state, lease in iter(self._placer.take, None):
             shares = self._placer.shares(state.job.demand, lease, self._batch_size)
             master_addr = self._nodes[lease[0].node].address if len(lease) > 1 else LOOPBACK
@@ -247,15 +267,15 @@ class Coordinator:
             self._attempts[state.attempt_id] = Attempt(state.attempt_id, state, shares, master_addr, self)
         if node := self._placer.limited:
             allows = f"the limit on {node.limit}{self.where(node.name)} allows {max(1, node.most_ranks)} ranks at once"
-            self._warn_once("limit", f"Jobs wait their turn: {allows}. Raise it to run more.")
+            self.warn_once("limit", f"Jobs wait their turn: {allows}. Raise it to run more.")
         self._offer_slot()
 
     def _offer_slot(self) -> None:
-        if self._wanted and (self.is_idle or self._placer.has_room(self._wanted)):
-            self._wanted = None
+        if self.asked_for and (self.is_idle or self._placer.has_room(self.asked_for)):
+            self.asked_for = None
             self._publish(events.SlotFree())
 
-    def _warn_once(self, topic: str, text: str) -> None:
+    def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._warned_of:
             self._warned_of.add(topic)
             self._publish(events.Notice(text))

@@ -42,6 +42,7 @@ class JobState:
     restarts_left: int
     attempt_id: int | None = None  # None while the job waits
     starts: int = 0
+    nodes_lost: int = 0
     first_start: datetime | None = None
     resolved: bytes | None = None  # see `protocol.Resolved`
     failure: Failure | None = None  # the latest attempt's

@@ -12,6 +12,8 @@ from typing import Concatenate, ParamSpec
 
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.events import JobEnded, MetricsLogged, SlotFree, SweepEvent
+from ddp_launcher.coordinator.job import JobState
+from ddp_launcher.coordinator.placement import Placer
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.threads import Background, start_thread
@@ -44,14 +46,15 @@ class RunningTime:
 
 
 class Loop:
-    def __init__(self, settings: SweepSettings, fewest_nodes: int) -> None:
+    def __init__(self, settings: SweepSettings, placer: Placer[JobState]) -> None:
+        self.is_cluster = placer.is_cluster
         self._subscribers: list[Callable[[SweepEvent], None]] = []
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._news: queue.SimpleQueue[News | None] = queue.SimpleQueue()
         self._crash: str | None = None
         self._closing = False
         self._publisher = Background(self.crash)
-        self._coordinator = Coordinator(settings, fewest_nodes, lambda event: self._publisher.call(self._tell, event))
+        self._coordinator = Coordinator(settings, placer, lambda event: self._publisher.call(self._tell, event))
         self._thread = start_thread(self._run)
 
     def subscribe(self, subscriber: Callable[[SweepEvent], None]) -> None:
@@ -71,14 +74,14 @@ class Loop:
         """All subscribers have heard of it already."""
         news = self._news.get() if self._crash is None and (wait or not self._news.empty()) else None
         if self._crash is not None:
-            raise LauncherError(
-                f"hydra-ddp-launcher has failed, and stops the sweep. Please report this:\n{self._crash}"
-            )
+            raise LauncherError(self._crash)
         return news
 
     def crash(self, error: BaseException) -> None:
         """For an error on any of our threads, which must not leave the sweep waiting."""
-        self._crash = self._crash or "".join(traceback.format_exception(error))
+        ours = "hydra-ddp-launcher has failed, and stops the sweep. Please report this:\n"
+        text = str(error) if isinstance(error, LauncherError) else ours + "".join(traceback.format_exception(error))
+        self._crash = self._crash or text
         self._news.put(None)
 
     def close(self) -> None:

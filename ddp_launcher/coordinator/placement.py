@@ -10,7 +10,7 @@ from ddp_launcher.protocol import NodeInfo, Share
 
 Ticket = TypeVar("Ticket", bound=Hashable)
 
-_LOOK_AHEAD = 256  # keeps the cost of a decision flat in a long sweep
+LOOK_AHEAD = 256  # keeps the cost of a decision flat in a long sweep
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Placer(Generic[Ticket]):
     def __init__(self, n_jobs: int | None, jobs_per_device: int, fewest_nodes: int) -> None:
         self.nodes: dict[str, NodeInfo] = {}  # by name, in the order that they came
         self.limited: NodeInfo | None = None  # the first node whose limit has made a job wait
+        self.is_cluster = False  # nodes can be lost, and may not share a disk; true from the start if any may come
         self._n_jobs = n_jobs
         self._jobs_per_device = jobs_per_device
         self._fewest_nodes = fewest_nodes
@@ -86,6 +87,7 @@ class Placer(Generic[Ticket]):
     def shares(self, demand: Demand, lease: Lease, jobs: int) -> dict[str, Share]:
         """What each node of a lease has to run."""
         shares, first = {}, 0
+        first_to_lock = min((part.node for part in lease if part.devices), default=None)
         for group_rank, part in enumerate(lease):
             node = self.nodes[part.node]
             has_devices = node.devices or node.chose_devices or demand.devices is not None
@@ -96,6 +98,7 @@ class Placer(Generic[Ticket]):
                 world_size=sum(each.ranks for each in lease),
                 devices=part.devices if has_devices else None,
                 threads=self.threads(demand, node, jobs),
+                waits_for_turn=bool(part.devices) and part.node != first_to_lock,
             )
             first += part.ranks
         return shares
@@ -134,7 +137,7 @@ class Placer(Generic[Ticket]):
     def _next(self) -> tuple[int, Lease] | None:
         if self._is_full:
             return None
-        reach = _LOOK_AHEAD if self._passes < self._most_passes else 1
+        reach = LOOK_AHEAD if self._passes < self._most_passes else 1
         too_large = set()
         for position, (_, demand) in enumerate(itertools.islice(self._waiting, reach)):
             if demand not in too_large and (lease := self._fit(demand)):
@@ -147,6 +150,7 @@ class Placer(Generic[Ticket]):
 
     def add_node(self, node: NodeInfo) -> None:
         self.nodes[node.name] = node
+        self.is_cluster |= len(self.nodes) > 1
         slots = sum(len(each.devices) * self._jobs_per_device or each.cores for each in self.nodes.values())
         self._most_passes = max(2, slots)
 

@@ -8,6 +8,14 @@ from ddp_launcher.node.cards import has_xpu
 from ddp_launcher.protocol import NodeInfo
 
 
+def check_size(jobs: int, max_jobs: int) -> None:
+    if jobs > max_jobs:
+        raise LauncherError(
+            f"This sweep has more jobs than hydra.launcher.max_jobs={max_jobs} allows. "
+            "Look for a typo in its ranges, or raise that setting."
+        )
+
+
 def check_job(job: Job, nodes: list[NodeInfo]) -> None:
     problems = (check(job, nodes) for check in (_misfit, _too_few_named, _nccl_on_mig, _auto_on_xpu))
     if problem := next(filter(None, problems), None) or _bad_folder(job.spec.output_dir):
@@ -23,7 +31,7 @@ def _misfit(job: Job, nodes: list[NodeInfo]) -> str | None:
     if len(nodes) - len(too_small) >= width:
         return None
     node = too_small[0]
-    has = f"{node.name if len(nodes) > 1 else 'this machine'} has {len(node.devices)}"
+    has = f"{node.name if len(nodes) > 1 or not node.is_real else 'this machine'} has {len(node.devices)}"
     has += f" ({','.join(node.devices)})" if node.devices else ""
     ranks = demand.ranks_on(node)
     if ranks == 0:
@@ -69,7 +77,8 @@ def _nccl_on_mig(job: Job, nodes: list[NodeInfo]) -> str | None:
 
 def _auto_on_xpu(job: Job, nodes: list[NodeInfo]) -> str | None:
     """torchrun would count them, where we would start a rank for each core."""
-    if job.demand.nproc == "auto" and job.demand.devices_per_rank and not nodes[0].devices and has_xpu():
+    wants_count = job.demand.nproc == "auto" and job.demand.devices_per_rank
+    if wants_count and nodes[0].is_real and not nodes[0].devices and has_xpu():
         return "hydra.launcher.nproc_per_node=auto cannot count Intel GPUs (XPU). Give a number of ranks, or cpu."
     return None
 

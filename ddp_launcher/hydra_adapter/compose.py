@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hydra.core.utils import filter_overrides
@@ -22,22 +22,28 @@ from ddp_launcher.hydra_adapter.rerun import Rerun
 from ddp_launcher.program import configs
 from ddp_launcher.protocol import JobSpec, NodeInfo, Script
 from ddp_launcher.settings import parsers, variables
-from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settings
+from ddp_launcher.settings.schema import JobSettings, read_settings
 
 log = logging.getLogger(__name__)
 
-_SWEEP_SETTINGS = [field.name for field in dataclasses.fields(SweepSettings)]
+_JOB_SETTINGS = [field.name for field in dataclasses.fields(JobSettings)]
 
 
 class Composer:
     def __init__(
-        self, loader: SweepLoader, script: Script | None, sweep_id: str, nodes: list[NodeInfo], explicit: dict[str, Any]
+        self,
+        loader: SweepLoader,
+        script: Script | None,
+        sweep_id: str,
+        nodes_for: Callable[[Demand], list[NodeInfo]],
+        explicit: dict[str, Any],
     ) -> None:
         """`explicit` holds the settings in the sweep's own config."""
         self._loader, self._script, self._sweep_id = loader, script, sweep_id
-        self._nodes, self._explicit = nodes, explicit
+        self.nodes_for, self._explicit = nodes_for, explicit
         self._environ = dict(os.environ)
         self.rerun: Rerun | None = None
+        self.job_defaults: Mapping[str, Any] = {}
         self._warned: set[str] = set()
 
     def verified(self, job: Job) -> Job:
@@ -64,8 +70,10 @@ class Composer:
                     hydra.sweep.subdir = configs.as_literal(os.path.relpath(folder, str(hydra.sweep.dir)))
                 output_dir = os.path.abspath(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
                 hydra.runtime.output_dir = configs.as_literal(output_dir)
-                names = [field.name for field in dataclasses.fields(JobSettings)]
-                settings = read_settings(JobSettings, resolve_settings(config, names), self._environ)
+                chosen = {
+                    name: value for name, value in resolve_settings(config, _JOB_SETTINGS).items() if value is not None
+                }
+                settings = read_settings(JobSettings, {**self.job_defaults, **chosen}, self._environ)
                 env_set = _resolve_env_set(hydra.job, self._environ)
                 self._warn_of_idle_settings(config, settings)
         except (LauncherError, OmegaConfBaseException) as error:
@@ -96,7 +104,7 @@ class Composer:
         return Job(spec, given, list(overrides), demand, settings.timeout_s, fingerprint, resolved, sizes["WORLD_SIZE"])
 
     def _sizes(self, demand: Demand) -> dict[str, int]:
-        ranks = [demand.ranks_on(node) for node in self._nodes if demand.can_run_on(node)][: demand.nodes]
+        ranks = [demand.ranks_on(node) for node in self.nodes_for(demand) if demand.can_run_on(node)][: demand.nodes]
         world = sum(ranks)
         return {
             "WORLD_SIZE": world,
@@ -106,10 +114,11 @@ class Composer:
         }
 
     def _warn_of_idle_settings(self, config: DictConfig, settings: JobSettings) -> None:
+        names = [name for name in self._explicit if name not in _JOB_SETTINGS]
         warnings = [
             f"hydra.launcher.{name} holds for the whole sweep, which uses {self._explicit.get(name)}. "
             "A job's own value has no effect."
-            for name, value in resolve_settings(config, _SWEEP_SETTINGS).items()
+            for name, value in resolve_settings(config, names).items()
             if repr(value) != repr(self._explicit.get(name))
         ]
         if settings.backend != "auto" and not settings.init_process_group:

@@ -3,24 +3,25 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import logging
 import os
 import secrets
 import sys
+import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra.core.utils import configure_log, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from ddp_launcher import protocol as m
-from ddp_launcher.backends import local
-from ddp_launcher.backends.peers import members
-from ddp_launcher.backends.peers.banner import describe_cluster
-from ddp_launcher.backends.peers.engine_watch import end_with_engine
+from ddp_launcher.backends.base import Backend
+from ddp_launcher.backends.launchers import Launchers
 from ddp_launcher.backends.peers.engines import is_from_shell
-from ddp_launcher.backends.peers.plan import Plan, make_plan
+from ddp_launcher.backends.peers.plan import make_plan
+from ddp_launcher.backends.slurm.orders import Allocation
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.errors import LauncherError
@@ -28,13 +29,12 @@ from ddp_launcher.hydra_adapter import launcher_pass, whole_script
 from ddp_launcher.hydra_adapter.compose import Composer, refuse_saved_key, resolve_settings
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
-from ddp_launcher.hydra_adapter.master_config import objectives
+from ddp_launcher.hydra_adapter.master_config import objectives, override_for_sweep
 from ddp_launcher.hydra_adapter.rerun import VARIABLE as RERUN_VARIABLE
 from ddp_launcher.hydra_adapter.rerun import Rerun
 from ddp_launcher.hydra_adapter.sweep import Sweep
 from ddp_launcher.hydra_adapter.sweeper import TiedSweep
 from ddp_launcher.node.limits import raised_limits
-from ddp_launcher.node.node import MakeNode, Node
 from ddp_launcher.program import script
 from ddp_launcher.program.capture import capture_program, capture_script
 from ddp_launcher.program.libraries import choose_libraries, must_come_first
@@ -42,19 +42,81 @@ from ddp_launcher.rank import shutdown
 from ddp_launcher.report.announce import announce
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
+from ddp_launcher.settings.backends import RaySettings
+from ddp_launcher.store import records
 from ddp_launcher.store.job_store import JobStore
 from ddp_launcher.store.requests import taking_requests
+from ddp_launcher.store.submitted_folder import SubmittedFolder
 from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
 from ddp_launcher.system.guest import fill_standard_descriptors
 
-if TYPE_CHECKING:
-    from ddp_launcher.backends.peers.leader import Followers
-
 log = logging.getLogger(__name__)
 
 
-def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> TiedSweep:
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    explicit: dict[str, Any]  # the settings in the sweep's own config
+    settings: schema.SweepSettings
+    own: Any  # the settings that this launcher has beyond those of `ddp`
+    rerun: Rerun | None
+
+
+def start_sweep(
+    context: HydraContext,
+    task: TaskFunction,
+    config: DictConfig,
+    app_modules: list[str],
+    own_kind: type | None = None,
+    allocation: Allocation | None = None,
+) -> TiedSweep:
+    setup = read_setup(config, own_kind)
+    settings, rerun = setup.settings, setup.rerun
+    plan = None if own_kind is RaySettings else make_plan(settings, os.environ, is_from_shell())
+    is_first_launcher = not (plan and plan.task and plan.task.rank)
+    if is_first_launcher:
+        _warn_of_idle_settings(settings)
+        if not rerun:
+            whole_script.choose_folder(config)
+    if settings.start_method == "warm" and (library := must_come_first(app_modules)):
+        log.info(f"Ranks start cold, since {library} has to be imported before other libraries.")
+        settings = dataclasses.replace(settings, start_method="spawn")
+    program, environ = capture(context, task, settings, app_modules, is_first_launcher)
+    with contextlib.ExitStack() as resources:
+        console = resources.enter_context(Console())
+        resources.enter_context(raised_limits())
+        backend: Backend
+        if plan:
+            options = launcher_pass.current.options if launcher_pass.current else []
+            backend = Launchers(plan, settings, setup.explicit, options, program, environ, console, resources)
+        else:
+            backend = _connect_to_ray(setup.own, settings, program, resources)
+        if allocation:
+            folder = _open_submitted_folder(config, settings, allocation)
+        else:
+            folder = open_folder(config, settings, (program.script or program).cwd)
+        resources.callback(folder.close)
+
+        loop = Loop(settings, backend.placer)
+        store = JobStore(folder, lambda attempt_id, stamp: loop.post(Coordinator.on_recorded, attempt_id, stamp))
+        resources.callback(console.summary, store.records, folder.dir)
+        loop.subscribe(store.on_event)
+        loop.subscribe(functools.partial(announce, console))
+        try:
+            backend.connect(loop, folder.dir)
+        finally:
+            resources.callback(loop.close)  # first to run, while the nodes can still stop their ranks
+
+        loader, sweep_id = SweepLoader(context.config_loader, config), settings.rdzv_id or secrets.token_hex(4)
+        composer = Composer(loader, program.script, sweep_id, backend.nodes_for, setup.explicit)
+        composer.rerun, composer.job_defaults = rerun, backend.job_defaults
+        sweep = Sweep(context, settings, composer, loop, store, console, allocation)
+        resources.enter_context(taking_requests(folder.dir, sweep.take_request))
+        given_jobs = {rerun.job: rerun.overrides} if rerun else allocation.share if allocation else None
+        return TiedSweep(sweep, resources.pop_all(), given_jobs)
+
+
+def read_setup(config: DictConfig, own_kind: type | None) -> Setup:
     if script.is_loading:
         raise LauncherError(
             'Importing the app starts its sweep again. Put the call to the task under `if __name__ == "__main__":`.'
@@ -66,64 +128,23 @@ def start_sweep(context: HydraContext, task: TaskFunction, config: DictConfig, a
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
     if rerun := Rerun.requested():
         rerun.prepare(config)
-    explicit, settings = _read_settings(config)
-    plan = make_plan(settings, os.environ, is_from_shell())
-    is_first_launcher = plan.task is None or plan.task.rank == 0
-    if is_first_launcher and (unsupported := schema.unsupported(settings, os.environ)):
+    names = [str(name) for name in config.hydra.launcher]
+    schema.refuse_unknown(names, own_kind)
+    refuse_saved_key(config)  # now, before the sweeper writes multirun.yaml
+    with hydra_state.current_job(config):
+        explicit = resolve_settings(config, names)
+    own = own_kind and schema.read_settings(own_kind, explicit, os.environ)
+    return Setup(explicit, schema.read_settings(schema.SweepSettings, explicit, os.environ), own, rerun)
+
+
+def _warn_of_idle_settings(settings: schema.SweepSettings) -> None:
+    if unsupported := schema.unsupported(settings, os.environ):
         log.warning(f"Ignoring {', '.join(unsupported)}: hydra/launcher=ddp has no such option.")
-    if is_first_launcher:
-        if not rerun:
-            whole_script.choose_folder(config)
-        for text in schema.without_effect(settings):
-            log.warning(text)
-    if settings.start_method == "warm" and (library := must_come_first(app_modules)):
-        log.info(f"Ranks start cold, since {library} has to be imported before other libraries.")
-        settings = dataclasses.replace(settings, start_method="spawn")
-    program, environ = _capture(context, task, settings, app_modules, is_first_launcher)
-    make_node = functools.partial(Node, program, settings, environ)
-    with contextlib.ExitStack() as resources:
-        console = resources.enter_context(Console())
-        resources.enter_context(raised_limits())
-        if plan.task:
-            end_with_engine(plan.task)
-        me = members.describe_self(
-            plan, settings, environ, launcher_pass.current.options if launcher_pass.current else []
-        )
-        followers = _join(plan, me, make_node, console, settings.grace_s, resources) if plan.most > 1 else None
-        served = members.form_nodes(followers.members if followers else [me])
-        nodes = [orders.info for orders in served.values()]
-        if banner := describe_cluster(plan, nodes, schema.cluster_sources(explicit, os.environ), os.environ):
-            log.info(banner)
-        fewest_nodes = _fewest_nodes(plan, settings, explicit, len(nodes))
-        with hydra_state.current_job(config):
-            folder = SweepFolder(str(config.hydra.sweep.dir), settings.resume)
-            resources.callback(folder.close)
-            command = [sys.executable, *sys.orig_argv[1:]]
-            with contextlib.suppress(OSError):  # the records' own write reports a full disk
-                write_info(folder.dir, SweepInfo(command, (program.script or program).cwd, *objectives(config)))
-
-        loop = Loop(settings, fewest_nodes)
-        store = JobStore(folder, lambda attempt_id, stamp: loop.post(Coordinator.on_recorded, attempt_id, stamp))
-        resources.callback(console.summary, store.records, folder.dir)
-        loop.subscribe(store.on_event)
-        loop.subscribe(functools.partial(announce, console))
-        try:
-            members.take_cpus(served[0])
-            local.connect(loop, served[0].info, make_node, settings.grace_s, resources)
-            if followers:
-                followers.connect(loop, served)
-        finally:
-            resources.callback(loop.close)  # first to run, while the nodes can still stop their ranks
-
-        loader = SweepLoader(context.config_loader, config)
-        composer = Composer(loader, program.script, settings.rdzv_id or secrets.token_hex(4), nodes, explicit)
-        composer.rerun = rerun
-        sweep = Sweep(context, settings, composer, nodes, loop, store, console)
-        resources.enter_context(taking_requests(folder.dir, sweep.cancel))
-        return TiedSweep(sweep, resources.pop_all(), rerun)
+    for text in schema.without_effect(settings):
+        log.warning(text)
 
 
-def _capture(
+def capture(
     context: HydraContext, task: TaskFunction, settings: schema.SweepSettings, app_modules: list[str], is_first: bool
 ) -> tuple[m.Program, Mapping[str, str]]:
     """The program, and the variables that its ranks inherit."""
@@ -141,51 +162,29 @@ def _capture(
     return program, {name: text for name, text in environ.items() if name != RERUN_VARIABLE}
 
 
-def _read_settings(config: DictConfig) -> tuple[dict[str, Any], schema.SweepSettings]:
-    names = [str(name) for name in config.hydra.launcher]
-    schema.refuse_unknown(names)
-    refuse_saved_key(config)  # now, before the sweeper writes multirun.yaml
+def _connect_to_ray(
+    own: RaySettings, settings: schema.SweepSettings, program: m.Program, resources: contextlib.ExitStack
+) -> Backend:
+    if importlib.util.find_spec("ray") is None:
+        raise LauncherError("hydra/launcher=ddp_ray needs Ray: pip install 'hydra-ddp-launcher[ray]'")
+    from ddp_launcher.backends.ray.backend import RayCluster
+
+    return RayCluster(own, settings, program, resources)
+
+
+def open_folder(config: DictConfig, settings: schema.SweepSettings, cwd: str) -> SweepFolder:
     with hydra_state.current_job(config):
-        explicit = resolve_settings(config, names)
-    return explicit, schema.read_settings(schema.SweepSettings, explicit, os.environ)
+        folder = SweepFolder(str(config.hydra.sweep.dir), settings.resume)
+        info = SweepInfo([sys.executable, *sys.orig_argv[1:]], cwd, *objectives(config), time.time())
+    with contextlib.suppress(OSError):  # the records' own write reports a full disk
+        write_info(folder.dir, info)
+    return folder
 
 
-def _join(
-    plan: Plan,
-    me: members.Member,
-    make_node: MakeNode,
-    console: Console,
-    grace_s: float,
-    resources: contextlib.ExitStack,
-) -> "Followers":
-    # Here, since they import torch, which an app on one machine may never need.
-    from ddp_launcher.backends.peers.follower import Follower
-    from ddp_launcher.backends.peers.join import join
-    from ddp_launcher.backends.peers.link import Link
-
-    joined = join(plan, me)
-    if isinstance(joined, Link):
-        Follower(plan, joined, make_node, console, grace_s).run()
-    resources.push(lambda kind, error, traceback: joined.finish(_finish_for(error)))
-    return joined
-
-
-def _finish_for(error: BaseException | None) -> m.Finish:
-    if error is None:
-        return m.Finish(0, "")
-    if isinstance(error, SystemExit) and isinstance(error.code, int):
-        return m.Finish(error.code, "The leader was stopped.")
-    return m.Finish(1, f"The sweep failed at the leader: {type(error).__name__}: {error}")
-
-
-def _fewest_nodes(plan: Plan, settings: schema.SweepSettings, explicit: dict[str, Any], count: int) -> int:
-    """How far a job on all nodes may shrink when some are lost."""
-    if settings.nnodes is None or plan.most == 1:
-        return count
-    fewest, most = settings.nnodes
-    if not fewest <= count <= most:
-        raise LauncherError(
-            f"{schema.given('nnodes', explicit, os.environ)}, but the tasks run on {count} node(s). Leave it out, "
-            "or set hydra.launcher.nodes_per_job for smaller jobs."
-        )
-    return fewest
+def _open_submitted_folder(config: DictConfig, settings: schema.SweepSettings, allocation: Allocation) -> SweepFolder:
+    sweep_dir, run = allocation.dir, allocation.orders.run
+    override_for_sweep(config, {"sweep.dir": str(sweep_dir)})  # `${now:}` would give another
+    if allocation.share:
+        return SubmittedFolder(str(sweep_dir), run, allocation.share)
+    has_begun = any(record.run >= run for record in records.read_records(sweep_dir).values())
+    return SweepFolder(str(sweep_dir), settings.resume or has_begun, is_submitted=True)

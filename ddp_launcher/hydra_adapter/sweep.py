@@ -9,28 +9,32 @@ import logging
 import pickle
 import signal
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 
+from ddp_launcher.backends.slurm.orders import Allocation
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.events import JobEnded, MetricsLogged, SlotFree
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.errors import JobError, LauncherError
-from ddp_launcher.hydra_adapter.checks import check_job
+from ddp_launcher.hydra_adapter.checks import check_job, check_size
 from ddp_launcher.hydra_adapter.compose import Composer
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.results import LazyJobReturn, as_exception
 from ddp_launcher.hydra_adapter.working_directory import WorkingDirectory
-from ddp_launcher.protocol import NodeInfo, Terminal
+from ddp_launcher.protocol import Terminal
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.store import requests
 from ddp_launcher.store.job_store import JobStore
 from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.submission import is_cancelled
+from ddp_launcher.store.sweep_folder import Entry, SweepFolder
 from ddp_launcher.system import process
 from ddp_launcher.system.guest import gc_frozen
 
@@ -40,6 +44,7 @@ Batch = Sequence[Sequence[str]]
 
 # A batch up to this size is checked whole before any job starts. In a larger one, that would keep the devices idle.
 _CHECKED_FIRST = 200
+_SAVING_SHARE = 0.8  # of the time from Slurm's warning to its limit; the rest is for ending and requeueing
 
 
 @dataclass(frozen=True)
@@ -50,19 +55,40 @@ class Outcome:
     record: JobRecord
 
 
+@dataclass(frozen=True)
+class Entered:
+    job: Job
+    entry: Entry
+    is_finished: bool = False  # by an earlier run
+    value: object = None
+
+
+def enter_job(job: Job, folder: SweepFolder, composer: Composer) -> Entered:
+    entry = folder.enter(job)
+    if (own_folder := folder.job_folder(entry)) != job.spec.output_dir:
+        job = replace(composer.compose(job.given, job.num, own_folder), trial=job.trial)
+    # A failed trial is a result of its search, where a grid's failed job is work that is left.
+    if entry.record.status in folder.final_statuses or (job.trial and entry.record.status == "failed"):
+        try:
+            return Entered(job, entry, is_finished=True, value=folder.saved_value(entry))
+        except LauncherError as reason:
+            log.warning(f"Job {job.num} runs again, since {reason}.")
+    return Entered(job, entry)
+
+
 class Sweep:
     def __init__(
         self,
         context: HydraContext,
         settings: SweepSettings,
         composer: Composer,
-        nodes: list[NodeInfo],
         loop: Loop,
         store: JobStore,
         console: Console,
+        allocation: Allocation | None,
     ) -> None:
-        self._callbacks, self._settings, self._composer, self._nodes = context.callbacks, settings, composer, nodes
-        self._loop, self._store, self._console = loop, store, console
+        self._callbacks, self._settings, self._composer = context.callbacks, settings, composer
+        self._loop, self._store, self._console, self._allocation = loop, store, console, allocation
         self.max_jobs, self.grace_s = settings.max_jobs, settings.grace_s
         self.hides_failures = False  # from a sweeper that would not go on to its next batch
         self._results: dict[int, LazyJobReturn] = {}
@@ -80,17 +106,12 @@ class Sweep:
         if signum in process.USER_SIGNALS:
             self._loop.post(Coordinator.forward_signal, signum)
             return
+        if self._allocation and is_cancelled(self.folder.dir):  # `hydra-ddp cancel` has had Slurm send the signal
+            self._loop.post(Coordinator.cancel_by_request, None)
         is_first, self._stop_signal = self._stop_signal is None, self._stop_signal or signum
         self._loop.post(Coordinator.interrupt, signum)
         if is_first and not self._launching:
             raise SystemExit(128 + signum)
-
-    def refuse_if_too_large(self, jobs: int) -> None:
-        if jobs > self.max_jobs:
-            raise LauncherError(
-                f"This sweep has more jobs than hydra.launcher.max_jobs={self.max_jobs} allows. "
-                "Look for a typo in its ranges, or raise that setting."
-            )
 
     @property
     def fatal_failure(self) -> LazyJobReturn | None:
@@ -106,12 +127,22 @@ class Sweep:
         if self.fatal_failure and self.fatal_failure.error:
             raise self.fatal_failure.error
 
-    def cancel(self, nums: list[int] | None) -> None:
-        """For `hydra-ddp cancel`, on any thread. None is the whole sweep."""
-        log.warning("The sweep is cancelled." if nums is None else f"Cancelling job(s) {', '.join(map(str, nums))}.")
-        if nums is None:
-            self._stop_signal = self._stop_signal or signal.SIGTERM
-        self._loop.post(Coordinator.cancel_by_request, nums)
+    def take_request(self, name: str) -> bool:
+        """On any thread. False if it is for another allocation."""
+        allocation = self._allocation
+        if name.isdecimal() and not (allocation and allocation.share and int(name) not in allocation.share):
+            log.warning(f"Cancelling job {name}.")
+            self._loop.post(Coordinator.cancel_by_request, [int(name)])
+            return True
+        if name != requests.ALL and not (allocation and name == allocation.time_is_up):
+            return False
+        self._stop_signal = self._stop_signal or signal.SIGTERM
+        if allocation and name == allocation.time_is_up:
+            self._loop.post(Coordinator.run_out_of_time, _SAVING_SHARE * allocation.orders.settings.signal_delay_s)
+        else:
+            log.warning("The sweep is cancelled.")
+            self._loop.post(Coordinator.cancel_by_request, None)
+        return True
 
     @property
     def is_ending(self) -> bool:
@@ -119,13 +150,14 @@ class Sweep:
 
     # For a sweeper that works in batches.
 
-    def launch(self, batch: Batch, first_num: int) -> list[JobReturn]:
+    def launch(self, batch: Mapping[int, Sequence[str]]) -> list[JobReturn]:
+        """Takes overrides by job number."""
         if self._settings.on_failure == "stop":
             self.raise_fatal_failure()
-        self._shared = frozenset(set(batch[0]).intersection(*batch) if batch else ())
+        self._shared = frozenset(set(next(iter(batch.values()), ())).intersection(*batch.values()))
         with self.launching(len(batch)), gc_frozen():
-            nums = itertools.takewhile(lambda _: not self.is_ending, range(first_num, first_num + len(batch)))
-            jobs = (self.compose(batch[num - first_num], num) for num in nums)
+            nums = itertools.takewhile(lambda _: not self.is_ending, batch)
+            jobs = (self.compose(batch[num], num) for num in nums)
             resumed = 0
             for job in list(jobs) if len(batch) <= _CHECKED_FIRST else jobs:
                 resumed += self.submit(job) is not None
@@ -142,11 +174,11 @@ class Sweep:
     @contextlib.contextmanager
     def launching(self, count: int, at_once: int | None = None) -> Iterator[None]:
         """Around up to this many jobs. It is left only when all that were submitted have ended."""
-        self.refuse_if_too_large(count)
+        check_size(count, self.max_jobs)
         log.info(f"Launching {count} job{'s' * (count != 1)} in {self.folder.dir}")
         self._launching, self._results, self._expected = True, {}, min(count, at_once or count)
         # Ranks on other nodes have no use for this one's terminal.
-        self._terminal = self._console.terminal(self._settings.progress, count) if len(self._nodes) == 1 else None
+        self._terminal = self._console.terminal(self._settings.progress, count) if not self._loop.is_cluster else None
         try:
             with self._console.showing(self._store.records, self._settings.progress):
                 try:
@@ -167,7 +199,7 @@ class Sweep:
 
     def compose(self, overrides: Sequence[str], num: int) -> Job:
         job = self._composer.compose(overrides, num)
-        check_job(job, self._nodes)
+        check_job(job, self._composer.nodes_for(job.demand))
         if self._expected:
             self._loop.post(Coordinator.expect, job, self._expected)
             self._expected = 0
@@ -176,21 +208,11 @@ class Sweep:
 
     def submit(self, job: Job, *, watched_metric: str | None = None) -> Outcome | None:
         """Gives an outcome at once if an earlier run has finished the job."""
-        entry = self._store.enter(job)
-        if (folder := self.folder.job_folder(entry)) != job.spec.output_dir:
-            job = replace(self._composer.compose(job.given, job.num, folder), trial=job.trial)
-        # A failed trial is a result of its search, where a grid's failed job is work that is left.
-        if entry.record.status in ("done", "pruned") or (job.trial and entry.record.status == "failed"):
-            try:
-                value = self.folder.saved_value(entry)
-            except LauncherError as reason:
-                log.warning(f"Job {job.num} runs again, since {reason}.")
-            else:
-                self._warn_of_other_size(job, entry.record.world_size)
-                self.folder.save(entry)  # its number may have changed
-                value = value if entry.record.status == "done" else self._stand_in_value
-                self._results[job.num] = LazyJobReturn(JobStatus.COMPLETED, value, job.spec.config)
-                return Outcome(job, entry.record.status, value, entry.record)
+        entered = enter_job(job, self.folder, self._composer)
+        job, entry = entered.job, entered.entry
+        self._store.add(entry)
+        if entered.is_finished:
+            return self._take_up(entered)
         if (port := job.demand.port) is not None:
             self._named_ports[port] += 1
             if self._named_ports[port] == 2:
@@ -200,6 +222,19 @@ class Sweep:
         job = replace(job, spec=spec, shared=self._shared)
         self._loop.post(Coordinator.submit, job, was_interrupted=entry.record.status == "interrupted")
         return None
+
+    def _take_up(self, entered: Entered) -> Outcome:
+        job, record = entered.job, entered.entry.record
+        self._warn_of_other_size(job, record.world_size)
+        self.folder.save(entered.entry)  # its number may have changed
+        value = entered.value if record.status == "done" else self._stand_in_value
+        self._results[job.num] = LazyJobReturn(JobStatus.COMPLETED, value, job.spec.config)
+        if record.status == "failed" and not job.trial and self._settings.on_failure != "ignore":  # before a requeue
+            error = JobError(f"{job.title} failed: {record.failure}")
+            self._results[job.num] = LazyJobReturn(JobStatus.FAILED, error, job.spec.config)
+            if self._settings.on_failure == "stop":
+                self._is_halted = True
+        return Outcome(job, record.status, value, record)
 
     def ask_for_slot(self, like: Job) -> None:
         self._loop.post(Coordinator.ask_for_slot, like.demand)

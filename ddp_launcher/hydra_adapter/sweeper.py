@@ -19,16 +19,17 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.plugins.sweeper import Sweeper
 
-from ddp_launcher.hydra_adapter.rerun import Rerun
+from ddp_launcher.hydra_adapter.checks import check_size
 from ddp_launcher.hydra_adapter.results import for_the_terminal
 from ddp_launcher.hydra_adapter.sweep import Batch, Sweep
 from ddp_launcher.system.signals import handling_signals
 
 
 class TiedSweep:
-    def __init__(self, sweep: Sweep, resources: contextlib.ExitStack, rerun: Rerun | None) -> None:
+    def __init__(self, sweep: Sweep, resources: contextlib.ExitStack, given_jobs: dict[int, list[str]] | None) -> None:
+        """`given_jobs` take the place of the sweeper's."""
         self.sweep = sweep
-        self._sweeper = next(iter(_sweepers_on_stack()), None)
+        self._sweeper = find_sweeper()
         if self._sweeper is None:  # a launcher that is driven by hand lasts as long as its object
             weakref.finalize(self, resources.close)
             return
@@ -39,7 +40,7 @@ class TiedSweep:
         def sweep_and_close(*args: Any, **kwargs: Any) -> Any:
             try:
                 with handling_signals(sweep.on_signal, sweep.grace_s), resources:
-                    results = _run_again(sweep, rerun) if rerun else run_sweeper(*args, **kwargs)
+                    results = sweep.launch(given_jobs) if given_jobs else run_sweeper(*args, **kwargs)
                     sweep.on_sweeper_done()
                     return results
             except Exception as error:
@@ -50,35 +51,34 @@ class TiedSweep:
             raise shorter
 
         sweeper.sweep = sweep_and_close
-        if type(sweeper).__name__ == "BasicSweeper":
-            _adapt_basic_sweeper(sweeper, sweep)
+        # The basic sweeper raises at the first failure of a batch, and does nothing else with results.
+        sweep.hides_failures = bool(given_jobs) or is_basic(sweeper)
+        if is_basic(sweeper):
+            adapt_basic_sweeper(sweeper, sweep.max_jobs)
 
     def launch(self, batch: Batch, first_num: int) -> Sequence[JobReturn]:
         sweep = self.sweep
         with contextlib.nullcontext() if self._sweeper else handling_signals(sweep.on_signal, sweep.grace_s):
-            return sweep.launch(batch, first_num)
+            return sweep.launch(dict(enumerate(batch, first_num)))
 
 
-def _run_again(sweep: Sweep, rerun: Rerun) -> list[JobReturn]:
-    sweep.hides_failures = True
-    return sweep.launch([rerun.overrides], rerun.job)
-
-
-def _sweepers_on_stack() -> list[Sweeper]:
+def find_sweeper() -> Sweeper | None:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "setup")
     owners = (frame.f_locals.get("self") for frame in frames)
-    return [owner for owner in owners if isinstance(owner, Sweeper)]
+    return next((owner for owner in owners if isinstance(owner, Sweeper)), None)
 
 
-def _adapt_basic_sweeper(sweeper: Any, sweep: Sweep) -> None:
-    # It raises at the first failure of a batch, and does nothing else with results.
-    sweep.hides_failures = True
+def is_basic(sweeper: Sweeper) -> bool:
+    return type(sweeper).__name__ == "BasicSweeper"
+
+
+def adapt_basic_sweeper(sweeper: Any, max_jobs: int) -> None:
     # It would compose every job only to throw it away. `launch` composes and checks them.
     sweeper.validate_batch_is_legal = lambda batch: None
     if split_arguments := getattr(sweeper, "split_arguments", None):  # without it, `launch` refuses, only later
 
         def check_and_split(overrides: list[Override], *args: Any, **kwargs: Any) -> Any:
-            sweep.refuse_if_too_large(_count_jobs(overrides, sweep.max_jobs + 1))
+            check_size(_count_jobs(overrides, max_jobs + 1), max_jobs)
             return split_arguments(overrides, *args, **kwargs)
 
         sweeper.split_arguments = check_and_split

@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping
 
 from ddp_launcher import protocol as m
 from ddp_launcher.node import environment
+from ddp_launcher.node.device_locks import DeviceLocks
 from ddp_launcher.node.fork_server.pool import ForkServerPool
 from ddp_launcher.node.joblib_backend import start_task
 from ddp_launcher.node.worker import AttemptTask, NodeContext
 from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.system.process import IS_LINUX
 from ddp_launcher.system.threads import Background, start_thread
 
 _SAME_SIGNAL_S = 2
@@ -32,7 +34,11 @@ class Node:
         """`emit` takes the node's events, on any thread. `on_error` takes a fault in the node's own code."""
         inherited = environment.inherit(environ)
         self._fork_servers = ForkServerPool(program, inherited, settings.start_method)
-        self._context = NodeContext(info, program, inherited, self._fork_servers, settings.console_ranks, _versions())
+        is_locking = settings.lock_devices and IS_LINUX
+        locks = DeviceLocks(info.devices, settings.jobs_per_device, inherited) if is_locking else None
+        self._context = NodeContext(
+            info, program, inherited, self._fork_servers, locks, settings.console_ranks, _versions()
+        )
         self._emit = emit
         self._tasks: dict[int, AttemptTask] = {}
         self._last_signal: dict[int, tuple[float, bool]] = {}

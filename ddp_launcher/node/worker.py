@@ -5,14 +5,16 @@ import logging
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddp_launcher import protocol as m
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment, ports
+from ddp_launcher.node.device_locks import DeviceLocks
 from ddp_launcher.node.fork_server.pool import Cancelled, ForkServerPool
 from ddp_launcher.node.supervisor.client import SupervisorClient
 from ddp_launcher.settings.parsers import ShownRanks
+from ddp_launcher.settings.variables import DEVICE_LISTS
 from ddp_launcher.system import network, process
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ class NodeContext:
     program: m.Program
     inherited: dict[str, str]  # the launcher's variables that ranks get too
     fork_servers: ForkServerPool
+    device_locks: DeviceLocks | None
     console_ranks: ShownRanks | None
     versions: dict[str, str]
 
@@ -35,13 +38,15 @@ class AttemptTask:
         self._is_alone = orders.share.group_world_size == 1  # the job has no ranks on other nodes
         self._start: m.Start | None = None
         self._answered = threading.Event()  # by Start or Stop
+        self._has_turn = threading.Event()  # by Locked or Stop
         self._stopped = threading.Event()
         self.supervisor = SupervisorClient()
 
     def run(self) -> m.Ended:
         try:
             with contextlib.ExitStack() as held:
-                # 1. Rank 0's node holds the job's port until the last rank has ended.
+                # 1. Hold the job's devices and, on rank 0's node, its port until the last rank has ended.
+                self._lock_devices(held)
                 port = held.enter_context(self._hold_port()).number if self._share.group_rank == 0 else 0
                 return self._run_ranks(port)
         except Cancelled:
@@ -70,10 +75,30 @@ class AttemptTask:
             self._start = command
             self._answered.set()
             return
+        if isinstance(command, m.Locked):
+            self._has_turn.set()
+            return
         self.supervisor.command(command)
         if isinstance(command, m.Stop):
             self._stopped.set()
             self._answered.set()
+            self._has_turn.set()
+
+    def _lock_devices(self, held: contextlib.ExitStack) -> None:
+        if not (self._node.device_locks and self._share.devices):
+            return
+        if self._share.waits_for_turn:
+            self._has_turn.wait()
+        where = "" if self._is_alone else f" on {self._node.info.name}"
+        holding = self._node.device_locks.holding(
+            self._share.devices,
+            is_fixed=not self._job.env_set.keys().isdisjoint(DEVICE_LISTS),
+            stopped=self._stopped,
+            on_wait=lambda why: self._emit(m.Caution(f"Job {self._job.num} waits for its turn{where}: {why}.")),
+        )
+        self._share = replace(self._share, devices=held.enter_context(holding))
+        if not self._is_alone:
+            self._emit(m.Locked())
 
     def _hold_port(self) -> ports.Port:
         """The base port plus the job's number, unless env_set names one."""
@@ -98,7 +123,8 @@ class AttemptTask:
 
     def _wait_for_start(self, port: int, threads: str) -> m.Start:
         if not self._answered.is_set():
-            self._emit(m.Prepared(port, int(threads) if threads.isdecimal() else None, self._node.versions))
+            count = int(threads) if threads.isdecimal() else None
+            self._emit(m.Prepared(port, count, self._node.versions, self._share.devices or ()))
         self._answered.wait()
         if self._stopped.is_set() or self._start is None:
             raise Cancelled

@@ -11,7 +11,6 @@ import os
 import resource
 import sys
 import traceback
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, TypeGuard, TypeVar
 
@@ -22,7 +21,7 @@ from hydra.types import HydraContext, TaskFunction
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.program import pickling
-from ddp_launcher.program.sources import capture_sources
+from ddp_launcher.program.sources import capture_sources, read_source
 from ddp_launcher.program.torch_state import read_state
 from ddp_launcher.protocol import Libraries, Program, Script
 
@@ -77,7 +76,7 @@ def _pickle_each(items: dict[Key, Any], script: Script | None) -> dict[Key, byte
 
 
 def whole_script(path: str, module: str | None, argv: list[str], cwd: str) -> Script:
-    source = Path(path).read_bytes()
+    source = read_source(path)
     code = marshal.dumps(compile(source, path, "exec", dont_inherit=True))
     return Script(path, module, source, code, frozenset(), argv, cwd, is_whole=True)
 
@@ -92,7 +91,7 @@ def capture_script(is_first_launcher: bool, *, is_whole: bool) -> Script | None:
         return None
     path = frame.f_globals["__file__"]
     try:
-        source = Path(path).read_bytes()
+        source = read_source(path)
         body = ast.parse(source, path).body
     except (OSError, SyntaxError, ValueError):
         return None

@@ -30,6 +30,10 @@ def locate(module: ModuleType) -> tuple[str, str | None]:
     return str(namespace.get("__name__")).partition(".")[0], location if isinstance(location, str) else None
 
 
+def is_own_folder(folder: str) -> bool:
+    return not (is_installed(folder) or is_in_python(folder))
+
+
 @functools.cache
 def is_in_python(folder: str) -> bool:
     return (os.path.realpath(folder) + os.sep).startswith(os.path.realpath(os.path.dirname(os.__file__)) + os.sep)

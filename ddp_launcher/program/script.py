@@ -39,7 +39,9 @@ def run_as_main(script: Script) -> None:
     for entry in script.added_paths:
         with contextlib.suppress(ValueError):
             sys.path.remove(entry)
-    show_in_tracebacks(script.path, script.source)
+    code = marshal.loads(script.code)
+    for file in {script.path, code.co_filename}:  # they differ on a node that it was shipped to
+        show_in_tracebacks(file, script.source)
     module = ModuleType("__main__")
     module.__file__ = script.path
     module.__loader__ = SourceFileLoader("__main__", script.path)
@@ -49,4 +51,4 @@ def run_as_main(script: Script) -> None:
     sys.modules["__main__"] = sys.modules["__mp_main__"] = module
     if module.__package__:
         importlib.import_module(module.__package__)
-    exec(marshal.loads(script.code), vars(module))
+    exec(code, vars(module))

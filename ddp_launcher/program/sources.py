@@ -22,14 +22,28 @@ _MOST_BYTES = 32 << 20
 _MOST_FOLDERS = 2000
 _MOST_ENTRIES = 2000  # of each folder; one with more holds data
 
+_frozen: dict[str, bytes] = {}
+
+
+def freeze(sources: dict[str, bytes]) -> None:
+    """In a launcher that starts long after these were captured. They take the place of what is on disk."""
+    _frozen.update(sources)
+    sys.meta_path.insert(0, CapturedSources(sources, lambda _: None))
+
+
+def read_source(file: str) -> bytes:
+    return zlib.decompress(_frozen[file]) if file in _frozen else Path(file).read_bytes()
+
 
 def capture_sources() -> dict[str, bytes]:
     """Those that are imported, then all that could be: a config's `_target_` is imported only in the ranks."""
+    if _frozen:
+        return _frozen
     own = [module for module in list(sys.modules.values()) if not own_code.is_library(module)]
     files = [location for _, location in map(own_code.locate, own) if location and location.endswith(".py")]
     packages = [os.path.dirname(file) for file in files if file.endswith("__init__.py")]  # some are not on the path
     roots = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    roots = [root for root in roots if not (own_code.is_installed(root) or own_code.is_in_python(root))]
+    roots = [root for root in roots if own_code.is_own_folder(root)]
     sources: dict[str, bytes] = {}
     size = 0
     for file in itertools.chain(map(os.path.abspath, files), _find_modules([*packages, *roots])):
@@ -76,7 +90,9 @@ class CapturedSources:
         last = name.rpartition(".")[2]
         if last not in self._names:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        others = (
+            each for each in sys.meta_path if not isinstance(each, CapturedSources) and hasattr(each, "find_spec")
+        )
         spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
         if spec and spec.origin:
             candidates = [spec.origin]

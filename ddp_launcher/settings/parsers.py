@@ -61,6 +61,10 @@ def seconds(*, zero: bool) -> Parser:
     return Parser("a number of seconds, " + ("0 or more" if zero else "above 0"), parse)
 
 
+def amount(unit: str) -> Parser:
+    return Parser(f"a number of {unit}, above 0", seconds(zero=False).parse)
+
+
 def word(*choices: str) -> Parser:
     return Parser(" or ".join(choices), lambda value: _match("|".join(choices), value)[0])
 
@@ -117,6 +121,24 @@ def _ranks(value: Any) -> ShownRanks:
     return ShownRanks(frozenset(map(whole(0).parse, numbers if isinstance(numbers, list) else [numbers])), is_local)
 
 
+def _mapping(value: Any, parse_item: Callable[[Any], Any]) -> dict[str, Any]:
+    _require(isinstance(value, dict))
+    return {str(name): parse_item(item) for name, item in value.items()}
+
+
+def _option(value: Any) -> Any:
+    _require(not isinstance(value, list | dict))
+    return value
+
+
+def _lines(value: Any) -> tuple[str, ...]:
+    return tuple(str(_option(line)) for line in (value if isinstance(value, list) else [value]))
+
+
+def _names(value: Any) -> str:
+    return ",".join(map(TEXT.parse, value if isinstance(value, list) else [value]))
+
+
 def _node_range(value: Any) -> tuple[int, int]:
     match = _match(r"(\d+)(?::(\d+))?", value)
     low, high = int(match[1]), int(match[2] or match[1])
@@ -158,6 +180,12 @@ MODULES = Parser("auto, or a list of module names such as [auto,scipy.stats]", _
 DEVICES = Parser("a list of distinct devices such as [0,1], each by its number or UUID", _devices)
 DEVICE_TEXT = Parser("each device's number or UUID, such as '0,1'", _device_text)
 RANKS = Parser("a list of ranks such as [0], or of local ranks such as {local:[0]}", _ranks)
+NAMES = Parser("a name, or a list of names", _names)
+LINES = Parser("a list of texts, each in quotes", _lines)
+GPUS = Parser("a number of GPUs, or TYPE:NUMBER", lambda value: _match(r"([\w.-]+:)?\d+", value)[0])
+MAPPING = Parser("a mapping such as {name:value}", lambda value: _mapping(value, ANYTHING.parse))
+OPTIONS = Parser("a mapping of sbatch's options, such as {mail-type:END}", lambda value: _mapping(value, _option))
+AMOUNTS = Parser("a mapping of amounts, such as {memory:8e9}", lambda value: _mapping(value, amount("").parse))
 NODE_RANGE = Parser("N or MIN:MAX, with 1 <= MIN <= MAX", _node_range)
 ENDPOINT = Parser("HOST or HOST:PORT", _endpoint)
 RDZV_CONF = Parser("'name=value,name=value' or a mapping, with timeouts as positive seconds", _rdzv_conf)

@@ -9,7 +9,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings import parsers as p
 
 
-def _setting(parser: p.Parser, default: Any = None, *, pet: bool = False) -> Any:
+def setting(parser: p.Parser, default: Any = None, *, pet: bool = False) -> Any:
     return field(default=default, metadata={"parser": parser, "pet": pet})
 
 
@@ -17,48 +17,49 @@ def _setting(parser: p.Parser, default: Any = None, *, pet: bool = False) -> Any
 class JobSettings:
     """Read from each job's own config."""
 
-    nproc_per_node: int | str | None = _setting(p.either(p.whole(1), p.word("auto", "gpu", "cpu")), pet=True)
-    init_process_group: bool = _setting(p.FLAG, False)
-    backend: str = _setting(p.BACKEND, "auto")
-    devices_per_rank: int = _setting(p.whole(0), 1)
-    max_restarts: int = _setting(p.whole(0), 0, pet=True)
-    timeout_s: float | None = _setting(p.seconds(zero=False))
-    nodes_per_job: int | None = _setting(p.either(p.whole(1), p.unset("all")))
+    nproc_per_node: int | str | None = setting(p.either(p.whole(1), p.word("auto", "gpu", "cpu")), pet=True)
+    init_process_group: bool = setting(p.FLAG, False)
+    backend: str = setting(p.BACKEND, "auto")
+    devices_per_rank: int = setting(p.whole(0), 1)
+    max_restarts: int = setting(p.whole(0), 0, pet=True)
+    timeout_s: float | None = setting(p.seconds(zero=False))
+    nodes_per_job: int | None = setting(p.either(p.whole(1), p.unset("all")))
 
 
 @dataclass(frozen=True)
 class SweepSettings:
-    n_jobs: int | None = _setting(p.either(p.whole(1), p.unset("auto", "-1")))
-    max_jobs: int = _setting(p.whole(1), 100_000)
-    master_port: int | None = _setting(p.PORT, pet=True)
-    run_in_ranks: str = _setting(p.word("task", "script"), "task")
-    start_method: str = _setting(p.word("warm", "spawn"), "warm")
-    preload: tuple[str, ...] = _setting(p.MODULES, ("auto",))
-    devices: tuple[str, ...] | None = _setting(p.either(p.unset("auto"), p.DEVICES))
-    jobs_per_device: int = _setting(p.whole(1), 1)
-    stagger_s: float = _setting(p.seconds(zero=True), 0.0)
-    on_failure: str = _setting(p.word("continue", "stop", "ignore"), "continue")
-    failure_value: Any = _setting(p.ANYTHING)
-    grace_s: float = _setting(p.seconds(zero=True), 30.0)
-    resume: bool = _setting(p.FLAG, False)
-    progress: str = _setting(p.word("auto", "plain"), "auto")
+    n_jobs: int | None = setting(p.either(p.whole(1), p.unset("auto", "-1")))
+    max_jobs: int = setting(p.whole(1), 100_000)
+    master_port: int | None = setting(p.PORT, pet=True)
+    run_in_ranks: str = setting(p.word("task", "script"), "task")
+    start_method: str = setting(p.word("warm", "spawn"), "warm")
+    preload: tuple[str, ...] = setting(p.MODULES, ("auto",))
+    devices: tuple[str, ...] | None = setting(p.either(p.unset("auto"), p.DEVICES))
+    jobs_per_device: int = setting(p.whole(1), 1)
+    lock_devices: bool = setting(p.FLAG, True)
+    stagger_s: float = setting(p.seconds(zero=True), 0.0)
+    on_failure: str = setting(p.word("continue", "stop", "ignore"), "continue")
+    failure_value: Any = setting(p.ANYTHING)
+    grace_s: float = setting(p.seconds(zero=True), 30.0)
+    resume: bool = setting(p.FLAG, False)
+    progress: str = setting(p.word("auto", "plain"), "auto")
 
-    console_ranks: p.ShownRanks | None = _setting(p.either(p.unset("all"), p.RANKS))
-    nnodes: tuple[int, int] | None = _setting(p.NODE_RANGE, pet=True)
-    node_rank: int | None = _setting(p.whole(0), pet=True)
-    master_addr: str | None = _setting(p.HOST, pet=True)
-    local_addr: str | None = _setting(p.HOST, pet=True)
-    standalone: bool = _setting(p.FLAG, False, pet=True)
-    rdzv_backend: str = _setting(p.word("static", "c10d", "etcd", "etcd-v2"), "static", pet=True)
-    rdzv_endpoint: tuple[str, int | None] | None = _setting(p.ENDPOINT, pet=True)
-    rdzv_id: str | None = _setting(p.TEXT, pet=True)
-    rdzv_conf: dict[str, Any] | None = _setting(p.RDZV_CONF, pet=True)
+    console_ranks: p.ShownRanks | None = setting(p.either(p.unset("all"), p.RANKS))
+    nnodes: tuple[int, int] | None = setting(p.NODE_RANGE, pet=True)
+    node_rank: int | None = setting(p.whole(0), pet=True)
+    master_addr: str | None = setting(p.HOST, pet=True)
+    local_addr: str | None = setting(p.HOST, pet=True)
+    standalone: bool = setting(p.FLAG, False, pet=True)
+    rdzv_backend: str = setting(p.word("static", "c10d", "etcd", "etcd-v2"), "static", pet=True)
+    rdzv_endpoint: tuple[str, int | None] | None = setting(p.ENDPOINT, pet=True)
+    rdzv_id: str | None = setting(p.TEXT, pet=True)
+    rdzv_conf: dict[str, Any] | None = setting(p.RDZV_CONF, pet=True)
 
 
 _FIELDS = {f.name: f for kind in (JobSettings, SweepSettings) for f in fields(kind)}
 _PET = {name: f"PET_{name.upper()}" for name, f in _FIELDS.items() if f.metadata["pet"]}
 
-Settings = TypeVar("Settings", JobSettings, SweepSettings)
+Settings = TypeVar("Settings")
 
 
 @dataclass(frozen=True)
@@ -82,16 +83,17 @@ def given(name: str, explicit: Mapping[str, Any], environ: Mapping[str, str]) ->
 
 def read_settings(kind: type[Settings], explicit: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     values = {}
-    for setting in fields(kind):
-        if source := given(setting.name, explicit, environ):
-            values[setting.name] = setting.metadata["parser"].check(source.name, source.value)
+    for each in fields(kind):  # type: ignore[arg-type]
+        if source := given(each.name, explicit, environ):
+            values[each.name] = each.metadata["parser"].check(source.name, source.value)
     return kind(**values)
 
 
-def refuse_unknown(names: Iterable[str]) -> None:
+def refuse_unknown(names: Iterable[str], own_kind: type | None) -> None:
+    known = [*_FIELDS, *(f.name for f in (fields(own_kind) if own_kind else ()))]
     for name in names:
-        if name not in _FIELDS and not name.startswith("_"):
-            closest = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0)[0]
+        if name not in known and not name.startswith("_"):
+            closest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise LauncherError(f"hydra.launcher.{name} is not a setting. The closest is {closest}.")
 
 

@@ -23,11 +23,10 @@ class JobStore:
         self._entries: dict[int, Entry] = {}
         self._started: dict[int, float] = {}
 
-    def enter(self, job: Job) -> Entry:
-        """Before the job is submitted."""
-        entry = self._entries[job.num] = self.folder.enter(job)
+    def add(self, entry: Entry) -> None:
+        """Before its job is submitted."""
+        self._entries[entry.record.job] = entry
         self.records.append(entry.record)
-        return entry
 
     def record_of(self, job: Job) -> JobRecord:
         return self._entries[job.num].record

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.store import submission
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,10 @@ def take_lock(fd: int, sweep_dir: Path) -> None:
 
 
 def is_live(sweep_dir: Path) -> bool:
+    return _is_locked(sweep_dir) or submission.is_queued(sweep_dir)
+
+
+def _is_locked(sweep_dir: Path) -> bool:
     try:
         with lock_file(sweep_dir).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,41 +1,54 @@
-"""Requests to cancel, as files in the sweep's folder, so that they reach the leader from any host that shares it."""
+"""Requests to the leader, as empty files in the sweep's folder, so that they reach it from any host that shares it.
+
+A request's name is a job's number, which cancels that job, or `ALL`. A Slurm allocation has one more of its own.
+"""
 
 import contextlib
 import os
-import secrets
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ddp_launcher.store.files import write_atomically
 from ddp_launcher.system.threads import start_thread
 
+ALL = "all"
 _LOOK_EVERY_S = 0.25
 
 
-def request_cancel(sweep_dir: Path, jobs: list[int]) -> Path:
-    """No job means the whole sweep. The leader removes the file once it has acted."""
-    path = _folder(sweep_dir) / f"{secrets.token_hex(8)}.cancel"
-    path.parent.mkdir(exist_ok=True)
-    write_atomically(path, " ".join(map(str, jobs)).encode())
+def send(sweep_dir: Path, name: str) -> Path:
+    """The leader removes the file once it has acted."""
+    _folder(sweep_dir).mkdir(exist_ok=True)
+    (path := _folder(sweep_dir) / name).touch()
     return path
 
 
+def withdraw(sweep_dir: Path, name: str) -> None:
+    (_folder(sweep_dir) / name).unlink(missing_ok=True)
+
+
+def withdraw_all(sweep_dir: Path) -> None:
+    shutil.rmtree(_folder(sweep_dir), ignore_errors=True)
+
+
 @contextlib.contextmanager
-def taking_requests(sweep_dir: Path, cancel: Callable[[list[int] | None], None]) -> Iterator[None]:
+def taking_requests(sweep_dir: Path, take: Callable[[str], bool]) -> Iterator[None]:
+    """`take` says whether the request was for this leader. It gets those that wait already before any job starts."""
     is_over = threading.Event()
+    taken: set[str] = set()  # another user's file may not be ours to remove
+
+    def look() -> None:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(_folder(sweep_dir)):
+                if name in taken or take(name):
+                    taken.add(name)
+                    withdraw(sweep_dir, name)
 
     def watch() -> None:
         while not is_over.wait(_LOOK_EVERY_S):
-            with contextlib.suppress(OSError, ValueError):
-                for path in _folder(sweep_dir).glob("*.cancel"):
-                    text = path.read_text()
-                    path.unlink()
-                    cancel([int(word) for word in text.split()] or None)
+            look()
 
-    for stale in _folder(sweep_dir).glob("*.cancel"):  # meant for an earlier run
-        with contextlib.suppress(OSError):
-            os.unlink(stale)
+    look()
     start_thread(watch)
     try:
         yield

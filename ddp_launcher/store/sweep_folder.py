@@ -14,6 +14,7 @@ from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.protocol import Value
 from ddp_launcher.store import records as stored
+from ddp_launcher.store import requests, submission
 from ddp_launcher.store.files import write_atomically
 from ddp_launcher.store.lock import lock_file, take_lock
 from ddp_launcher.store.records import JobRecord
@@ -29,10 +30,13 @@ class Entry:
 
 
 class SweepFolder:
-    def __init__(self, sweep_dir: str, resume: bool) -> None:
+    final_statuses: tuple[str, ...] = ("done", "pruned")  # a job that is taken up with one of these does not run again
+
+    def __init__(self, sweep_dir: str, resume: bool, *, is_submitted: bool = False) -> None:
+        """`is_submitted`: in a Slurm allocation, for which the login node has claimed the folder."""
         self.dir = Path(os.path.abspath(sweep_dir))
         self._jobs_dir = stored.jobs_dir(self.dir)
-        self._resume = resume
+        self._resume, self._is_submitted = resume, is_submitted
         # While this file exists, the run that it names has replaced all earlier ones.
         self._replacing_file = self._jobs_dir.parent / "replacing"
         self._is_replacing = self._warned = False
@@ -48,8 +52,7 @@ class SweepFolder:
                 f"hydra.sweep.dir={sweep_dir} cannot be written: {error.strerror}. Choose another folder."
             ) from None
         try:
-            take_lock(self._lock, self.dir)
-            self._load()
+            self._open()
         except BaseException:
             self.close()
             raise
@@ -57,12 +60,18 @@ class SweepFolder:
     def close(self) -> None:
         os.close(self._lock)
 
-    def _load(self) -> None:
+    def _open(self) -> None:
+        if not self._is_submitted:
+            submission.refuse_if_queued(self.dir)
+        take_lock(self._lock, self.dir)
+        if not self._is_submitted:
+            submission.forget(self.dir)
+            requests.withdraw_all(self.dir)  # they were meant for an earlier run
         records = stored.read_records(self.dir)
-        self._run = 1 + max((record.run for record in records.values()), default=0)
+        self.run = 1 + max((record.run for record in records.values()), default=0)
         for unfinished in self._jobs_dir.glob("*.tmp"):
             unfinished.unlink()
-        replacing = int(self._replacing_file.read_text() or self._run) if self._replacing_file.exists() else 0
+        replacing = int(self._replacing_file.read_text() or self.run) if self._replacing_file.exists() else 0
         for path, record in records.items():
             entry = Entry(path.stem, record)
             if not record.attempts:
@@ -113,7 +122,7 @@ class SweepFolder:
             name = next(name for name in names if name not in self._names)
             self._names.add(name)
             entry = Entry(name, JobRecord(num, job.overrides, job.fingerprint, folder))
-        entry.record.run, entry.record.resolved, entry.record.trial = self._run, job.resolved, job.trial
+        entry.record.run, entry.record.resolved, entry.record.trial = self.run, job.resolved, job.trial
         return entry
 
     def _same_jobs(self, fingerprint: str, resolved: str | None) -> list[Entry]:
@@ -137,7 +146,7 @@ class SweepFolder:
         if self._by_folder and not self._is_replacing:
             self._is_replacing = True
             with contextlib.suppress(OSError):
-                write_atomically(self._replacing_file, str(self._run).encode())
+                write_atomically(self._replacing_file, str(self.run).encode())
         for twin in self._same_jobs(entry.record.fingerprint, entry.record.resolved):  # in whichever folder
             self._by_fingerprint[twin.record.fingerprint].remove(twin)
             twin.record.replaced = True

@@ -15,6 +15,7 @@ class SweepInfo:
     cwd: str = ""
     directions: list[str] = field(default_factory=list)  # minimize or maximize, for each objective
     metrics: list[str] = field(default_factory=list)  # the objectives' names; none if they are the returned value
+    started_at: float = 0
 
 
 def write_info(sweep_dir: Path, info: SweepInfo) -> None:

@@ -24,7 +24,7 @@ def form_group(backend: str, device: int | None, **options: Any) -> None:
         return
     refuse_nccl_on_mig(backend, int(os.environ.get("WORLD_SIZE", 1)))
     # Without it barrier() guesses the device and split_group() raises. With it, NCCL refuses a rank's other devices.
-    if on_gpu and "nccl" in backend and torch.cuda.device_count() < 2 * _ranks_here():
+    if device is not None and on_gpu and "nccl" in backend and torch.cuda.device_count() < 2 * _ranks_here():
         options["device_id"] = torch.device("cuda", device)
     dist.init_process_group(backend, **options)
 

@@ -1,4 +1,4 @@
-"""The class that Hydra instantiates. The machinery is imported only when a sweep starts."""
+"""The classes that Hydra instantiates. The machinery is imported only when a sweep starts."""
 
 import os
 import sys
@@ -21,12 +21,34 @@ class DDPLauncher(Launcher):
             raise CompactHydraException(
                 f"hydra/launcher=ddp runs on Linux and macOS, and this system is {sys.platform}. On Windows, use WSL."
             )
-        # Taken first, so that the list holds what the app imported and nothing of ours.
-        app_modules = list(sys.modules)
-
-        from ddp_launcher.hydra_adapter.start import start_sweep
-
-        self.tied_sweep = start_sweep(hydra_context, task_function, config, app_modules)
+        # The modules are listed first, so that the list holds what the app imported and nothing of ours.
+        self.tied_sweep = self._start(hydra_context, task_function, config, list(sys.modules))
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        return self.tied_sweep.launch(job_overrides, initial_job_idx)
+        results: Sequence[JobReturn] = self.tied_sweep.launch(job_overrides, initial_job_idx)
+        return results
+
+    def _start(self, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> Any:
+        from ddp_launcher.hydra_adapter.start import start_sweep
+
+        return start_sweep(context, task, config, app_modules)
+
+
+class DDPSlurmLauncher(DDPLauncher):
+    def _start(self, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> Any:
+        from ddp_launcher.backends.slurm import orders
+        from ddp_launcher.hydra_adapter.start import start_sweep
+        from ddp_launcher.hydra_adapter.submit import Submitter
+        from ddp_launcher.settings.backends import SlurmSettings
+
+        if orders.current is None:
+            return Submitter(context, task, config, app_modules)
+        return start_sweep(context, task, config, app_modules, SlurmSettings, orders.current)
+
+
+class DDPRayLauncher(DDPLauncher):
+    def _start(self, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> Any:
+        from ddp_launcher.hydra_adapter.start import start_sweep
+        from ddp_launcher.settings.backends import RaySettings
+
+        return start_sweep(context, task, config, app_modules, RaySettings)

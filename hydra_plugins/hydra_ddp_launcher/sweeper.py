@@ -58,6 +58,12 @@ class DDPOptunaSweeper(Sweeper):
 
         search(self._launcher.tied_sweep.sweep, self._context, self._config, arguments)
 
+    def draw_example(self, arguments: list[str]) -> list[str]:
+        """For `hydra/launcher=ddp_slurm`, which checks one trial before it submits the search."""
+        from ddp_launcher.hydra_adapter.search.search import draw_example
+
+        return draw_example(self._context, self._config, arguments)
+
 
 _store = ConfigStore.instance()
 _store.store(group="hydra/sweeper", name="ddp_optuna", node=DDPOptunaSweeperConf, provider="hydra-ddp-launcher")

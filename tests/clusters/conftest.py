@@ -13,7 +13,7 @@ class Cluster:
     scripts = Path(__file__).resolve().parent / "scripts"
 
     def __init__(self, state):
-        self.env = {"CLUSTER_DIR": state}
+        self.env = {"CLUSTER_DIR": state, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
     def call(self, script, *arguments):
         command = [self.scripts / f"{script}.sh", *arguments]
@@ -52,14 +52,14 @@ def service(name):
     return fixture
 
 
-slurm, sge, etcd = map(service, ["slurm", "sge", "etcd"])
+slurm, sge, etcd, ray = map(service, ["slurm", "sge", "etcd", "ray"])
 
 
 @pytest.fixture
 def app(app, cluster):
     """With no key and no address: launchers get both from a shared home folder."""
     del app.env["DDP_LAUNCHER_KEY"]
-    app.env.update(cluster.env, HOME=str(app.folder / "home"), PATH=f"{Path(sys.executable).parent}:{app.env['PATH']}")
+    app.env.update(cluster.env, HOME=str(app.folder / "home"))
     app.env.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
     (app.folder / "home").mkdir()
     return app

@@ -219,7 +219,7 @@ def test_a_job_whose_folder_is_gone_runs_again_unless_that_was_never_here(swept)
 def test_records_say_how_a_job_ran_and_tables_where(swept):
     assert "folder" not in swept.status()
     swept.run("x=3,1,2", resume=True, nproc_per_node=2, env={"OMP_NUM_THREADS": "3"})
-    assert re.search(r"0 +x=3 +0-2 +done.*\n +1 +x=1 +0 +done", swept.status())
+    assert re.search(r"0 +3 +0-2 +done.*\n +1 +1 +0 +done", swept.status())
     new = swept.records()[0]
     assert (new["world_size"], new["threads"], new["hosts"]) == (2, 3, [socket.gethostname()])
     assert new["versions"]["hydra-core"] == hydra.__version__ and {"python", "torch"} < new["versions"].keys()

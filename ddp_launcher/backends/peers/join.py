@@ -8,6 +8,7 @@ import secrets
 import time
 
 from ddp_launcher.backends.peers import key as keys
+from ddp_launcher.backends.peers.door import Door
 from ddp_launcher.backends.peers.leader import Followers
 from ddp_launcher.backends.peers.link import Link
 from ddp_launcher.backends.peers.meeting import Meeting, meetings
@@ -46,8 +47,6 @@ def _report(rendezvous: Rendezvous, meeting: Meeting, key: keys.Key, me: Member)
     store, session, plan = meeting.store, meeting.session, rendezvous.plan
     if store.check([f"{session}/full"]):
         rendezvous.obstacle = "the sweep there had started without this node"
-        if plan.fewest < plan.most:
-            raise LauncherError(f"Came too late to {rendezvous}: {rendezvous.obstacle}.")
         return None  # it may be the last sweep's leader, about to make way for ours
     address = plan.local_addr or network.own_address_towards(meeting.host, store.port) or me.address
     name = f"{session}/{secrets.token_hex(12)}"
@@ -64,12 +63,10 @@ def _report(rendezvous: Rendezvous, meeting: Meeting, key: keys.Key, me: Member)
 
 
 def _gather(rendezvous: Rendezvous, meeting: Meeting, key: keys.Key, me: Member) -> Followers:
-    store, session, plan = meeting.store, meeting.session, rendezvous.plan
-    store.set(f"{session}/proof", key.seal(f"{session}/proof", b""))  # type: ignore[arg-type]
-    followers = Followers(plan, dataclasses.replace(me, address=meeting.host), rendezvous, store)
+    plan, door = rendezvous.plan, Door(meeting, key)
+    followers = Followers(plan, dataclasses.replace(me, address=meeting.host), rendezvous, door)
     deadline = time.monotonic() + plan.join_timeout_s
     last_call = deadline
-    arrivals, links = 0, set()
     try:
         while (now := time.monotonic()) < deadline:
             count = len(followers.members)
@@ -78,19 +75,14 @@ def _gather(rendezvous: Rendezvous, meeting: Meeting, key: keys.Key, me: Member)
                 followers.call_roll()
                 if len(followers.members) == count:
                     break
-            if not store.check([place := f"{session}/hello/{arrivals + 1}"]):
+            if arrival := door.next_arrival():
+                followers.admit(arrival)
+            else:
                 time.sleep(0.01)
-                continue
-            arrivals += 1
-            if (data := key.open(session, store.get(place))) is None:
-                log.warning(f"Turned away a launcher with another key. {keys.ADVICE}")
-            elif (hello := json.loads(data))["link"] not in links:
-                links.add(hello["link"])
-                link = Link(store, meeting.new_client(), key, hello["link"], leads=True)
-                followers.admit(Member(**hello["member"]), link, hello["via"])
-        store.set(f"{session}/full", "yes")
+        if not plan.takes_late_nodes:
+            door.close()
         check_agreement(followers.members)
-        _check_count(rendezvous, followers.members, turned_away=arrivals - len(links))
+        _check_count(rendezvous, followers.members, door.turned_away)
     except BaseException as error:
         followers.finish(Finish(1, str(error) or "The leader was interrupted."))
         raise
@@ -112,4 +104,4 @@ def _check_count(rendezvous: Rendezvous, members: list[Member], turned_away: int
             + (f" {turned_away} more had another key." if turned_away else "")
         )
     if len(members) < plan.most:
-        log.warning(f"Starting with the {len(members)} of up to {plan.most} nodes that came: {came}")
+        log.warning(f"Starting with the {len(members)} of up to {plan.most} nodes that came: {came}. Others may join")

@@ -33,6 +33,10 @@ class Plan:
     conf: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def takes_late_nodes(self) -> bool:
+        return self.fewest < self.most
+
+    @property
     def join_timeout_s(self) -> float:
         return float(self.conf.get("join_timeout", self.conf.get("timeout", 600)))
 

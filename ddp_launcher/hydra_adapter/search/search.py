@@ -22,7 +22,7 @@ from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import JobError, LauncherError
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.search.objective import objective_values
-from ddp_launcher.hydra_adapter.search.settings import build_sampler, read_search_settings
+from ddp_launcher.hydra_adapter.search.settings import SearchSettings, build_sampler, read_search_settings
 from ddp_launcher.hydra_adapter.search.space import SearchSpace
 from ddp_launcher.hydra_adapter.sweep import Outcome, Sweep
 from ddp_launcher.store.metrics import read_curves
@@ -37,6 +37,26 @@ def search(sweep: Sweep, context: HydraContext, config: DictConfig, arguments: S
         Search(sweep, context, config, arguments).run()
 
 
+def draw_example(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> list[str]:
+    settings, space = _read(context, config, arguments)
+    trial = optuna.create_study(sampler=build_sampler(settings, 0)).ask()
+    space.suggest(trial)
+    return space.overrides(trial.params)
+
+
+def _read(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> tuple[SearchSettings, SearchSpace]:
+    with hydra_state.current_job(config):
+        settings = read_search_settings(config)
+    lines = [*(f"{key}={text}" for key, text in settings.params.items()), *arguments]
+    space = SearchSpace(lines, context.config_loader)
+    if not (space.lines or settings.custom_search_space):
+        raise LauncherError(
+            "The search has nothing to vary. Give a range such as 'lr=interval(0.001,0.1)' on the command line, "
+            "or in hydra.sweeper.params."
+        )
+    return settings, space
+
+
 @dataclass
 class _Running:
     trial: optuna.Trial
@@ -46,16 +66,8 @@ class _Running:
 class Search:
     def __init__(self, sweep: Sweep, context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> None:
         self._sweep, self._config = sweep, config
-        with hydra_state.current_job(config):
-            self._settings = settings = read_search_settings(config)
-        self._space = SearchSpace(
-            [*(f"{key}={text}" for key, text in settings.params.items()), *arguments], context.config_loader
-        )
-        if not (self._space.lines or settings.custom_search_space):
-            raise LauncherError(
-                "The search has nothing to vary. Give a range such as 'lr=interval(0.001,0.1)' on the command line, "
-                "or in hydra.sweeper.params."
-            )
+        settings, self._space = _read(context, config, arguments)
+        self._settings = settings
         self._earlier = _latest_search(sweep.folder.earlier_records())
         before: dict[str, Any] = (self._earlier[0].trial or {}) if self._earlier else {}
         if before and before["space"] != self._space.lines:

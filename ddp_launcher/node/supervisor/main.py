@@ -192,9 +192,21 @@ class Supervisor:
                     rank.stopped = True
                     process.send_signal(rank.pid, process.DUMP_STACKS)
                 when += _DUMP_WAIT_S
-            self._timers.append((when, stop.signum))
+            is_warned = stop.warn and self._warn()
+            self._timers.append((when + is_warned * stop.grace_s / 2, stop.signum))
         when += stop.grace_s + 1e-6
         self._timers += [(when, signal.SIGKILL), (when + _KILL_WAIT_S, 0)]
+
+    def _warn(self) -> bool:
+        """submitit's users save on SIGUSR2, and Lightning on SIGUSR1. False if no rank handles either."""
+        working = [rank for rank in self._running() if not rank.reported]
+        for signum in (signal.SIGUSR2, signal.SIGUSR1):
+            if any(process.has_handler(rank.pid, signum) for rank in working):
+                for rank in working:
+                    rank.stopped = True
+                    process.send_signal(rank.pid, signum)
+                return True
+        return False
 
     def _signal_stop(self, signum: int) -> None:
         self._killed |= signum == signal.SIGKILL

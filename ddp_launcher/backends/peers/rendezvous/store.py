@@ -66,8 +66,8 @@ class StaticRendezvous(EngineRendezvous):
         return False
 
     def gathered(self) -> None:
-        # Job 0 wants the port. But where nodes may come late, they should learn that they did.
-        if self.plan.fewest == self.plan.most:
+        # Job 0 wants the port. But a node that comes late has to find the leader.
+        if not self.plan.takes_late_nodes:
             self.close()
 
     def leader_hosts(self) -> list[str]:

@@ -1,0 +1,21 @@
+"""What a sweep needs from a backend."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from ddp_launcher.coordinator.job import JobState
+from ddp_launcher.coordinator.loop import Loop
+from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.protocol import NodeInfo
+
+
+class Backend(Protocol):
+    placer: Placer[JobState]
+    job_defaults: Mapping[str, Any]  # for job settings that the config leaves open
+
+    def nodes_for(self, demand: Demand) -> list[NodeInfo]:
+        """Those that such a job is checked against before it is submitted."""
+
+    def connect(self, loop: Loop, sweep_dir: Path) -> None:
+        """From now on, add nodes to the coordinator, carry their messages, and say when one is lost."""

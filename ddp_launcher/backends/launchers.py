@@ -1,0 +1,102 @@
+"""The backend whose nodes are launchers: this one alone, or with the peers that were started beside it."""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ddp_launcher import protocol as m
+from ddp_launcher.backends.peers import members
+from ddp_launcher.backends.peers.banner import describe_cluster
+from ddp_launcher.backends.peers.engine_watch import end_with_engine
+from ddp_launcher.backends.peers.plan import Plan
+from ddp_launcher.coordinator.coordinator import Coordinator
+from ddp_launcher.coordinator.job import JobState
+from ddp_launcher.coordinator.loop import Loop
+from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.node.node import Node
+from ddp_launcher.report.console import Console
+from ddp_launcher.settings import schema
+
+if TYPE_CHECKING:
+    from ddp_launcher.backends.peers.leader import Followers
+
+log = logging.getLogger(__name__)
+
+
+class Launchers:
+    def __init__(
+        self,
+        plan: Plan,
+        settings: schema.SweepSettings,
+        explicit: Mapping[str, Any],
+        options: Sequence[str],
+        program: m.Program,
+        environ: Mapping[str, str],
+        console: Console,
+        resources: contextlib.ExitStack,
+    ) -> None:
+        """Followers never return from here. `options` are those of `hydra-ddp run`."""
+        self._plan, self._settings, self._resources = plan, settings, resources
+        self._make_node = functools.partial(Node, program, settings, environ)
+        if plan.task:
+            end_with_engine(plan.task)
+        me = members.describe_self(plan, settings, environ, options)
+        self._followers = self._join(me, console) if plan.most > 1 else None
+        self._served = members.form_nodes(self._followers.members if self._followers else [me])
+        self._nodes = [orders.info for orders in self._served.values()]
+        if banner := describe_cluster(plan, self._nodes, schema.cluster_sources(explicit, os.environ), os.environ):
+            log.info(banner)
+        self.job_defaults: Mapping[str, Any] = {}
+        self.placer: Placer[JobState] = Placer(settings.n_jobs, settings.jobs_per_device, self._fewest_nodes(explicit))
+        self.placer.is_cluster = len(self._nodes) > 1 or plan.takes_late_nodes
+
+    def nodes_for(self, demand: Demand) -> list[m.NodeInfo]:
+        return self._nodes
+
+    def connect(self, loop: Loop, sweep_dir: Path) -> None:
+        own = self._served[0]
+        members.take_cpus(own)
+        node = self._make_node(own.info, lambda news: loop.post(Coordinator.on_event, own.info.name, news), loop.crash)
+        self._resources.callback(node.close, m.Stop(signal.SIGTERM, self._settings.grace_s))
+        loop.post(Coordinator.add_node, own.info, node.send)
+        if self._followers:
+            self._followers.connect(loop, self._served)
+
+    def _join(self, me: members.Member, console: Console) -> "Followers":
+        # Here, since they import torch, which an app on one machine may never need.
+        from ddp_launcher.backends.peers.follower import Follower
+        from ddp_launcher.backends.peers.join import join
+        from ddp_launcher.backends.peers.link import Link
+
+        joined = join(self._plan, me)
+        if isinstance(joined, Link):
+            Follower(self._plan, joined, self._make_node, console, self._settings.grace_s).run()
+        self._resources.push(lambda kind, error, traceback: joined.finish(_finish_for(error)))
+        return joined
+
+    def _fewest_nodes(self, explicit: Mapping[str, Any]) -> int:
+        """How far a job on all nodes may shrink when some are lost."""
+        count = len(self._nodes)
+        if self._settings.nnodes is None or self._plan.most == 1:
+            return count
+        fewest, most = self._settings.nnodes
+        if not fewest <= count <= most:
+            raise LauncherError(
+                f"{schema.given('nnodes', explicit, os.environ)}, but the tasks run on {count} node(s). Leave it out, "
+                "or set hydra.launcher.nodes_per_job for smaller jobs."
+            )
+        return fewest
+
+
+def _finish_for(error: BaseException | None) -> m.Finish:
+    if error is None:
+        return m.Finish(0, "")
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return m.Finish(error.code, "The leader was stopped.")
+    return m.Finish(1, f"The sweep failed at the leader: {type(error).__name__}: {error}")

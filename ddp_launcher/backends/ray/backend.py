@@ -1,0 +1,164 @@
+"""The driver's side: asking Ray for what waiting jobs need, and giving back what none does."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from ddp_launcher.backends.ray.agents import Agents
+from ddp_launcher.backends.ray.request import Request
+from ddp_launcher.coordinator.coordinator import Coordinator
+from ddp_launcher.coordinator.grants import Grant, GrantPlacer, Shape
+from ddp_launcher.coordinator.job import JobState
+from ddp_launcher.coordinator.loop import Loop
+from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.protocol import NodeInfo, Program
+from ddp_launcher.settings.backends import RaySettings
+from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.system.threads import start_thread
+
+log = logging.getLogger(__name__)
+
+_REVIEW_EVERY_S = 0.05
+_MOST_PENDING = 64  # for each shape. The autoscaler sees more as these are granted.
+
+
+class RayCluster:
+    def __init__(
+        self, own: RaySettings, settings: SweepSettings, program: Program, resources: contextlib.ExitStack
+    ) -> None:
+        if settings.devices is not None:
+            raise LauncherError(
+                f"hydra.launcher.devices=[{','.join(settings.devices)}] does not go with hydra/launcher=ddp_ray, where "
+                "Ray picks the GPUs. Leave it out, or run on the CPU with hydra.launcher.devices_per_rank=0."
+            )
+        self._own, self._settings, self._program, self._resources = own, settings, program, resources
+        _connect(own, resources)
+        totals = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self._node_count = sum("CPU" in total for total in totals) or 1
+        self._gpus, self._cpus = (int(max(total.get(name, 0) for total in totals)) for name in ("GPU", "CPU"))
+        sums = (f"{sum(total.get(name, 0) for total in totals):g} {name}s" for name in ("CPU", "GPU"))
+        log.info(f"Connected to Ray: {len(totals)} node(s) with {' and '.join(sums)}")
+        if not self._gpus:
+            log.info("Jobs ask Ray for no GPU, unless hydra.launcher.devices_per_rank is set.")
+        self.job_defaults: Mapping[str, Any] = {"devices_per_rank": min(1, self._gpus)}
+        self._grants = GrantPlacer[JobState](settings.n_jobs, settings.jobs_per_device, own.cpus_per_rank, self._shape)
+        self.placer: Placer[JobState] = self._grants
+        self._pending: list[Request] = []  # these two belong to the coordinator's thread
+        self._granted: dict[Grant, Request] = {}
+        self._threads: list[threading.Thread] = []
+        self._is_over = threading.Event()
+
+    def _shape(self, demand: Demand) -> Shape:
+        """`gpu`, `cpu` and `all` are counted on the cluster as it was at the start, by its largest node."""
+        cores = math.floor(self._cpus / self._own.cpus_per_rank)
+        ranks = demand.ranks_on(NodeInfo("", tuple(map(str, range(self._gpus))), cores, 1, ""))
+        return Shape(demand.nodes or self._node_count, ranks, ranks * demand.devices_per_rank)
+
+    def nodes_for(self, demand: Demand) -> list[NodeInfo]:
+        """Made to fit, since the cluster may grow."""
+        if demand.devices is not None:
+            raise LauncherError(
+                "hydra.job.env_set may name no devices under hydra/launcher=ddp_ray, where Ray picks the GPUs. "
+                "Use hydra.launcher.devices_per_rank."
+            )
+        if not (shape := self._shape(demand)).ranks:
+            raise LauncherError(
+                f"hydra.launcher.nproc_per_node={demand.nproc} finds none on the nodes that Ray has now. Give a number."
+            )
+        return [NodeInfo("", tuple(map(str, range(shape.devices))), shape.ranks, 1, "", is_real=False)] * shape.nodes
+
+    def connect(self, loop: Loop, sweep_dir: Path) -> None:
+        self._loop = loop
+        self._agents = Agents(loop, self._program, self._settings, sweep_dir)
+        self._resources.callback(self._close, start_thread(self._keep_reviewing))
+
+    def _keep_reviewing(self) -> None:
+        while not self._is_over.wait(_REVIEW_EVERY_S):
+            self._loop.post(self._review)
+
+    def _review(self, coordinator: Coordinator) -> None:
+        for grant in self._grants.take_spare(time.monotonic()):
+            self._granted.pop(grant).give_back()
+        missing = self._grants.missing(coordinator.asked_for)
+        for request in list(self._pending):  # the oldest stay, since Ray may have granted them already
+            missing[request.shape] -= 1
+            if missing[request.shape] < 0:
+                self._pending.remove(request)
+                request.give_back()
+        for shape, count in (+missing).items():
+            for _ in range(min(count, _MOST_PENDING - sum(request.shape == shape for request in self._pending))):
+                self._pending.append(request := Request(shape, self._bundle(shape), self._agents))
+                self._threads = [thread for thread in self._threads if thread.is_alive()]
+                self._threads.append(start_thread(self._hold, request))
+
+    def _bundle(self, shape: Shape) -> dict[str, float]:
+        ranks = shape.ranks * self._grants.jobs_per_grant(shape)
+        each = {"CPU": self._own.cpus_per_rank, **(self._own.resources or {})}
+        bundle = {"GPU": shape.devices, **{name: amount * ranks for name, amount in each.items()}}
+        return {name: amount for name, amount in sorted(bundle.items()) if amount}
+
+    def _hold(self, request: Request) -> None:
+        """On a thread of its own, for as long as the request lives."""
+        try:
+            request.hold(
+                on_grant=lambda grant: self._loop.post(self._on_grant, request, grant),
+                on_wait=lambda text: self._loop.post(self._on_wait, request, text),
+            )
+        except BaseException as error:
+            self._loop.crash(error)
+        self._loop.post(self._forget, request)
+
+    def _forget(self, coordinator: Coordinator, request: Request) -> None:
+        if request in self._pending:  # its node was lost, so the next review asks again
+            self._pending.remove(request)
+
+    def _on_grant(self, coordinator: Coordinator, request: Request, grant: Grant) -> None:
+        if request in self._pending:
+            self._pending.remove(request)
+            self._granted[grant] = request
+            self._grants.add_grant(grant)
+            coordinator.place_jobs()
+
+    def _on_wait(self, coordinator: Coordinator, request: Request, text: str) -> None:
+        if not any(grant.shape == request.shape for grant in self._granted):  # else it only waits for our own jobs
+            coordinator.warn_once(text, text)
+
+    def _close(self, reviewer: threading.Thread) -> None:
+        """After the coordinator's end."""
+        self._is_over.set()
+        reviewer.join()
+        self._agents.close()
+        for request in [*self._pending, *self._granted.values()]:
+            request.give_back()
+        deadline = time.monotonic() + 5  # Ray frees all of it at the driver's end anyway
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def _connect(own: RaySettings, resources: contextlib.ExitStack) -> None:
+    if ray.is_initialized():
+        if own.ray_address or own.runtime_env:
+            raise LauncherError(
+                "The script has called ray.init(), so hydra.launcher.ray_address and runtime_env would have no effect. "
+                "Drop that call, or those settings."
+            )
+        return
+    try:
+        # With an address, Ray never starts a cluster of its own. "auto" reads RAY_ADDRESS, then looks on this machine.
+        ray.init(own.ray_address or "auto", runtime_env=own.runtime_env, logging_level=logging.WARNING)
+    except ConnectionError as error:
+        raise LauncherError(
+            f"No Ray cluster answers ({error}). Start one with `ray start --head`, and add nodes with "
+            "`ray start --address=HOST:6379`. Or name one in hydra.launcher.ray_address or RAY_ADDRESS."
+        ) from None
+    except (ValueError, TypeError, ray.exceptions.RayError) as error:
+        raise LauncherError(f"Ray refuses hydra.launcher.ray_address or runtime_env: {error}") from None
+    resources.callback(ray.shutdown)

@@ -1,0 +1,118 @@
+"""Watching a submitted sweep from the login node. Its progress is read from the folder, and Slurm is seldom asked."""
+
+import contextlib
+import logging
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from ddp_launcher.report import text
+from ddp_launcher.report.table import render_table
+from ddp_launcher.store.records import JobRecord, read_records
+from ddp_launcher.store.submission import Submission, is_cancelled
+from ddp_launcher.system import process, slurm
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE_S = 60  # between two questions to Slurm
+_LOG_LINES = 20
+_MOST_LOGS = 3
+
+
+def follow(submission: Submission, first_run: int) -> int:
+    """Gives the sweep's exit code."""
+
+    def leave(signum: int, _frame: object) -> None:
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            print(f"\nThe sweep goes on in Slurm. {how_to_reach(submission.dir)}", file=sys.stderr)
+        raise SystemExit(128 + signum)
+
+    for signum in process.STOP_SIGNALS:
+        if signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, leave)
+    _wait(submission, first_run)
+    records = _records(submission.dir, first_run)
+    if any(record.attempts for record in records):
+        print(render_table(records, submission.dir, is_live=False), end="")
+    if is_cancelled(submission.dir):
+        log.warning("The sweep was cancelled.")
+        return 128 + signal.SIGTERM
+    print(_describe_bad_ends(submission, records), end="", file=sys.stderr)
+    codes = submission.exit_codes()
+    return max(codes.get(index, 1) for index in range(submission.allocations))
+
+
+def describe_submission(sweep_dir: Path, records: list[JobRecord], is_live: bool) -> str:
+    """For `hydra-ddp status`."""
+    if (submission := Submission.read(sweep_dir)) is None or not shutil.which("squeue"):
+        return ""
+    if is_live:
+        return _describe_queue(submission, entries) + "\n" if (entries := submission.in_queue()) else ""
+    return "The sweep was cancelled.\n" if is_cancelled(sweep_dir) else _describe_bad_ends(submission, records)
+
+
+def how_to_reach(sweep_dir: Path) -> str:
+    folder = shlex.quote(str(sweep_dir))
+    return f"To watch it, or to stop it:\n  hydra-ddp status {folder}\n  hydra-ddp cancel {folder}"
+
+
+def _describe_queue(submission: Submission, entries: list[slurm.QueueEntry]) -> str:
+    states = Counter(entry.state.lower() + (f" ({entry.reason})" if entry.reason else "") for entry in entries)
+    parts = [f"{count} {state}" if submission.allocations > 1 else state for state, count in states.items()]
+    return text.escape(f"Slurm job {submission.job_id}: {', '.join(parts)}")
+
+
+def _describe_bad_ends(submission: Submission, records: list[JobRecord]) -> str:
+    """With the end of each one's log, unless failed jobs explain them. Call it when none is in the queue any more."""
+    statuses = {record.status for record in records}
+    if "failed" in statuses and statuses <= {"done", "failed", "pruned", "cancelled"}:
+        return ""
+    codes, lines = submission.exit_codes(), []
+    for index in [index for index in range(submission.allocations) if codes.get(index) != 0][:_MOST_LOGS]:
+        how = f"exited with code {codes[index]}" if index in codes else "ended before its sweep did"
+        try:
+            with submission.log(index).open("rb") as file:
+                file.seek(max(0, submission.log(index).stat().st_size - (1 << 16)))
+                tail = file.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
+        except OSError:
+            lines.append(f"An allocation {how}, and left no log. Do the nodes see {submission.dir}?")
+        else:
+            lines += [f"An allocation {how}. {submission.log(index)} ends:", *(f"  {text.escape(n)}" for n in tail)]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _wait(submission: Submission, first_run: int) -> None:
+    said: dict[object, str] = {}
+
+    def say(topic: object, line: str) -> None:
+        if said.get(topic) != line:
+            said[topic] = line
+            log.info(line)
+
+    ask_at, pause_s = 0.0, 1.0
+    while len(submission.exit_codes()) < submission.allocations:
+        started = time.monotonic()
+        if started >= ask_at:
+            pause_s = min(pause_s * 1.5, _LONGEST_PAUSE_S)
+            ask_at = started + pause_s
+            try:
+                if not (entries := submission.in_queue()):
+                    return
+                say("queue", _describe_queue(submission, entries))
+            except slurm.SlurmError as error:  # a busy controller answers again later
+                say("queue", f"Slurm does not answer: {error}")
+        records = _records(submission.dir, first_run)
+        for record in records:
+            if record.status == "failed" and record.failure:
+                say(record.job, text.escape(f"Job {record.job} failed: {record.failure}"))
+        if any(record.attempts for record in records):
+            say("progress", text.counts(records, is_live=True).plain)
+        time.sleep(max(0.5, 10 * (time.monotonic() - started)))  # reading many records is no light work
+
+
+def _records(sweep_dir: Path, first_run: int) -> list[JobRecord]:
+    return [record for record in read_records(sweep_dir).values() if record.run >= first_run]

@@ -1,0 +1,90 @@
+"""Placement where an engine grants the resources, piece by piece. Pure, like the placer that it extends."""
+
+import itertools
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ddp_launcher.coordinator.placement import LOOK_AHEAD, Demand, Lease, Placer, Ticket
+from ddp_launcher.protocol import NodeInfo
+
+_KEPT_IDLE_S = 2  # a sweeper's next job usually comes sooner
+
+
+@dataclass(frozen=True)
+class Shape:
+    nodes: int
+    ranks: int  # this and `devices` are for each node
+    devices: int
+
+
+@dataclass(eq=False)
+class Grant:
+    shape: Shape
+    lease: Lease
+    idle_since: float | None = None
+
+
+class GrantPlacer(Placer[Ticket]):
+    """A job runs only in a grant of its own shape. A grant serves one job after another, for as long as some wait."""
+
+    def __init__(
+        self, n_jobs: int | None, jobs_per_device: int, cpus_per_rank: float, shape_of: Callable[[Demand], Shape]
+    ) -> None:
+        super().__init__(n_jobs, jobs_per_device, fewest_nodes=1)
+        self.is_cluster = True
+        self._threads, self._shape_of = max(1, math.floor(cpus_per_rank)), shape_of
+        self._grants: list[Grant] = []
+        self._jobs_in: Counter[int] = Counter()  # by the id of a grant's lease, since two may be equal
+
+    def jobs_per_grant(self, shape: Shape) -> int:
+        return self._jobs_per_device if shape.devices else 1
+
+    def add_grant(self, grant: Grant) -> None:
+        self._grants.append(grant)
+
+    def missing(self, asked_for: Demand | None) -> Counter[Shape]:
+        """The grants that would let further jobs start now."""
+        demands = [demand for _, demand in itertools.islice(self._waiting, LOOK_AHEAD)]
+        jobs = Counter(map(self._shape_of, demands or filter(None, [asked_for])))
+        most = self._n_jobs - len(self._running) if self._n_jobs else sys.maxsize
+        places = Counter({shape: min(count, most) for shape, count in jobs.items()})
+        for grant in filter(self._is_whole, self._grants):
+            places[grant.shape] -= self.jobs_per_grant(grant.shape) - self._jobs_in[id(grant.lease)]
+        return +Counter({shape: math.ceil(count / self.jobs_per_grant(shape)) for shape, count in places.items()})
+
+    def take_spare(self, now: float) -> list[Grant]:
+        """Those that can go back to the engine."""
+        for grant in self._grants:
+            grant.idle_since = None if self._jobs_in[id(grant.lease)] else grant.idle_since or now
+        idle = [grant for grant in self._grants if grant.idle_since]
+        spare = [grant for grant in idle if now - (grant.idle_since or 0) > _KEPT_IDLE_S or not self._is_whole(grant)]
+        self._grants = [grant for grant in self._grants if grant not in spare]
+        return spare
+
+    def can_ever_run(self, demand: Demand) -> bool:
+        return True  # the cluster may grow
+
+    def threads(self, demand: Demand, node: NodeInfo, jobs: int) -> int:
+        return self._threads
+
+    def add_node(self, node: NodeInfo) -> None:
+        self.nodes[node.name] = replace(node, chose_devices=True)  # so a job without GPUs sees none
+        self._most_passes = sys.maxsize  # a job that waits for the engine must not hold up the others
+
+    def _is_whole(self, grant: Grant) -> bool:
+        return all(part.node in self.nodes for part in grant.lease)
+
+    def _fit(self, demand: Demand) -> Lease | None:
+        shape = self._shape_of(demand)
+        fitting = [grant for grant in self._grants if grant.shape == shape and self._is_whole(grant)]
+        best = min(fitting, key=lambda grant: self._jobs_in[id(grant.lease)], default=None)
+        return best.lease if best and self._jobs_in[id(best.lease)] < self.jobs_per_grant(shape) else None
+
+    def _count(self, demand: Demand, lease: Lease, step: int) -> None:
+        self._jobs_in[id(lease)] += step
+        for grant in self._grants:
+            if grant.lease is lease:
+                grant.idle_since = None

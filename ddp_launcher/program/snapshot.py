@@ -1,0 +1,99 @@
+"""The user's project as it was at submission, for a launcher that starts hours later.
+
+Code and configs keep their own paths, so `__file__` and relative paths lead to the data as before.
+"""
+
+import importlib.resources
+import logging
+import os
+import shutil
+import sys
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.hydra_adapter.internals.search_path import redirect_sources
+from ddp_launcher.program import own_code, sources
+from ddp_launcher.protocol import Script
+
+log = logging.getLogger(__name__)
+
+_MOST_BYTES = 32 << 20
+_MOST_FOLDERS = 2000
+_MOST_ENTRIES = 2000  # of each folder; one with more holds data
+_NO_CONFIGS = frozenset({"pyvenv.cfg", "conda-meta", "multirun.yaml", ".hydra", ".ddp"})  # what marks such a folder
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    script: Script
+    options: list[str] | None  # those of `hydra-ddp run`, if that started it
+    command: list[str]  # sys.orig_argv
+    first_path: str  # sys.path[0]
+    modules: dict[str, bytes]  # see `Program.sources`
+    config_folders: dict[str, str]  # the copy of each entry of Hydra's search path
+
+    def restore(self) -> None:
+        sys.orig_argv[:], sys.path[0] = self.command, self.first_path
+        sources.freeze({**self.modules, self.script.path: zlib.compress(self.script.source)})
+        redirect_sources(self.config_folders)
+
+
+def take_snapshot(script: Script, options: list[str] | None, config: DictConfig, folder: Path) -> Snapshot:
+    modules, count, size = sources.capture_sources(), 0, 0
+    copies: dict[str, str] = {}
+    for source in config.hydra.runtime.config_sources:
+        if root := _own_folder(source.schema, source.path):
+            copies[f"{source.schema}://{source.path}"] = str(copy := folder / str(len(copies)))
+            files = _find_configs(root, copy)
+            count, size = count + len(files), size + sum(os.path.getsize(file) for file in files)
+            if size > _MOST_BYTES:
+                raise LauncherError(
+                    f"{root} holds over {_MOST_BYTES >> 20} MB of YAML files, which is too much to freeze. "
+                    "Keep the configs in a folder of their own."
+                )
+            for file in files:
+                shutil.copyfile(file, copy / os.path.relpath(file, root))
+    size += sum(map(len, modules.values()))
+    log.info(
+        f"Jobs will run the project as it is now: {len(modules)} Python and {count} YAML file(s), "
+        f"{size / 1000:.0f} KB. Data, other files and installed libraries are not copied."
+    )
+    first_path = next(entry for entry in sys.path if entry not in script.added_paths)
+    return Snapshot(script, options, list(sys.orig_argv), first_path, modules, copies)
+
+
+def _own_folder(scheme: str, path: str) -> str | None:
+    try:
+        folder = str(importlib.resources.files(path.replace("/", "."))) if scheme == "pkg" else path
+    except (ImportError, TypeError, ValueError):  # Hydra goes without it too
+        return None
+    is_own = scheme == "file" or (scheme == "pkg" and not own_code.is_installed(folder) and path != "hydra.conf")
+    return os.path.abspath(folder) if is_own and os.path.isdir(folder) else None
+
+
+def _find_configs(root: str, copy: Path) -> list[str]:
+    """Also makes the copy's folders. One that is too large or too far to search becomes a link to the real one."""
+    files, waiting, searched = [], deque([root]), 0
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    while waiting:
+        folder = waiting.popleft()
+        target = copy / os.path.relpath(folder, root)
+        names = os.listdir(folder) if searched < _MOST_FOLDERS and os.access(folder, os.R_OK) else None
+        if folder != root and (names is None or len(names) > _MOST_ENTRIES or _NO_CONFIGS.intersection(names)):
+            target.symlink_to(folder)
+            if any(name.endswith(".yaml") for name in names or ()) and not _NO_CONFIGS.intersection(names or ()):
+                log.warning(f"{folder} has too many files to freeze, so an edit there reaches waiting jobs.")
+            continue
+        searched += 1
+        if searched == _MOST_FOLDERS:
+            log.warning(f"{root} has too many folders to freeze them all, so an edit deep in it reaches waiting jobs.")
+        target.mkdir()
+        paths = [os.path.join(folder, name) for name in sorted(names or ()) if not name.startswith(".")]
+        files += [path for path in paths if path.endswith(".yaml") and os.path.isfile(path)]
+        waiting += [path for path in paths if os.path.isdir(path) and not path.endswith("__pycache__")]
+    return files

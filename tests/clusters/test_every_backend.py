@@ -1,0 +1,84 @@
+"""One set of behaviour, on this machine, among peers, through Slurm's queue and on Ray."""
+
+import json
+
+import pytest
+
+from harness import HYDRA_DDP, settings, wait_until
+
+TOP = "from ddp_launcher import log_metrics"
+
+
+@pytest.fixture(scope="module", params=["local", "peers", "slurm", "ray"])
+def backend(request, cluster):
+    """What goes before the command, the launcher, and its settings. A job has two ranks, on two nodes if it can."""
+    if request.param == "local":
+        return [], "ddp", {"nproc_per_node": 2}
+    if request.param == "peers":
+        return cluster.mpich("-hosts", "node1,node2", "-n", "2"), "ddp", {}
+    if request.param == "slurm":
+        return request.getfixturevalue("slurm"), "ddp_slurm", {"nodes": 2, "cpus_per_task": 2}
+    return request.getfixturevalue("ray"), "ddp_ray", {"nodes_per_job": 2}
+
+
+@pytest.fixture
+def start(app, backend):
+    prefix, launcher, own = backend
+
+    def start(*overrides, **options):
+        return app.spawn([*prefix, *app.command(*settings(**own), *overrides, launcher=launcher, **options)])
+
+    return start
+
+
+def hydra_ddp(app, backend, command, *words):
+    login = backend[0] if backend[1] == "ddp_slurm" else []
+    return app.spawn([*login, *HYDRA_DDP, command, app.sweep_dir, *words]).wait().output
+
+
+def test_variables_ports_retries_limits_and_resume(app, start):
+    task = """
+        note(own=OWN, port=os.environ["MASTER_PORT"])
+        if not (HERE / "mended").exists():
+            assert not (RANK == 1 and (cfg.x == 1 and ATTEMPT == 0 or cfg.x == 2)), "planned"
+            cfg.x == 3 and time.sleep(100)
+        return cfg.x
+    """
+    app.write(task, top='OWN = os.environ.get("OWN")')
+    app.file("config.yaml", "{x: 0, limits: [100, 100, 100, 1], hydra: {job: {env_set: {OWN: 'job-${x}'}}}}")
+    options = {"max_restarts": 1, "timeout_s": "${limits.${x}}", "n_jobs": 4, "master_port": 23100}
+    start("x=0,1,2,3", **options).wait(1)
+    assert app.statuses() == ["done", "done", "failed", "failed"]
+    assert [record["attempts"] for record in app.records()] == [1, 2, 2, 2]
+    assert all(note["own"] == f"job-{note['job']}" for note in app.notes())
+    assert len({note["port"] for note in app.notes() if note["attempt"] == 0}) == 4
+    assert "rank 1" in app.records()[2]["failure"] and "planned" in (app.sweep_dir / "2/failure.txt").read_text()
+    assert "timeout_s=1" in app.records()[3]["failure"]
+    app.forget_notes()
+    app.touch("mended")
+    start("x=0,1,2,3", resume=True, **{**options, "timeout_s": 100}).wait()
+    assert app.values() == [0, 1, 2, 3] and set(app.facts("job")) == {2, 3}
+
+
+def test_pruning_cancelling_and_the_report(app, backend, start):
+    task = """
+        try:
+            for step in range(3):
+                log_metrics({"loss": JOB + step}, step)
+            JOB == 0 and wait_for("never")
+        finally:
+            note(left=True)
+    """
+    top = f"{TOP}\nsignal.signal(signal.SIGTERM, lambda *_: sys.exit(1))"
+    pruner = "{_target_:optuna.pruners.ThresholdPruner,upper:3.5}"
+    search = [f"hydra.sweeper.{text}" for text in ("n_trials=3", "metric=loss", f"pruner={pruner}")]
+    run = app.write(task, top=top) and start("hydra/sweeper=ddp_optuna", *search, "+x=interval(0,1)", n_jobs=2)
+    wait_until(lambda: app.statuses() == ["running", "done", "pruned"] or run.process.poll() is not None)
+    hydra_ddp(app, backend, "cancel", "0")
+    assert "Traceback" not in run.wait().output
+    assert app.statuses() == ["cancelled", "done", "pruned"] and app.facts("job") == [0, 0, 1, 1, 2, 2]
+    lines = (app.sweep_dir / "2/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["loss"] for line in lines] == [2, 3, 4]
+    assert "best_value: 3.0" in (app.sweep_dir / "optimization_results.yaml").read_text()
+    hydra_ddp(app, backend, "report")
+    assert "pruned" in (app.sweep_dir / "report.html").read_text()
