@@ -392,6 +392,7 @@ class Preload:
     libraries: Libraries
     per_rank: frozenset[str]
     open_files: int
+    is_final: bool = True  # if not, further libraries follow; see node/fork_server/head_start.py
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,13 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.hydra_adapter.harmless import harmless_libraries
 from ddp_launcher.hydra_adapter.internals import entry
 from ddp_launcher.node import environment
+from ddp_launcher.node.fork_server import head_start
+from ddp_launcher.node.fork_server.head_start import HeadStart
 from ddp_launcher.program.libraries import PRELOADED
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol import Script
 from ddp_launcher.system import network
+from ddp_launcher.system.import_hook import is_only_a_search
 
 _SLOW_S = 60
 _WHY = "hydra-ddp runs the script once by itself, with WORLD_SIZE=1, up to where it calls its @hydra.main function."
@@ -34,10 +37,11 @@ class LauncherPass:
         self.environ = dict(os.environ)  # what ranks get
         self.set_before: dict[str, str] = {}  # see `protocol.Libraries`
         self.set_after: frozenset[str] = frozenset()
-        self.asked_for_sweep = False
+        self.asked_for_sweep = self.chose_launcher = False
         self._path = list(sys.path)
         self._world: dict[str, str] = {}
         self._at_imports: list[dict[str, str]] = []  # the variables at the import of each preloaded library
+        self._head_start: HeadStart | None = None
         self._until_entry = contextlib.ExitStack()
         self._entered = threading.Event()
         self._exit_code: Any = 1
@@ -77,6 +81,18 @@ class LauncherPass:
         """We are on sys.meta_path, only to watch."""
         if name in PRELOADED and not self._entered.is_set():
             self._at_imports.append(dict(os.environ))
+            if len(self._at_imports) == 1:
+                self.set_before = {key: text for key, text in os.environ.items() if text != self._world.get(key)}
+            if head_start.is_worth_it(self.environ) and not is_only_a_search():
+                self._head_start = self._head_start or HeadStart(self.environ, self.set_before, self._guess_ranks())
+                self._head_start.add(name)
+
+    def _guess_ranks(self) -> int | None:
+        """Those that will run at once, if it looks like one job."""
+        if any("," in word or "(" in word for word in self.script.argv):
+            return None
+        sizes = [option.rpartition("=")[2] for option in self.options if ".nproc_per_node=" in option]
+        return int(sizes[0]) if sizes and sizes[0].isdecimal() else None if sizes else 1
 
     def _remind(self) -> None:
         if not self._entered.is_set():
@@ -97,6 +113,9 @@ class LauncherPass:
         chosen = [override for override in args.overrides if override.lstrip("+").startswith("hydra/launcher=")]
         if chosen and not chosen[-1].partition("=")[2].startswith("ddp"):
             sys.exit(f"{chosen[-1]} does not go with `hydra-ddp run`, which uses hydra/launcher=ddp. Leave it out.")
+        self.chose_launcher = not chosen
+        if chosen and not chosen[-1].endswith("=ddp"):  # the ranks run elsewhere
+            head_start.discard()
         ours = ["hydra/launcher=ddp"] * (not chosen) + ["hydra.launcher.run_in_ranks=script", *self.options]
         args.overrides = ours + args.overrides
         if not (args.help or args.hydra_help or args.cfg or args.info or args.shell_completion):
@@ -111,8 +130,7 @@ class LauncherPass:
 
     def _leave_world(self) -> None:
         """The script's own variables stay for the launcher, since the config may read them."""
-        first, last = (self._at_imports or [self._world])[0], (self._at_imports or [self._world])[-1]
-        self.set_before = {name: text for name, text in first.items() if text != self._world.get(name)}
+        last = (self._at_imports or [self._world])[-1]
         self.set_after = frozenset(
             name for name, _ in os.environ.items() ^ last.items() if last.get(name) == self._world.get(name)
         )

@@ -72,6 +72,7 @@ def start_sweep(
 ) -> TiedSweep:
     setup = read_setup(config, own_kind)
     settings, rerun = setup.settings, setup.rerun
+    whole_script.refuse_hidden_launcher(context, config)
     plan = None if own_kind is RaySettings else make_plan(settings, os.environ, is_from_shell())
     is_first_launcher = not (plan and plan.task and plan.task.rank)
     if is_first_launcher:

@@ -1,14 +1,17 @@
 """What `run_in_ranks=script` changes in the launcher, under `hydra-ddp run` and in the plugin form."""
 
+import contextlib
 import functools
 import logging
+import re
 import sys
 from dataclasses import replace
 from typing import Any
 
 import psutil
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.types import HydraContext
+from hydra.errors import HydraException
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from ddp_launcher.errors import LauncherError
@@ -38,6 +41,18 @@ def capture(libraries: Libraries) -> tuple[Script, Libraries, dict[str, str]]:
             "Use hydra.launcher.run_in_ranks=task."
         )
     return replace(script, overrides=tuple(overrides)), libraries, psutil.Process().environ()
+
+
+def refuse_hidden_launcher(context: HydraContext, config: DictConfig) -> None:
+    """`hydra-ddp run` chooses a launcher before it sees the config. That must not leave jobs on a login node."""
+    if not (launcher_pass.current and launcher_pass.current.chose_launcher):
+        return
+    groups = [text for text in config.hydra.overrides.task if not re.search(r"[,(]", text)]
+    with contextlib.suppress(HydraException):  # a choice that only a swept group makes
+        defaults = context.config_loader.compute_defaults_list(config.hydra.job.config_name, groups, RunMode.MULTIRUN)
+        name = str(defaults.overrides.known_choices.get("hydra/launcher"))
+        if name.startswith("ddp_"):
+            sys.exit(f"The config chooses {name}. Under `hydra-ddp run`, add hydra/launcher={name} to the command.")
 
 
 def stop_after_sweep(context: HydraContext) -> None:

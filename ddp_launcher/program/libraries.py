@@ -13,19 +13,8 @@ from ddp_launcher.protocol import Libraries
 # Slow to import, and known to do nothing at import that a rank must do for itself. Each rank imports any other
 # library on its own, unless `preload` names it.
 PRELOADED = frozenset(
-    {
-        "torch",
-        "torchvision",
-        "torchaudio",
-        "numpy",
-        "scipy",
-        "sympy",
-        "pandas",
-        "pyarrow",
-        "sklearn",
-        "matplotlib",
-        "PIL",
-    }
+    {"torch", "torchvision", "torchaudio", "numpy", "scipy", "sympy", "pandas", "pyarrow", "sklearn", "matplotlib"}
+    | {"lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics", "PIL"}
     | {"transformers", "accelerate", "huggingface_hub", "tokenizers", "safetensors", "hydra_zen", "lightning_utilities"}
     | {"aiohttp", "fsspec", "networkx", "pydantic", "requests", "rich", "tqdm", "urllib3"}
 )
@@ -35,8 +24,6 @@ _HYDRAS = frozenset({"hydra", "omegaconf", "antlr4", "yaml", "packaging", "cloud
 _COME_FIRST = ("comet_ml", "unsloth", "gevent", "eventlet", "ddtrace")
 # What is imported only when a model is wrapped, an optimiser steps or a group forms.
 _TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor", "ddp_launcher.torch_adapter.tcp_store")
-# Known to fix their rank at import. A fork server finds others by itself, at the cost of starting again.
-_RANK_AT_IMPORT = ("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics")
 _LAUNCHER_ONLY = ("__main__", "__mp_main__", "optuna")
 _OUR_PLUGIN = "hydra_plugins.hydra_ddp_launcher"
 
@@ -56,7 +43,7 @@ def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: Tas
     if "auto" in preload:
         modules = [name for name in loaded if _ranks_may_need(name) and _has_own_spec(name)] + modules
     late = list(_TORCH_LATE) if "torch" in map(_package, modules) else []
-    return Libraries(modules, late, frozenset({*own, *_RANK_AT_IMPORT}), frozenset(requested))
+    return Libraries(modules, late, frozenset(own), frozenset(requested))
 
 
 def is_known(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -41,3 +42,13 @@ class _Finder:
 
             loader.exec_module = execute_and_act
         return spec
+
+
+def is_only_a_search() -> bool:
+    """In a finder. Libraries ask `importlib.util.find_spec` whether another is installed, and import nothing by it."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_find_and_load":
+            return False
+        if frame.f_code.co_name == "find_spec" and frame.f_globals.get("__name__") == "importlib.util":
+            return True
+    return True

@@ -47,7 +47,7 @@ time.sleep(300)"""
 
 
 def test_a_job_spans_nodes(app, ray):
-    task = f'{PLACE}; dist.init_process_group("gloo"); total = torch.tensor(RANK); dist.all_reduce(total); return int(total)'
+    task = f'{PLACE}; dist.init_process_group("gloo"); dist.all_reduce(sum := torch.tensor(RANK)); return int(sum)'
     start(app.write(task, torch=True), ray, nodes_per_job=2, nproc_per_node=2).wait()
     assert app.values() == [6] and sorted(app.facts("host")) == ["node1", "node1", "node2", "node2"]
     assert all(len(gpus) == 2 for gpus in app.facts("gpus"))

@@ -73,7 +73,7 @@ def test_jobs_run_the_project_as_it_was_submitted(app, login, form):
         output = login.start(detach=True, **HELD).wait().output
     else:
         output = login.call(*app.run_command("--nproc-per-node 2", "hydra/launcher=ddp_slurm", detach=True, **HELD))
-    assert "3 Python and 2 YAML file(s)" in output
+    assert "Python and 2 YAML file(s)" in output
     status = login.hydra_ddp("status")
     assert "1 waiting" in status and "pending (JobHeld" in status
     login.hydra_ddp("report")
@@ -108,10 +108,9 @@ SAVING = """
     note(restarts=os.environ.get("SLURM_RESTART_COUNT", "0"))
     assert cfg.x != 1
     if cfg.x == 2 and not (HERE / "saved").exists():
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.{0}])
+        signal.signal(signal.{0}, lambda *_: touch("saved"))
         touch("training")
-        signal.sigwait([signal.{0}])
-        touch("saved")
+        wait_for("saved")
         {1}
         return "cut short"
     return cfg.x

@@ -3,7 +3,9 @@
 import signal
 import sys
 
-from harness import free_ports
+import pytest
+
+from harness import free_ports, wait_until
 
 ALL_REDUCE = """
     dist.init_process_group("gloo")
@@ -48,6 +50,31 @@ def test_a_follower_that_is_evicted_hands_its_job_back(app):
 
 
 QUICK = "keep_alive_interval=0.5,keep_alive_max_attempt=4"
+
+
+@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+def test_nodes_that_come_late_or_come_back_take_waiting_jobs(app, rendezvous):
+    app.write("note(pod=os.environ['POD']); wait_for('go')")
+    port = free_ports(4)
+    app.env.update(PET_NNODES="1:2", PET_RDZV_BACKEND=rendezvous, PET_RDZV_ENDPOINT=f"localhost:{port}")
+    app.env["PET_RDZV_CONF"] = f"last_call_timeout=0,{QUICK}"
+
+    def pod(name, rank, x="+x=1,2"):
+        return app.start(x, env={"POD": name, "PET_NODE_RANK": str(rank)}, nodes_per_job=1, nproc_per_node="cpu")
+
+    leader = pod("leader", 0)
+    ranks = len(wait_until(app.notes)) and wait_until(lambda: app.records()[0]["world_size"])
+    assert "different commands" in pod("other", 1, "+x=3").wait(1).output
+    late = pod("late", 1)
+    app.wait_for_notes(2 * ranks)
+    assert "has 2 nodes already" in pod("surplus", 1).wait(1).output
+    late.process.kill()
+    back = pod("back", 1)
+    app.wait_for_notes(3 * ranks)
+    app.touch("go")
+    leader.wait(), back.wait()
+    assert app.facts("pod")[::ranks] == ["leader", "late", "back"]
+    assert [record["attempts"] for record in app.records()] == [1, 2]
 
 
 def test_a_follower_whose_leader_was_suspended_for_too_long_exits_with_1(app):

@@ -32,7 +32,7 @@ def follow(submission: Submission, first_run: int) -> int:
         raise SystemExit(128 + signum)
 
     for signum in process.STOP_SIGNALS:
-        if signal.getsignal(signum) != signal.SIG_IGN:
+        if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
             signal.signal(signum, leave)
     _wait(submission, first_run)
     records = _records(submission.dir, first_run)

@@ -102,7 +102,7 @@ def _sbatch(settings: SlurmSettings, sweep_dir: Path, allocations: int, environ:
 def srun_command(settings: SlurmSettings) -> list[str]:
     # From Slurm 22.05 to 23.02, srun does not inherit the CPUs of a task.
     cpus = [f"--cpus-per-task={settings.cpus_per_task}"] if settings.cpus_per_task else []
-    return ["srun", "--unbuffered", "--export=ALL", *cpus, *settings.srun_args]
+    return ["srun", "--export=ALL", *cpus, *settings.srun_args]
 
 
 def _extra_options(settings: SlurmSettings) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ddp_launcher.system.threads import start_thread
 
 
 class ForkServer:
-    def __init__(self, orders: Preload, environment: dict[str, str], path: list[str], cwd: str) -> None:
+    def __init__(self, environment: dict[str, str], path: list[str], cwd: str) -> None:
         self._channel, theirs = Channel.pair()
         self._requesting = threading.Lock()
         self._answers: dict[str, bool] = {}
@@ -25,7 +25,6 @@ class ForkServer:
         command += [str(theirs.fileno()), str(os.getpid())]
         self._parent = start_thread(self._run, command, environment, cwd, theirs)
         self._spawned.wait()
-        self._orders = orders
 
     def _run(self, command: list[str], environment: dict[str, str], cwd: str, theirs: Channel) -> None:
         """The fork server dies with this thread, so it lasts until the fork server's end."""
@@ -55,10 +54,13 @@ class ForkServer:
             self.is_alive = False
         self._last_words = f"{process.describe_exit(self._process.returncode)} {last_line.decode(errors='replace')}"
 
-    def preload(self) -> Preloaded | str:
+    def give_orders(self, orders: Preload) -> None:
+        self._channel.send(orders)
+
+    def preload(self, orders: Preload) -> Preloaded | str:
         """Wait for the imports. Gives their report, or how the fork server died."""
         with self._requesting:
-            self._channel.send(self._orders)
+            self.give_orders(orders)
             report: Preloaded | None = self._channel.receive()
         if report is None:
             self.close()

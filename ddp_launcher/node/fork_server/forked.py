@@ -6,6 +6,7 @@ import sys
 import traceback
 from typing import NoReturn
 
+from ddp_launcher.node.fork_server import fixed_ranks
 from ddp_launcher.node.fork_server.dependencies import Dependencies
 from ddp_launcher.node.fork_server.environ_watch import watching_environ
 from ddp_launcher.program import script
@@ -19,7 +20,8 @@ def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel) 
     libraries, pid = assignment.program.libraries, os.getpid()
 
     def start_cold_if_stale(name: str, value: str | None) -> None:
-        if imports.is_stale(name, value):
+        is_other_rank = name in fixed_ranks.variables_read() and value != assignment.environment[name]
+        if is_other_rank or imports.is_stale(name, value):
             advice = f"Export {name} or put it in hydra.job.env_set for a quicker start."
             print(
                 f"Starting cold: the script changes {name}, which libraries read at import. {advice}", file=sys.stderr
@@ -45,6 +47,7 @@ def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel) 
             )
 
     _set_environment({**assignment.environment, **imports.written})
+    fixed_ranks.set_own()
     # The `random` module's own generator reseeds itself at a fork.
     for generator in list(imports.unseeded):
         generator.seed()

@@ -34,7 +34,7 @@ def main(channel_fd: int, launcher: int) -> NoReturn:
     run_rank: RunRank = exec_cold
     report = Preloaded({}, {})
     if orders.warm:
-        report = _warm_up(orders, dependencies)
+        report = _warm_up(orders, dependencies, node)
         from ddp_launcher.node.fork_server.forked import run_forked  # it imports Hydra, which a cold fork server spares
 
         run_rank = functools.partial(run_forked, dependencies)
@@ -66,9 +66,9 @@ def _fork(node: Channel, run_rank: RunRank) -> int | OSError:
     return pid
 
 
-def _warm_up(orders: Preload, dependencies: Dependencies) -> Preloaded:
+def _warm_up(orders: Preload, dependencies: Dependencies, node: Channel) -> Preloaded:
     gc.disable()  # imports make little garbage, and collecting it would take a fifth of their time
-    report = Preloader(orders, dependencies).run()
+    report = Preloader(orders, dependencies).run(lambda: node.receive() or os._exit(0))
     # A collection in a rank would write to every object's header, and so copy the shared pages.
     gc.freeze()
     gc.enable()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment as environments
+from ddp_launcher.node.fork_server import head_start
 from ddp_launcher.node.fork_server.client import ForkServer
 from ddp_launcher.protocol import Preload, Program
 from ddp_launcher.settings.variables import is_read_early
@@ -159,13 +160,14 @@ class ForkServerPool:
         start_thread(self._load, slot)
         return slot
 
+    def _orders(self, slot: _Slot) -> Preload:
+        libraries = replace(self._libraries, excluded=self._excluded)
+        return Preload(slot.warm, libraries, environments.per_rank_names(self._inherited), self._program.open_files)
+
     def _spawn(self, slot: _Slot) -> None:
-        per_rank = environments.per_rank_names(self._inherited)
-        orders = Preload(
-            slot.warm, replace(self._libraries, excluded=self._excluded), per_rank, self._program.open_files
-        )
         path = environments.module_path(self._program.path, self._inherited, slot.environment)
-        slot.fork_server = ForkServer(orders, slot.environment, path, self._program.cwd)
+        arguments = slot.environment, path, self._program.cwd
+        slot.fork_server = head_start.take(self._orders(slot), *arguments) or ForkServer(*arguments)
 
     def _load(self, slot: _Slot) -> None:
         try:
@@ -179,7 +181,7 @@ class ForkServerPool:
         deaths = 0
         for starts_left in reversed(range(_MOST_STARTS)):
             assert slot.fork_server
-            report = slot.fork_server.preload()
+            report = slot.fork_server.preload(self._orders(slot))
             if isinstance(report, str):
                 deaths += 1
                 if deaths == 2:  # once may be the out-of-memory killer; twice is the imports

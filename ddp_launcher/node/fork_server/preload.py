@@ -9,15 +9,17 @@ import random
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ddp_launcher.node.fork_server import fixed_ranks
 from ddp_launcher.node.fork_server.dependencies import Dependencies
 from ddp_launcher.node.fork_server.environ_watch import watching_environ
 from ddp_launcher.node.fork_server.rehearsal import rehearse, skip_operator_teardown
 from ddp_launcher.program.libraries import is_known
 from ddp_launcher.protocol import Preload, Preloaded
+from ddp_launcher.system.import_hook import is_only_a_search
 from ddp_launcher.system.patching import replaced
 from ddp_launcher.system.process import flush_c_streams
 
@@ -29,7 +31,8 @@ class _Unsafe(BaseException):
 class Preloader:
     def __init__(self, orders: Preload, dependencies: Dependencies) -> None:
         self._orders, self._per_rank = orders.libraries, orders.per_rank
-        self._dependencies = dependencies
+        self._is_final, self._dependencies = orders.is_final, dependencies
+        self._at_start = set(sys.modules)
         self._report = Preloaded(unsafe={}, failed={})
         self._not_yet_loaded = set(orders.libraries.excluded - sys.modules.keys())
         self._threads = 1
@@ -37,7 +40,7 @@ class Preloader:
         self._cuda_initialised = False
         self._patches = contextlib.ExitStack()
 
-    def run(self) -> Preloaded:
+    def run(self, next_orders: Callable[[], Preload]) -> Preloaded:
         with self._patches:
             self._patches.enter_context(watching_environ(self._dependencies.note_write, self._on_read, self._on_walk))
             sys.meta_path.insert(0, self)
@@ -46,6 +49,9 @@ class Preloader:
             self._guard_process_state()
             self._find_unseeded_generators()
             self._import_all(self._orders.modules)
+            while not self._is_final:
+                self._take_further(next_orders())
+            self._report.unsafe.update(dict.fromkeys(fixed_ranks.changed_packages(), "fixes its rank at import"))
             rehearse()
             with self._dependencies.late_imports():
                 self._import_all(self._orders.late)
@@ -55,6 +61,13 @@ class Preloader:
         sys.stdout.flush()
         flush_c_streams()
         return self._report
+
+    def _take_further(self, orders: Preload) -> None:
+        self._orders, self._is_final = orders.libraries, orders.is_final
+        self._not_yet_loaded = set(self._orders.excluded - sys.modules.keys())
+        for name in self._orders.excluded & sys.modules.keys() - self._at_start:
+            self._report.unsafe.setdefault(name, "is the app's own")
+        self._import_all(self._orders.modules)
 
     def _import_all(self, names: list[str]) -> None:
         for name in _with_parents(names):
@@ -109,13 +122,13 @@ class Preloader:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """We are first on sys.meta_path."""
         if name in self._orders.excluded or name in self._report.unsafe:
-            if not _is_only_a_search():
+            if not is_only_a_search():
                 self._abort(f"imports {name}")
         elif name == "torch.cuda":
             self._guard_torch()
 
     def _on_read(self, name: str) -> None:
-        if name in self._per_rank:
+        if name in self._per_rank and not fixed_ranks.is_one_reading():
             self._abort(f"reads {name} at import")
         self._dependencies.note_read(name)
 
@@ -210,16 +223,6 @@ def _generator_states() -> dict[str, object]:
 
 def _open_files() -> set[str]:
     return {fd for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}
-
-
-def _is_only_a_search() -> bool:
-    """Libraries ask `importlib.util.find_spec` whether another is installed, and import nothing by it."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "_find_and_load":
-            return False
-        if frame.f_code.co_name == "find_spec" and frame.f_globals.get("__name__") == "importlib.util":
-            return True
-    return True
 
 
 def _count_threads() -> int:

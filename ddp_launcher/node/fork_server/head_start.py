@@ -1,0 +1,77 @@
+"""Under `hydra-ddp run`, a fork server that imports each library while the launcher's own pass imports it.
+
+It starts before any job is known, on a guess at their environment. If the guess is wrong, it is thrown away.
+"""
+
+import glob
+import os
+import resource
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ddp_launcher.node import environment
+from ddp_launcher.node.fork_server.client import ForkServer
+from ddp_launcher.protocol import Libraries, Preload
+from ddp_launcher.settings import variables
+from ddp_launcher.system.process import IS_LINUX
+
+_started: "HeadStart | None" = None
+
+
+class HeadStart:
+    def __init__(self, launcher_environ: Mapping[str, str], set_before: dict[str, str], ranks: int | None) -> None:
+        """`ranks` run at once; None is as many as the machine holds."""
+        global _started
+        inherited = environment.inherit(launcher_environ)
+        gpus = variables.device_names(inherited.get("CUDA_VISIBLE_DEVICES", ",".join(glob.glob("/dev/nvidia[0-9]*"))))
+        threads = max(1, _count_cores() // (ranks or len(gpus) or _count_cores()))
+        self._process = environment.shared_environment(inherited, {}, threads), list(sys.path), os.getcwd()
+        libraries = Libraries([], [], frozenset(), frozenset(), set_before)
+        open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._orders = Preload(True, libraries, environment.per_rank_names(inherited), open_files, is_final=False)
+        self._fork_server = ForkServer(*self._process)
+        self._names: set[str] = set()
+        _started = self
+
+    def add(self, name: str) -> None:
+        if name not in self._names:
+            self._names.add(name)
+            self._fork_server.give_orders(
+                replace(self._orders, libraries=replace(self._orders.libraries, modules=[name]))
+            )
+
+    def _suits(self, orders: Preload, *process: object) -> bool:
+        imported = self._names & sys.modules.keys()
+        return (
+            process == self._process
+            and replace(orders, libraries=self._orders.libraries, is_final=False) == self._orders
+            and orders.libraries.set_before == self._orders.libraries.set_before
+            and imported <= set(orders.libraries.modules) - orders.libraries.excluded
+        )
+
+
+def is_worth_it(environ: Mapping[str, str]) -> bool:
+    """Of an engine's tasks on a host, only one needs a fork server."""
+    return IS_LINUX and _count_cores() > 1 and environ.keys().isdisjoint(variables.ALIASES.keys() - {"PET_NODE_RANK"})
+
+
+def take(orders: Preload, environ: dict[str, str], path: list[str], cwd: str) -> ForkServer | None:
+    """The one that has a head start, if it is what a new one would become."""
+    global _started
+    if _started and _started._suits(orders, environ, path, cwd):
+        fork_server, _started = _started._fork_server, None
+        return fork_server
+    discard()
+    return None
+
+
+def discard() -> None:
+    global _started
+    if _started:
+        _started._fork_server.close()
+        _started = None
+
+
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0))
