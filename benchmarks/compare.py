@@ -1,4 +1,7 @@
-"""The same sweep under each contender, whole command, side by side. Names as arguments choose contenders."""
+"""The same sweep under each contender, whole command, side by side. Then the other workloads.
+
+Names as arguments choose contenders and workloads.
+"""
 
 import json
 import sys
@@ -6,7 +9,8 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from measure import CORES, HERE, spread, sweep, timed
+from measure import CORES, HERE, run_sweep, spread, sweep, timed
+from workloads import WORKLOADS
 
 RUNS = 3
 SLOW_S = 120  # a contender that takes longer runs once
@@ -26,6 +30,7 @@ N_JOBS = "hydra.launcher.n_jobs={}"
 # name -> (its command, the sweep sizes that it runs)
 CONTENDERS = {
     "ddp": (hydra("ddp.py", "ddp", "hydra.launcher.nproc_per_node=2", N_JOBS), (16, 64, 256)),
+    "run": (lambda jobs, at_once: run_sweep(SCRIPTS / "ddp.py", jobs, N_JOBS.format(at_once)), (16, 64, 256)),
     "joblib": (hydra("joblib_spawn.py", "joblib", N_JOBS), (16, 64)),
     # It starts a whole batch at once, and has no other limit.
     "submitit": (
@@ -77,15 +82,21 @@ def report(at_once, seconds):
     for (name, jobs), runs in seconds.items():
         ours = seconds.get(("ddp-empty" if jobs == 100 else "ddp", jobs), runs)
         print(f"| {name} | {jobs} | {at_once[name]} | {spread(runs)} | {median(runs) / median(ours):.2f} |")
-    if {"ddp", "floor"} <= at_once.keys():
-        ours, floor = ((median(seconds[name, 256]) - median(seconds[name, 16])) / 240 for name in ("ddp", "floor"))
-        print(f"\nEach further job: {ours * 1000:.0f} ms, {ours / floor:.2f} times the floor's {floor * 1000:.0f} ms")
+    for name in [name for name in at_once if (name, 256) in seconds]:
+        print(f"Each further job, {name}: {(median(seconds[name, 256]) - median(seconds[name, 16])) / 0.24:.0f} ms")
     Path("build").mkdir(exist_ok=True)
     saved = {name: median(runs) for (name, jobs), runs in seconds.items() if jobs == 64}
     Path("build/compare.json").write_text(json.dumps(saved))
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - CONTENDERS.keys():
-        raise SystemExit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(CONTENDERS)}.")
-    report(*measure(sys.argv[1:] or list(CONTENDERS)))
+    known = [*CONTENDERS, *WORKLOADS]
+    if unknown := set(sys.argv[1:]) - set(known):
+        raise SystemExit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(known)}.")
+    chosen = sys.argv[1:] or known
+    if contenders := [name for name in chosen if name in CONTENDERS]:
+        report(*measure(contenders))
+    for name in chosen:
+        if name in WORKLOADS:
+            WORKLOADS[name]()
+            sys.stdout.flush()

@@ -26,6 +26,10 @@ def sweep(script, launcher, jobs, *overrides):
     return [sys.executable, HERE / script, "-m", f"hydra/launcher={launcher}", f"+index=range({jobs})", *overrides]
 
 
+def run_sweep(script, jobs, *overrides):
+    return ["hydra-ddp", "run", "--nproc-per-node=2", HERE / script, f"+index=range({jobs})", *overrides]
+
+
 @contextlib.contextmanager
 def started(command, **variables):
     """Gives the process and its folder, and checks at the end that it succeeded."""
@@ -54,6 +58,17 @@ def timed(command, **variables):
     with started(command, **variables) as (process, folder):
         process.wait()
         return time.perf_counter() - start, results_in(folder)
+
+
+def alternate(commands, rounds=3, **variables):
+    """Each command's seconds, by its name. Those that run equally many jobs must give equal results."""
+    seconds, reference = {name: [] for name in commands}, {}
+    for name, command in list(commands.items()) * rounds:
+        took, results = timed(command, **variables)
+        if not results or results != reference.setdefault(len(results), results):
+            raise SystemExit(f"{name} gave other results")
+        seconds[name].append(took)
+    return seconds
 
 
 def spread(seconds):

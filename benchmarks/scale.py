@@ -10,10 +10,9 @@ from statistics import median
 
 import psutil
 
-from measure import CORES, ENVIRONMENT, HERE, results_in, spread, started, sweep, timed
+from measure import ENVIRONMENT, HERE, results_in, spread, started, sweep, timed
 
 MB = 1e6
-EXAMPLES = HERE.parent / "examples"
 
 
 def wait_until(process, condition):
@@ -46,6 +45,17 @@ def growth():
 
 def ten_thousand():
     empty_sweep(10_000)
+
+
+def first_job():
+    seconds = {16: [], 5000: []}
+    for jobs in list(seconds) * 3:
+        start = time.perf_counter()
+        with contextlib.suppress(SystemExit), started(sweep("contenders/empty.py", "ddp", jobs)) as (process, folder):
+            wait_until(process, lambda folder=folder: any((folder / "results").iterdir()))
+            seconds[jobs].append(time.perf_counter() - start)
+            process.terminate()
+    print(f"The first job of 16 ends after {spread(seconds[16])}, and of 5,000 after {spread(seconds[5000])}")
 
 
 def memory():
@@ -112,18 +122,8 @@ def discovery():
     print(f"Hydra's discovery spends {median(times) * 1000:.1f} ms in this plugin")
 
 
-def examples():
-    rates = ",".join(str(0.01 * n) for n in range(1, 9))
-    lightning = [EXAMPLES / "frameworks/lightning_trainer.py", "-m", f"lr={rates}", f"hydra.launcher.n_jobs={CORES}"]
-    demo = [EXAMPLES / "digits/train.py", "-m", "model=linear,mlp", "optimizer=sgd,adam"]
-    for name, command in (("8 Lightning jobs", lightning), ("The demo", demo)):
-        warm = [timed([sys.executable, *command])[0] for _ in range(3)]
-        cold = [timed([sys.executable, *command, "hydra.launcher.start_method=spawn"])[0]]
-        print(f"{name}: warm {spread(warm)}, cold {spread(cold)}")
-
-
 if __name__ == "__main__":
-    usual = [growth, memory, steps, neighbours, cluster, discovery, examples]
+    usual = [growth, first_job, memory, steps, neighbours, cluster, discovery]
     by_name = {measurement.__name__: measurement for measurement in [*usual, ten_thousand]}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         raise SystemExit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(by_name)}.")

@@ -1,7 +1,11 @@
-"""Under hydra/launcher=ddp."""
+"""Under hydra/launcher=ddp, `hydra-ddp run` or torchrun. $JOB names another job's module."""
+
+import importlib
+import os
 
 import hydra
-import job
+
+job = importlib.import_module(os.environ.get("JOB", "job"))
 
 
 @hydra.main(version_base="1.3")

@@ -2,13 +2,15 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import socket
 import sys
 
-import job
 import torch._dynamo
 import torch.distributed as dist
+
+job = importlib.import_module(os.environ.get("JOB", "job"))
 
 
 def start(index):

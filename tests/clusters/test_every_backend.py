@@ -46,7 +46,7 @@ def test_variables_ports_retries_limits_and_resume(app, start):
     """
     app.write(task, top='OWN = os.environ.get("OWN")')
     app.file("config.yaml", "{x: 0, limits: [100, 100, 100, 1], hydra: {job: {env_set: {OWN: 'job-${x}'}}}}")
-    options = {"max_restarts": 1, "timeout_s": "${limits.${x}}", "n_jobs": 4, "master_port": 23100}
+    options = {"max_restarts": 1, "timeout_s": "'${limits.${x}}'", "n_jobs": 4, "master_port": 23100}
     start("x=0,1,2,3", **options).wait(1)
     assert app.statuses() == ["done", "done", "failed", "failed"]
     assert [record["attempts"] for record in app.records()] == [1, 2, 2, 2]
@@ -63,6 +63,7 @@ def test_variables_ports_retries_limits_and_resume(app, start):
 def test_pruning_cancelling_and_the_report(app, backend, start):
     task = """
         try:
+            touch(f"{JOB}-{RANK}"); wait_for(f"{JOB}-0", f"{JOB}-1")
             for step in range(3):
                 log_metrics({"loss": JOB + step}, step)
             JOB == 0 and wait_for("never")

@@ -1,0 +1,19 @@
+"""A trial that lasts as long as its parameter says, and notes when it ran."""
+
+import os
+import time
+from pathlib import Path
+
+import hydra
+
+
+@hydra.main(version_base="1.3")
+def main(cfg):
+    start = time.time()
+    time.sleep(cfg.seconds)
+    Path(os.environ["RESULTS"], os.environ["DDP_JOB_NUM"]).write_text(f"{start} {time.time()}")
+    return cfg.seconds
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Lightning, one job, searches and Ray, each beside its peer in the same run."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from statistics import median
+
+from omegaconf import OmegaConf
+
+from measure import CORES, ENVIRONMENT, HERE, alternate, run_sweep, spread, started, sweep, timed
+
+APP = HERE / "contenders/ddp.py"
+TWO_RANKS = "hydra.launcher.nproc_per_node=2"
+AT_ONCE = f"hydra.launcher.n_jobs={CORES}"
+
+
+def further_ms(seconds, name, few, many):
+    return (median(seconds[name, many]) - median(seconds[name, few])) / (many - few) * 1000
+
+
+def lightning():
+    commands = {}
+    for jobs in (2, 32):
+        commands["floor", jobs] = [sys.executable, HERE / "contenders/floor.py", jobs, CORES]
+        commands["run", jobs] = run_sweep(APP, jobs, AT_ONCE)
+    commands["ddp", 32] = sweep(APP, "ddp", 32, TWO_RANKS, AT_ONCE)
+    seconds = alternate(commands, JOB="lightning_job")
+    for name in ("floor", "run", "ddp"):
+        runs = seconds[name, 32]
+        print(f"32 Lightning jobs, {name}: {spread(runs)}, {median(runs) / median(seconds['floor', 32]):.2f}")
+    ours, floor = (further_ms(seconds, name, 2, 32) for name in ("run", "floor"))
+    print(f"Each further Lightning job: {ours:.0f} ms, {ours / floor:.2f} times the floor's {floor:.0f} ms")
+
+
+def one_job():
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1"]
+    words = ["--nproc-per-node=2", APP, "+index=0"]
+    ours, theirs = alternate({"run": ["hydra-ddp", "run", *words], "torchrun": [*torchrun, *words]}).values()
+    print(f"One job: hydra-ddp run {spread(ours)}, torchrun {spread(theirs)}, {median(ours) / median(theirs):.2f}")
+
+
+def slots():
+    options = ["hydra.sweeper.n_trials=40", "hydra.sweeper.n_jobs=4", "hydra.launcher.n_jobs=4"]
+    options += ["hydra/sweeper/sampler=random", "hydra.sweeper.sampler.seed=0", "+seconds=tag(log,interval(1,10))"]
+    for sweeper in ("ddp_optuna", "optuna"):
+        command = [sys.executable, HERE / "probes/sleeper.py", "-m", "hydra/launcher=ddp", f"hydra/sweeper={sweeper}"]
+        spans = [list(map(float, text.split())) for text in timed([*command, *options])[1].values()]
+        first, last = min(spans)[0], max(spans)[0]
+        busy = sum(min(end, last) - start for start, end in spans) / (4 * (last - first))
+        print(f"{len(spans)} trials on 4 slots, {sweeper}: {busy:.1%} busy until the last one starts")
+
+
+def search():
+    digits = HERE.parent / "examples/digits"
+    config = OmegaConf.load(digits / "conf/search.yaml")
+    shared = [f"hydra.sweeper.{name}={config.hydra.sweeper[name]}" for name in ("n_trials", "direction")]
+    shared += [f"{key}={text}" for key, text in config.hydra.sweeper.params.items()]
+    choices = {"ddp_optuna": ["-cn", "search"], "optuna": ["hydra/sweeper=optuna", f"epochs={config.epochs}", *shared]}
+    seconds, best = {name: [] for name in choices}, {name: [] for name in choices}
+    for seed in range(5):
+        for name, words in choices.items():
+            own = [f"hydra.sweeper.sampler.seed={seed}", "hydra.sweep.dir=sweep"]
+            start = time.perf_counter()
+            with started([sys.executable, digits / "train.py", "-m", *words, *own]) as (process, folder):
+                if process.wait() == 0:
+                    seconds[name].append(time.perf_counter() - start)
+                    best[name].append(OmegaConf.load(folder / "sweep/optimization_results.yaml").best_value)
+    for name in choices:
+        accuracy = f"{median(best[name]):.4f} ({min(best[name]):.4f} to {max(best[name]):.4f})"
+        print(f"The search on digits, {name}: {spread(seconds[name])}, best accuracy {accuracy}")
+
+
+def ray():
+    """On the two-node cluster of the tests, which needs root."""
+    if os.getuid():
+        print("The Ray benchmark needs root, and is left out.")
+        return
+    script = HERE.parent / "tests/clusters/scripts/ray.sh"
+    with tempfile.TemporaryDirectory(prefix="bench", dir="/tmp") as state:
+        variables = {"CLUSTER_DIR": f"{state}/c"}
+        subprocess.run([script, "up"], env=ENVIRONMENT | variables, check=True)
+        try:
+            passed_on = "hydra.launcher.runtime_env={env_vars:{RESULTS:${oc.env:RESULTS}}}"
+            commands = {}
+            for jobs in (16, 128):
+                commands["ddp_ray", jobs] = [
+                    script,
+                    "exec",
+                    *sweep(APP, "ddp_ray", jobs, TWO_RANKS, AT_ONCE, passed_on),
+                ]
+                commands["ddp", jobs] = sweep(APP, "ddp", jobs, TWO_RANKS, AT_ONCE)
+            seconds = alternate(commands, **variables)
+            tune = [script, "exec", sys.executable, HERE / "contenders/ray_tune.py", 16, CORES]
+            pair = alternate({"ours": commands["ddp_ray", 16], "tune": tune}, rounds=1, **variables)
+        finally:
+            subprocess.run([script, "down"], env=ENVIRONMENT | variables, check=True)
+    ours, theirs = seconds["ddp_ray", 16] + pair["ours"], pair["tune"]
+    print(f"16 jobs on Ray: {spread(ours)}; Ray Tune {spread(theirs)}, {median(theirs) / median(ours):.1f} times that")
+    on_ray, local = (further_ms(seconds, name, 16, 128) for name in ("ddp_ray", "ddp"))
+    print(f"Each further job: {on_ray:.0f} ms on Ray, {on_ray / local:.2f} times the {local:.0f} ms on one machine")
+
+
+WORKLOADS = {workload.__name__: workload for workload in (lightning, one_job, slots, search, ray)}
