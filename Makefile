@@ -5,7 +5,7 @@ BIN := .venv/bin
 FULL := .venv-full/bin
 PYTEST := -m pytest -n 2
 
-.PHONY: demo demo-search test lint test-differential test-frameworks test-versions test-install test-clusters test-gpu soak faults bench bench-scale
+.PHONY: demo demo-search test lint test-differential test-frameworks test-report test-versions test-lowest test-install test-clusters test-gpu soak faults bench bench-scale
 
 demo: .venv/ready
 	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
@@ -31,6 +31,14 @@ test-frameworks: .venv-full/ready
 
 test-versions: .venv-hydra14/ready
 	.venv-hydra14/bin/python $(PYTEST) tests/core tests/frameworks/test_optuna.py
+
+# The lowest versions that setup.py allows. It needs Python 3.10, and downloads torch's CUDA build.
+test-lowest: .venv-lowest/ready
+	.venv-lowest/bin/python $(PYTEST) tests/core
+
+# Needs Chromium.
+test-report: .venv/ready
+	$(BIN)/python -m pytest tests/report
 
 test-install: .venv/ready
 	$(BIN)/python $(PYTEST) tests/install
@@ -61,6 +69,11 @@ FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper w
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
 .venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd 'ray[default,tune,train]' $(FRAMEWORKS) $(PEERS)
 .venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'
+LOWEST := hydra-core==1.3.2 omegaconf==2.3.0 joblib==1.4.0 cloudpickle==3.0.0 psutil==6.0.0 rich==13.0.0 plotly==5.20.0
+LOWEST_PYTHON ?= python3.10
+.venv-lowest/ready: EXTRA := $(LOWEST) optuna==2.10.0 'numpy<2' 'sqlalchemy<2'
+.venv-lowest/ready: PYTHON := $(LOWEST_PYTHON)
+.venv-lowest/ready: TORCH := torch==2.4.0
 .venv/ready: EXTRA := 'hydra-core<1.4'
 
 %/ready: setup.py

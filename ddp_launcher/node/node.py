@@ -14,6 +14,7 @@ from ddp_launcher.node.fork_server.pool import ForkServerPool
 from ddp_launcher.node.joblib_backend import start_task
 from ddp_launcher.node.worker import AttemptTask, NodeContext
 from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.settings.variables import JOB_NUM
 from ddp_launcher.system.process import IS_LINUX
 from ddp_launcher.system.threads import Background, start_thread
 
@@ -34,7 +35,7 @@ class Node:
         """`emit` takes the node's events, on any thread. `on_error` takes a fault in the node's own code."""
         inherited = environment.inherit(environ)
         self._fork_servers = ForkServerPool(program, inherited, settings.start_method)
-        is_locking = settings.lock_devices and IS_LINUX
+        is_locking = settings.lock_devices and IS_LINUX and JOB_NUM not in environ  # an outer sweep has the locks
         locks = DeviceLocks(info.devices, settings.jobs_per_device, inherited) if is_locking else None
         self._context = NodeContext(
             info, program, inherited, self._fork_servers, locks, settings.console_ranks, _versions()

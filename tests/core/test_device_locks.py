@@ -52,6 +52,7 @@ def test_locks_can_be_switched_off_and_other_allocations_have_other_cards(sweeps
     holder = first.start("hold=true", devices_per_rank=2)
     first.wait_for_notes(1)
     second.write("pass").run(lock_devices=False)
+    second.run(env={"DDP_JOB_NUM": "0"})  # as inside the holder's job
     second.run(env={"LSB_JOBID": "another"})
     first.touch("go")
     holder.wait()

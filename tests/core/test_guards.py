@@ -14,7 +14,7 @@ from omegaconf import Node
 from omegaconf.basecontainer import BaseContainer
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter.internals import entry, hydra_state
+from ddp_launcher.hydra_adapter.internals import entry, hydra_state, search_path
 from ddp_launcher.rank.children import Inheritance
 from ddp_launcher.rank.groups import Groups
 from ddp_launcher.rank.store_hooks import Place, StoreHooks
@@ -64,6 +64,22 @@ def test_hydras_entry(monkeypatch):
     monkeypatch.delattr(entry.utils, "_run_hydra")
     with names_the_version("hydra-core"):
         entry.install()
+
+
+def test_hydras_search_path(monkeypatch):
+    search_path.check_support()
+    monkeypatch.delattr(search_path.ConfigRepository, "initialize_sources")
+    with names_the_version("hydra-core"):
+        search_path.check_support()
+
+
+def test_a_lightning_that_keeps_its_rank_elsewhere_is_left_to_the_ranks(app):
+    app.library("torchmetrics", "")
+    (app.folder / "site-packages/torchmetrics.py").unlink()
+    app.file("site-packages/torchmetrics/__init__.py", "from torchmetrics.utilities.prints import RANK")
+    app.file("site-packages/torchmetrics/utilities/prints.py", "import os\nRANK = os.environ.get('LOCAL_RANK')")
+    output = app.write("note(seen=torchmetrics.RANK)", top="import torchmetrics").run(nproc_per_node=2)
+    assert app.facts("seen") == ["0", "1"] and "Each rank imports torchmetrics itself" in output
 
 
 def test_what_multiprocessing_sends_to_a_child(monkeypatch):

@@ -1,6 +1,7 @@
 """`hydra-ddp run` and `run_in_ranks=script`. tests/differential compares them with torchrun."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -167,3 +168,22 @@ def test_the_task_form_names_what_ranks_lack(app):
 def test_a_process_that_has_set_nothing_lacks_nothing(app):
     code = "import json, numpy.random, torch; from ddp_launcher.program import torch_state as t; "
     assert json.loads(app.spawn([sys.executable, "-c", code + "print(json.dumps(t.read_state()))"]).wait().output) == {}
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core gains nothing by it")
+@pytest.mark.parametrize("override, is_kept", [("+x=1,2", True), ("+hydra.job.env_set.TQDM_DISABLE=1", False)])
+def test_the_fork_server_starts_beside_the_pass_and_is_kept_only_if_it_suits(app, override, is_kept):
+    top = """
+        import psutil, tqdm
+        JOB < 0 and note(fork_server=psutil.Process().children()[0].pid)
+    """
+    app.write("note(fork_server=psutil.Process().parent().ppid())", top=top)
+    app.spawn(app.run_command("", override), {"OMP_NUM_THREADS": "1"}).wait()
+    early, *used = app.facts("fork_server")
+    assert {pid == early for pid in used} == {is_kept}
+
+
+def test_a_config_that_chooses_slurm_never_runs_here(app):
+    app.write("note()", config="{defaults: [_self_, {override hydra/launcher: ddp_slurm}]}")
+    assert "add hydra/launcher=ddp_slurm" in app.spawn(app.run_command("")).wait(1).output
+    assert not app.notes()

@@ -4,15 +4,18 @@ import ast
 import dataclasses
 import re
 
+import pytest
+
 import ddp_launcher
 from ddp_launcher.backends.peers.members import describe_self, form_nodes
 from ddp_launcher.backends.peers.plan import Plan, make_plan
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.node import ports
+from ddp_launcher.settings.backends import RaySettings, SlurmSettings
 from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settings
 from ddp_launcher.store.records import JobRecord
 from harness import ROOT
-from hydra_plugins.hydra_ddp_launcher.config import DDPLauncherConf
+from hydra_plugins.hydra_ddp_launcher.config import DDPLauncherConf, DDPRayLauncherConf, DDPSlurmLauncherConf
 
 
 def table(page, heading):
@@ -45,6 +48,16 @@ def test_the_settings_table_equals_the_config_class():
             assert default == str(filled_later[name])
         else:
             assert read_settings(kind, {name: None if default == "none" else default}, {}) == kind()
+
+
+@pytest.mark.parametrize(
+    "page, config, kind", [("slurm", DDPSlurmLauncherConf, SlurmSettings), ("ray", DDPRayLauncherConf, RaySettings)]
+)
+def test_a_backends_own_settings_are_all_documented_and_checked(page, config, kind):
+    documented = {name for row in table(f"docs/{page}.md", "Settings") for name in row[0].split(", ")}
+    own = dataclasses.asdict(config()).keys() - dataclasses.asdict(DDPLauncherConf()).keys()
+    assert documented == own == dataclasses.asdict(kind()).keys()
+    assert read_settings(kind, {**dataclasses.asdict(config()), "name": None}, {}) == kind()
 
 
 def test_the_records_table_equals_the_record():

@@ -41,6 +41,17 @@ def test_two_jobs_of_two_ranks(app, name):
         assert folders == ["0", "1"]
 
 
+def test_preloaded_lightning_and_torchmetrics_know_their_rank(app):
+    top = """
+        from lightning.pytorch.utilities import rank_zero_only
+        from torchmetrics.utilities.prints import rank_zero_only as of_metrics
+        note(seen=[rank_zero_only.rank, of_metrics.rank])
+    """
+    output = app.spawn(app.write("pass", top=top).run_command("--nproc-per-node 2")).wait().output
+    assert app.facts("seen")[1:] == [[0, 0], [1, 1]]
+    assert "cold" not in output and "Each rank imports" not in output
+
+
 def test_optuna_example(app):
     app.script = ROOT / "examples/frameworks/optuna_search.py"
     output = app.run("hydra.sweeper.n_trials=2", launcher=None, n_jobs=2)
