@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ddp_launcher import protocol as m
@@ -22,6 +21,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.node import Node
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
+from ddp_launcher.store.sweep_folder import SweepFolder
 
 if TYPE_CHECKING:
     from ddp_launcher.backends.peers.leader import Followers
@@ -53,13 +53,15 @@ class Launchers:
         if banner := describe_cluster(plan, self._nodes, schema.cluster_sources(explicit, os.environ), os.environ):
             log.info(banner)
         self.job_defaults: Mapping[str, Any] = {}
+        self.lacking_variables: Mapping[str, str] = {}
         self.placer: Placer[JobState] = Placer(settings.n_jobs, settings.jobs_per_device, self._fewest_nodes(explicit))
         self.placer.is_cluster = len(self._nodes) > 1 or plan.takes_late_nodes
+        self.placer.waits_for_nodes_s = plan.join_timeout_s if plan.takes_late_nodes else 0
 
     def nodes_for(self, demand: Demand) -> list[m.NodeInfo]:
         return self._nodes
 
-    def connect(self, loop: Loop, sweep_dir: Path) -> None:
+    def connect(self, loop: Loop, folder: SweepFolder) -> None:
         own = self._served[0]
         members.take_cpus(own)
         node = self._make_node(own.info, lambda news: loop.post(Coordinator.on_event, own.info.name, news), loop.crash)

@@ -199,9 +199,21 @@ class Coordinator:
         self._losses.append(f"node {name} {reason}")
         if not self._interrupted:
             self._publish(events.Notice(f"Going on without {name}, which {reason}"))
+        if wait_s := self._placer.waits_for_nodes_s:
+            self._placer.is_waiting_for_nodes = True
+            self.timers.enter(wait_s, 0, self._stop_waiting_for_nodes, (len(self._losses),))
         for state in self._placer.remove_node(name):
             self._end_stranded(state)
+        if wait_s and not all(self._placer.has_nodes_for(state.job.demand) for state in self._jobs.values()):
+            self._publish(events.Notice(f"Jobs that need more nodes wait up to {wait_s:g} s for some to join."))
         self.place_jobs()
+
+    def _stop_waiting_for_nodes(self, losses: int) -> None:
+        if losses == len(self._losses):  # else a later loss has a timer of its own
+            self._placer.is_waiting_for_nodes = False
+            for state in self._placer.take_stranded():
+                self._end_stranded(state)
+            self.place_jobs()
 
     # From the job store.
 

@@ -55,6 +55,8 @@ class Placer(Generic[Ticket]):
         self.nodes: dict[str, NodeInfo] = {}  # by name, in the order that they came
         self.limited: NodeInfo | None = None  # the first node whose limit has made a job wait
         self.is_cluster = False  # nodes can be lost, and may not share a disk; true from the start if any may come
+        self.waits_for_nodes_s = 0.0  # after a loss, for how long a job that no longer fits stays in the queue
+        self.is_waiting_for_nodes = False
         self._n_jobs = n_jobs
         self._jobs_per_device = jobs_per_device
         self._fewest_nodes = fewest_nodes
@@ -72,6 +74,9 @@ class Placer(Generic[Ticket]):
         return demand.nodes or max(sum(map(demand.can_run_on, self.nodes.values())), self._fewest_nodes, 1)
 
     def can_ever_run(self, demand: Demand) -> bool:
+        return self.is_waiting_for_nodes or self.has_nodes_for(demand)
+
+    def has_nodes_for(self, demand: Demand) -> bool:
         return sum(map(demand.can_run_on, self.nodes.values())) >= self.width(demand)
 
     def most_at_once(self, demand: Demand) -> int:
@@ -155,8 +160,11 @@ class Placer(Generic[Ticket]):
         self._most_passes = max(2, slots)
 
     def remove_node(self, name: str) -> list[Ticket]:
-        """Gives the waiting jobs that no longer fit, which leave the queue."""
         self.nodes.pop(name, None)
+        return self.take_stranded()
+
+    def take_stranded(self) -> list[Ticket]:
+        """The waiting jobs that no longer fit, which leave the queue."""
         stranded = [ticket for ticket, demand in self._waiting if not self.can_ever_run(demand)]
         self._waiting = deque(entry for entry in self._waiting if self.can_ever_run(entry[1]))
         return stranded

@@ -44,6 +44,8 @@ class Composer:
         self._environ = dict(os.environ)
         self.rerun: Rerun | None = None
         self.job_defaults: Mapping[str, Any] = {}
+        self.lacking_variables: Mapping[str, str] = {}  # those that the config reads travel with the job
+        self.setup: Sequence[str] = ()  # shell lines that will set variables before the job runs
         self._warned: set[str] = set()
 
     def verified(self, job: Job) -> Job:
@@ -84,6 +86,9 @@ class Composer:
         resolved = identity.resolved_digest(
             config, {**self._environ, **own_variables, variables.JOB_NUM: str(num)}, sizes
         )
+        named = identity.variables_named(config) if self.lacking_variables or self.setup else set()
+        if self.setup and named:
+            resolved = identity.combined(resolved, list(self.setup))
         if self.rerun:
             self.rerun.warn_if_changed(resolved)
         with flag_override(hydra.job, "struct", False):
@@ -95,7 +100,7 @@ class Composer:
             run_id=f"{self._sweep_id}-{num}",
             config=configs.pack(config, self._script),
             output_dir=output_dir,
-            env_set=env_set,
+            env_set={name: self.lacking_variables[name] for name in named & self.lacking_variables.keys()} | env_set,
             init_process_group=settings.init_process_group,
             backend=settings.backend,
             devices_per_rank=settings.devices_per_rank,

@@ -42,6 +42,16 @@ def fingerprint(config: DictConfig, num: int, environ: Mapping[str, str]) -> str
     return _digest([app, env_set, choices, read, num if uses_num else None])
 
 
+def variables_named(config: DictConfig) -> set[str]:
+    """Those that the app's config plainly reads, and that say what a job computes and not where."""
+    names = re.findall(r"\$\{oc\.env:\s*(\w+)", str([item for item in config.items_ex(False) if item[0] != "hydra"]))
+    return {name for name in names if not (_INCIDENTAL.fullmatch(name) or name in variables.PER_RANK)}
+
+
+def combined(digest: str, more: object) -> str:
+    return _digest([digest, more])
+
+
 def resolved_digest(config: DictConfig, environ: Mapping[str, str], sizes: Mapping[str, int]) -> str:
     """Of what the config's references give in a rank, which has `environ` and, by variable name, these `sizes`.
 

@@ -4,11 +4,13 @@ import dataclasses
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from ddp_launcher.hydra_adapter.internals.hydra_state import is_custom
 from ddp_launcher.hydra_adapter.master_config import override_for_sweep
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,10 @@ class Rerun:
         changed = [
             key for key in {**now, **saved} if key != "hydra" and repr(now.get(key, ...)) != repr(saved.get(key, ...))
         ]
+        if names := sorted(filter(is_custom, set(re.findall(r"\$\{([\w.]+):", str(saved))))):
+            log.warning(
+                f"Job {self.job}'s config calls the resolver {', '.join(names)}, which may answer differently now."
+            )
         with flag_override(config, ["struct", "readonly"], False):
             for key in changed:
                 if key in saved:

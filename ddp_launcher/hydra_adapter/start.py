@@ -48,7 +48,7 @@ from ddp_launcher.store.job_store import JobStore
 from ddp_launcher.store.requests import taking_requests
 from ddp_launcher.store.submitted_folder import SubmittedFolder
 from ddp_launcher.store.sweep_folder import SweepFolder
-from ddp_launcher.store.sweep_info import SweepInfo, write_info
+from ddp_launcher.store.sweep_info import SweepInfo
 from ddp_launcher.system.guest import fill_standard_descriptors
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,9 @@ def start_sweep(
 ) -> TiedSweep:
     setup = read_setup(config, own_kind)
     settings, rerun = setup.settings, setup.rerun
+    if allocation:  # its tasks are one sweep, whatever was habit under torchrun
+        meeting = {"nnodes": None, "master_addr": None, "rdzv_backend": "static", "rdzv_endpoint": None}
+        settings = dataclasses.replace(settings, standalone=False, **meeting)  # type: ignore[arg-type]
     whole_script.refuse_hidden_launcher(context, config)
     plan = None if own_kind is RaySettings else make_plan(settings, os.environ, is_from_shell())
     is_first_launcher = not (plan and plan.task and plan.task.rank)
@@ -104,13 +107,15 @@ def start_sweep(
         loop.subscribe(store.on_event)
         loop.subscribe(functools.partial(announce, console))
         try:
-            backend.connect(loop, folder.dir)
+            backend.connect(loop, folder)
         finally:
             resources.callback(loop.close)  # first to run, while the nodes can still stop their ranks
 
         loader, sweep_id = SweepLoader(context.config_loader, config), settings.rdzv_id or secrets.token_hex(4)
         composer = Composer(loader, program.script, sweep_id, backend.nodes_for, setup.explicit)
         composer.rerun, composer.job_defaults = rerun, backend.job_defaults
+        composer.lacking_variables = backend.lacking_variables
+        composer.setup = allocation.orders.settings.setup if allocation else ()
         sweep = Sweep(context, settings, composer, loop, store, console, allocation)
         resources.enter_context(taking_requests(folder.dir, sweep.take_request))
         given_jobs = {rerun.job: rerun.overrides} if rerun else allocation.share if allocation else None
@@ -134,8 +139,14 @@ def read_setup(config: DictConfig, own_kind: type | None) -> Setup:
     refuse_saved_key(config)  # now, before the sweeper writes multirun.yaml
     with hydra_state.current_job(config):
         explicit = resolve_settings(config, names)
-    own = own_kind and schema.read_settings(own_kind, explicit, os.environ)
-    return Setup(explicit, schema.read_settings(schema.SweepSettings, explicit, os.environ), own, rerun)
+    settings = schema.read_settings(schema.SweepSettings, explicit, os.environ)
+    if own_kind and settings.nnodes not in (None, (1, 1)):
+        instead = "nodes_per_job" if own_kind is RaySettings else "nodes"
+        raise LauncherError(
+            f"{schema.given('nnodes', explicit, os.environ)} counts launchers that you start yourself. "
+            f"Here, use hydra.launcher.{instead}."
+        )
+    return Setup(explicit, settings, own_kind and schema.read_settings(own_kind, explicit, os.environ), rerun)
 
 
 def _warn_of_idle_settings(settings: schema.SweepSettings) -> None:
@@ -176,9 +187,7 @@ def _connect_to_ray(
 def open_folder(config: DictConfig, settings: schema.SweepSettings, cwd: str) -> SweepFolder:
     with hydra_state.current_job(config):
         folder = SweepFolder(str(config.hydra.sweep.dir), settings.resume)
-        info = SweepInfo([sys.executable, *sys.orig_argv[1:]], cwd, *objectives(config), time.time())
-    with contextlib.suppress(OSError):  # the records' own write reports a full disk
-        write_info(folder.dir, info)
+        folder.info = SweepInfo([sys.executable, *sys.orig_argv[1:]], cwd, *objectives(config), time.time())
     return folder
 
 

@@ -68,7 +68,7 @@ class Submitter:
         program, _ = capture(context, task, self._setup.settings, app_modules, is_first=True)
         loader = SweepLoader(context.config_loader, config)
         self._composer = Composer(loader, program.script, "", self._nodes_for, self._setup.explicit)
-        self._composer.rerun = self._setup.rerun
+        self._composer.rerun, self._composer.setup = self._setup.rerun, self._slurm.setup
         self._grid: list[Job] = []
         self._run_sweeper = self._sweeper.sweep
         self._sweeper.sweep = self._submit_and_exit  # type: ignore[method-assign]
@@ -106,6 +106,7 @@ class Submitter:
                 log.info("No job is left to run, so nothing was submitted.")
                 print(render_table(of_last_run(folder.dir), folder.dir, is_live=False), end="")
                 sys.exit(0)
+            folder.save_info()
             Orders(self._slurm, snapshot, folder.run, shares).save(folder.dir)
         self._warn_of_few_cpus()
         os.chdir(self._script.cwd)

@@ -13,9 +13,9 @@ from ddp_launcher.program import configs
 
 log = logging.getLogger(__name__)
 
-# What a person or a shell writes meanwhile, and the folders of tools that keep their runs apart.
+# What a person or a shell writes meanwhile, and the databases and folders of tools that keep their runs apart.
 _EXPECTED = re.compile(
-    r"\..*|.*(\.(py|ipynb|ya?ml|md|sh|log|out|err)|~)|__pycache__|multirun|outputs|wandb|ml(runs|artifacts|flow\.db.*)"
+    r"\..*|.*(\.(py|ipynb|ya?ml|md|sh|log|out|err|db(-\w+)?)|~)|__pycache__|multirun|outputs|wandb|ml(runs|artifacts)"
 )
 _MOST_ENTRIES = 200  # of each folder
 _MOST_LOOKS = 4  # a sweep's jobs run the same code, so the first few tell

@@ -23,16 +23,20 @@ class LogMetrics(_Callback):  # type: ignore[misc]
     def __init__(self) -> None:
         self._forwarded: dict[str, object] = {}
         self._epoch_step: int | None = None
+        self._last_step = 0
 
     def on_sanity_check_end(self, trainer: Any, _module: Any) -> None:
         self._forwarded = dict(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, _module: Any) -> None:
-        if not trainer.sanity_checking:
+        if trainer.state.fn != "fit":
+            self.on_test_end(trainer, _module)
+        elif not trainer.sanity_checking:
             self._forward(trainer, _step(trainer))
 
     def on_test_end(self, trainer: Any, _module: Any) -> None:
-        self._forward(trainer, _step(trainer))
+        """At the last step of training. A pruner is not asked twice about a step, so it cannot end a trained job."""
+        self._forward(trainer, self._last_step)
 
     def on_train_epoch_end(self, trainer: Any, _module: Any) -> None:
         self._epoch_step = _step(trainer)  # the module's own hook comes after this one, and may log more
@@ -51,6 +55,7 @@ class LogMetrics(_Callback):  # type: ignore[misc]
         }
         self._forwarded.update(new)
         if new:
+            self._last_step = step
             log_metrics(new, step)
 
 

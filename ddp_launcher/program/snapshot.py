@@ -6,6 +6,7 @@ Code and configs keep their own paths, so `__file__` and relative paths lead to 
 import importlib.resources
 import logging
 import os
+import re
 import shutil
 import sys
 import zlib
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 _MOST_BYTES = 32 << 20
 _MOST_FOLDERS = 2000
 _MOST_ENTRIES = 2000  # of each folder; one with more holds data
-_NO_CONFIGS = frozenset({"pyvenv.cfg", "conda-meta", "multirun.yaml", ".hydra", ".ddp"})  # what marks such a folder
+_NO_CONFIGS = ({"pyvenv.cfg"}, {"conda-meta"}, {"multirun.yaml", "0"}, {".hydra"}, {".ddp"})  # what marks such a folder
+_UPWARDS = re.compile(rb"^\s*-.*?((?:\.\./)+)", re.MULTILINE)  # in a defaults list
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
     copies: dict[str, str] = {}
     for source in config.hydra.runtime.config_sources:
         if root := _own_folder(source.schema, source.path):
-            copies[f"{source.schema}://{source.path}"] = str(copy := folder / str(len(copies)))
+            copies[f"{source.schema}://{source.path}"] = str(copy := folder / f"{len(copies)}{root}")
             files = _find_configs(root, copy)
             count, size = count + len(files), size + sum(os.path.getsize(file) for file in files)
             if size > _MOST_BYTES:
@@ -58,6 +60,7 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
                 )
             for file in files:
                 shutil.copyfile(file, copy / os.path.relpath(file, root))
+            _link_what_lies_above(Path(root), copy, files)
     size += sum(map(len, modules.values()))
     log.info(
         f"Jobs will run the project as it is now: {len(modules)} Python and {count} YAML file(s), "
@@ -65,6 +68,18 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
     )
     first_path = next(entry for entry in sys.path if entry not in script.added_paths)
     return Snapshot(script, options, list(sys.orig_argv), first_path, modules, copies)
+
+
+def _link_what_lies_above(root: Path, copy: Path, files: list[str]) -> None:
+    """For a defaults list that reaches out of its folder, as with `../shared/base`."""
+    levels = max((len(dots) // 3 for file in files for dots in _UPWARDS.findall(Path(file).read_bytes())), default=0)
+    if levels:
+        log.warning(
+            f"Only configs within {root} are frozen. An edit to one that is named with ../ reaches waiting jobs."
+        )
+    for real, mirror in zip(root.parents[:levels], copy.parents, strict=False):
+        for name in set(os.listdir(real)[:_MOST_ENTRIES]) - set(os.listdir(mirror)):
+            (mirror / name).symlink_to(real / name)
 
 
 def _own_folder(scheme: str, path: str) -> str | None:
@@ -84,9 +99,10 @@ def _find_configs(root: str, copy: Path) -> list[str]:
         folder = waiting.popleft()
         target = copy / os.path.relpath(folder, root)
         names = os.listdir(folder) if searched < _MOST_FOLDERS and os.access(folder, os.R_OK) else None
-        if folder != root and (names is None or len(names) > _MOST_ENTRIES or _NO_CONFIGS.intersection(names)):
+        has_no_configs = any(marks.issubset(names or ()) for marks in _NO_CONFIGS)
+        if folder != root and (names is None or len(names) > _MOST_ENTRIES or has_no_configs):
             target.symlink_to(folder)
-            if any(name.endswith(".yaml") for name in names or ()) and not _NO_CONFIGS.intersection(names or ()):
+            if any(name.endswith(".yaml") for name in names or ()) and not has_no_configs:
                 log.warning(f"{folder} has too many files to freeze, so an edit there reaches waiting jobs.")
             continue
         searched += 1

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _MOST_BYTES = 32 << 20
 _MOST_FOLDERS = 2000
 _MOST_ENTRIES = 2000  # of each folder; one with more holds data
+_MOST_PACKAGES = 20  # in a folder without a module; more are probably classes of images, or runs
 
 _frozen: dict[str, bytes] = {}
 
@@ -57,21 +58,27 @@ def capture_sources() -> dict[str, bytes]:
 
 
 def _find_modules(roots: list[str]) -> Iterator[str]:
-    """The nearest first."""
-    waiting, seen = deque(roots), set[str]()
-    while waiting and len(seen) < _MOST_FOLDERS:
-        if (folder := waiting.popleft()) in seen or os.path.exists(os.path.join(folder, "pyvenv.cfg")):
+    """The nearest first, and last those in a folder that looks like data."""
+    waiting, unlikely, seen = deque(roots), deque[str](), set[str]()
+    while (waiting or unlikely) and len(seen) < _MOST_FOLDERS:
+        source = waiting or unlikely
+        if (folder := source.popleft()) in seen or os.path.exists(os.path.join(folder, "pyvenv.cfg")):
             continue
         seen.add(folder)
+        files, folders = [], []
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for entry in itertools.islice(entries, _MOST_ENTRIES):
                 name = entry.name.removesuffix(".py")
                 if not name.isidentifier() or name in own_code.CORE or name == "__pycache__":
                     continue
                 if name != entry.name:
-                    yield entry.path
+                    files.append(entry.path)
                 elif entry.is_dir() and not os.path.isdir(os.path.join(entry.path, "conda-meta")):
-                    waiting.append(entry.path)
+                    folders.append(entry.path)
+        yield from files
+        (waiting if files else source if len(folders) <= _MOST_PACKAGES else unlikely).extend(folders)
+    if waiting:
+        log.warning(f"The project has over {_MOST_FOLDERS} folders. An edit deep in it may reach waiting jobs.")
 
 
 def show_in_tracebacks(file: str, source: bytes) -> None:

@@ -14,8 +14,9 @@ from ddp_launcher.rank.pruning import Pruning
 from ddp_launcher.rank.reporter import Reporter
 
 _OWN_KEYS = ("step", "_attempt", "_time")
-# Another rank waits so long for rank 0's answer. Beyond that, their calls are taken not to go together.
-_PEER_WAIT_S = 2
+# Another rank waits so long for rank 0's answer: at first, and once their calls have been seen to go together.
+_PEER_WAIT_S, _PAIRED_WAIT_S = 2, 120
+_MOST_MISSES = 3  # in a row; then it waits no more
 
 current: "MetricsLog | None" = None
 
@@ -35,7 +36,8 @@ class MetricsLog:
         self._file: int | None = None
         self._next_steps: dict[str, int] = {}
         self._questions = 0
-        self._keeps_pace = True
+        self._misses = 0
+        self._wait_s = _PEER_WAIT_S
 
     def log(self, metrics: Mapping[str, Any], step: int | None) -> None:
         with self._lock:
@@ -45,12 +47,13 @@ class MetricsLog:
             if is_rank_0:
                 self._record(metrics, step, self._questions if is_question else None)
             # Other ranks wait too, so that all leave the task at the same place.
-            if is_question and self._keeps_pace:
-                deadline = None if is_rank_0 else time.monotonic() + _PEER_WAIT_S
-                self._keeps_pace = self._reporter.wait_for_pruner(
+            if is_question and self._misses < _MOST_MISSES:
+                deadline = None if is_rank_0 else time.monotonic() + self._wait_s
+                is_answered = self._reporter.wait_for_pruner(
                     self._questions,
                     lambda: self._pruning.is_requested or bool(deadline and time.monotonic() > deadline),
                 )
+                self._misses, self._wait_s = (0, _PAIRED_WAIT_S) if is_answered else (self._misses + 1, _PEER_WAIT_S)
         if self._pruning.is_requested and is_question:
             self._pruning.leave()
 

@@ -82,9 +82,10 @@ class Reporter:
         self._send(metrics)
 
     def wait_for_pruner(self, question: int, gives_up: Callable[[], bool]) -> bool:
-        self._heard.pop(GoOn, None)
         self._send(WaitingForPruner(question))
-        return self._wait_for(GoOn, gives_up) is not None
+        while (answer := self._wait_for(GoOn, gives_up)) and answer.answered < question:
+            del self._heard[GoOn]  # for an earlier question
+        return answer is not None
 
     def pruned(self) -> None:
         self._send(Pruned(self._rank))

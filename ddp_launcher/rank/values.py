@@ -43,16 +43,16 @@ def _json(value: object) -> str | None:
 
 
 def _plain(value: object) -> str | None:
-    """Tuples become lists, one-element tensors numbers, and what is left in a container its text."""
-    budget = _LARGEST_JSON // 16
+    """Tuples become lists, one-element tensors numbers, and what is left in a container, or is too large, its text."""
+    budget = _LARGEST_JSON // 4
 
     def convert(item: Any) -> Any:
         nonlocal budget
-        if (budget := budget - 1) < 0:
-            raise OverflowError
-        if isinstance(item, Mapping):
-            return {str(key): convert(entry) for key, entry in item.items()}
-        if isinstance(item, list | tuple):
+        is_large = isinstance(item, Mapping | list | tuple) and len(item) > (budget if item is value else budget // 8)
+        if isinstance(item, Mapping | list | tuple) and not is_large:
+            budget -= len(item)
+            if isinstance(item, Mapping):
+                return {str(key): convert(entry) for key, entry in item.items()}
             return [convert(entry) for entry in item]
         if hasattr(item, "item") and math.prod(getattr(item, "shape", ())) == 1:
             item = item.item()

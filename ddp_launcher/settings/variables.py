@@ -82,6 +82,11 @@ def is_read_early(name: str) -> bool:
     return _READ_EARLY.fullmatch(name) is not None
 
 
+def is_of_machine(name: str) -> bool:
+    """Whether a value from another machine would do harm, or must not travel."""
+    return is_read_early(name) or name in ("PATH", "USER", KEY, *ALIASES)
+
+
 def device_names(text: str) -> tuple[str, ...]:
     """Split a device list. As in CUDA, an empty or negative entry ends it."""
     names = []

@@ -10,7 +10,7 @@ from ddp_launcher.coordinator import events
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.protocol import Metrics, Stamp, Value
-from ddp_launcher.store.metrics import append_line, for_record, forget_attempts
+from ddp_launcher.store.metrics import append_line, for_record, forget_attempts, read_curves
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_folder import Entry, SweepFolder
 
@@ -68,6 +68,9 @@ class JobStore:
         if record.replaced or not record.attempts:  # the folder may hold another run's
             record.metrics = {}
             forget_attempts(event.job.spec.output_dir)
+        else:  # a launcher that was killed has not saved them
+            curves = read_curves(event.job.spec.output_dir)
+            record.metrics = {**record.metrics, **{name: for_record(curve[-1][1]) for name, curve in curves.items()}}
         record.replaced = False
         record.attempts += 1
         self.folder.save(entry)

@@ -32,6 +32,4 @@ class SubmittedFolder(SweepFolder):
             raise LauncherError(f"{job.title} has no record in {self.dir} any more. Submit the sweep again.")
         if entry.record.status == "running":
             entry.record.status = "interrupted"
-        if entry.record.status not in self.final_statuses:  # the login node could only guess its size and variables
-            entry.record.fingerprint, entry.record.resolved = job.fingerprint, job.resolved
         return entry

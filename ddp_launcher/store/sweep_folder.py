@@ -18,6 +18,7 @@ from ddp_launcher.store import requests, submission
 from ddp_launcher.store.files import write_atomically
 from ddp_launcher.store.lock import lock_file, take_lock
 from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.sweep_info import SweepInfo, write_info
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ class SweepFolder:
         self._resume, self._is_submitted = resume, is_submitted
         # While this file exists, the run that it names has replaced all earlier ones.
         self._replacing_file = self._jobs_dir.parent / "replacing"
-        self._is_replacing = self._warned = False
+        self.info: SweepInfo | None = None  # None where the login node has written it
+        self._is_replacing = self._is_info_saved = self._warned = False
         self._names: set[str] = set()
         # Earlier runs' jobs that have started, and so own their folder.
         self._by_fingerprint: dict[str, list[Entry]] = defaultdict(list)
@@ -56,6 +58,13 @@ class SweepFolder:
         except BaseException:
             self.close()
             raise
+
+    def save_info(self) -> None:
+        """Not before a job has passed all checks, since it takes the place of the earlier run's."""
+        if self.info and not self._is_info_saved:
+            self._is_info_saved = True
+            with contextlib.suppress(OSError):  # the records' own write reports a full disk
+                write_info(self.dir, self.info)
 
     def close(self) -> None:
         os.close(self._lock)
@@ -107,6 +116,7 @@ class SweepFolder:
 
     def enter(self, job: Job) -> Entry:
         """The job's record: under `resume`, an earlier one with the same config if there is one."""
+        self.save_info()
         num = job.spec.num
         if self._resume and (earlier := self._same_jobs(job.fingerprint, job.resolved)):
             entry = min(earlier, key=lambda e: (e.record.replaced, e.record.job != num, e.record.status != "done"))

@@ -41,14 +41,16 @@ def test_a_missing_leader(app, pod):
 
 
 @pytest.mark.parametrize("backend, endpoint", [("c10d", "node1"), ("etcd-v2", "node1:2379")])
-def test_a_range_starts_with_the_nodes_that_came(app, pod, etcd, backend, endpoint):
+def test_a_range_starts_with_the_nodes_that_came_and_takes_a_late_one(app, pod, etcd, backend, endpoint):
     app.write(WAITS)
     env = {"PET_NNODES": "1:3", "PET_RDZV_BACKEND": backend, "PET_RDZV_ENDPOINT": endpoint}
     env["PET_RDZV_CONF"] = "last_call_timeout=0.1"
     leader = pod(0, env=env)
     app.wait_for_notes(1)
-    assert "started without this node" in pod(1, env=env).wait(1).output
+    late = pod(1, env=env)
+    leader.wait_for_output("Node node2 has joined the sweep")
     app.touch("go")
+    late.wait()
     assert "Starting with the 1 of up to 3 nodes that came: node1" in leader.wait().output
 
 

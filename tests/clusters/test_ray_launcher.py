@@ -65,18 +65,20 @@ def test_nodes_need_no_copy_of_the_project_and_no_shared_disk(app, ray, cluster,
         print("printed by", RANK); log.info(f"logged in attempt {ATTEMPT}")
         ddp_launcher.log_metrics({"loss": cfg.x})
         assert (cfg.x, RANK) != (1, 1), "planned"
-        return [tools.deep.part.WORD, os.environ["GIVEN"], Path("words.txt").read_text()]
+        return [tools.deep.part.WORD, os.environ["GIVEN"], cfg.own, Path("words.txt").read_text()]
     """
-    hidden.write(task, top="import ddp_launcher")
+    hidden.write(task, top="import ddp_launcher", config="own: ${oc.env:OWN,default}").env["OWN"] = "the driver's"
     runtime_env = f"{{env_vars:{{GIVEN:passed,TEST_MARK:'{app.mark}'}},working_dir:{app.folder}/data}}"
     options = {"nproc_per_node": 2, "max_restarts": 1, "run_in_ranks": form, "runtime_env": runtime_env}
     output = start(hidden, ray, "+x=0,1", **options).wait(1).output
-    assert hidden.values() == [["shipped", "passed", "from working_dir"], None], output
+    assert hidden.values() == [["shipped", "passed", "the driver's", "from working_dir"], None], output
     assert "does not see the sweep's folder" in output and "[job 0 rank 1] printed by 1" in output
     assert "edit" not in output
     done, failed = hidden.sweep_dir / "0", hidden.sweep_dir / "1"
     assert (done / "console/rank1.log").read_text().count("printed by 1") == 1
-    assert (done / ".hydra/config.yaml").read_text() == "x: 0\n" and '"loss": 0' in (done / "metrics.jsonl").read_text()
+    assert (done / ".hydra/config.yaml").read_text().endswith("x: 0\n") and '"loss": 0' in (
+        done / "metrics.jsonl"
+    ).read_text()
     assert [(failed / "app.rank1.log").read_text().count(f"in attempt {n}") for n in (0, 1)] == [1, 1]
     assert 'assert (cfg.x, RANK) != (1, 1), "planned"' in (failed / "failure.txt").read_text()
 
@@ -119,6 +121,8 @@ def test_nothing_is_left_after_sigkill_of_the_driver(app, ray):
     "override, message",
     [
         ("+hydra.job.env_set.CUDA_VISIBLE_DEVICES=0", "Ray picks the GPUs"),
+        ("hydra.launcher.nnodes=2", "use hydra.launcher.nodes_per_job"),
+        ("hydra.launcher.resources={GPU:0.5}", "jobs_per_device"),
         ("hydra.launcher.runtime_env={env_vars:3}", "Ray refuses"),
     ],
 )

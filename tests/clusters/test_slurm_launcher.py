@@ -47,10 +47,14 @@ def test_jobs_run_on_the_granted_gpus_and_overrides_stay_text(app, login):
     app.write(f"{WHERE}; note(text=cfg.text, setup=os.environ['FROM_SETUP']); return cfg.x")
     text = '$(touch injected) `touch injected` "a" b; \\'
     request = {"nodes": 2, "gpus_per_node": 2, "nodes_per_job": 1, "setup": "['export FROM_SETUP=yes']"}
-    output = login.start("+x=0,1,2,3", f"+text='{text} '", nproc_per_node=2, mem_gb=0.5, **request).wait().output
+    output = (
+        login.start("+x=0,1,2,3", f"+text='{text} '", nproc_per_node=2, mem_gb=0.5, standalone=True, **request)
+        .wait()
+        .output
+    )
     assert "Slurm job" in output and "4 jobs: 4 done" in output and app.values() == [0, 1, 2, 3]
     assert set(app.facts("text")) == {f"{text} "} and not (app.folder / "injected").exists()
-    assert set(app.facts("gpus")) == {"0,1"} and set(app.facts("setup")) == {"yes"}
+    assert len(app.notes("gpus")) == 8 and set(app.facts("gpus")) == {"0,1"} and set(app.facts("setup")) == {"yes"}
     assert {host for record in app.records() for host in record["hosts"]} == {"node1", "node2"}
 
 
@@ -68,12 +72,13 @@ def test_jobs_run_the_project_as_it_was_submitted(app, login, form):
         return ["old", helper.WORD, late.part.WORD, cfg.word, cfg.model.word, *data]
     """
     app.write(task, top="import helper", config="{defaults: [_self_, {model: a}], word: old}")
+    app.file("model/multirun.yaml", "word: a config like any other")
     paths = [app.script, app.folder / "config.yaml", *(app.file(name, text) for name, text in files.items())]
     if form == "plugin":
         output = login.start(detach=True, **HELD).wait().output
     else:
         output = login.call(*app.run_command("--nproc-per-node 2", "hydra/launcher=ddp_slurm", detach=True, **HELD))
-    assert "Python and 2 YAML file(s)" in output
+    assert "Python and 3 YAML file(s)" in output
     status = login.hydra_ddp("status")
     assert "1 waiting" in status and "pending (JobHeld" in status
     login.hydra_ddp("report")
@@ -85,8 +90,18 @@ def test_jobs_run_the_project_as_it_was_submitted(app, login, form):
     assert app.values() == [["old"] * 5 + ["new"] * 2], login.hydra_ddp("status")
 
 
+def test_a_config_outside_the_config_folder_is_found_and_said_to_be_live(app, login):
+    app.write("return cfg.word")
+    app.script.write_text(app.script.read_text().replace('config_path="."', 'config_path="conf"'))
+    app.file("conf/config.yaml", "defaults:\n  - ../common/base@_here_\n  - _self_")
+    app.file("common/base.yaml", "word: found")
+    assert "named with ../ reaches waiting jobs" in login.start().wait().output
+    assert app.values() == ["found"]
+
+
 def test_an_array_fills_one_table_and_a_resume_submits_only_what_is_left(app, login):
-    app.write(f"{WHERE}; assert cfg.x != 1 or (HERE / 'mended').exists(); return cfg.x")
+    config = "{data: '${oc.env:DATA}', hydra: {launcher: {setup: [export DATA=here]}}}"
+    app.write(f"{WHERE}; assert cfg.x != 1 or (HERE / 'mended').exists(); return cfg.data and cfg.x", config=config)
     run = login.start("+x=range(5)", jobs_per_allocation=2, **HELD)
     run.wait_for_output("3 pending")
     assert "still in Slurm's queue" in login.start("+x=9").wait(1).output
@@ -169,6 +184,7 @@ def test_an_allocation_that_dies_before_the_sweep_shows_its_log(app, login):
     [
         ([], {"partition": "nowhere"}, "invalid partition specified: nowhere"),
         ([], {"gpus_per_node": 1, "nproc_per_node": 2}, "2 devices, and each requested node has 1"),
+        ([], {"nnodes": 2}, "use hydra.launcher.nodes"),
         ([], {"timeout_min": 1}, "signal_delay_s=120 would stop the sweep at its start"),
         ([], {"additional_parameters": "{array:'0-3'}"}, "Use hydra.launcher.jobs_per_allocation"),
         (["hydra/sweeper=ddp_optuna"], {"jobs_per_allocation": 1}, "Use hydra.launcher.jobs_per_allocation=all"),

@@ -68,7 +68,7 @@ def test_hydras_entry(monkeypatch):
 
 def test_hydras_search_path(monkeypatch):
     search_path.check_support()
-    monkeypatch.delattr(search_path.ConfigRepository, "initialize_sources")
+    monkeypatch.setattr(search_path, "ConfigRepository", object)
     with names_the_version("hydra-core"):
         search_path.check_support()
 

@@ -77,6 +77,21 @@ def test_nodes_that_come_late_or_come_back_take_waiting_jobs(app, rendezvous):
     assert [record["attempts"] for record in app.records()] == [1, 2]
 
 
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_job_that_has_too_few_nodes_left_waits_a_while_for_one(app, comes_back):
+    app.write("note(); ATTEMPT or wait_for('never')")
+    app.env.update(PET_NNODES="2:3", PET_MASTER_ADDR="localhost", PET_MASTER_PORT=str(free_ports(4)))
+    app.env["PET_RDZV_CONF"] = f"last_call_timeout=0,join_timeout={100 if comes_back else 10},{QUICK}"
+    leader, follower = (app.start(env={"PET_NODE_RANK": rank}) for rank in "01")
+    app.wait_for_notes(2)
+    follower.process.kill()
+    leader.wait_for_output("for some to join")
+    if comes_back:
+        app.start(env={"PET_NODE_RANK": "1"}).wait()
+    leader.wait(int(not comes_back))
+    assert app.statuses() == ["done" if comes_back else "failed"]
+
+
 def test_a_follower_whose_leader_was_suspended_for_too_long_exits_with_1(app):
     app.env["PET_RDZV_CONF"] = QUICK
     # The leader comes back while the follower's Python exits.

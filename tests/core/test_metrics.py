@@ -159,6 +159,11 @@ def test_rerun_has_the_jobs_config_size_and_threads(app, form):
     assert "No job 7 has run" in app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "7"]).wait(1).output
 
 
+def test_rerun_says_that_a_resolver_may_answer_differently(app):
+    app.write("pass", top="OmegaConf.register_new_resolver('draw', time.time)", config="seed: ${draw:}").run()
+    assert "calls the resolver draw" in app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "0"]).wait().output
+
+
 def test_ranks_can_be_told_apart_in_ps(app):
     run = app.write("note(); wait_for('go')").start(nproc_per_node=2)
     ranks = [psutil.Process(note["pid"]) for note in app.wait_for_notes(2)]

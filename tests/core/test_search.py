@@ -7,7 +7,8 @@ import optuna
 import pytest
 from omegaconf import OmegaConf
 
-from harness import wait_until
+from ddp_launcher import load_results
+from harness import most_at_once, wait_until
 
 OURS = "hydra/sweeper=ddp_optuna"
 X = "+x=interval(0,1)"
@@ -131,7 +132,52 @@ def test_resume_after_a_kill(app, has_storage):
     assert results(app)["best_value"] == min(note["x"] for note in app.notes("x") if note["job"] not in (1, 2))
     if has_storage:
         assert optuna.load_study(study_name="named", storage=storage).best_value == results(app)["best_value"]
+        assert "config has changed" in app.run(*sweeper(**options), X, "+new=1", resume=True, code=1)
+        assert "has the direction minimize" in app.run(*sweeper(direction="maximize", **options), X, code=1)
+    info = (app.sweep_dir / ".ddp/sweep.json").read_text()
     assert "Use the same space" in app.run(*sweeper(**options), "+x=interval(0,2)", resume=True, code=1)
+    assert (app.sweep_dir / ".ddp/sweep.json").read_text() == info
+
+
+def test_a_resume_keeps_what_was_logged_before_a_kill_and_heeds_n_jobs(app):
+    task = """
+        if (HERE / "killed").exists():
+            note(begin=True); time.sleep(0.3); note(end=True)
+        else:
+            log_metrics({"loss": JOB}); note(); wait_for("never")
+    """
+    run = app.write(task, top=LOG).start(*sweeper(n_trials=2, metric="loss"), X, n_jobs=2)
+    app.wait_for_notes(2)
+    run.process.kill()
+    app.assert_nothing_left()
+    app.forget_notes()
+    app.touch("killed")
+    app.run(*sweeper(n_trials=2, metric="loss", n_jobs=1), X, n_jobs=2, resume=True)
+    assert results(app)["best_value"] == 0 and most_at_once(app) == 1
+
+
+def test_a_pruner_that_hears_nothing_says_so_and_a_long_list_hides_no_returned_value(app):
+    app.write("return {'curve': [0.5] * 2000, 'loss': 3}")
+    assert "never gave loss" in app.run(*sweeper(n_trials=1, metric="loss", pruner="median"), X)
+    assert load_results(app.sweep_dir)[0]["loss"] == 3
+
+
+def test_ranks_leave_together_after_rank_0_has_paused(app):
+    task = """
+        dist.init_process_group("gloo")
+        try:
+            for step in range(3):
+                (RANK, step) == (0, JOB) and time.sleep(2.5)
+                log_metrics({"loss": step}, step)
+                dist.all_reduce(torch.tensor(1000))
+        finally:
+            dist.all_reduce(total := torch.tensor(1))
+            note(total=int(total))
+    """
+    pruner = "{_target_:optuna.pruners.ThresholdPruner,upper:0.5}"
+    app.write(task, top=LOG, torch=True)
+    app.run(*sweeper(n_trials=2, metric="loss", pruner=pruner), X, nproc_per_node=2, n_jobs=2, code=1)
+    assert app.statuses() == ["pruned"] * 2 and app.facts("total") == [2] * 4
 
 
 @pytest.mark.parametrize(
@@ -143,6 +189,9 @@ def test_resume_after_a_kill(app, has_storage):
         ([X, "hydra.sweeper.n_trials=0"], "n_trials=0 is not valid"),
         ([X, "+hydra.sweeper.trials=5"], "The closest is n_trials"),
         (["+x=tag(log,interval(0,1))"], "above 0 for log"),
+        ([X, "hydra.sweeper.sampler=random", "+hydra.sweeper.sampler.seed=1"], "names no class"),
+        ([X, "hydra.sweeper.n_trials=null"], "n_trials=None is not valid"),
+        ([X, "hydra.sweeper.storage=study.db"], "such as sqlite:///study.db"),
         (["+x=1"], "nothing to vary"),
     ],
 )

@@ -44,10 +44,11 @@ def test_lightning(app):
         options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         callbacks = [instantiate(cfg.callback)]
         trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=3, callbacks=callbacks, **options)
-        trainer.fit(Model(), data, data)
+        trainer.fit(model := Model(), data, data)
+        trainer.validate(model, data)
     """
     done, pruned = search(app.write(task, top=PRUNER + top, torch=True), "lightning", "val")
-    assert done == {"val": [(0, 10), (1, 11), (2, 12)], "late": [(0, 0), (1, 1), (2, 2)]}
+    assert done == {"val": [(0, 10), (1, 11), (2, 12), (2, 13)], "late": [(0, 0), (1, 1), (2, 2)]}
     assert pruned["val"] == done["val"][:2]
 
 

@@ -24,7 +24,7 @@ class Orders:
     program: m.Program
     settings: SweepSettings
     sweep_dir: Path
-    info: SweepInfo  # as the driver has written it there
+    info: SweepInfo | None  # as the driver has written it there
     has_working_dir: bool
 
 

@@ -7,7 +7,6 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -21,7 +20,7 @@ from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.shipping import without_installed_paths
 from ddp_launcher.settings.schema import SweepSettings
-from ddp_launcher.store.sweep_info import read_info
+from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
@@ -44,11 +43,13 @@ class _Link:
 
 
 class Agents:
-    def __init__(self, loop: Loop, program: m.Program, settings: SweepSettings, sweep_dir: Path) -> None:
+    def __init__(self, loop: Loop, program: m.Program, settings: SweepSettings, folder: SweepFolder) -> None:
         self._loop, self._grace_s = loop, settings.grace_s
         has_working_dir = "working_dir" in ray.get_runtime_context().runtime_env
+        if has_working_dir:
+            log.warning(_IN_RAYS_COPY)
         settings = replace(settings, lock_devices=False)  # Ray keeps sweeps apart
-        orders = Orders(without_installed_paths(program), settings, sweep_dir, read_info(sweep_dir), has_working_dir)
+        orders = Orders(without_installed_paths(program), settings, folder.dir, folder.info, has_working_dir)
         self._orders = ray.put(orders)
         self._links: dict[str, _Link] = {}  # by Ray's node id
         self._names: Counter[str] = Counter()
@@ -76,6 +77,13 @@ class Agents:
                 timer = threading.Timer(_KEPT_IDLE_S, self._end_if_idle, (link, link.uses))
             timer.daemon = True
             timer.start()
+
+    def end(self, name: str) -> None:
+        with self._lock:
+            links = [link for link in self._links.values() if link.info.name == name and not link.is_gone]
+            for link in links:
+                link.is_gone = True
+        self._end(links)
 
     def close(self) -> None:
         with self._lock:
@@ -159,6 +167,10 @@ def _find_node(node_id: str) -> dict[str, Any] | None:
 _NOT_SHARED = (
     "Node {} does not see the sweep's folder. Logs and metrics are brought here, but files that jobs write, such as "
     "checkpoints, stay on the node at the same path. To keep them, put hydra.sweep.dir on shared storage."
+)
+_IN_RAYS_COPY = (
+    "Ranks work in Ray's copy of working_dir, which Ray deletes later. Save into the job's folder, and under "
+    "`ray job submit`, give hydra.sweep.dir an absolute path."
 )
 _CANNOT_START = (
     "Ray's node {} cannot run jobs. It needs this version of hydra-ddp-launcher, installed or in "

@@ -1,12 +1,13 @@
 """The driver's side: asking Ray for what waiting jobs need, and giving back what none does."""
 
 import contextlib
+import functools
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -22,12 +23,15 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.protocol import NodeInfo, Program
 from ddp_launcher.settings.backends import RaySettings
 from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.settings.variables import is_of_machine
+from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
 
 _REVIEW_EVERY_S = 0.05
 _MOST_PENDING = 64  # for each shape. The autoscaler sees more as these are granted.
+_HAVE_SETTINGS = {"CPU": "hydra.launcher.cpus_per_rank", "GPU": "hydra.launcher.devices_per_rank and jobs_per_device"}
 
 
 class RayCluster:
@@ -39,16 +43,22 @@ class RayCluster:
                 f"hydra.launcher.devices=[{','.join(settings.devices)}] does not go with hydra/launcher=ddp_ray, where "
                 "Ray picks the GPUs. Leave it out, or run on the CPU with hydra.launcher.devices_per_rank=0."
             )
+        if name := next((name for name in own.resources or () if name in _HAVE_SETTINGS), None):
+            raise LauncherError(f"hydra.launcher.resources may not name {name}. Use {_HAVE_SETTINGS[name]}.")
         self._own, self._settings, self._program, self._resources = own, settings, program, resources
         _connect(own, resources)
         totals = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self._node_count = sum("CPU" in total for total in totals) or 1
+        self._totals, self._shape = totals, functools.cache(self._work_out_shape)
         self._gpus, self._cpus = (int(max(total.get(name, 0) for total in totals)) for name in ("GPU", "CPU"))
         sums = (f"{sum(total.get(name, 0) for total in totals):g} {name}s" for name in ("CPU", "GPU"))
         log.info(f"Connected to Ray: {len(totals)} node(s) with {' and '.join(sums)}")
         if not self._gpus:
             log.info("Jobs ask Ray for no GPU, unless hydra.launcher.devices_per_rank is set.")
         self.job_defaults: Mapping[str, Any] = {"devices_per_rank": min(1, self._gpus)}
+        given = ray.get_runtime_context().runtime_env.get("env_vars", {})
+        self.lacking_variables: Mapping[str, str] = {
+            name: text for name, text in os.environ.items() if not (name in given or is_of_machine(name))
+        }
         self._grants = GrantPlacer[JobState](settings.n_jobs, settings.jobs_per_device, own.cpus_per_rank, self._shape)
         self.placer: Placer[JobState] = self._grants
         self._pending: list[Request] = []  # these two belong to the coordinator's thread
@@ -56,11 +66,13 @@ class RayCluster:
         self._threads: list[threading.Thread] = []
         self._is_over = threading.Event()
 
-    def _shape(self, demand: Demand) -> Shape:
-        """`gpu`, `cpu` and `all` are counted on the cluster as it was at the start, by its largest node."""
+    def _work_out_shape(self, demand: Demand) -> Shape:
+        """`all` is counted on the cluster as it was at the start, and `gpu` and `cpu` on its largest node."""
         cores = math.floor(self._cpus / self._own.cpus_per_rank)
         ranks = demand.ranks_on(NodeInfo("", tuple(map(str, range(self._gpus))), cores, 1, ""))
-        return Shape(demand.nodes or self._node_count, ranks, ranks * demand.devices_per_rank)
+        needs = {"CPU": ranks * self._own.cpus_per_rank, "GPU": (devices := ranks * demand.devices_per_rank)}
+        fitting = (all(total.get(name, 0) >= need for name, need in needs.items()) for total in self._totals)
+        return Shape(demand.nodes or sum(fitting) or 1, ranks, devices)
 
     def nodes_for(self, demand: Demand) -> list[NodeInfo]:
         """Made to fit, since the cluster may grow."""
@@ -75,9 +87,9 @@ class RayCluster:
             )
         return [NodeInfo("", tuple(map(str, range(shape.devices))), shape.ranks, 1, "", is_real=False)] * shape.nodes
 
-    def connect(self, loop: Loop, sweep_dir: Path) -> None:
+    def connect(self, loop: Loop, folder: SweepFolder) -> None:
         self._loop = loop
-        self._agents = Agents(loop, self._program, self._settings, sweep_dir)
+        self._agents = Agents(loop, self._program, self._settings, folder)
         self._resources.callback(self._close, start_thread(self._keep_reviewing))
 
     def _keep_reviewing(self) -> None:
@@ -126,6 +138,8 @@ class RayCluster:
             self._granted[grant] = request
             self._grants.add_grant(grant)
             coordinator.place_jobs()
+            for name in {part.node for part in grant.lease} - self._grants.nodes.keys():
+                start_thread(self._agents.end, name)  # the coordinator has given it up; the next grant gets a new one
 
     def _on_wait(self, coordinator: Coordinator, request: Request, text: str) -> None:
         if not any(grant.shape == request.shape for grant in self._granted):  # else it only waits for our own jobs

@@ -4,12 +4,18 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from ddp_launcher.backends.slurm.orders import Allocation
 from ddp_launcher.backends.slurm.request import srun_command
 from ddp_launcher.store import requests, submission
 from ddp_launcher.system import slurm
 
+T = TypeVar("T")
+
+_TRIES = 8
 _STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGKILL, -signal.SIGTERM, -signal.SIGKILL)
 
 
@@ -34,10 +40,21 @@ def run_batch_step(allocation: Allocation) -> int:
     return code
 
 
+def _patiently(ask: Callable[..., T], *words: str) -> T:
+    """A busy controller times out now and then."""
+    for _ in range(_TRIES - 1):
+        try:
+            return ask(*words)
+        except slurm.SlurmError as error:
+            print(f"Trying again: {error}", flush=True)
+            time.sleep(2)
+    return ask(*words)
+
+
 def _comes_back(allocation: Allocation, signals: set[int]) -> bool:
     """True also where only Slurm can tell, later."""
     job_id, most = os.environ["SLURM_JOB_ID"], allocation.orders.settings.max_num_timeout
-    entry = next((entry for entry in slurm.look_up(job_id) if entry.index == allocation.index), None)
+    entry = next((entry for entry in _patiently(slurm.look_up, job_id) if entry.index == allocation.index), None)
     if entry is None or entry.state != "RUNNING":  # somebody has ended or requeued it: Slurm, the user or a framework
         return True
     if not (signal.SIGUSR2 in signals or entry.is_preempted):
@@ -51,5 +68,5 @@ def _comes_back(allocation: Allocation, signals: set[int]) -> bool:
     print(f"Requeueing the allocation: time {allocation.restarts + 1} of up to {most}.", flush=True)
     # The last task of an array has the array's own id, which would name all its tasks.
     array = os.environ.get("SLURM_ARRAY_JOB_ID")
-    slurm.call("scontrol", "requeue", f"{array}_{allocation.index}" if array else job_id)
+    _patiently(slurm.call, "scontrol", "requeue", f"{array}_{allocation.index}" if array else job_id)
     return True

@@ -6,14 +6,15 @@ import shlex
 import shutil
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
 from ddp_launcher.report import text
 from ddp_launcher.report.table import render_table
-from ddp_launcher.store.records import JobRecord, read_records
-from ddp_launcher.store.submission import Submission, is_cancelled
+from ddp_launcher.store.records import JobRecord, jobs_dir, read_records
+from ddp_launcher.store.submission import Submission, files_of, is_cancelled
 from ddp_launcher.system import process, slurm
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,9 @@ def follow(submission: Submission, first_run: int) -> int:
         if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
             signal.signal(signum, leave)
     _wait(submission, first_run)
+    for folder in (files_of(submission.dir), jobs_dir(submission.dir)):
+        with contextlib.suppress(OSError):  # a change of our own makes NFS drop its old listing
+            tempfile.NamedTemporaryFile(dir=folder).close()
     records = _records(submission.dir, first_run)
     if any(record.attempts for record in records):
         print(render_table(records, submission.dir, is_live=False), end="")

@@ -30,6 +30,8 @@ from ddp_launcher.store.records import JobRecord
 
 log = logging.getLogger(__name__)
 
+_MOST_POINTS = 50  # of a curve that no pruner needs. With a database, each takes milliseconds from the next start.
+
 
 def search(sweep: Sweep, context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> None:
     with warnings.catch_warnings():
@@ -57,6 +59,29 @@ def _read(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -
     return settings, space
 
 
+def _open_study(settings: SearchSettings, default_name: str, trials_before: int) -> optuna.Study:
+    sampler = build_sampler(settings, trials_before)
+    try:
+        study = optuna.create_study(
+            study_name=settings.study_name or default_name,
+            storage=settings.storage,
+            sampler=sampler,
+            pruner=settings.pruner,
+            directions=settings.direction,  # type: ignore[arg-type]
+            load_if_exists=True,
+        )
+    except Exception as error:  # not with the URL itself, which may hold a password
+        raise LauncherError(
+            f"hydra.sweeper.storage cannot be opened: {error}. Use a database's URL, such as sqlite:///study.db."
+        ) from None
+    if (stored := [direction.name.lower() for direction in study.directions]) != settings.direction:
+        raise LauncherError(
+            f"The study {study.study_name} in hydra.sweeper.storage has the direction {','.join(stored)}. "
+            "Use that hydra.sweeper.direction, or another study_name."
+        )
+    return study
+
+
 @dataclass
 class _Running:
     trial: optuna.Trial
@@ -76,20 +101,14 @@ class Search:
                 f"{' '.join(self._space.lines)}. Use the same space, or another hydra.sweep.dir."
             )
         self._id = before.get("search") or secrets.token_hex(4)
-        self._study = optuna.create_study(
-            study_name=settings.study_name or f"search-{self._id}",
-            storage=settings.storage,
-            sampler=build_sampler(settings, len(self._earlier)),
-            pruner=settings.pruner,
-            directions=settings.direction,  # type: ignore[arg-type]
-            load_if_exists=True,
-        )
+        self._study = _open_study(settings, f"search-{self._id}", len(self._earlier))
         self._running: dict[int, _Running] = {}  # by job
         self._drawn_ahead: list[optuna.Trial] = []
         self._latest: Job | None = None
         self._next_num = max((record.job + 1 for record in self._earlier), default=0)
         self._left = settings.n_trials - len(self._earlier)
         self._failures = 0
+        self._has_asked = self._is_slot_free = self._has_warned = False
         self._deadline = time.monotonic() + (settings.timeout_s or math.inf)
 
     def run(self) -> None:
@@ -108,23 +127,26 @@ class Search:
             raise JobError("No trial of the search has given a result.")
 
     def _keep_slots_busy(self) -> None:
-        has_asked, is_free = False, self._latest is None
+        self._is_slot_free = self._latest is None
         while self._running or self._wants_more:
             if self._wants_more and len(self._running) < (self._settings.n_jobs or math.inf):
-                if is_free:
-                    is_free = False
+                if self._is_slot_free:
+                    self._is_slot_free = False
                     self._start_new_trial()
                     continue
-                if not has_asked and self._latest:
-                    has_asked = True
+                if not self._has_asked and self._latest:
+                    self._has_asked = True
                     self._sweep.ask_for_slot(self._latest)
-            match self._sweep.next_news():
-                case SlotFree():
-                    has_asked, is_free = False, True
-                case MetricsLogged() as asked:
-                    self._sweep.answer(asked, prune=self._should_prune(asked))
-                case Outcome() as outcome:
-                    self._tell(self._running.pop(outcome.job.num), outcome)
+            self._act_on_news()
+
+    def _act_on_news(self) -> None:
+        match self._sweep.next_news():
+            case SlotFree():
+                self._has_asked, self._is_slot_free = False, True
+            case MetricsLogged() as asked:
+                self._sweep.answer(asked, prune=self._should_prune(asked))
+            case Outcome() as outcome:
+                self._tell(self._running.pop(outcome.job.num), outcome)
 
     @property
     def _wants_more(self) -> bool:
@@ -139,7 +161,7 @@ class Search:
         trial = self._drawn_ahead.pop(0) if self._drawn_ahead else self._ask()
         self._left, self._next_num = self._left - 1, self._next_num + 1
         try:
-            outcome = self._submit(self._next_num - 1, trial.params)
+            outcome = self._submit(self._compose(self._next_num - 1, trial.params))
         except LauncherError:
             self._study.tell(trial, state=TrialState.FAIL)
             raise
@@ -153,16 +175,26 @@ class Search:
             trial.user_attrs.get("job") for trial in own if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)
         }
         known = {trial.user_attrs.get("job") for trial in own}
-        for record in self._earlier:
+        kept = 0
+        for record in sorted(self._earlier, key=lambda record: record.status not in ("done", "pruned", "failed")):
             assert record.trial
+            while len(self._running) >= (self._settings.n_jobs or math.inf):
+                self._act_on_news()
             if self._sweep.is_ending:
                 return
-            outcome = self._submit(record.job, record.trial["params"])
+            job = self._compose(record.job, record.trial["params"])
+            if record.job in finished and (job.fingerprint, job.resolved) != (record.fingerprint, record.resolved):
+                raise LauncherError(
+                    f"The config has changed since job {record.job} ran, and hydra.sweeper.storage holds its result. "
+                    "Undo the change, or search with another hydra.sweep.dir and study_name."
+                )
+            outcome = self._submit(job)
+            kept += outcome is not None
             # `storage` may have it already.
             if not (outcome and record.job in (known if outcome.status == "failed" else finished)):
                 self._follow(self._ask_for(record.trial["params"]), record.job, outcome)
         if self._earlier:
-            log.info(f"Resuming: {len(self._earlier) - len(self._running)} trials are finished already")
+            log.info(f"Resuming: {kept} trials are finished already")
 
     def _ask(self) -> optuna.Trial:
         trial = self._study.ask()
@@ -179,12 +211,13 @@ class Search:
             self._drawn_ahead.append(trial)  # the user has queued it in `storage`
         raise LauncherError(f"The search cannot be resumed: its space no longer gives the trial {params}.")
 
-    def _submit(self, num: int, params: dict[str, Any]) -> Outcome | None:
+    def _compose(self, num: int, params: dict[str, Any]) -> Job:
         trial = {"search": self._id, "space": self._space.lines, "params": params}
-        self._latest = replace(self._sweep.compose(self._space.overrides(params), num), trial=trial)
-        return self._sweep.submit(
-            self._latest, watched_metric=self._settings.metric[0] if self._settings.pruner else None
-        )
+        return replace(self._sweep.compose(self._space.overrides(params), num), trial=trial)
+
+    def _submit(self, job: Job) -> Outcome | None:
+        self._latest = job
+        return self._sweep.submit(job, watched_metric=self._settings.metric[0] if self._settings.pruner else None)
 
     def _follow(self, trial: optuna.Trial, num: int, outcome: Outcome | None) -> None:
         trial.set_user_attr("search", self._id)
@@ -206,7 +239,9 @@ class Search:
 
     def _report_curve(self, running: _Running, job: Job, before: float = math.inf) -> None:
         if len(self._settings.metric) == 1:
-            for step, value in read_curves(job.spec.output_dir).get(self._settings.metric[0], []):
+            curve = read_curves(job.spec.output_dir).get(self._settings.metric[0], [])
+            stride = 1 if self._settings.pruner else 1 + len(curve) // _MOST_POINTS
+            for step, value in curve[(len(curve) - 1) % stride :: stride]:
                 if step < before and step not in running.reported:
                     running.reported.add(step)
                     running.trial.report(value, step)
@@ -215,6 +250,12 @@ class Search:
 
     def _tell(self, running: _Running, outcome: Outcome) -> None:
         self._report_curve(running, outcome.job)
+        if self._settings.pruner and outcome.status == "done" and not (running.reported or self._has_warned):
+            self._has_warned = True
+            log.warning(
+                f"Job {outcome.job.num} never gave {self._settings.metric[0]} to ddp_launcher.log_metrics, "
+                "so hydra.sweeper.pruner cannot stop such trials early."
+            )
         state, values = TrialState.PRUNED if outcome.status == "pruned" else TrialState.FAIL, None
         # With on_failure=ignore, a failed job has failure_value.
         if outcome.status == "done" or (outcome.status == "failed" and outcome.value is not None):

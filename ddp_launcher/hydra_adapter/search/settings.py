@@ -58,7 +58,7 @@ def read_search_settings(config: DictConfig) -> SearchSettings:
         {
             name: check.check(f"hydra.sweeper.{name}", values[name])
             for name, check in _CHECKS.items()
-            if values[name] is not None
+            if values[name] is not None or name in ("n_trials", "max_failure_rate")
         }
     )
     values["direction"], values["metric"] = directions, metrics = objectives(config)
@@ -94,6 +94,11 @@ def build_sampler(settings: SearchSettings, trials_before: int) -> Any:
 def _as_mapping(setting: str, value: Any, classes: dict[str, str], default: str) -> dict[str, Any]:
     options: Any = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_dict(value) else {}
     expected = p.Parser(f"{', '.join(classes)}, or a mapping with a _target_", p.word(*classes).parse)
+    if OmegaConf.is_dict(value) and "_target_" not in options:  # an option has taken the place of the name
+        raise LauncherError(
+            f"hydra.sweeper.{setting}={options} names no class. A {setting} with options needs one, such as "
+            f"+hydra.sweeper.{setting}._target_=optuna.{setting}s.{classes[default]}."
+        )
     name = default if OmegaConf.is_dict(value) else expected.check(f"hydra.sweeper.{setting}", value)
     return {**options, "_target_": options.get("_target_") or f"optuna.{setting}s.{classes[name]}"}
 

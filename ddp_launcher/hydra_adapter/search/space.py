@@ -1,14 +1,18 @@
 """Overrides as a search space, in the syntax of Hydra's Optuna sweeper."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import hydra
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Transformer
 from optuna import Trial
 
 from ddp_launcher.errors import LauncherError
+
+log = logging.getLogger(__name__)
 
 Suggest = Callable[[Trial], object]
 
@@ -50,6 +54,8 @@ class SearchSpace:
             step: Any = abs(sweep.step)
             if steps:
                 low, high = sorted((steps[0], steps[-1]))  # as everywhere in Hydra, a range leaves out its end
+                if hydra.__version__.startswith("1.3."):  # whose own Optuna sweeper includes it
+                    log.info(f"{override.input_line} is searched from {low} to {high}, without the range's end.")
                 if isinstance(values, range):
                     return lambda trial: trial.suggest_int(key, low, high, step=step)
                 return lambda trial: trial.suggest_float(key, low, high, step=step)
