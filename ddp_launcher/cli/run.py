@@ -44,6 +44,7 @@ _SHORT = {"redirects": ["-r"], "tee": ["-t"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Further settings are overrides. To list them: hydra-ddp run SCRIPT --cfg hydra -p hydra.launcher"
     for name, text in _OPTIONS.items():
         parser.add_argument(*_spellings(name), metavar="VALUE", help=text)
     parser.add_argument("--standalone", action="store_true", help="work alone, whatever the scheduler says")
