@@ -44,16 +44,19 @@ def test_variables_ports_retries_limits_and_resume(app, start):
             cfg.x == 3 and time.sleep(100)
         return cfg.x
     """
-    app.write(task, top='OWN = os.environ.get("OWN")')
-    app.file("config.yaml", "{x: 0, limits: [100, 100, 100, 1], hydra: {job: {env_set: {OWN: 'job-${x}'}}}}")
-    options = {"max_restarts": 1, "timeout_s": "'${limits.${x}}'", "n_jobs": 4, "master_port": 23100}
+    top = """
+        OWN = os.environ.get("OWN")
+        OmegaConf.register_new_resolver("limit", lambda x: 2 if x == 3 else 100)
+    """
+    app.write(task, top=top, config="{x: 0, hydra: {job: {env_set: {OWN: 'job-${x}'}}}}")
+    options = {"max_restarts": 1, "timeout_s": "'${limit:${x}}'", "n_jobs": 4, "master_port": 23100}
     start("x=0,1,2,3", **options).wait(1)
     assert app.statuses() == ["done", "done", "failed", "failed"]
     assert [record["attempts"] for record in app.records()] == [1, 2, 2, 2]
     assert all(note["own"] == f"job-{note['job']}" for note in app.notes())
     assert len({note["port"] for note in app.notes() if note["attempt"] == 0}) == 4
     assert "rank 1" in app.records()[2]["failure"] and "planned" in (app.sweep_dir / "2/failure.txt").read_text()
-    assert "timeout_s=1" in app.records()[3]["failure"]
+    assert "timeout_s=2" in app.records()[3]["failure"]
     app.forget_notes()
     app.touch("mended")
     start("x=0,1,2,3", resume=True, **{**options, "timeout_s": 100}).wait()
