@@ -69,7 +69,7 @@ FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper w
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
 .venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd 'ray[default,tune,train]' $(FRAMEWORKS) $(PEERS)
 .venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'
-LOWEST := hydra-core==1.3.2 omegaconf==2.3.0 joblib==1.4.0 cloudpickle==3.0.0 psutil==6.0.0 rich==13.0.0 plotly==5.20.0
+LOWEST := hydra-core==1.3.2 omegaconf==2.3.0 joblib==1.4.0 cloudpickle==3.0.0 psutil==6.0.0 rich==13.7.0 plotly==5.20.0
 LOWEST_PYTHON ?= python3.10
 .venv-lowest/ready: EXTRA := $(LOWEST) optuna==2.10.0 'numpy<2' 'sqlalchemy<2'
 .venv-lowest/ready: PYTHON := $(LOWEST_PYTHON)

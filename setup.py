@@ -24,7 +24,7 @@ setup(
         "cloudpickle>=3.0",
         "nvidia-ml-py>=12",
         "psutil>=6",
-        "rich>=13",
+        "rich>=13.7",
     ],
     extras_require={
         "etcd": ["python-etcd>=0.4.5"],

@@ -219,7 +219,7 @@ class App:
         for process in left:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        assert not described
+        assert not described, described
 
 
 def most_at_once(app):

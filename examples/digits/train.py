@@ -62,6 +62,7 @@ def main(cfg):
     if dist.get_rank() == 0:
         log.info(f"validation accuracy {score:.4f}")
         torch.save(model.module.state_dict(), Path(HydraConfig.get().runtime.output_dir, "model.pt"))
+    del model  # under torchrun, freeing it after its gloo group can deadlock
     dist.destroy_process_group()
     return round(score, 4)
 
