@@ -29,8 +29,11 @@ test-differential: .venv/ready
 test-frameworks: .venv-full/ready
 	$(FULL)/python $(PYTEST) tests/frameworks tests/core/test_search.py
 
+# The core tests that lean on Hydra. ON_HYDRA=tests/core runs them all.
+ON_HYDRA ?= $(patsubst %,tests/core/test_%.py,bad_input callbacks composing environment failures guards hydra_suites \
+	metrics plugin ranks resume run_command search)
 test-versions: .venv-hydra14/ready
-	.venv-hydra14/bin/python $(PYTEST) tests/core tests/frameworks/test_optuna.py
+	.venv-hydra14/bin/python $(PYTEST) $(ON_HYDRA) tests/frameworks/test_optuna.py
 
 # The lowest versions that setup.py allows. It needs Python 3.10, and downloads torch's CUDA build.
 test-lowest: .venv-lowest/ready

@@ -118,6 +118,7 @@ class App:
         )
         self.env = {name: value for name, value in os.environ.items() if not outside.fullmatch(name)}
         self.env.update(TEST_MARK=self.mark, CUDA_VISIBLE_DEVICES="", TMPDIR=str(folder / "tmp"))
+        self.env.update(PYTHONWARNINGS="ignore:The version_base parameter")  # which Hydra 1.3 needs, and 1.4 warns of
         self.env.update(LSB_JOBID=self.mark)  # in an allocation of its own, a made-up device is no other test's
         self.env.update(DDP_LAUNCHER_KEY=f"secret-{uuid.uuid4().hex}")
 
