@@ -53,7 +53,7 @@ def wandb_runs(folder):
 
 def mlflow_runs(folder):
     with contextlib.closing(sqlite3.connect(folder / "mlflow.db")) as database:
-        return sorted(database.execute("select name, status from runs"))
+        return sorted(database.execute("select name, status from runs where lifecycle_stage = 'active'"))
 
 
 TASKS = {
