@@ -47,7 +47,8 @@ def refuse_hidden_launcher(context: HydraContext, config: DictConfig) -> None:
     """`hydra-ddp run` chooses a launcher before it sees the config. That must not leave jobs on a login node."""
     if not (launcher_pass.current and launcher_pass.current.chose_launcher):
         return
-    groups = [text for text in config.hydra.overrides.task if not re.search(r"[,(]", text)]
+    overrides: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
+    groups = [text for text in overrides if not re.search(r"[,($]", text)]
     with contextlib.suppress(HydraException):  # a choice that only a swept group makes
         defaults = context.config_loader.compute_defaults_list(config.hydra.job.config_name, groups, RunMode.MULTIRUN)
         name = str(defaults.overrides.known_choices.get("hydra/launcher"))
