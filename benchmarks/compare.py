@@ -4,15 +4,15 @@ Names as arguments choose contenders and workloads.
 """
 
 import json
+import os
 import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from measure import CORES, HERE, run_sweep, spread, sweep, timed
+from measure import CORES, HERE, ROUNDS, run_sweep, spread, sweep, timed
 from workloads import WORKLOADS
 
-RUNS = 3
 SLOW_S = 120  # a contender that takes longer runs once
 SCRIPTS = HERE / "contenders"
 LOOP = 'seq 0 $(($1 - 1)) | xargs -P "$2" -I @ torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 "$0" @'
@@ -51,9 +51,11 @@ IMPORTS_FOR_EACH_JOB = ("joblib", "submitit", "torchrun", "torchrunx")
 
 
 def best_concurrency(name):
-    """From a short trial of each candidate."""
+    """From a short trial of each candidate, unless $AT_ONCE names it."""
     if name == "hand-forked":  # the basic launcher runs one job at a time
         return 1
+    if "AT_ONCE" in os.environ:
+        return int(os.environ["AT_ONCE"])
     jobs = 2 * CORES * (1 if name in IMPORTS_FOR_EACH_JOB else 16)
     candidates = sorted({max(1, CORES // 2), CORES, 2 * CORES})
     trials = {at_once: timed(CONTENDERS[name][0](jobs, at_once))[0] for at_once in candidates}
@@ -64,7 +66,7 @@ def best_concurrency(name):
 def measure(names):
     at_once = {name: best_concurrency(name) for name in names}
     seconds, reference = defaultdict(list), {}
-    for _ in range(RUNS):
+    for _ in range(ROUNDS):
         for jobs in SIZES:
             for name in names:
                 command, sizes = CONTENDERS[name]

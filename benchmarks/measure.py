@@ -11,6 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent.resolve()
 CORES = len(os.sched_getaffinity(0))
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 # The same for every contender: one thread for each rank, no GPU, gloo on loopback, cached bytecode.
 ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"},
@@ -60,7 +61,7 @@ def timed(command, **variables):
         return time.perf_counter() - start, results_in(folder)
 
 
-def alternate(commands, rounds=3, **variables):
+def alternate(commands, rounds=ROUNDS, **variables):
     """Each command's seconds, by its name. Those that run equally many jobs must give equal results."""
     seconds, reference = {name: [] for name in commands}, {}
     for name, command in list(commands.items()) * rounds:

@@ -59,7 +59,7 @@ def search():
     shared += [f"{key}={text}" for key, text in config.hydra.sweeper.params.items()]
     choices = {"ddp_optuna": ["-cn", "search"], "optuna": ["hydra/sweeper=optuna", f"epochs={config.epochs}", *shared]}
     seconds, best = {name: [] for name in choices}, {name: [] for name in choices}
-    for seed in range(5):
+    for seed in range(int(os.environ.get("SEEDS", 5))):
         for name, words in choices.items():
             own = [f"hydra.sweeper.sampler.seed={seed}", "hydra.sweep.dir=sweep"]
             start = time.perf_counter()
@@ -67,6 +67,7 @@ def search():
                 if process.wait() == 0:
                     seconds[name].append(time.perf_counter() - start)
                     best[name].append(OmegaConf.load(folder / "sweep/optimization_results.yaml").best_value)
+            print(f"Seed {seed}, {name}: {seconds[name][-1]:.1f} s, {best[name][-1]:.4f}", flush=True)
     for name in choices:
         accuracy = f"{median(best[name]):.4f} ({min(best[name]):.4f} to {max(best[name]):.4f})"
         print(f"The search on digits, {name}: {spread(seconds[name])}, best accuracy {accuracy}")
