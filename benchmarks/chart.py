@@ -1,11 +1,9 @@
-"""Draws docs/images/speed.png from the last run of compare.py."""
+"""Draws build/speed.png from the last run of compare.py."""
 
 import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-
-from measure import HERE
 
 LABELS = {
     "ddp": "hydra/launcher=ddp",
@@ -27,4 +25,4 @@ if __name__ == "__main__":
     axes.bar_label(bars, fmt="%.1f s", padding=3)
     axes.set(xlabel="seconds for 64 two-rank DDP jobs, whole command", xmargin=0.12)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(HERE.parent / "docs/images/speed.png", dpi=110)
+    figure.savefig("build/speed.png", dpi=110)

@@ -82,8 +82,9 @@ def measure(names):
 def report(at_once, seconds):
     print("\n| Contender | Jobs | At once | Median (range) | Its time / ours |\n|---|---|---|---|---|")
     for (name, jobs), runs in seconds.items():
-        ours = seconds.get(("ddp-empty" if jobs == 100 else "ddp", jobs), runs)
-        print(f"| {name} | {jobs} | {at_once[name]} | {spread(runs)} | {median(runs) / median(ours):.2f} |")
+        ours = next(filter(None, (seconds.get((each, jobs)) for each in ("ddp", "ddp-empty", "run"))), None)
+        ratio = f"{median(runs) / median(ours):.2f}" if ours else ""
+        print(f"| {name} | {jobs} | {at_once[name]} | {spread(runs)} | {ratio} |")
     for name in [name for name in at_once if (name, 256) in seconds]:
         print(f"Each further job, {name}: {(median(seconds[name, 256]) - median(seconds[name, 16])) / 0.24:.0f} ms")
     Path("build").mkdir(exist_ok=True)
