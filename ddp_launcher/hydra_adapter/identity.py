@@ -13,6 +13,7 @@ from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
 from ddp_launcher.settings import variables
 
+_READS_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)")
 # Too wide, since it takes in a user's MASTER_SEED. `resolved_digest` makes up for that.
 _NOT_IN_FINGERPRINT = re.compile(
     r"(SLURM|SGE|PET|OMPI|PMI|MASTER)_.*(?<!TASK_ID)|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|DDP_JOB_NUM|PWD"
@@ -34,9 +35,7 @@ def fingerprint(config: DictConfig, num: int, environ: Mapping[str, str]) -> str
     choices = {group: option for group, option in hydra["runtime"]["choices"].items() if not group.startswith("hydra/")}
     text = str([app, env_set])
     read = {
-        name: environ.get(name)
-        for name in re.findall(r"\$\{oc\.env:\s*(\w+)", text)
-        if not _NOT_IN_FINGERPRINT.fullmatch(name)
+        name: environ.get(name) for name in _READS_VARIABLE.findall(text) if not _NOT_IN_FINGERPRINT.fullmatch(name)
     }
     uses_num = re.search(r"\$\{(hydra[.:]job\.(num|id)|oc\.env:DDP_JOB_NUM)\b", text)
     return _digest([app, env_set, choices, read, num if uses_num else None])
@@ -44,7 +43,7 @@ def fingerprint(config: DictConfig, num: int, environ: Mapping[str, str]) -> str
 
 def variables_named(config: DictConfig) -> set[str]:
     """Those that the app's config plainly reads, and that say what a job computes and not where."""
-    names = re.findall(r"\$\{oc\.env:\s*(\w+)", str([item for item in config.items_ex(False) if item[0] != "hydra"]))
+    names = _READS_VARIABLE.findall(str([item for item in config.items_ex(False) if item[0] != "hydra"]))
     return {name for name in names if not (_INCIDENTAL.fullmatch(name) or name in variables.PER_RANK)}
 
 

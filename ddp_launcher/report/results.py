@@ -19,7 +19,7 @@ from ddp_launcher.report import text
 from ddp_launcher.store import lock
 from ddp_launcher.store import records as stored
 from ddp_launcher.store.metrics import read_curves
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.records import JobRecord, read_sweep
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 
 _FIRST, _LAST = ("job", "status", "best"), ("seconds", "run", "folder", "failure")
@@ -98,12 +98,6 @@ def load_results(dir: str | os.PathLike[str], *, unpickle: bool = False) -> list
     results = tabulate(records, sweep_dir, is_live=is_live, unpickle=unpickle)
     empty = dict.fromkeys(results.columns)
     return [empty | row.cells for row in results.rows]
-
-
-def read_sweep(sweep_dir: Path) -> list[JobRecord]:
-    if not stored.jobs_dir(sweep_dir).is_dir():
-        raise LauncherError(f"{sweep_dir} holds no sweep of hydra/launcher=ddp. Name the folder with multirun.yaml.")
-    return list(stored.read_records(sweep_dir).values())
 
 
 def tabulate(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, unpickle: bool = False) -> Results:

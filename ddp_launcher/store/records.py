@@ -57,10 +57,14 @@ def read_records(sweep_dir: Path) -> dict[Path, JobRecord]:
     return dict(sorted(found.items(), key=lambda item: (item[1].job, item[0])))
 
 
-def of_last_run(sweep_dir: Path) -> list[JobRecord]:
+def read_sweep(sweep_dir: Path) -> list[JobRecord]:
     if not jobs_dir(sweep_dir).is_dir():
         raise LauncherError(f"{sweep_dir} holds no sweep of hydra/launcher=ddp. Name the folder with multirun.yaml.")
-    records = read_records(sweep_dir).values()
+    return list(read_records(sweep_dir).values())
+
+
+def of_last_run(sweep_dir: Path) -> list[JobRecord]:
+    records = read_sweep(sweep_dir)
     last_run = max((record.run for record in records), default=0)
     return [record for record in records if record.run == last_run]
 

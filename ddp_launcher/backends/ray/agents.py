@@ -78,9 +78,10 @@ class Agents:
             timer.daemon = True
             timer.start()
 
-    def end(self, name: str) -> None:
+    def end(self, name: str | None = None) -> None:
+        """Without a name, all of them."""
         with self._lock:
-            links = [link for link in self._links.values() if link.info.name == name and not link.is_gone]
+            links = [link for link in self._links.values() if name in (None, link.info.name) and not link.is_gone]
             for link in links:
                 link.is_gone = True
         self._end(links)
@@ -88,10 +89,7 @@ class Agents:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            links = [link for link in self._links.values() if not link.is_gone]
-            for link in links:
-                link.is_gone = True
-        self._end(links)
+        self.end()
 
     def _start(self, node_id: str) -> _Link:
         node = _find_node(node_id)

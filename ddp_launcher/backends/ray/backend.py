@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from ddp_launcher.backends.ray.agents import Agents
-from ddp_launcher.backends.ray.request import Request
+from ddp_launcher.backends.ray.request import Request, count_fitting, node_totals
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.grants import Grant, GrantPlacer, Shape
 from ddp_launcher.coordinator.job import JobState
@@ -47,7 +47,7 @@ class RayCluster:
             raise LauncherError(f"hydra.launcher.resources may not name {name}. Use {_HAVE_SETTINGS[name]}.")
         self._own, self._settings, self._program, self._resources = own, settings, program, resources
         _connect(own, resources)
-        totals = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        totals = node_totals()
         self._totals, self._shape = totals, functools.cache(self._work_out_shape)
         self._gpus, self._cpus = (int(max(total.get(name, 0) for total in totals)) for name in ("GPU", "CPU"))
         sums = (f"{sum(total.get(name, 0) for total in totals):g} {name}s" for name in ("CPU", "GPU"))
@@ -71,8 +71,7 @@ class RayCluster:
         cores = math.floor(self._cpus / self._own.cpus_per_rank)
         ranks = demand.ranks_on(NodeInfo("", tuple(map(str, range(self._gpus))), cores, 1, ""))
         needs = {"CPU": ranks * self._own.cpus_per_rank, "GPU": (devices := ranks * demand.devices_per_rank)}
-        fitting = (all(total.get(name, 0) >= need for name, need in needs.items()) for total in self._totals)
-        return Shape(demand.nodes or sum(fitting) or 1, ranks, devices)
+        return Shape(demand.nodes or count_fitting(self._totals, needs) or 1, ranks, devices)
 
     def nodes_for(self, demand: Demand) -> list[NodeInfo]:
         """Made to fit, since the cluster may grow."""

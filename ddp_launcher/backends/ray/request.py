@@ -32,16 +32,17 @@ class Request:
             held.callback(ray.util.remove_placement_group, group)
             if not self._wait([group.ready()], lambda: on_wait(self._describe_wait())):
                 return
-            node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
-            probes = [self._probe(group, index) for index in sorted(node_ids)] if self.shape.devices else []
-            names = [held.enter_context(self._agents.serving(node_ids[index])) for index in sorted(node_ids)]
+            by_bundle = ray.util.placement_group_table(group)["bundles_to_node_id"]
+            node_ids = [by_bundle[index] for index in range(self.shape.nodes)]
+            probes = [self._probe(group, index) for index in range(self.shape.nodes)] if self.shape.devices else []
+            names = [held.enter_context(self._agents.serving(node_id)) for node_id in node_ids]
             if not self._wait(probes, lambda: None):
                 return
             try:
-                found = ray.get(probes) if probes else [(node_ids[index], []) for index in sorted(node_ids)]
+                found = ray.get(probes) if probes else [(node_id, []) for node_id in node_ids]
             except (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError):
                 return
-            if [node_id for node_id, _ in found] != [node_ids[index] for index in sorted(node_ids)]:
+            if [node_id for node_id, _ in found] != node_ids:
                 return  # Ray has moved it off a node that died
             parts = (Part(name, self.shape.ranks, tuple(ids)) for name, (_, ids) in zip(names, found, strict=True))
             on_grant(Grant(self.shape, tuple(parts)))
@@ -63,13 +64,21 @@ class Request:
         return not self._is_over.is_set()
 
     def _describe_wait(self) -> str:
-        totals = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        fitting = sum(all(total.get(name, 0) >= need for name, need in self._bundle.items()) for total in totals)
+        fitting = count_fitting(node_totals(), self._bundle)
         needs = ", ".join(f"{amount:g} {name}" for name, amount in self._bundle.items())
         why = (
             "Others are using them." if fitting >= self.shape.nodes else f"Only {fitting} of its nodes are that large."
         )
         return f"A job waits until Ray grants {self.shape.nodes} node(s) with {needs} each. {why}"
+
+
+def node_totals() -> list[dict[str, float]]:
+    """The resources of each node that lives."""
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def count_fitting(totals: list[dict[str, float]], needs: dict[str, float]) -> int:
+    return sum(all(total.get(name, 0) >= need for name, need in needs.items()) for total in totals)
 
 
 def _find_gpus() -> tuple[str, list[str]]:

@@ -8,9 +8,10 @@ from typing import Any
 
 from ddp_launcher.report import text
 from ddp_launcher.report.html.timeline import make_timeline
-from ddp_launcher.report.results import Results, Row, is_number, read_sweep, tabulate
+from ddp_launcher.report.results import Results, Row, is_number, tabulate
 from ddp_launcher.store import lock
 from ddp_launcher.store.metrics import Curve, read_curves
+from ddp_launcher.store.records import read_sweep
 
 _ALL_POINTS = 400_000  # shared by all curves, so that the file stays small
 _FEWEST_POINTS, _MOST_POINTS = 20, 1000  # of one curve
