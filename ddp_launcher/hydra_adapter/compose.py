@@ -37,15 +37,22 @@ class Composer:
         sweep_id: str,
         nodes_for: Callable[[Demand], list[NodeInfo]],
         explicit: dict[str, Any],
+        rerun: Rerun | None,
+        *,
+        job_defaults: Mapping[str, Any] = {},
+        lacking_variables: Mapping[str, str] = {},
+        shell_setup: Sequence[str] = (),
     ) -> None:
-        """`explicit` holds the settings in the sweep's own config."""
+        """`explicit` holds the settings in the sweep's own config.
+
+        Of the `lacking_variables`, which the nodes do not have, those that the config reads travel with the job.
+        The lines of `shell_setup` will set variables before the job runs.
+        """
         self._loader, self._script, self._sweep_id = loader, script, sweep_id
         self.nodes_for, self._explicit = nodes_for, explicit
         self._environ = dict(os.environ)
-        self.rerun: Rerun | None = None
-        self.job_defaults: Mapping[str, Any] = {}
-        self.lacking_variables: Mapping[str, str] = {}  # those that the config reads travel with the job
-        self.setup: Sequence[str] = ()  # shell lines that will set variables before the job runs
+        self._rerun, self._job_defaults = rerun, job_defaults
+        self._lacking, self._shell_setup = lacking_variables, shell_setup
         self._warned: set[str] = set()
 
     def verified(self, job: Job) -> Job:
@@ -59,8 +66,8 @@ class Composer:
             config = self._loader.load(given)
         except KeyError as error:
             raise _explain_unset_variable(error, describe(num, overrides)) from None
-        if self.rerun:
-            self.rerun.restore_config(config)
+        if self._rerun:
+            self._rerun.restore_config(config)
         hydra = config.hydra
         fingerprint = identity.fingerprint(config, num, self._environ)
         hydra.job.id, hydra.job.num = str(num), num
@@ -75,7 +82,7 @@ class Composer:
                 chosen = {
                     name: value for name, value in resolve_settings(config, _JOB_SETTINGS).items() if value is not None
                 }
-                settings = read_settings(JobSettings, {**self.job_defaults, **chosen}, self._environ)
+                settings = read_settings(JobSettings, {**self._job_defaults, **chosen}, self._environ)
                 env_set = _resolve_env_set(hydra.job, self._environ)
                 self._warn_of_idle_settings(config, settings)
         except (LauncherError, OmegaConfBaseException) as error:
@@ -86,11 +93,11 @@ class Composer:
         resolved = identity.resolved_digest(
             config, {**self._environ, **own_variables, variables.JOB_NUM: str(num)}, sizes
         )
-        named = identity.variables_named(config) if self.lacking_variables or self.setup else set()
-        if self.setup and named:
-            resolved = identity.combined(resolved, list(self.setup))
-        if self.rerun:
-            self.rerun.warn_if_changed(resolved)
+        named = identity.variables_named(config) if self._lacking or self._shell_setup else set()
+        if self._shell_setup and named:
+            resolved = identity.combined(resolved, list(self._shell_setup))
+        if self._rerun:
+            self._rerun.warn_if_changed(resolved)
         with flag_override(hydra.job, "struct", False):
             # Hydra resolves them again in the rank: 1.3 without the app's keys, and 1.4 twice over. So it gets
             # plain text only, while the rank has all of them from its start.
@@ -100,7 +107,7 @@ class Composer:
             run_id=f"{self._sweep_id}-{num}",
             config=configs.pack(config, self._script),
             output_dir=output_dir,
-            env_set={name: self.lacking_variables[name] for name in named & self.lacking_variables.keys()} | env_set,
+            env_set={name: self._lacking[name] for name in named & self._lacking.keys()} | env_set,
             init_process_group=settings.init_process_group,
             backend=settings.backend,
             devices_per_rank=settings.devices_per_rank,

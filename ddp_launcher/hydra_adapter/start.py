@@ -111,11 +111,17 @@ def start_sweep(
         finally:
             resources.callback(loop.close)  # first to run, while the nodes can still stop their ranks
 
-        loader, sweep_id = SweepLoader(context.config_loader, config), settings.rdzv_id or secrets.token_hex(4)
-        composer = Composer(loader, program.script, sweep_id, backend.nodes_for, setup.explicit)
-        composer.rerun, composer.job_defaults = rerun, backend.job_defaults
-        composer.lacking_variables = backend.lacking_variables
-        composer.setup = allocation.orders.settings.setup if allocation else ()
+        composer = Composer(
+            SweepLoader(context.config_loader, config),
+            program.script,
+            settings.rdzv_id or secrets.token_hex(4),
+            backend.nodes_for,
+            setup.explicit,
+            rerun,
+            job_defaults=backend.job_defaults,
+            lacking_variables=backend.lacking_variables,
+            shell_setup=allocation.orders.settings.setup if allocation else (),
+        )
         sweep = Sweep(context, settings, composer, loop, store, console, allocation)
         resources.enter_context(taking_requests(folder.dir, sweep.take_request))
         given_jobs = {rerun.job: rerun.overrides} if rerun else allocation.share if allocation else None

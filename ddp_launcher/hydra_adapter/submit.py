@@ -67,8 +67,15 @@ class Submitter:
         # Now, so that a task which cannot travel is not found out hours later.
         program, _ = capture(context, task, self._setup.settings, app_modules, is_first=True)
         loader = SweepLoader(context.config_loader, config)
-        self._composer = Composer(loader, program.script, "", self._nodes_for, self._setup.explicit)
-        self._composer.rerun, self._composer.setup = self._setup.rerun, self._slurm.setup
+        self._composer = Composer(
+            loader,
+            program.script,
+            "",
+            self._nodes_for,
+            self._setup.explicit,
+            self._setup.rerun,
+            shell_setup=self._slurm.setup,
+        )
         self._grid: list[Job] = []
         self._run_sweeper = self._sweeper.sweep
         self._sweeper.sweep = self._submit_and_exit  # type: ignore[method-assign]
