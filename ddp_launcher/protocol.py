@@ -146,6 +146,8 @@ class Stop:
     grace_s: float
     dump_stacks: bool = False
     warn: bool = False  # ranks that handle SIGUSR2 or SIGUSR1 get that first, and `signum` after half the grace
+    # The one that the pruner answers with this stop. A rank that has asked the one before has half the grace to ask it.
+    question: int = 0
 
 
 @dataclass(frozen=True)
@@ -239,6 +241,13 @@ class Pruned:
 
 
 @dataclass(frozen=True)
+class Lagging:
+    """A rank of a pruned job is left to come to the `log_metrics` at which rank 0 has left. See `Stop.question`."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
 class TaskEnded:
     """Rank 0 asks what to tell `on_job_end`. Only an app that has callbacks sends this."""
 
@@ -327,6 +336,7 @@ Event = (
     | Caution
     | Metrics
     | Pruned
+    | Lagging
     | Joining
     | Resolved
     | Printed

@@ -48,6 +48,7 @@ class Attempt:
         self._exited: list[int] = []  # those that ended well, in order
         self._raised: set[int] = set()
         self._unwinding: set[int] = set()  # those that have heard of a pruning
+        self._lagging: set[int] = set()  # those that are to hear of it where rank 0 did
         self._left_first: int | None = None  # a rank that had returned when a peer missed somebody
         self._stamp: m.Stamp | None = None
         self._question: m.TaskEnded | None = None  # until it is answered
@@ -108,11 +109,11 @@ class Attempt:
         self._stop(stop)
         self._give_verdict()
 
-    def prune(self) -> bool:
+    def prune(self, question: int = 0) -> bool:
         """False if the job is ending for another reason already."""
         if not (self._cancelled or (self.failure and not self.failure.is_symptom)):
             self.state.cancelled, self.state.stopped_as = True, "pruned"
-            self.cancel(m.Stop(PRUNE, self._coordinator.settings.grace_s))
+            self.cancel(m.Stop(PRUNE, self._coordinator.settings.grace_s, question=question))
             self._after(_UNWIND_WAIT_S, self._hang_up)
         return self.state.stopped_as == "pruned"
 
@@ -120,9 +121,17 @@ class Attempt:
         self._unwinding.add(event.rank)
         self.prune()
 
+    def _on_lagging(self, event: m.Lagging) -> None:
+        self._lagging.add(event.rank)
+        self._after(self._coordinator.settings.grace_s / 2 + _UNWIND_WAIT_S, self._hang_up_on_lagging)
+
     def _hang_up(self) -> None:
-        if len(self._unwinding) < self._world_size:
+        if len(self._unwinding | self._lagging) < self._world_size:
             self.send_all(m.HangUp())
+
+    def _hang_up_on_lagging(self) -> None:
+        self._lagging.clear()
+        self._hang_up()
 
     def lose_node(self, node: str, reason: str) -> None:
         self.state.may_still_run |= self.has_started and node in self._active
@@ -145,6 +154,8 @@ class Attempt:
                 self._check_joins()
             case m.Pruned():
                 self._on_pruned(event)
+            case m.Lagging():
+                self._on_lagging(event)
             case m.TaskEnded():
                 self._question = event
             case m.CallingCallbacks():

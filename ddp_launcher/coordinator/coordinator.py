@@ -93,7 +93,7 @@ class Coordinator:
         self._offer_slot()
 
     def answer(self, attempt_id: int, question: int, *, prune: bool) -> None:
-        if (attempt := self._attempts.get(attempt_id)) and not (prune and attempt.prune()):
+        if (attempt := self._attempts.get(attempt_id)) and not (prune and attempt.prune(question)):
             attempt.send_all(m.GoOn(question))
 
     def cancel_by_request(self, nums: list[int] | None) -> None:
@@ -135,18 +135,18 @@ class Coordinator:
             self._publish(events.Notice(f"{signal.Signals(signum).name}: {grace}. Ctrl-C ends them now."))
         # Schedulers may deliver one SIGTERM twice, so only a second Ctrl-C skips the grace period.
         grace_s = 0 if self._interrupted and signum == signal.SIGINT else self.settings.grace_s
-        self._interrupted = True
-        self.halt()
-        for num in list(self._jobs):
-            self.cancel(num, m.Stop(signal_for_ranks(signum), grace_s))
+        self._cancel_all(m.Stop(signal_for_ranks(signum), grace_s))
 
     def run_out_of_time(self, grace_s: float) -> None:
         """The engine is about to end the sweep."""
         self._publish(events.Notice(f"The time is nearly up: running jobs have {grace_s:g} s to save and exit."))
+        self._cancel_all(m.Stop(signal.SIGTERM, grace_s, warn=True))
+
+    def _cancel_all(self, stop: m.Stop) -> None:
         self._interrupted = True
         self.halt()
         for num in list(self._jobs):
-            self.cancel(num, m.Stop(signal.SIGTERM, grace_s, warn=True))
+            self.cancel(num, stop)
 
     def forward_signal(self, signum: int) -> None:
         for name in self._senders:

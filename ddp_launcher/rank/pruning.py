@@ -38,6 +38,8 @@ class Pruning:
 
     def explains(self, error: BaseException | None) -> bool:
         """Whether this ends the task only because the job is pruned, as a lost peer's error then does."""
+        if isinstance(error, Exception) and not self.is_requested:
+            self.is_requested = self._reporter.is_lagging()
         if _is_optunas(error) and not self.is_requested:
             self._reporter.pruned()
             # Wait for our own signal. The others then have theirs too, before they see us gone.

@@ -23,6 +23,7 @@ from ddp_launcher.protocol import (
     GoOn,
     HangUp,
     Joining,
+    Lagging,
     Metrics,
     Pruned,
     Raised,
@@ -89,6 +90,9 @@ class Reporter:
 
     def pruned(self) -> None:
         self._send(Pruned(self._rank))
+
+    def is_lagging(self) -> bool:
+        return self._wait_for(Lagging, gives_up=lambda: True) is not None
 
     def wait_for_hang_up(self) -> bool:
         return self._wait_for(HangUp) is not None

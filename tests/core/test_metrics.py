@@ -105,6 +105,39 @@ def test_a_pruned_job_ends_on_all_ranks_however_they_log(app):
     assert not list(app.sweep_dir.glob("*/failure.txt"))
 
 
+@pytest.mark.parametrize("peer", ["is slow", "waits in a collective", "sleeps"])
+def test_a_rank_that_has_logged_along_gets_time_to_come_to_the_call_that_prunes(app, peer):
+    app.write(
+        """
+        dist.init_process_group("gloo")
+        try:
+            for step in range(100):
+                if step == 2 and RANK == 1:
+                    wait_for("rank 0 has left")
+                    if cfg.peer == "waits in a collective":
+                        dist.recv(torch.ones(1), 0)
+                    time.sleep(1.5 if cfg.peer == "is slow" else 100)  # longer than a rank that never logs is given
+                    note(came=True)
+                log_metrics({"loss": 1}, step)
+                dist.all_reduce(torch.ones(1))
+        finally:
+            touch("rank 0 has left")
+            note(step=step)
+            if cfg.peer == "is slow":
+                dist.barrier()
+                note(together=True)
+        """,
+        top=PRUNER,
+        config=f"peer: {peer}",
+        torch=True,
+    )
+    grace_s = 12 if peer == "sleeps" else 100
+    output = app.run(*SEARCH, "hydra.sweeper.n_trials=1", "+x=interval(0,1)", nproc_per_node=2, grace_s=grace_s, code=1)
+    assert (app.statuses(), app.facts("step")) == (["pruned"], [2, 2])
+    assert (len(app.notes("came")), len(app.notes("together"))) == ((1, 2) if peer == "is slow" else (0, 0))
+    assert "Traceback" not in output + "".join(path.read_text() for path in app.sweep_dir.glob("*/console/*"))
+
+
 def test_trial_pruned_in_a_grid_is_no_failure_and_is_not_run_again(app):
     app.write("note()\nif JOB: raise optuna.TrialPruned", top="import optuna", after="JOB < 0 or note(after=True)")
     for _ in range(2):

@@ -43,7 +43,9 @@ class _Rank:
     code: int | None = None
     reported: bool = False
     stopped: bool = False
-    question: int | None = None  # to the pruner, while the rank waits for the answer
+    asked: int = 0  # its last question to the pruner
+    answered: int = 0
+    spared_until: float = 0  # from the signal that prunes it, unless it asks again
 
 
 def run_supervisor(node: Channel, run_rank: RunRank) -> NoReturn:
@@ -166,8 +168,8 @@ class Supervisor:
         if isinstance(event, m.GoOn):
             self._answer = event
         for rank in self._running():
-            if rank.question is not None and rank.question <= self._answer.answered:
-                rank.question = None
+            if rank.answered < rank.asked <= self._answer.answered:
+                rank.answered = self._answer.answered
                 rank.channel.send(self._answer)
 
     def _forward(self, rank: _Rank, signum: int) -> None:
@@ -192,10 +194,19 @@ class Supervisor:
                     rank.stopped = True
                     process.send_signal(rank.pid, process.DUMP_STACKS)
                 when += _DUMP_WAIT_S
+            self._spare_lagging(stop.question, when + stop.grace_s / 2)
             is_warned = stop.warn and self._warn()
             self._timers.append((when + is_warned * stop.grace_s / 2, stop.signum))
         when += stop.grace_s + 1e-6
         self._timers += [(when, signal.SIGKILL), (when + _KILL_WAIT_S, 0)]
+
+    def _spare_lagging(self, question: int, until: float) -> None:
+        """A rank that has gone in step with rank 0 so far is to leave its task at the same call."""
+        for rank in self._running():
+            if rank.asked == question - 1 > 0:
+                rank.spared_until = until
+                for listener in (rank.channel, self._node):
+                    listener.send(m.Lagging(rank.number))
 
     def _warn(self) -> bool:
         """submitit's users save on SIGUSR2, and Lightning on SIGUSR1. False if no rank handles either."""
@@ -212,7 +223,8 @@ class Supervisor:
         self._killed |= signum == signal.SIGKILL
         for rank in self._running():
             # One that has reported is leaving already, through its callbacks and atexit handlers.
-            if signum == signal.SIGKILL or not rank.reported:
+            is_lagging = rank.asked <= self._answer.answered and time.monotonic() < rank.spared_until
+            if signum == signal.SIGKILL or not (rank.reported or is_lagging):
                 rank.stopped = True
                 process.send_signal(rank.pid, signum)
 
@@ -250,7 +262,7 @@ class Supervisor:
         result = None
         for event in rank.channel:
             if isinstance(event, m.WaitingForPruner):
-                rank.question = event.question
+                rank.asked = event.question
                 self._events.put(event)
                 continue
             if isinstance(event, m.GoingOn):
