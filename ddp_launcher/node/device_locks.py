@@ -25,9 +25,10 @@ class DeviceLocks:
     def __init__(self, pool: Sequence[str], jobs_per_device: int, environ: Mapping[str, str]) -> None:
         self._pool, self._jobs_per_device, self._environ = pool, jobs_per_device, environ
         self._addresses: dict[str, str] = {}
-        self._locks: dict[str, socket.socket] = {}  # these three are by address, since a card has several names
+        self._locks: dict[str, socket.socket] = {}  # these four are by address, since a card has several names
         self._jobs: Counter[str] = Counter()
         self._given_way_until: dict[str, float] = {}
+        self._questions: dict[str, socket.socket] = {}
         self._mutex = threading.Lock()
 
     @contextlib.contextmanager
@@ -68,7 +69,7 @@ class DeviceLocks:
             if len(taken) < len(planned):
                 if self._lock(self._addresses[name]):
                     taken.append(name)
-                elif holder := _ask_holder(self._addresses[name]):
+                elif holder := self._ask_holder(self._addresses[name]):
                     holders[name] = holder
         devices = tuple(name for name in pool if name in taken) if len(taken) == len(planned) else ()
         self._jobs.update(self._addresses[name] for name in devices)
@@ -88,7 +89,7 @@ class DeviceLocks:
                 if error.errno == errno.EADDRINUSE:
                     return False
                 raise
-            lock.listen(64)
+            lock.listen(socket.SOMAXCONN)
             self._locks[address] = lock
         return True
 
@@ -99,17 +100,29 @@ class DeviceLocks:
                     lock.accept()[0].close()  # raises if nobody has asked
                     self._given_way_until[address] = time.monotonic() + _GIVE_WAY_S
 
+    def _ask_holder(self, address: str) -> str | None:
+        """None if it has just let go.
 
-def _ask_holder(address: str) -> str | None:
-    """The connection is never answered. It shows the holder that somebody waits. None if it has just let go."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as asking:
-        try:
-            asking.connect(address)
-        except BlockingIOError:  # very many have asked
-            return "another sweep"
-        except OSError:
-            return None
-        pid, uid, _ = struct.unpack("iII", asking.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    with contextlib.suppress(KeyError):
-        uid = pwd.getpwuid(uid).pw_name
-    return f"process {pid} of user {uid}"
+        The connection is never answered: it stays in the holder's queue, and shows that somebody waits. So we ask
+        only once, until the holder hangs up.
+        """
+        if (asking := self._questions.get(address)) and _is_hung_up(asking):
+            self._questions.pop(address).close()
+        if address not in self._questions:
+            asking = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            if problem := asking.connect_ex(address):
+                asking.close()
+                return "another sweep" if problem == errno.EAGAIN else None  # its queue is full
+            self._questions[address] = asking
+        credentials = self._questions[address].getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, uid, _ = struct.unpack("iII", credentials)
+        with contextlib.suppress(KeyError):
+            uid = pwd.getpwuid(uid).pw_name
+        return f"process {pid} of user {uid}"
+
+
+def _is_hung_up(connection: socket.socket) -> bool:
+    try:
+        return not connection.recv(1)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)

@@ -2,6 +2,8 @@
 
 import contextlib
 import getpass
+import os
+import socket
 import threading
 import uuid
 
@@ -9,6 +11,7 @@ import pytest
 
 from ddp_launcher.node import device_locks
 from ddp_launcher.node.device_locks import DeviceLocks
+from ddp_launcher.node.fork_server.pool import Cancelled
 from harness import App, free_ports
 
 HOLD = """
@@ -86,20 +89,34 @@ def test_a_device_that_another_program_uses_comes_last(monkeypatch):
         assert [hold(locks, held, ["0"]), hold(locks, held, ["1"])] == [("1",), ("0",)]
 
 
-def test_a_sweep_that_waits_gets_its_turn_between_the_holders_jobs():
+def test_the_holder_is_named_however_often_others_have_tried_its_device():
     environ = {"LSB_JOBID": uuid.uuid4().hex}
-    busy, waiting = (DeviceLocks(("0",), 1, environ) for _ in range(2))
-    order, has_asked = [], threading.Event()
-
-    def wait_and_run():
-        with contextlib.ExitStack() as held:
-            hold(waiting, held, ["0"], on_wait=lambda why: has_asked.set())
-            order.append("waiting")
-
+    busy, other = (DeviceLocks(("0", "1"), 1, environ) for _ in range(2))
+    reasons, stopped = [], threading.Event()
+    stopped.set()
     with contextlib.ExitStack() as held:
         hold(busy, held, ["0"])
-        (thread := threading.Thread(target=wait_and_run)).start()
-        assert has_asked.wait(60)
-    assert busy._gives_way("0") or order
-    thread.join(60)
-    assert order == ["waiting"]
+        for _ in range(socket.SOMAXCONN + 2):
+            with pytest.raises(Cancelled):
+                hold(other, held, ["0"], is_fixed=True, stopped=stopped, on_wait=reasons.append)
+    assert set(reasons) == {f"device 0 is held by process {os.getpid()} of user {getpass.getuser()}"}
+
+
+def test_a_sweep_that_waits_gets_its_turn_between_the_holders_jobs(monkeypatch):
+    monkeypatch.setattr(device_locks, "_GIVE_WAY_S", 1000)
+    environ, stopped = {"LSB_JOBID": uuid.uuid4().hex}, threading.Event()
+    stopped.set()  # so each call tries once
+    busy, waiting = (DeviceLocks(("0",), 1, environ) for _ in range(2))
+
+    def gets_device(locks):
+        with contextlib.suppress(Cancelled), contextlib.ExitStack() as held:
+            return bool(hold(locks, held, ["0"], stopped=stopped))
+        return False
+
+    assert gets_device(busy) and gets_device(busy)
+    for _ in range(2):  # the question has to be asked again of each new lock
+        busy._given_way_until.clear()
+        with contextlib.ExitStack() as held:
+            hold(busy, held, ["0"])
+            assert not gets_device(waiting)
+        assert not gets_device(busy) and gets_device(waiting)
