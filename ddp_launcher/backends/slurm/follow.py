@@ -24,6 +24,23 @@ _LOG_LINES = 20
 _MOST_LOGS = 3
 
 
+class _News:
+    """Says each thing once, until it changes."""
+
+    def __init__(self) -> None:
+        self._said: dict[object, str] = {}
+
+    def say(self, topic: object, line: str) -> None:
+        if self._said.get(topic) != line:
+            self._said[topic] = line
+            log.info(line)
+
+    def say_failures(self, records: list[JobRecord]) -> None:
+        for record in records:
+            if record.status == "failed" and record.failure:
+                self.say(record.job, text.escape(f"Job {record.job} failed: {record.failure}"))
+
+
 def follow(submission: Submission, first_run: int) -> int:
     """Gives the sweep's exit code."""
 
@@ -35,11 +52,13 @@ def follow(submission: Submission, first_run: int) -> int:
     for signum in process.STOP_SIGNALS:
         if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
             signal.signal(signum, leave)
-    _wait(submission, first_run)
+    news = _News()
+    _wait(submission, first_run, news)
     for folder in (files_of(submission.dir), jobs_dir(submission.dir)):
         with contextlib.suppress(OSError):  # a change of our own makes NFS drop its old listing
             tempfile.NamedTemporaryFile(dir=folder).close()
     records = _records(submission.dir, first_run)
+    news.say_failures(records)  # those since the last look
     if any(record.attempts for record in records):
         print(render_table(records, submission.dir, is_live=False), end="")
     if is_cancelled(submission.dir):
@@ -89,14 +108,7 @@ def _describe_bad_ends(submission: Submission, records: list[JobRecord]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _wait(submission: Submission, first_run: int) -> None:
-    said: dict[object, str] = {}
-
-    def say(topic: object, line: str) -> None:
-        if said.get(topic) != line:
-            said[topic] = line
-            log.info(line)
-
+def _wait(submission: Submission, first_run: int, news: _News) -> None:
     ask_at, pause_s = 0.0, 1.0
     while len(submission.exit_codes()) < submission.allocations:
         started = time.monotonic()
@@ -106,15 +118,13 @@ def _wait(submission: Submission, first_run: int) -> None:
             try:
                 if not (entries := submission.in_queue()):
                     return
-                say("queue", _describe_queue(submission, entries))
+                news.say("queue", _describe_queue(submission, entries))
             except slurm.SlurmError as error:  # a busy controller answers again later
-                say("queue", f"Slurm does not answer: {error}")
+                news.say("queue", f"Slurm does not answer: {error}")
         records = _records(submission.dir, first_run)
-        for record in records:
-            if record.status == "failed" and record.failure:
-                say(record.job, text.escape(f"Job {record.job} failed: {record.failure}"))
+        news.say_failures(records)
         if any(record.attempts for record in records):
-            say("progress", text.counts(records, is_live=True).plain)
+            news.say("progress", text.counts(records, is_live=True).plain)
         time.sleep(max(0.5, 10 * (time.monotonic() - started)))  # reading many records is no light work
 
 
