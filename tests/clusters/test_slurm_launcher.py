@@ -140,7 +140,7 @@ REQUEUE = "os.system('scontrol requeue $SLURM_JOB_ID')"
 def test_a_sweep_is_requeued_once_and_repeats_no_finished_job(app, login, cause, signal_name, after_saving):
     app.write(SAVING.format(signal_name, after_saving))
     # Slurm looks at time limits every 30 s, and so warns up to that much early.
-    limit = {"timeout_min": 1, "signal_delay_s": 20} if cause == "time" else {}
+    limit = {"timeout_min": 1, "signal_delay_s": 10} if cause == "time" else {}
     run = login.start("+x=0,1,2,3", n_jobs=1, **limit)
     wait_until((app.folder / "training").exists)
     if cause == "warning":

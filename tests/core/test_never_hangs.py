@@ -49,7 +49,7 @@ def test_a_stalled_reader_does_not_keep_a_finished_sweep_from_exiting(app, stall
 
 def test_a_stalled_reader_costs_bounded_memory_and_is_told_of_the_gap(app):
     app.write(
-        "for _ in range(5000): print('x' * 999)", guard=f"import {console.__name__} as c; c._MOST_BACKLOG = 100_000"
+        "for _ in range(5000): print('x' * 999)", guard=f"import {console.__name__} as c; c._MOST_BACKLOG = 300_000"
     )
     run = app.spawn(app.command(), stdout=subprocess.PIPE)
     wait_until(lambda: app.statuses() == ["done"])
@@ -236,11 +236,12 @@ def test_a_descriptor_that_is_short_just_once_costs_at_most_one_job(app, functio
         plain = socket.{function}
         def fail_once(*args):
             socket.{function} = plain
+            touch("was short")
             raise OSError(errno.EMFILE, "Too many open files")
         socket.{function} = fail_once
     """
     app.write("pass", guard=guard).run("+x=0,1,2", n_jobs=1, start_method="spawn", code=None)
-    assert app.statuses()[1:] == ["done", "done"]
+    assert (app.folder / "was short").exists() and app.statuses()[1:] == ["done", "done"]
 
 
 def test_on_failure_stop_also_stops_the_composing(app):

@@ -39,8 +39,8 @@ TASK = """
         if fault == "prune": import optuna; raise optuna.TrialPruned
         if fault == "cancel":
             subprocess.run([sys.executable, "-m", "ddp_launcher", "cancel", HERE / "sweep", str(JOB)]); time.sleep(1000)
-        if fault == "supervisor": psutil.Process().parent().suspend()
-        if fault == "fork server": psutil.Process().parent().parent().suspend()
+        for helper in psutil.Process().parents():  # by name, since one that has died leaves its place to init
+            if helper.name() == "ddp-" + fault.replace(" ", ""): helper.suspend()
     total = torch.tensor(cfg.x + RANK)
     dist.all_reduce(total)
     return total.item()
