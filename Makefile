@@ -31,7 +31,7 @@ test-frameworks: .venv-full/ready
 
 # The core tests that lean on Hydra. ON_HYDRA=tests/core runs them all.
 ON_HYDRA ?= $(patsubst %,tests/core/test_%.py,bad_input callbacks composing environment failures guards hydra_suites \
-	metrics plugin ranks resume run_command search)
+	metrics plugin ranks rerun resume run_command search)
 test-versions: .venv-hydra14/ready
 	.venv-hydra14/bin/python $(PYTEST) $(ON_HYDRA) tests/frameworks/test_optuna.py
 

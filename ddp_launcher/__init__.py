@@ -28,7 +28,7 @@ def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
     """Record numbers or one-element tensors. Call it on all ranks, or on rank 0 alone; outside a sweep it does nothing.
 
     Rank 0's values go to metrics.jsonl in the job's folder, and to the sweeper. If that prunes the job, it ends here.
-    Without a `step`, each metric counts its own from 0.
+    Without a `step`, a call gets the one after the highest that any of its metrics has had.
     """
     if "DDP_JOB_NUM" in os.environ:
         from ddp_launcher.rank.metrics import log

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     sweep_dir, jobs = arguments.dir, []
-    statuses = {record.job: record.status for record in records.of_last_run(sweep_dir)}
+    statuses = {record.job: record.status for record in records.current_jobs(records.read_sweep(sweep_dir))}
     submission = Submission.read(sweep_dir)
     is_queued = bool(submission and submission.in_queue())
     for job in arguments.jobs:
@@ -34,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> None:
     if submission and is_queued and not jobs:
         submission.cancel()
     else:
-        sent = [requests.send(sweep_dir, name) for name in list(map(str, jobs)) or [requests.ALL]]
+        sent = [requests.send(sweep_dir, name) for name in requests.latest_first(map(str, jobs)) or [requests.ALL]]
         if not is_queued:  # an allocation that is pending finds them when it starts
             _wait_for_answer(sweep_dir, sent)
     print(f"Cancelling job{'s' * (len(jobs) > 1)} {', '.join(map(str, jobs))}." if jobs else "Cancelling the sweep.")

@@ -18,13 +18,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     sweep_dir = arguments.dir.resolve()
-    record = next((record for record in records.of_last_run(sweep_dir) if record.job == arguments.job), None)
+    jobs = records.current_jobs(records.read_sweep(sweep_dir))
+    record = next((record for record in jobs if record.job == arguments.job), None)
     if record is None or not record.attempts:
         raise LauncherError(f"No job {arguments.job} has run in {sweep_dir}. `hydra-ddp status` lists its jobs.")
     info = read_info(sweep_dir)
     if not info.command or record.world_size is None:
         raise LauncherError(f"The sweep in {sweep_dir} has not recorded how job {record.job} was started.")
-    saved_config = sweep_dir / record.folder / ".hydra" / "config.yaml"
+    if others := [other.job for other in jobs if other.folder == record.folder and other is not record]:
+        raise LauncherError(
+            f"Job {record.job} shares its folder with job {others[0]}, so the config there may not be its own."
+        )
+    if info.output_subdir is None:
+        raise LauncherError(f"Job {record.job} cannot run again: with hydra.output_subdir=null, no config was saved.")
+    saved_config = sweep_dir / record.folder / info.output_subdir / "config.yaml"
     if not saved_config.is_file():
         raise LauncherError(f"Job {record.job} cannot run again without its config, {saved_config}.")
     folders = (sweep_dir / "reruns" / f"{record.job}-{count}" for count in itertools.count(1))

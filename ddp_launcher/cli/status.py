@@ -1,6 +1,7 @@
 """`hydra-ddp status DIR`"""
 
 import argparse
+import contextlib
 import csv
 import io
 import json
@@ -13,9 +14,8 @@ from ddp_launcher.report import text
 from ddp_launcher.report.console import is_terminal
 from ddp_launcher.report.results import tabulate
 from ddp_launcher.report.table import render_table
-from ddp_launcher.report.writer import write_now
 from ddp_launcher.store import lock
-from ddp_launcher.store.records import FORMAT, JobRecord, read_sweep
+from ddp_launcher.store.records import FORMAT, JobRecord, current_jobs, read_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +33,14 @@ def execute(arguments: argparse.Namespace) -> None:
         arguments.sort = "job"
     is_live = lock.is_live(arguments.dir)  # first, or a sweep that ends in between would seem to have been killed
     render = _as_json if arguments.json else _as_csv if arguments.csv else _as_table
-    write_now(sys.stdout, render(read_sweep(arguments.dir), is_live, arguments))
+    output = render(read_sweep(arguments.dir), is_live, arguments)
+    # A reader such as `head` may leave early. Any other error, as from a full disk, fails the command.
+    with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
+        stdout.write(output.encode(sys.stdout.encoding, "replace"))
 
 
 def _as_table(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:
-    last_run = max((record.run for record in records), default=0)
-    # A resumed search builds on its earlier trials, and one of them may be the best.
-    shown = [each for each in records if arguments.all or each.run == last_run or (each.trial and not each.replaced)]
+    shown = records if arguments.all else current_jobs(records)
     others = len(records) - len(shown)
     note = f"{others} more from earlier runs in this folder: add --all.\n" if others else ""
     order = {"sort": arguments.sort, "descending": arguments.descending}

@@ -35,8 +35,8 @@ class Rerun:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}
 
     def prepare(self, master: DictConfig) -> None:
-        """All the job's ranks run on this machine."""
-        launcher = {"nproc_per_node": self.world_size, "nodes_per_job": "all", "standalone": True, "resume": False}
+        """All the job's ranks run on one node."""
+        launcher = {"nproc_per_node": self.world_size, "nodes_per_job": 1, "standalone": True, "resume": False}
         override_for_sweep(master, {"sweep.dir": self.folder, "sweep.subdir": "."})
         override_for_sweep(master, {f"launcher.{name}": value for name, value in launcher.items()})
 

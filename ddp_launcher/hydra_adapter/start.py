@@ -14,7 +14,7 @@ from typing import Any
 
 from hydra.core.utils import configure_log, setup_globals
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ddp_launcher import protocol as m
 from ddp_launcher.backends.base import Backend
@@ -193,7 +193,8 @@ def _connect_to_ray(
 def open_folder(config: DictConfig, settings: schema.SweepSettings, cwd: str) -> SweepFolder:
     with hydra_state.current_job(config):
         folder = SweepFolder(str(config.hydra.sweep.dir), settings.resume)
-        folder.info = SweepInfo([sys.executable, *sys.orig_argv[1:]], cwd, *objectives(config), time.time())
+        subdir = OmegaConf.select(config, "hydra.output_subdir", throw_on_resolution_failure=False)
+        folder.info = SweepInfo([sys.executable, *sys.orig_argv[1:]], cwd, *objectives(config), time.time(), subdir)
     return folder
 
 

@@ -34,7 +34,7 @@ from ddp_launcher.program.snapshot import take_snapshot
 from ddp_launcher.protocol import NodeInfo
 from ddp_launcher.report.table import render_table
 from ddp_launcher.settings.backends import SlurmSettings
-from ddp_launcher.store.records import of_last_run
+from ddp_launcher.store.records import current_jobs, read_sweep
 from ddp_launcher.store.submission import files_of
 from ddp_launcher.store.sweep_folder import SweepFolder
 
@@ -111,7 +111,7 @@ class Submitter:
             shares = self._share_out(folder) if self._grid else None
             if shares == []:
                 log.info("No job is left to run, so nothing was submitted.")
-                print(render_table(of_last_run(folder.dir), folder.dir, is_live=False), end="")
+                print(render_table(current_jobs(read_sweep(folder.dir)), folder.dir, is_live=False), end="")
                 sys.exit(0)
             folder.save_info()
             Orders(self._slurm, snapshot, folder.run, shares).save(folder.dir)

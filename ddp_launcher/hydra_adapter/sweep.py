@@ -180,7 +180,7 @@ class Sweep:
         # Ranks on other nodes have no use for this one's terminal.
         self._terminal = self._console.terminal(self._settings.progress, count) if not self._loop.is_cluster else None
         try:
-            with self._console.showing(self._store.records, self._settings.progress):
+            with self._console.showing(self._store.records, count, self._settings.progress):
                 try:
                     yield
                 except BaseException as error:

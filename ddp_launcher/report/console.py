@@ -105,8 +105,8 @@ class Console:
         return Terminal(size, stdin) if size or stdin else None
 
     @contextlib.contextmanager
-    def showing(self, records: Sequence[JobRecord], progress: str) -> Iterator[None]:
-        """Around a batch of jobs."""
+    def showing(self, records: Sequence[JobRecord], count: int, progress: str) -> Iterator[None]:
+        """Around a batch of up to this many jobs."""
         with contextlib.ExitStack() as outer:
             outer.callback(self._flush)
             stack = outer.enter_context(self._live_until)
@@ -114,7 +114,7 @@ class Console:
                 from ddp_launcher.report.live import LiveView
 
                 screen = _Stream(sys.stdout, functools.partial(self._writer.write, sys.stdout))
-                view = LiveView(records, self._progress, self._lock, screen)
+                view = LiveView(records, count, self._progress, self._lock, screen)
                 stack.enter_context(view.shown())
                 self._set_live(view)
                 stack.callback(self._set_live, None)

@@ -21,9 +21,16 @@ _MOST_JOBS = 8
 
 class LiveView:
     def __init__(
-        self, records: Sequence[JobRecord], progress: Mapping[int, Mapping[int, str]], lock: Any, screen: Any
+        self,
+        records: Sequence[JobRecord],
+        count: int,
+        progress: Mapping[int, Mapping[int, str]],
+        lock: Any,
+        screen: Any,
     ) -> None:
+        """`records` will grow by `count`, as jobs are composed or drawn."""
         self._records, self._progress, self._lock = records, progress, lock
+        self._total = len(records) + count
         self._console = Console(file=screen, highlight=False)
         self._live = Live(
             console=self._console,
@@ -66,7 +73,7 @@ class LiveView:
         if self._shared[0] != len(records):
             self._shared = len(records), text.shared_overrides(records)
         head = text.counts(records, is_live=True)
-        if (left_s := estimate_left_s(records)) is not None:
+        if (left_s := estimate_left_s(records, self._total)) is not None:
             head.append(f"; about {text.duration(left_s)} left")
         lines = [Text("─" * self._console.width, "dim"), head]
         most = max(1, min(_MOST_JOBS, (self._console.height - 6) // 3))
@@ -87,13 +94,13 @@ class LiveView:
         return [row, Text(f"  rank {min(bars)}: ", "dim") + Text.from_ansi(bars[min(bars)])] if bars else [row]
 
 
-def estimate_left_s(records: Sequence[JobRecord]) -> float | None:
+def estimate_left_s(records: Sequence[JobRecord], total: int) -> float | None:
     """If the jobs to come take as long as the finished ones, and run as many at once as now."""
-    finished = [record.seconds for record in records if record.status == "done" and record.seconds is not None]
+    finished = [each.seconds for each in records if each.status in ("done", "pruned") and each.seconds is not None]
     spent = [text.elapsed(record, is_live=True) or 0 for record in records if record.status == "running"]
     if not finished or not spent:
         return None
     typical = statistics.fmean(finished)
     remaining = [max(0.0, typical - seconds) for seconds in spent]
-    waiting = sum(record.status == "waiting" for record in records)
+    waiting = sum(record.status == "waiting" for record in records) + total - len(records)
     return max(*remaining, (sum(remaining) + waiting * typical) / len(spent))

@@ -19,7 +19,7 @@ from ddp_launcher.report import text
 from ddp_launcher.store import lock
 from ddp_launcher.store import records as stored
 from ddp_launcher.store.metrics import read_curves
-from ddp_launcher.store.records import JobRecord, read_sweep
+from ddp_launcher.store.records import JobRecord, current_jobs, read_sweep
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 
 _FIRST, _LAST = ("job", "status", "best"), ("seconds", "run", "folder", "failure")
@@ -35,6 +35,7 @@ class Row:
     record: JobRecord
     cells: dict[str, Any]  # by column; only those that this job has
     scores: list[float | None] = field(default_factory=list)  # for each objective, whatever the job's status
+    competes: bool = False  # not if it is left from an earlier sweep in the folder
     loss: tuple[float, ...] | None = None  # the scores, signed so that lower is better; only if done or pruned
 
 
@@ -48,9 +49,10 @@ class Results:
     directions: list[str]
 
     @property
-    def has_own_folders(self) -> bool:
-        """Whether some job's folder cannot be told from its number."""
-        return any(row.record.folder not in (str(row.record.job), ".") for row in self.rows)
+    def places(self) -> list[str]:
+        """The columns that it takes, beyond its number, to find a job."""
+        has_own_folders = any(row.record.folder not in (str(row.record.job), ".") for row in self.rows)
+        return ["run"] * (len({row.record.run for row in self.rows}) > 1) + ["folder"] * has_own_folders
 
     @property
     def objectives_first(self) -> list[str]:
@@ -67,7 +69,7 @@ class Results:
 
     def unranked(self) -> list[int]:
         """The jobs that are done, but whose objective is missing, NaN, or readable only by unpickling."""
-        done = (row for row in self.rows if row.record.status == "done" and not row.record.replaced)
+        done = (row for row in self.rows if row.record.status == "done" and row.competes)
         return [row.record.job for row in done if self.directions and not row.loss]
 
     def sorted_by(self, column: str, descending: bool) -> list[Row]:
@@ -104,11 +106,12 @@ def tabulate(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, un
     info = read_info(sweep_dir)
     parse = functools.cache(functools.partial(_parse_override, OverridesParser.create()))
     shared = set(text.shared_overrides(records))
+    current = set(map(id, current_jobs(records)))
     rows, found = [], []
     swept: set[_Source] = set()
     for record in records:
         value, logged = _plain_value(record), _last_metrics(record, sweep_dir)
-        row = Row(record, _fixed_cells(record, is_live), _scores(value, logged, info))
+        row = Row(record, _fixed_cells(record, is_live), _scores(value, logged, info), id(record) in current)
         if unpickle and record.status == "done" and record.value_file:
             value = _unpickle(record, stored.jobs_dir(sweep_dir) / record.value_file)
         cells = dict(map(parse, record.overrides))
@@ -241,7 +244,7 @@ def _mark_best(rows: list[Row], directions: list[str]) -> None:
     ranked = []
     for row in rows:
         scores = [score for score in row.scores if score is not None]
-        if row.record.status in ("done", "pruned") and not row.record.replaced and 0 < len(scores) == len(signs):
+        if row.record.status in ("done", "pruned") and row.competes and 0 < len(scores) == len(signs):
             row.loss = tuple(map(operator.mul, signs, scores))
             if row.record.status == "done":
                 ranked.append((row.loss, row))

@@ -93,10 +93,10 @@ def _choose_rows(results: Results, most: int) -> list[Row]:
 def _fit_columns(results: Results, rows: list[Row], sort: str | None, width: int) -> tuple[list[_Column], list[str]]:
     """The columns that fit, and the names of those that do not."""
     outputs = results.objectives_first
-    names = ["job", *results.swept, *["folder"] * results.has_own_folders, "status", "seconds", *outputs]
+    names = ["job", *results.swept, *results.places, "status", "seconds", *outputs]
     if sort and sort not in (*names, "best", "failure"):
         names.append(sort)
-    needed = {"job", "folder", "status", "seconds", sort, *results.objectives, *outputs[:1]}
+    needed = {"job", *results.places, "status", "seconds", sort, *results.objectives, *outputs[:1]}
     spare = [name for name in names if name not in needed]  # the last is the first to go
     kept = needed.union(spare[:_MOST_COLUMNS])
     for digits, most_width in _SQUEEZES:

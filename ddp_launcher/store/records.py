@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -63,10 +64,19 @@ def read_sweep(sweep_dir: Path) -> list[JobRecord]:
     return list(read_records(sweep_dir).values())
 
 
-def of_last_run(sweep_dir: Path) -> list[JobRecord]:
-    records = read_sweep(sweep_dir)
+def current_jobs(records: Sequence[JobRecord]) -> list[JobRecord]:
+    """The last run's jobs, and the earlier trials of the search that it continues. No number comes twice."""
     last_run = max((record.run for record in records), default=0)
-    return [record for record in records if record.run == last_run]
+    latest = [record for record in records if record.run == last_run]
+    return latest_search(records) if any(record.trial for record in latest) else latest
+
+
+def latest_search(records: Sequence[JobRecord]) -> list[JobRecord]:
+    """Its jobs in order, each with its latest record."""
+    trials = sorted((record for record in records if record.trial), key=lambda record: record.run)
+    latest = [(record.trial or {})["search"] for record in trials[-1:]]
+    by_job = {record.job: record for record in trials if (record.trial or {})["search"] in latest}
+    return [by_job[job] for job in sorted(by_job)]
 
 
 def _read(path: Path) -> JobRecord | None:

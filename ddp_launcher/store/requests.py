@@ -7,7 +7,7 @@ import contextlib
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ddp_launcher.system.threads import start_thread
@@ -21,6 +21,11 @@ def send(sweep_dir: Path, name: str) -> Path:
     _folder(sweep_dir).mkdir(exist_ok=True)
     (path := _folder(sweep_dir) / name).touch()
     return path
+
+
+def latest_first(names: Iterable[str]) -> list[str]:
+    """By job number, so that a job which is to be cancelled does not start in the slot of one that just was."""
+    return sorted(names, key=lambda name: (len(name), name), reverse=True)
 
 
 def withdraw(sweep_dir: Path, name: str) -> None:
@@ -39,7 +44,7 @@ def taking_requests(sweep_dir: Path, take: Callable[[str], bool]) -> Iterator[No
 
     def look() -> None:
         with contextlib.suppress(OSError):
-            for name in os.listdir(_folder(sweep_dir)):
+            for name in latest_first(os.listdir(_folder(sweep_dir))):
                 if name in taken or take(name):
                     taken.add(name)
                     withdraw(sweep_dir, name)

@@ -43,6 +43,7 @@ class SweepFolder:
         self.info: SweepInfo | None = None  # None where the login node has written it
         self._is_replacing = self._is_info_saved = self._warned = False
         self._names: set[str] = set()
+        self._owners: dict[str, int] | None = {}  # this run's job in each folder, until two have shared one
         # Earlier runs' jobs that have started, and so own their folder.
         self._by_fingerprint: dict[str, list[Entry]] = defaultdict(list)
         self._by_folder: dict[str, list[Entry]] = defaultdict(list)
@@ -133,7 +134,16 @@ class SweepFolder:
             self._names.add(name)
             entry = Entry(name, JobRecord(num, job.overrides, job.fingerprint, folder))
         entry.record.run, entry.record.resolved, entry.record.trial = self.run, job.resolved, job.trial
+        self._warn_of_shared_folder(entry.record)
         return entry
+
+    def _warn_of_shared_folder(self, record: JobRecord) -> None:
+        if self._owners is not None and (owner := self._owners.setdefault(record.folder, record.job)) != record.job:
+            self._owners = None
+            log.warning(
+                f"Jobs {owner} and {record.job} share the folder {self.dir / record.folder}, so they write over each "
+                "other's config, logs and metrics. Put ${hydra.job.num} into hydra.sweep.subdir."
+            )
 
     def _same_jobs(self, fingerprint: str, resolved: str | None) -> list[Entry]:
         return [old for old in self._by_fingerprint.get(fingerprint, ()) if old.record.resolved in (None, resolved)]

@@ -16,6 +16,7 @@ class SweepInfo:
     directions: list[str] = field(default_factory=list)  # minimize or maximize, for each objective
     metrics: list[str] = field(default_factory=list)  # the objectives' names; none if they are the returned value
     started_at: float = 0
+    output_subdir: str | None = ".hydra"  # where in its folder a job's config is saved
 
 
 def write_info(sweep_dir: Path, info: SweepInfo) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import App, settings, wait_until
+from harness import HYDRA_DDP, App, settings, wait_until
 
 CONNECT = "import json, ray; ray.init('auto', logging_level='ERROR')\n"
 PLACE = 'note(host=os.uname().nodename, gpus=os.environ["CUDA_VISIBLE_DEVICES"].split(","))'
@@ -46,11 +46,14 @@ time.sleep(300)"""
     holder.process.kill()
 
 
-def test_a_job_spans_nodes(app, ray):
+def test_a_job_spans_nodes_and_runs_again_on_one(app, ray):
     task = f'{PLACE}; dist.init_process_group("gloo"); dist.all_reduce(sum := torch.tensor(RANK)); return int(sum)'
     start(app.write(task, torch=True), ray, nodes_per_job=2, nproc_per_node=2).wait()
     assert app.values() == [6] and sorted(app.facts("host")) == ["node1", "node1", "node2", "node2"]
     assert all(len(gpus) == 2 for gpus in app.facts("gpus"))
+    app.forget_notes()
+    app.spawn([*ray, *HYDRA_DDP, "rerun", app.sweep_dir, "0"]).wait()
+    assert app.facts("rank") == [0, 1, 2, 3] and len(set(app.facts("host"))) == 1
 
 
 @pytest.mark.parametrize("form", ["task", "script"])

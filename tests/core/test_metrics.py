@@ -1,4 +1,4 @@
-"""`log_metrics`, and jobs that are pruned, cancelled or run again."""
+"""`log_metrics`, and jobs that are pruned or cancelled."""
 
 import signal
 
@@ -77,6 +77,7 @@ def test_a_pruned_job_ends_on_all_ranks_however_they_log(app):
         dist.init_process_group("gloo")
         try:
             for step in range(100 if how != "done" else 2):
+                touch(f"{JOB}-{RANK}"); wait_for(f"{JOB}-0", f"{JOB}-1")  # both are within `try`
                 if RANK and "sleeping" in how:
                     time.sleep(100)
                 if how == "raise" and step == 1 and RANK == 1:
@@ -98,7 +99,8 @@ def test_a_pruned_job_ends_on_all_ranks_however_they_log(app):
         *SEARCH, "hydra.sweeper.n_trials=6", "+x=interval(0,1)", nproc_per_node=2, max_restarts=1, grace_s=100
     )
     assert app.statuses() == ["pruned"] * 5 + ["done"]
-    assert [note["job"] for note in app.notes("together")] == [0, 0]
+    # In job 2, the barriers meet only if rank 1 happens to be stopped between two collectives.
+    assert [note["job"] for note in app.notes("together") if note["job"] != 2] == [0, 0]
     assert app.facts("step")[:2] == [2, 2] and len(app.facts("step")) == len(app.facts("at_exit")) == 12
     logs = "".join(path.read_text() for path in app.sweep_dir.glob("*/console/*"))
     assert "Traceback" not in output + logs and "Error" not in output + logs
@@ -173,28 +175,6 @@ def test_a_sweep_with_a_cancelled_job_succeeds(app):
     app.spawn([*HYDRA_DDP, "cancel", app.sweep_dir, "0"]).wait()
     run.wait()
     assert app.statuses() == ["cancelled", "done"]
-
-
-@pytest.mark.parametrize("form", ["command", "plugin"])
-def test_rerun_has_the_jobs_config_size_and_threads(app, form):
-    task = "note(seen=[dict(cfg), os.environ['WORLD_SIZE'], os.environ['OMP_NUM_THREADS'], JOB], folder=os.getcwd())"
-    app.write(task, config="{x: 0, depth: 3}")
-    overrides = "x=5,6", "hydra.job.chdir=true"
-    command = app.run_command("", *overrides) if form == "command" else app.command(*overrides)
-    app.spawn(command, {"PET_NPROC_PER_NODE": "2", "OMP_NUM_THREADS": "3"}).wait()
-    before = app.records()
-    app.forget_notes()
-    app.file("config.yaml", "{x: 0, depth: 4, new: 1}")
-    app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "1"], cwd="/").wait()
-    assert app.facts("seen") == [[{"x": 6, "depth": 3}, "2", "3", 1]] * 2
-    assert app.facts("folder") == [str(app.sweep_dir / "reruns/1-1")] * 2
-    assert app.records() == before
-    assert "No job 7 has run" in app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "7"]).wait(1).output
-
-
-def test_rerun_says_that_a_resolver_may_answer_differently(app):
-    app.write("pass", top="OmegaConf.register_new_resolver('draw', time.time)", config="seed: ${draw:}").run()
-    assert "calls the resolver draw" in app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "0"]).wait().output
 
 
 def test_ranks_can_be_told_apart_in_ps(app):

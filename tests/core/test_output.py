@@ -86,8 +86,9 @@ def test_the_table_stays_short_shows_failures_and_takes_text_literally():
 
 def test_the_estimate():
     running = [record(job, "running") for job in (1, 2)]
-    assert estimate_left_s(running) is None
-    assert estimate_left_s([record(0, "done", seconds=10), *running, *[record(3, "waiting")] * 4]) == 30
+    assert estimate_left_s(running, 2) is None
+    assert estimate_left_s([record(0, "done", seconds=10), *running, *[record(3, "waiting")] * 4], 7) == 30
+    assert estimate_left_s([record(0, "pruned", seconds=10), *running], 7) == 30  # a search has not drawn the rest
 
 
 def test_status_of_a_running_and_a_finished_sweep(app):

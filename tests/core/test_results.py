@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -103,6 +104,26 @@ def test_several_objectives_mark_the_pareto_front(app, values, front):
     write_sweep(app.sweep_dir, [{"value": value} for value in values], directions)
     assert best_in(app.sweep_dir) == front
     assert "Pareto front (lowest value.0, highest value.1" in app.status()
+
+
+@pytest.mark.parametrize(("search", "shown", "best"), [("new", [0], (0, 2)), ("old", [0, 1], (1, 1))])
+def test_an_earlier_runs_trial_is_best_only_if_its_search_was_continued(app, search, shown, best):
+    earlier = [{"value": value, "trial": {"search": "old"}} for value in (1, 2)]
+    write_sweep(app.sweep_dir, [*earlier, {"job": 0, "run": 2, "value": 3, "trial": {"search": search}}], ["minimize"])
+    assert jobs_in(app.status()) == shown and f"Best: job {best[0]}," in app.status()
+    assert [(row["job"], row["run"]) for row in load_results(app.sweep_dir) if row["best"]] == [best]
+    table = app.status("--all")
+    assert table.split()[:3] == ["job", "run", "folder"] and "Not ranked" not in table
+
+
+def test_an_export_that_cannot_be_written_fails_but_a_reader_may_leave(app):
+    write_sweep(app.sweep_dir, [{}])
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [*HYDRA_DDP, "status", app.sweep_dir, "--csv"]
+    with open("/dev/full", "wb") as full, open(writing, "wb") as unread:
+        assert "No space left on device" in app.spawn(command, stdout=full).wait(1).output
+        assert app.spawn(command, stdout=unread).wait().output == ""
 
 
 def test_sort(app):

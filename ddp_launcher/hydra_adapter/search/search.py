@@ -26,7 +26,7 @@ from ddp_launcher.hydra_adapter.search.settings import SearchSettings, build_sam
 from ddp_launcher.hydra_adapter.search.space import SearchSpace
 from ddp_launcher.hydra_adapter.sweep import Outcome, Sweep
 from ddp_launcher.store.metrics import read_curves
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.records import latest_search
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Search:
         self._sweep, self._config = sweep, config
         settings, self._space = _read(context, config, arguments)
         self._settings = settings
-        self._earlier = _latest_search(sweep.folder.earlier_records())
+        self._earlier = latest_search(sweep.folder.earlier_records())
         before: dict[str, Any] = (self._earlier[0].trial or {}) if self._earlier else {}
         if before and before["space"] != self._space.lines:
             raise LauncherError(
@@ -281,11 +281,3 @@ class Search:
             results["solutions"] = [{"params": best.params, "values": best.values} for best in self._study.best_trials]
         OmegaConf.save(OmegaConf.create(results), self._sweep.folder.dir / "optimization_results.yaml")
         return True
-
-
-def _latest_search(records: list[JobRecord]) -> list[JobRecord]:
-    """Its jobs in order, each with its latest record."""
-    trials = sorted((record for record in records if record.trial), key=lambda record: record.run)
-    latest = [(record.trial or {})["search"] for record in trials[-1:]]
-    by_job = {record.job: record for record in trials if (record.trial or {})["search"] in latest}
-    return [by_job[job] for job in sorted(by_job)]

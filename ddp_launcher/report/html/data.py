@@ -24,7 +24,7 @@ def collect(sweep_dir: Path) -> dict[str, Any]:
     records = [record for record in read_sweep(sweep_dir) if not record.replaced]
     results = tabulate(records, sweep_dir, is_live=is_live)
     outputs = results.objectives_first
-    columns = ["job", "status", *results.swept, *outputs, "seconds", *["folder"] * results.has_own_folders]
+    columns = ["job", "status", *results.swept, *outputs, "seconds", *results.places]
     index = {row: number for number, row in enumerate(results.rows)}
     counts = Counter(row.cells["status"] for row in results.rows)
     return {
