@@ -18,7 +18,8 @@ from ddp_launcher.hydra_adapter.internals import entry
 from ddp_launcher.node import environment
 from ddp_launcher.node.fork_server import head_start
 from ddp_launcher.node.fork_server.head_start import HeadStart
-from ddp_launcher.program.libraries import PRELOADED
+from ddp_launcher.program import shutdown
+from ddp_launcher.program.libraries import PRELOADED, choose_libraries
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol import Script
 from ddp_launcher.system import network
@@ -58,9 +59,13 @@ class LauncherPass:
         reminder = threading.Timer(_SLOW_S, self._remind)
         reminder.daemon = True
         reminder.start()
+        last_module = next(reversed(sys.modules))
         try:
             run_as_main(self.script)
         except SystemExit as leaving:
+            if self._entered.is_set() and not leaving.code:  # Python would take a second or two to unload torch
+                shutdown.check_support()
+                shutdown.exit_as_python(None, last_module)
             if self._entered.is_set() or leaving.code or {"-h", "--help"} & set(self.script.argv):
                 raise
         except Exception as error:
@@ -98,7 +103,7 @@ class LauncherPass:
         if not self._entered.is_set():
             print(f"No job has started after {_SLOW_S} s. {_WHY}", file=sys.stderr)
 
-    def _enter(self, args: Namespace, _task: TaskFunction, go_on: Callable[[], None]) -> None:
+    def _enter(self, args: Namespace, task: TaskFunction, go_on: Callable[[], None]) -> None:
         if self._entered.is_set():
             sys.exit(self._exit_code)
         self._entered.set()
@@ -116,6 +121,8 @@ class LauncherPass:
         self.chose_launcher = not chosen
         if chosen and not chosen[-1].endswith("=ddp"):  # the ranks run elsewhere
             head_start.discard()
+        elif self._head_start:
+            self._head_start.add_the_rest(choose_libraries(("auto",), list(sys.modules), task))
         ours = ["hydra/launcher=ddp"] * (not chosen) + ["hydra.launcher.run_in_ranks=script", *self.options]
         args.overrides = ours + args.overrides
         if not (args.help or args.hydra_help or args.cfg or args.info or args.shell_completion):

@@ -35,10 +35,9 @@ from ddp_launcher.hydra_adapter.rerun import Rerun
 from ddp_launcher.hydra_adapter.sweep import Sweep
 from ddp_launcher.hydra_adapter.sweeper import TiedSweep
 from ddp_launcher.node.limits import raised_limits
-from ddp_launcher.program import script
+from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.capture import capture_program, capture_script
 from ddp_launcher.program.libraries import choose_libraries, must_come_first
-from ddp_launcher.rank import shutdown
 from ddp_launcher.report.announce import announce
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema

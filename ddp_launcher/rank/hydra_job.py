@@ -20,9 +20,9 @@ from omegaconf import DictConfig, OmegaConf
 from ddp_launcher.errors import JobError
 from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
-from ddp_launcher.program import configs
+from ddp_launcher.program import configs, shutdown
 from ddp_launcher.protocol import Assignment, Returned
-from ddp_launcher.rank import cautions, resolvers, shutdown
+from ddp_launcher.rank import cautions, resolvers
 from ddp_launcher.rank.callbacks import CallbacksOfRank0
 from ddp_launcher.rank.groups import Groups
 from ddp_launcher.rank.pruning import JobPruned, Pruning

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from ddp_launcher.program import script
+from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.sources import CapturedSources
 from ddp_launcher.protocol import Assignment
-from ddp_launcher.rank import cautions, lease, metrics, shutdown
+from ddp_launcher.rank import cautions, lease, metrics
 from ddp_launcher.rank.children import Inheritance
 from ddp_launcher.rank.groups import Groups
 from ddp_launcher.rank.hydra_job import HydraJob

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import zipfile
 
 import pytest
 
@@ -45,6 +46,23 @@ def test_the_launchers_pass_is_a_world_of_one_that_needs_no_gpu(app):
     app.spawn(app.write("pass", guard=guard, torch=True).run_command(""), {"SLURM_PROCID": "5"}).wait()
     assert app.facts("size") == [1]
     assert app.facts("seen") == ["0", "0"]
+
+
+def test_the_launchers_pass_ends_as_python_would(app):
+    guard = """
+        if JOB < 0:
+            import atexit, threading, zipfile
+            atexit.register(note, ended="atexit")
+            threading.Thread(target=lambda: (threading.main_thread().join(), note(ended="thread"))).start()
+            archive = zipfile.ZipFile("left-open.zip", "w")
+            cycle = [open("left-open.txt", "w")]
+            cycle.append(cycle)
+            cycle[0].write("unflushed")
+    """
+    app.spawn(app.write("pass", guard=guard).run_command("")).wait()
+    assert app.facts("ended") == ["thread", "atexit"]
+    assert zipfile.is_zipfile(app.folder / "left-open.zip")
+    assert (app.folder / "left-open.txt").read_text() == "unflushed"
 
 
 def test_what_follows_the_task_counts(app):
@@ -171,14 +189,22 @@ def test_a_process_that_has_set_nothing_lacks_nothing(app):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core gains nothing by it")
-@pytest.mark.parametrize("override, is_kept", [("+x=1,2", True), ("+hydra.job.env_set.TQDM_DISABLE=1", False)])
+@pytest.mark.parametrize(
+    "override, is_kept",
+    [("+x=1,2", True), ("+hydra.job.env_set.TQDM_DISABLE=1", False), ("hydra.launcher.preload=[auto,psutil]", False)],
+)
 def test_the_fork_server_starts_beside_the_pass_and_is_kept_only_if_it_suits(app, override, is_kept):
     top = """
         import psutil, tqdm
         JOB < 0 and note(fork_server=psutil.Process().children()[0].pid)
     """
-    app.write("note(fork_server=psutil.Process().parent().ppid())", top=top)
-    app.spawn(app.run_command("", override), {"OMP_NUM_THREADS": "1"}).wait()
+    task = """
+        note(fork_server=psutil.Process().parent().ppid())
+        os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+    """
+    app.write(task, top=top, torch=True)
+    output = app.spawn(app.run_command("", override), {"OMP_NUM_THREADS": "1"}).wait().output
+    assert "the task sets TORCHDYNAMO_VERBOSE, but torch's compiler was imported ahead" in output
     early, *used = app.facts("fork_server")
     assert {pid == early for pid in used} == {is_kept}
 

@@ -39,7 +39,8 @@ class Dependencies:
         """A cold rank has not made these imports when its task starts, so it has none of their variables."""
         read, written = set(self._read), dict(self.written)
         yield
-        self.read_late, self.written = self._read - read, written
+        self.read_late |= self._read - read
+        self.written = written
 
     @contextlib.contextmanager
     def unknown_import(self) -> Iterator[None]:

@@ -32,6 +32,7 @@ class HeadStart:
         self._orders = Preload(True, libraries, environment.per_rank_names(inherited), open_files, is_final=False)
         self._fork_server = ForkServer(*self._process)
         self._names: set[str] = set()
+        self._has_late = False
         _started = self
 
     def add(self, name: str) -> None:
@@ -41,7 +42,14 @@ class HeadStart:
                 replace(self._orders, libraries=replace(self._orders.libraries, modules=[name]))
             )
 
+    def add_the_rest(self, libraries: Libraries) -> None:
+        """When the script has made its imports, and Hydra has yet to compose the settings."""
+        self._has_late = bool(libraries.late)
+        self._fork_server.give_orders(replace(self._orders, libraries=libraries))
+
     def _suits(self, orders: Preload, *process: object) -> bool:
+        if self._has_late and orders.libraries.requested:  # a new interpreter would import those first
+            return False
         imported = self._names & sys.modules.keys()
         return (
             process == self._process

@@ -48,13 +48,10 @@ class Preloader:
             self._guard_ctypes()
             self._guard_process_state()
             self._find_unseeded_generators()
-            self._import_all(self._orders.modules)
+            self._import_ordered()
             while not self._is_final:
                 self._take_further(next_orders())
             self._report.unsafe.update(dict.fromkeys(fixed_ranks.changed_packages(), "fixes its rank at import"))
-            rehearse()
-            with self._dependencies.late_imports():
-                self._import_all(self._orders.late)
         self._is_importing = False
         skip_operator_teardown()
         # Or every rank would print it again.
@@ -67,7 +64,14 @@ class Preloader:
         self._not_yet_loaded = set(self._orders.excluded - sys.modules.keys())
         for name in self._orders.excluded & sys.modules.keys() - self._at_start:
             self._report.unsafe.setdefault(name, "is the app's own")
+        self._import_ordered()
+
+    def _import_ordered(self) -> None:
         self._import_all(self._orders.modules)
+        if self._is_final or self._orders.late:
+            rehearse()
+            with self._dependencies.late_imports():
+                self._import_all(self._orders.late)
 
     def _import_all(self, names: list[str]) -> None:
         for name in _with_parents(names):

@@ -1,11 +1,13 @@
 """Work that every rank would otherwise repeat."""
 
 import contextlib
+import functools
 import weakref
 
 from ddp_launcher.errors import LauncherError
 
 
+@functools.cache
 def rehearse() -> None:
     import encodings.idna  # noqa: F401  # for the first connection
 

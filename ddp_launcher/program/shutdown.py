@@ -27,8 +27,10 @@ def exit_code(ending: BaseException | None) -> int:
     return 0 if ending is None else 1
 
 
-def exit_as_python(ending: BaseException | None, last_inherited: str, last_act: Callable[[], None]) -> NoReturn:
-    """`ending` is the exception that nobody caught."""
+def exit_as_python(
+    ending: BaseException | None, last_inherited: str, last_act: Callable[[], None] = lambda: None
+) -> NoReturn:
+    """`ending` is the exception that nobody caught, and `last_inherited` the last module imported before the script."""
     try:
         # Python's own hook would only print what the failure report holds already.
         if ending and not isinstance(ending, SystemExit):
