@@ -104,6 +104,13 @@ def test_a_job_waits_for_a_node_to_be_added_and_outlives_its_loss(app, ray, clus
     assert app.values() == [1]
 
 
+def test_a_killed_agent_is_replaced_and_its_job_runs_again(app, ray):
+    run = start(app.write("note(); ATTEMPT or wait_for('never'); return ATTEMPT"), ray)
+    rank = psutil.Process(app.wait_for_notes(1)[0]["pid"])
+    next(parent for parent in rank.parents() if parent.cmdline()[0].startswith("ray::Agent")).kill()
+    assert "was lost" in run.wait().output and app.values() == [1]
+
+
 def test_nothing_is_left_after_sigkill_of_the_driver(app, ray):
     task = (
         "import subprocess; note(child=subprocess.Popen(['sleep', '300'], start_new_session=True).pid); wait_for('x')"

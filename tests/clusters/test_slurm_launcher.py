@@ -1,5 +1,6 @@
 """`hydra/launcher=ddp_slurm`, from node1 as the login node."""
 
+import shutil
 import signal
 
 import pytest
@@ -151,6 +152,20 @@ def test_a_sweep_is_requeued_once_and_repeats_no_finished_job(app, login, cause,
     assert app.statuses() == ["done", "failed", "done", "done"] and app.values() == [0, None, 2, 3], run.output
     runs = [(note["job"], note["restarts"]) for note in app.notes()]
     assert runs == [(0, "0"), (1, "0"), (2, "0"), (2, "1"), (3, "1")]
+
+
+def test_a_busy_controller_does_not_cost_the_requeue(app, login):
+    for name in ("squeue", "scontrol"):
+        fails_once = f'mkdir "$0.failed" && echo "{name}: timed out" >&2 && exit 1'
+        app.file(f"busy/{name}", f'#!/bin/sh\n{fails_once}\nexec {shutil.which(name)} "$@"\n')
+        (app.folder / "busy" / name).chmod(0o755)
+    run = app.write(SAVING.format("SIGTERM", "")) and login.start("+x=2", setup=f"['PATH={app.folder}/busy:$PATH']")
+    wait_until((app.folder / "training").exists)
+    login.call("scancel", "--batch", "--signal=USR2", *login.queue())
+    run.wait()
+    log = next(app.sweep_dir.glob("slurm-*.log")).read_text()
+    assert "Trying again: squeue: timed out" in log and "Trying again: scontrol: timed out" in log
+    assert app.values() == [2] and [note["restarts"] for note in app.notes()] == ["0", "1"]
 
 
 def test_the_last_timeout_says_how_to_go_on(app, login):
