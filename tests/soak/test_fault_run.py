@@ -1,6 +1,7 @@
 """A seeded sweep whose jobs meet every kind of trouble, while its launcher is killed and resumed."""
 
 import contextlib
+import fcntl
 import json
 import os
 import random
@@ -19,7 +20,7 @@ MOST_DISTRIBUTED = 800  # the other jobs are empty, and have one rank
 WEIGHTS = {"none": 8, "raise": 3, "kill": 3, "hang": 1, "prune": 1, "cancel": 1, "supervisor": 1, "fork server": 1}
 CAUSES = {"raise": "raised ValueError", "kill": "was killed by SIGKILL", "hang": "timeout_s=8"}
 TOP = """
-    import subprocess, psutil
+    import fcntl, subprocess, psutil
     PLAN = {int(x): step for x, step in json.loads((HERE / "plan.json").read_text()).items()}
     OmegaConf.register_new_resolver("ranks", lambda x: 2 if x in PLAN else 1)
     OmegaConf.register_new_resolver("limit", lambda x: 8 if x in PLAN and PLAN[x][0] == "hang" else 200)
@@ -39,8 +40,10 @@ TASK = """
         if fault == "prune": import optuna; raise optuna.TrialPruned
         if fault == "cancel":
             subprocess.run([sys.executable, "-m", "ddp_launcher", "cancel", HERE / "sweep", str(JOB)]); time.sleep(1000)
-        for helper in psutil.Process().parents():  # by name, since one that has died leaves its place to init
-            if helper.name() == "ddp-" + fault.replace(" ", ""): helper.suspend()
+        with open(HERE / "plan.json") as turn:
+            fcntl.flock(turn, fcntl.LOCK_SH)
+            for helper in psutil.Process().parents():
+                if helper.name() == "ddp-" + fault.replace(" ", ""): helper.suspend()
     total = torch.tensor(cfg.x + RANK)
     dist.all_reduce(total)
     return total.item()
@@ -73,12 +76,14 @@ def test_fault_run(app):
         app.forget_notes()
         command = app.command(f"x=range({JOBS})", resume=True, n_jobs=4, max_restarts=1, grace_s=1)
         run = app.spawn(command, **({"stdout": subprocess.PIPE} if number % 2 else {}))
-        with run.process:
+        with run.process, open(app.folder / "plan.json") as turn:
             if kill_at:
                 wait_until(lambda x=kill_at: has_begun(x), timeout_s=1800)
+                # Ranks stop no helper from here on: once the launcher is dead, nobody is left to resume one.
+                fcntl.flock(turn, fcntl.LOCK_EX)
                 os.killpg(run.process.pid, signal.SIGKILL)
             run.wait(-signal.SIGKILL if kill_at else int("failed" in expected), timeout_s=1800)
-        app.assert_nothing_left()
+            app.assert_nothing_left()
         assert not finished & set(app.facts("x")), "a job that was recorded as finished ran again"
         before, finished = finished, {each["job"] for each in app.records() if each["status"] in ("done", "pruned")}
         assert before <= finished
