@@ -10,12 +10,11 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from measure import CORES, HERE, ROUNDS, run_sweep, spread, sweep, timed
+from measure import CORES, HERE, ROUNDS, TORCHRUN, run_sweep, spread, sweep, timed
 from workloads import WORKLOADS
 
 SLOW_S = 120  # a contender that takes longer runs once
 SCRIPTS = HERE / "contenders"
-LOOP = 'seq 0 $(($1 - 1)) | xargs -P "$2" -I @ torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 "$0" @'
 
 
 def hydra(script, launcher, *overrides):
@@ -24,6 +23,11 @@ def hydra(script, launcher, *overrides):
 
 def script(name):
     return lambda jobs, at_once: [sys.executable, SCRIPTS / name, jobs, at_once]
+
+
+def torchrun_loop(jobs, at_once):
+    loop = f'seq 0 {jobs - 1} | xargs -P {at_once} -n 1 "$@"'
+    return ["sh", "-c", loop, "sh", *TORCHRUN, SCRIPTS / "torchrun_job.py"]
 
 
 N_JOBS = "hydra.launcher.n_jobs={}"
@@ -39,7 +43,7 @@ CONTENDERS = {
         ),
         (16, 64),
     ),
-    "torchrun": (lambda jobs, at_once: ["sh", "-c", LOOP, SCRIPTS / "torchrun_job.py", jobs, at_once], (64,)),
+    "torchrun": (torchrun_loop, (64,)),
     "torchrunx": (script("torchrunx_loop.py"), (64,)),
     "hand-forked": (hydra("basic_fork.py", "basic"), (64,)),
     "floor": (script("floor.py"), (16, 64, 256)),

@@ -21,6 +21,8 @@ ENVIRONMENT = {
     "PYTHONPATH": str(HERE / "contenders"),
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
 }
+# Its results count, and not its exit code: now and then a gloo thread aborts a finished rank in Python's teardown.
+TORCHRUN = ["sh", "-c", 'torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 "$@" || true', "sh"]
 
 
 def sweep(script, launcher, jobs, *overrides):

@@ -10,7 +10,7 @@ from statistics import median
 
 import psutil
 
-from measure import ENVIRONMENT, HERE, results_in, spread, started, sweep, timed
+from measure import ENVIRONMENT, HERE, TORCHRUN, results_in, spread, started, sweep, timed
 
 MB = 1e6
 
@@ -72,7 +72,6 @@ def memory():
 
 def steps():
     options = ["+steps=2000", "+hold=false"]
-    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     ours, theirs, shares = [], [], []
     for _ in range(3):
         command = sweep("probes/train_and_hold.py", "ddp", 1, "hydra.launcher.nproc_per_node=2", *options)
@@ -84,7 +83,7 @@ def steps():
             shares.append(launcher.cpu_percent())
             process.wait()
             ours.append(float(results_in(folder)["rank0"]) * 1000)
-        theirs.append(float(timed([*torchrun, HERE / "probes/train_and_hold.py", *options])[1]["rank0"]) * 1000)
+        theirs.append(float(timed([*TORCHRUN, HERE / "probes/train_and_hold.py", *options])[1]["rank0"]) * 1000)
     for name, times in (("ddp", ours), ("torchrun", theirs)):
         print(f"A step under {name}: {median(times):.2f} ms ({min(times):.2f} to {max(times):.2f})")
     print(f"The launcher meanwhile: at most {max(shares):.1f}% of a core")

@@ -9,7 +9,7 @@ from statistics import median
 
 from omegaconf import OmegaConf
 
-from measure import CORES, ENVIRONMENT, HERE, alternate, run_sweep, spread, started, sweep, timed
+from measure import CORES, ENVIRONMENT, HERE, TORCHRUN, alternate, run_sweep, spread, started, sweep, timed
 
 APP = HERE / "contenders/ddp.py"
 TWO_RANKS = "hydra.launcher.nproc_per_node=2"
@@ -35,9 +35,9 @@ def lightning():
 
 
 def one_job():
-    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1"]
-    words = ["--nproc-per-node=2", APP, "+index=0"]
-    ours, theirs = alternate({"run": ["hydra-ddp", "run", *words], "torchrun": [*torchrun, *words]}).values()
+    words = [APP, "+index=0"]
+    run = ["hydra-ddp", "run", "--nproc-per-node=2"]
+    ours, theirs = alternate({"run": [*run, *words], "torchrun": [*TORCHRUN, *words]}).values()
     print(f"One job: hydra-ddp run {spread(ours)}, torchrun {spread(theirs)}, {median(ours) / median(theirs):.2f}")
 
 
