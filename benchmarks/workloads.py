@@ -35,9 +35,7 @@ def lightning():
 
 
 def one_job():
-    words = [APP, "+index=0"]
-    run = ["hydra-ddp", "run", "--nproc-per-node=2"]
-    ours, theirs = alternate({"run": [*run, *words], "torchrun": [*TORCHRUN, *words]}).values()
+    ours, theirs = alternate({"run": run_sweep(APP, 1), "torchrun": [*TORCHRUN, APP, "+index=0"]}).values()
     print(f"One job: hydra-ddp run {spread(ours)}, torchrun {spread(theirs)}, {median(ours) / median(theirs):.2f}")
 
 
