@@ -54,6 +54,13 @@ SIZES = sorted({jobs for _, sizes in CONTENDERS.values() for jobs in sizes})
 IMPORTS_FOR_EACH_JOB = ("joblib", "submitit", "torchrun", "torchrunx")
 
 
+def timed_sweep(name, jobs, at_once):
+    took, results = timed(CONTENDERS[name][0](jobs, at_once))
+    if len(results) != jobs:
+        raise SystemExit(f"{name} gave {len(results)} results for {jobs} jobs")
+    return took, results
+
+
 def best_concurrency(name):
     """From a short trial of each candidate, unless $AT_ONCE names it."""
     if name == "hand-forked":  # the basic launcher runs one job at a time
@@ -62,7 +69,7 @@ def best_concurrency(name):
         return int(os.environ["AT_ONCE"])
     jobs = 2 * CORES * (1 if name in IMPORTS_FOR_EACH_JOB else 16)
     candidates = sorted({max(1, CORES // 2), CORES, 2 * CORES})
-    trials = {at_once: timed(CONTENDERS[name][0](jobs, at_once))[0] for at_once in candidates}
+    trials = {at_once: timed_sweep(name, jobs, at_once)[0] for at_once in candidates}
     print(f"{name}: {jobs} jobs took", ", ".join(f"{s:.1f} s at {n} at once" for n, s in trials.items()), flush=True)
     return min(trials, key=trials.get)
 
@@ -73,10 +80,10 @@ def measure(names):
     for _ in range(ROUNDS):
         for jobs in SIZES:
             for name in names:
-                command, sizes = CONTENDERS[name]
+                _, sizes = CONTENDERS[name]
                 if jobs in sizes and max(seconds[name, jobs], default=0) < SLOW_S:
-                    took, results = timed(command(jobs, at_once[name]))
-                    if len(results) != jobs or results != reference.setdefault(jobs, results):
+                    took, results = timed_sweep(name, jobs, at_once[name])
+                    if results != reference.setdefault(jobs, results):
                         raise SystemExit(f"{name} gave other results for {jobs} jobs")
                     seconds[name, jobs].append(took)
                     print(f"{name}, {jobs} jobs: {took:.1f} s", flush=True)
