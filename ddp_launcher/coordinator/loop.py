@@ -16,6 +16,7 @@ from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.placement import Placer
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import Background, start_thread
 
 Arguments = ParamSpec("Arguments")
@@ -49,8 +50,8 @@ class Loop:
     def __init__(self, settings: SweepSettings, placer: Placer[JobState]) -> None:
         self.is_cluster = placer.is_cluster
         self._subscribers: list[Callable[[SweepEvent], None]] = []
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._news: queue.SimpleQueue[News | None] = queue.SimpleQueue()
+        self._inbox: Inbox[Callable[[], object]] = Inbox()
+        self._news: Inbox[News | None] = Inbox()
         self._crash: str | None = None
         self._closing = False
         self._publisher = Background(self.crash)
@@ -72,7 +73,7 @@ class Loop:
 
     def next_news(self, *, wait: bool) -> News | None:
         """All subscribers have heard of it already."""
-        news = self._news.get() if self._crash is None and (wait or not self._news.empty()) else None
+        news = self._news.get() if self._crash is None and (wait or self._news.qsize()) else None
         if self._crash is not None:
             raise LauncherError(self._crash)
         return news

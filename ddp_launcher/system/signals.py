@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ddp_launcher.system import process
+from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread
 
 _LAST_CHANCE_S = 5
@@ -24,7 +25,7 @@ def handling_signals(act: Callable[[int], None], grace_s: float) -> Iterator[Non
     if threading.current_thread() is not threading.main_thread():
         yield  # Python has no handlers here; supervisors still clean up when the process ends
         return
-    stops: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    stops: Inbox[int | None] = Inbox()
 
     def handle(signum: int, _frame: object) -> None:
         if signum in process.STOP_SIGNALS:

@@ -1,10 +1,11 @@
 """Threads that never keep the process from exiting."""
 
 import functools
-import queue
 import threading
 from collections.abc import Callable
 from typing import ParamSpec
+
+from ddp_launcher.system.inbox import Inbox
 
 Arguments = ParamSpec("Arguments")
 
@@ -22,7 +23,7 @@ class Background:
     """
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
-        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._calls: Inbox[Callable[[], object] | None] = Inbox()
         self._on_error = on_error
         self._thread = start_thread(self._run)
 

@@ -7,12 +7,13 @@ import torch
 from torch.distributed import TCPStore
 
 from ddp_launcher.system import network
+from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread
 
 # The libuv server takes a listening socket only in later releases.
 _LIBUV = torch.__version__ >= "2.7"
 _CONNECT_S = 20
-_connecting: dict[tuple[str, int], "queue.SimpleQueue[TCPStore | None]"] = {}
+_connecting: dict[tuple[str, int], Inbox[TCPStore | None]] = {}
 
 
 def serve(port: int, *, loopback: bool) -> TCPStore:
@@ -41,7 +42,7 @@ def connect(host: str, port: int) -> TCPStore | None:
     # torch waits for ever on a server that accepts and stays silent, so that is left to a thread.
     pending = _connecting.get((host, port))
     if pending is None:
-        pending = _connecting[host, port] = queue.SimpleQueue()
+        pending = _connecting[host, port] = Inbox()
         start_thread(_connect, host, port, pending)
         wait_s = _CONNECT_S
     else:
@@ -54,7 +55,7 @@ def connect(host: str, port: int) -> TCPStore | None:
     return store
 
 
-def _connect(host: str, port: int, result: "queue.SimpleQueue[TCPStore | None]") -> None:
+def _connect(host: str, port: int, result: Inbox[TCPStore | None]) -> None:
     try:
         result.put(TCPStore(host, port, is_master=False, timeout=timedelta(seconds=_CONNECT_S)))
     except RuntimeError:

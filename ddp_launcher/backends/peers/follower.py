@@ -13,6 +13,7 @@ from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.node.node import MakeNode, Node
 from ddp_launcher.report.console import Console
 from ddp_launcher.system import process
+from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.signals import handling_signals
 from ddp_launcher.system.threads import start_thread
 
@@ -24,8 +25,8 @@ class Follower:
         self._plan, self._link, self._make_node, self._grace_s = plan, link, make_node, grace_s
         self._node: Node | None = None
         self._console = console
-        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._inbox: Inbox[object] = Inbox()
+        self._outbox: Inbox[object] = Inbox()
         self._stop_signal: int | None = None
 
     def run(self) -> NoReturn:

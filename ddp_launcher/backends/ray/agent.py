@@ -14,6 +14,7 @@ from ddp_launcher.node.node import Node
 from ddp_launcher.program.shipping import settle_in
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
+from ddp_launcher.system.inbox import Inbox
 
 _MOST_AT_ONCE = 256
 _LONGEST_WAIT_S = 5
@@ -31,7 +32,7 @@ class Orders:
 class Agent:
     def __init__(self, orders: Orders, info: m.NodeInfo) -> None:
         self._grace_s = orders.settings.grace_s
-        self._news: queue.SimpleQueue[m.Envelope | LogPiece | BaseException] = queue.SimpleQueue()
+        self._news: Inbox[m.Envelope | LogPiece | BaseException] = Inbox()
         self._logs = None if read_info(orders.sweep_dir) == orders.info else LogSender(self._news.put)
         orders.sweep_dir.mkdir(parents=True, exist_ok=True)
         cwd = os.getcwd() if orders.has_working_dir else None

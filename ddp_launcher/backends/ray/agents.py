@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import queue
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.shipping import without_installed_paths
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class NodeGone(Exception):
 class _Link:
     def __init__(self, actor: Any, info: m.NodeInfo) -> None:
         self.actor, self.info = actor, info
-        self.outbox: queue.SimpleQueue[m.Envelope | None] = queue.SimpleQueue()
+        self.outbox: Inbox[m.Envelope | None] = Inbox()
         self.started = threading.Event()  # or has failed to
         self.is_gone = False
         self.users = self.uses = 0

@@ -21,6 +21,7 @@ from ddp_launcher.node.supervisor.fence import wait_until_superseded
 from ddp_launcher.node.supervisor.output import Relay
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
+from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread
 
 RunRank = Callable[[m.Assignment, Channel], NoReturn]
@@ -79,7 +80,7 @@ class Supervisor:
         self._node, self._job = node, assignments[0].job.num
         self._relay = Relay(self._job, node.send)
         self._ranks: list[_Rank] = []
-        self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._events: Inbox[object] = Inbox()
         self._childless = threading.Event()
         self._answer = m.GoOn(0)
         self._stopping = self._killed = False
