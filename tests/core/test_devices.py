@@ -180,7 +180,8 @@ def test_jobs_of_mixed_sizes_share_no_device(app):
 def test_auto_runs_what_the_devices_hold_and_reuses_a_freed_one_at_once(app):
     app.write(f"{NOTE_DEVICES}; touch(str(JOB)); wait_for(*'01234' if JOB != 2 else '0123')")
     app.run("+x=range(5)", devices="[a,b]", jobs_per_device=2)
-    assert app.facts("devices") == list("ababa")
+    *first, last = app.facts("devices")  # the first four lock their devices at once, in any order
+    assert sorted(first) == list("aabb") and last == first[2]
 
 
 def test_a_list_from_env_set_is_reserved(app):
