@@ -21,8 +21,10 @@ ENVIRONMENT = {
     "PYTHONPATH": str(HERE / "contenders"),
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
 }
-# Its results count, and not its exit code: now and then a gloo thread aborts a finished rank in Python's teardown.
-TORCHRUN = ["sh", "-c", 'torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 "$@" || true', "sh"]
+# Now and then a gloo thread aborts a finished rank in Python's teardown. Then its results count, and not its exit code.
+_UNLESS_ABORTED = 'output=$("$@" 2>&1) || case $output in *SIGABRT*) ;; *) printf %s "$output"; exit 1;; esac'
+_OPTIONS = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+TORCHRUN = ["sh", "-c", _UNLESS_ABORTED, "sh", "torchrun", *_OPTIONS]
 
 
 def sweep(script, launcher, jobs, *overrides):
