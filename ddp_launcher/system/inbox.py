@@ -25,7 +25,7 @@ class Inbox(Generic[Item]):
             self._bell.release()
 
     def get(self, timeout: float | None = None) -> Item:
-        """Raises queue.Empty after the timeout."""
+        """Raises queue.Empty after the timeout. A negative one has run out already."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self._items:  # the bell may have rung for an item that is taken by now
             if not self._bell.acquire(timeout=-1 if deadline is None else max(0, deadline - time.monotonic())):

@@ -37,7 +37,7 @@ def handling_signals(act: Callable[[int], None], grace_s: float) -> Iterator[Non
         deadline = time.monotonic() + grace_s + _OVERDUE_S
         with contextlib.suppress(queue.Empty):
             while signum is not None:
-                signum = stops.get(timeout=max(0, deadline - time.monotonic()))
+                signum = stops.get(timeout=deadline - time.monotonic())
                 if signum == signal.SIGINT:
                     deadline = min(deadline, time.monotonic() + _LAST_CHANCE_S)
             return

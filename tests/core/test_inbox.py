@@ -13,7 +13,7 @@ from ddp_launcher.system.threads import start_thread
 from harness import DEADLINE_S
 
 
-@pytest.mark.parametrize("timeout", [0, 1e-6, 2e-6])
+@pytest.mark.parametrize("timeout", [-1, 0, 1e-6, 2e-6])
 def test_a_timeout_that_runs_out_at_once_still_ends_the_wait(timeout):
     inbox, timeouts = Inbox(), []
 

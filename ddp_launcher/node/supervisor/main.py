@@ -136,7 +136,7 @@ class Supervisor:
     def _step(self) -> bool:
         """Act on one event or timer. False when there is no point in waiting any longer."""
         try:
-            timeout = max(0, min(self._timers)[0] - time.monotonic()) if self._timers else None
+            timeout = min(self._timers)[0] - time.monotonic() if self._timers else None
             event = self._events.get(timeout=timeout)
         except queue.Empty:
             self._timers.remove(due := min(self._timers))
