@@ -41,6 +41,6 @@ def load_results(dir: str | os.PathLike[str], *, unpickle: bool = False) -> list
 
     A returned value that is no plain data is given as text. `unpickle=True` loads it, so trust the folder.
     """
-    from ddp_launcher.report.results import load_results
+    from ddp_launcher.results.rows import load_results
 
     return load_results(dir, unpickle=unpickle)

@@ -14,14 +14,14 @@ from ddp_launcher.backends.peers.engines import Task, check_alone, detect_task, 
 from ddp_launcher.backends.peers.meeting import Meeting, meetings
 from ddp_launcher.backends.peers.plan import plan_for_task
 from ddp_launcher.backends.peers.rendezvous import open_rendezvous
+from ddp_launcher.compat.torch import tcp_store
+from ddp_launcher.compat.torch.group import form_group
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.rank import lease
 from ddp_launcher.settings import parsers
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.settings.variables import JOB_NUM
 from ddp_launcher.system import network
-from ddp_launcher.torch_adapter import tcp_store
-from ddp_launcher.torch_adapter.group import form_group
 
 _store: dist.Store | None = None
 _formed = itertools.count()

@@ -6,11 +6,12 @@ import random
 import signal
 from collections import Counter, defaultdict
 
-from ddp_launcher import protocol as m
 from ddp_launcher.coordinator import events
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.protocol import node as m
 from ddp_launcher.settings.schema import SweepSettings
 
 LOST_PEER = "RuntimeError: [gloo] Connection closed by peer"
@@ -141,7 +142,7 @@ class Node:
         self.is_cut = self.is_leaving = False
 
     def send(self, envelope):
-        self.down.send(self.carry_out, envelope.attempt_id, envelope.message)
+        self.down.send(self.carry_out, envelope.attempt_id, envelope.command)
 
     def carry_out(self, attempt_id, command):
         if self.is_cut or (self.is_leaving and isinstance(command, m.Prepare)):
@@ -158,7 +159,7 @@ class Node:
 
     def emit(self, attempt_id, event):
         if not self.is_cut:
-            self.up.send(self.world.coordinator.on_event, self.info.name, m.Envelope(attempt_id, event))
+            self.up.send(self.world.coordinator.on_event, self.info.name, m.FromNode(attempt_id, event))
 
     def go(self):
         """Cut off with its ranks still running, stalled and heard again too late, or evicted."""
@@ -169,7 +170,7 @@ class Node:
             self.up.free_at = self.down.free_at = max(self.up.free_at, self.down.free_at, self.world.now + 20)
         if way == "evicted":
             for task in list(self.tasks.values()):
-                task.command(m.Stop(signal.SIGTERM, 1))
+                task.command(m.Stop(StopReason.INTERRUPT, 1))
         self.world.after(SILENCE_S, self.world.coordinator.lose_node, self.info.name, "has gone")
 
 
@@ -195,7 +196,7 @@ class World:
         for num in range(job_count):
             self.at(draw.choice([0, draw.uniform(0, span_s)]), self.submit, num)
             if self.chance(0.1):
-                self.at(draw.uniform(0, span_s), self.coordinator.cancel, num, m.Stop(signal.SIGTERM, 1))
+                self.at(draw.uniform(0, span_s), self.coordinator.cancel, num, m.Stop(StopReason.INTERRUPT, 1))
         for _ in range(job_count // 30):
             self.at(draw.uniform(0, span_s), self.add_node)
             self.at(draw.uniform(0, span_s), self.remove_node)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.coordinator.placement import Demand, Placer
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.store.sweep_folder import SweepFolder
 
 

@@ -4,11 +4,9 @@ import contextlib
 import functools
 import logging
 import os
-import signal
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ddp_launcher import protocol as m
 from ddp_launcher.backends.peers import members
 from ddp_launcher.backends.peers.banner import describe_cluster
 from ddp_launcher.backends.peers.engine_watch import end_with_engine
@@ -18,7 +16,11 @@ from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.node import Node
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.peers import Finish
+from ddp_launcher.protocol.program import Program
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
 from ddp_launcher.store.sweep_folder import SweepFolder
@@ -36,7 +38,7 @@ class Launchers:
         settings: schema.SweepSettings,
         explicit: Mapping[str, Any],
         options: Sequence[str],
-        program: m.Program,
+        program: Program,
         environ: Mapping[str, str],
         console: Console,
         resources: contextlib.ExitStack,
@@ -65,7 +67,7 @@ class Launchers:
         own = self._served[0]
         members.take_cpus(own)
         node = self._make_node(own.info, lambda news: loop.post(Coordinator.on_event, own.info.name, news), loop.crash)
-        self._resources.callback(node.close, m.Stop(signal.SIGTERM, self._settings.grace_s))
+        self._resources.callback(node.close, m.Stop(StopReason.INTERRUPT, self._settings.grace_s))
         loop.post(Coordinator.add_node, own.info, node.send)
         if self._followers:
             self._followers.connect(loop, self._served)
@@ -96,9 +98,9 @@ class Launchers:
         return fewest
 
 
-def _finish_for(error: BaseException | None) -> m.Finish:
+def _finish_for(error: BaseException | None) -> Finish:
     if error is None:
-        return m.Finish(0, "")
+        return Finish(0, "")
     if isinstance(error, SystemExit) and isinstance(error.code, int):
-        return m.Finish(error.code, "The leader was stopped.")
-    return m.Finish(1, f"The sweep failed at the leader: {type(error).__name__}: {error}")
+        return Finish(error.code, "The leader was stopped.")
+    return Finish(1, f"The sweep failed at the leader: {type(error).__name__}: {error}")

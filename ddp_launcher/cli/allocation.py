@@ -10,7 +10,7 @@ from ddp_launcher.errors import LauncherError
 
 def run_task(allocation: orders.Allocation) -> None:
     """The user's own command again, on the project as it was then."""
-    from ddp_launcher.hydra_adapter.launcher_pass import LauncherPass
+    from ddp_launcher.app.launcher_pass import LauncherPass
     from ddp_launcher.program.script import run_as_main
 
     orders.current, snapshot = allocation, allocation.orders.snapshot

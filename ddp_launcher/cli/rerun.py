@@ -5,8 +5,8 @@ import itertools
 import os
 from pathlib import Path
 
+from ddp_launcher.app.rerun import Rerun
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter.rerun import Rerun
 from ddp_launcher.store import records
 from ddp_launcher.store.sweep_info import read_info
 

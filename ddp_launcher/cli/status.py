@@ -12,8 +12,8 @@ from pathlib import Path
 from ddp_launcher.backends.slurm.follow import describe_submission
 from ddp_launcher.report import text
 from ddp_launcher.report.console import is_terminal
-from ddp_launcher.report.results import tabulate
 from ddp_launcher.report.table import render_table
+from ddp_launcher.results.rows import tabulate
 from ddp_launcher.store import lock
 from ddp_launcher.store.records import FORMAT, JobRecord, current_jobs, read_sweep
 

@@ -2,18 +2,18 @@
 
 import contextlib
 import sched
-import signal
 from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from ddp_launcher import protocol as m
 from ddp_launcher.coordinator import failure as failures
 from ddp_launcher.coordinator.events import JobStarting
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import JobState
-from ddp_launcher.system.process import PRUNE
+from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.rank import HangUp, Lagging
 
 if TYPE_CHECKING:
     from ddp_launcher.coordinator.coordinator import Coordinator
@@ -32,7 +32,12 @@ _END_WAIT_S = 120
 
 class Attempt:
     def __init__(
-        self, attempt_id: int, state: JobState, shares: dict[str, m.Share], master_addr: str, coordinator: "Coordinator"
+        self,
+        attempt_id: int,
+        state: JobState,
+        shares: dict[str, m.NodeShare],
+        master_addr: str,
+        coordinator: "Coordinator",
     ) -> None:
         self.id, self.state, self.job = attempt_id, state, state.job
         self.has_started = self.is_stopping = False
@@ -113,7 +118,7 @@ class Attempt:
         """False if the job is ending for another reason already."""
         if not (self._cancelled or (self.failure and not self.failure.is_symptom)):
             self.state.cancelled, self.state.stopped_as = True, "pruned"
-            self.cancel(m.Stop(PRUNE, self._coordinator.settings.grace_s, question=question))
+            self.cancel(m.Stop(StopReason.PRUNE, self._coordinator.settings.grace_s, question=question))
             self._after(_UNWIND_WAIT_S, self._hang_up)
         return self.state.stopped_as == "pruned"
 
@@ -121,13 +126,13 @@ class Attempt:
         self._unwinding.add(event.rank)
         self.prune()
 
-    def _on_lagging(self, event: m.Lagging) -> None:
+    def _on_lagging(self, event: Lagging) -> None:
         self._lagging.add(event.rank)
         self._after(self._coordinator.settings.grace_s / 2 + _UNWIND_WAIT_S, self._hang_up_on_lagging)
 
     def _hang_up(self) -> None:
         if len(self._unwinding | self._lagging) < self._world_size:
-            self.send_all(m.HangUp())
+            self.send_all(HangUp())
 
     def _hang_up_on_lagging(self) -> None:
         self._lagging.clear()
@@ -154,7 +159,7 @@ class Attempt:
                 self._check_joins()
             case m.Pruned():
                 self._on_pruned(event)
-            case m.Lagging():
+            case Lagging():
                 self._on_lagging(event)
             case m.TaskEnded():
                 self._question = event
@@ -259,7 +264,7 @@ class Attempt:
                 self._fail(failures.from_early_end(ended, waiting))
 
     def _time_out(self) -> None:
-        self._stop(m.Stop(signal.SIGTERM, self._coordinator.settings.grace_s, dump_stacks=True))
+        self._stop(m.Stop(StopReason.TIMEOUT, self._coordinator.settings.grace_s))
         running = set(range(self._world_size)) - set(self._exited)
         late = min(running, key=lambda rank: (rank in self._returned, rank), default=0)
         self._fail(failures.from_timeout(self.job.timeout_s or 0, late))
@@ -278,7 +283,7 @@ class Attempt:
         self._give_verdict()
 
     def _stop(self, stop: m.Stop | None = None) -> None:
-        stop = stop or m.Stop(signal.SIGTERM, self._coordinator.settings.grace_s)
+        stop = stop or m.Stop(StopReason.FAILURE, self._coordinator.settings.grace_s)
         self.is_stopping = True
         self._cancel_timer(self._time_out)
         self._after(stop.grace_s + _END_WAIT_S, self._give_up)

@@ -10,13 +10,14 @@ import signal
 from collections import deque
 from collections.abc import Callable
 
-from ddp_launcher import protocol as m
 from ddp_launcher.coordinator import events
 from ddp_launcher.coordinator import failure as failures
 from ddp_launcher.coordinator.attempt import Attempt
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job, JobState
 from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.protocol import node as m
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.network import LOOPBACK
 from ddp_launcher.system.process import signal_for_ranks
@@ -40,7 +41,7 @@ class Coordinator:
         self.timers = sched.scheduler(lambda: self._now, lambda _: None)
         self._placer = placer
         self._nodes: dict[str, m.NodeInfo] = {}  # all that have ever come
-        self._senders: dict[str, Callable[[m.Envelope], None]] = {}  # those that can still be reached
+        self._senders: dict[str, Callable[[m.ToNode], None]] = {}  # those that can still be reached
         self._losses: list[str] = []
         self._jobs: dict[int, JobState] = {}  # those that have not ended
         self._attempts: dict[int, Attempt] = {}
@@ -94,7 +95,7 @@ class Coordinator:
 
     def answer(self, attempt_id: int, question: int, *, prune: bool) -> None:
         if (attempt := self._attempts.get(attempt_id)) and not (prune and attempt.prune(question)):
-            attempt.send_all(m.GoOn(question))
+            attempt.send_all(m.ContinueTrial(question))
 
     def cancel_by_request(self, nums: list[int] | None) -> None:
         """None is the whole sweep."""
@@ -105,7 +106,7 @@ class Coordinator:
         if nums is None:
             self.interrupt(signal.SIGTERM)
         for num in nums or ():
-            self.cancel(num, m.Stop(signal.SIGTERM, self.settings.grace_s))
+            self.cancel(num, m.Stop(StopReason.CANCEL, self.settings.grace_s))
 
     def cancel(self, num: int, stop: m.Stop) -> None:
         """End a job with no retry. One that has ended already stays as it is."""
@@ -126,7 +127,7 @@ class Coordinator:
             self._end(state)
         for attempt in self._attempts.values():
             if not attempt.has_started:
-                self.cancel(attempt.job.num, m.Stop(signal.SIGTERM, 0))
+                self.cancel(attempt.job.num, m.Stop(StopReason.INTERRUPT, 0))
 
     def interrupt(self, signum: int) -> None:
         """Cancel every job, now and from now on."""
@@ -135,12 +136,12 @@ class Coordinator:
             self._publish(events.Notice(f"{signal.Signals(signum).name}: {grace}. Ctrl-C ends them now."))
         # Schedulers may deliver one SIGTERM twice, so only a second Ctrl-C skips the grace period.
         grace_s = 0 if self._interrupted and signum == signal.SIGINT else self.settings.grace_s
-        self._cancel_all(m.Stop(signal_for_ranks(signum), grace_s))
+        self._cancel_all(m.Stop(StopReason.INTERRUPT, grace_s, signal_for_ranks(signum)))
 
     def run_out_of_time(self, grace_s: float) -> None:
         """The engine is about to end the sweep."""
         self._publish(events.Notice(f"The time is nearly up: running jobs have {grace_s:g} s to save and exit."))
-        self._cancel_all(m.Stop(signal.SIGTERM, grace_s, warn=True))
+        self._cancel_all(m.Stop(StopReason.ALLOCATION_END, grace_s))
 
     def _cancel_all(self, stop: m.Stop) -> None:
         self._interrupted = True
@@ -160,7 +161,7 @@ class Coordinator:
 
     # From a backend.
 
-    def add_node(self, node: m.NodeInfo, send: Callable[[m.Envelope], None]) -> None:
+    def add_node(self, node: m.NodeInfo, send: Callable[[m.ToNode], None]) -> None:
         self._nodes[node.name], self._senders[node.name] = node, send
         self._placer.add_node(node)
         self.place_jobs()
@@ -176,8 +177,8 @@ class Coordinator:
         self._senders.pop(name, None)
         self._placer.remove_node(name)
 
-    def on_event(self, node: str, envelope: m.Envelope) -> None:
-        event = envelope.message
+    def on_event(self, node: str, envelope: m.FromNode) -> None:
+        event = envelope.event
         if envelope.attempt_id not in self._attempts:  # late news from a node that was given up
             return
         if isinstance(event, m.Printed):
@@ -186,7 +187,7 @@ class Coordinator:
         if isinstance(event, m.Metrics):
             self._publish(events.MetricsLogged(self._attempts[envelope.attempt_id].job, envelope.attempt_id, event))
             return
-        if isinstance(event, m.Caution):
+        if isinstance(event, m.RankWarning):
             self.warn_once(event.text, event.text)
             return
         if isinstance(event, m.Ended) and event.node_lost:  # it is leaving, though its other jobs may still be saving
@@ -228,7 +229,7 @@ class Coordinator:
 
     def send(self, node: str, attempt_id: int | None, command: m.Command) -> None:
         if send := self._senders.get(node):
-            send(m.Envelope(attempt_id, command))
+            send(m.ToNode(attempt_id, command))
 
     def where(self, node: str) -> str:
         return f" on {node}" if self.is_cluster else ""

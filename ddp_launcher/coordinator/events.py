@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
-from ddp_launcher.protocol import Metrics, Printed, Returned
+from ddp_launcher.protocol.node import Metrics, Printed, Returned
 
 
 @dataclass(frozen=True)

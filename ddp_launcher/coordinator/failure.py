@@ -4,7 +4,7 @@ import re
 import signal
 from dataclasses import dataclass
 
-from ddp_launcher import protocol as m
+from ddp_launcher.protocol import node as m
 from ddp_launcher.system.process import describe_exit
 
 # What gloo, NCCL and the store say when the other side has gone.

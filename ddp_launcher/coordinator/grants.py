@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ddp_launcher.coordinator.placement import LOOK_AHEAD, Demand, Lease, Placer, Ticket
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.protocol.node import NodeInfo
 
 _KEPT_IDLE_S = 2  # a sweeper's next job usually comes sooner
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.placement import Demand
-from ddp_launcher.protocol import JobSpec
+from ddp_launcher.protocol.node import JobSpec
 
 _LONGEST_TITLE = 80
 
@@ -20,7 +20,7 @@ class Job:
     demand: Demand
     timeout_s: float | None
     fingerprint: str
-    resolved: str = ""  # see hydra_adapter/identity.py
+    resolved: str = ""  # see app/identity.py
     world_size: int = 1  # on the nodes that the sweep began with
     trial: dict[str, Any] | None = None  # what a search needs to take it up again
     shared: frozenset[str] = frozenset()  # overrides that its whole batch has

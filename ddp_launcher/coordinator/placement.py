@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ddp_launcher.protocol import NodeInfo, Share
+from ddp_launcher.protocol.node import NodeInfo, NodeShare
 
 Ticket = TypeVar("Ticket", bound=Hashable)
 
@@ -89,14 +89,14 @@ class Placer(Generic[Ticket]):
         on_this_node = -(-at_once * self.width(demand) // max(1, len(self.nodes)))
         return max(1, node.cores // max(1, on_this_node * demand.ranks_on(node)))
 
-    def shares(self, demand: Demand, lease: Lease, jobs: int) -> dict[str, Share]:
+    def shares(self, demand: Demand, lease: Lease, jobs: int) -> dict[str, NodeShare]:
         """What each node of a lease has to run."""
         shares, first = {}, 0
         first_to_lock = min((part.node for part in lease if part.devices), default=None)
         for group_rank, part in enumerate(lease):
             node = self.nodes[part.node]
             has_devices = node.devices or node.chose_devices or demand.devices is not None
-            shares[part.node] = Share(
+            shares[part.node] = NodeShare(
                 group_rank=group_rank,
                 group_world_size=len(lease),
                 ranks=range(first, first + part.ranks),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ddp_launcher.protocol import JobSpec, Share, Start
+from ddp_launcher.protocol.node import JobSpec, NodeShare, Start
 from ddp_launcher.settings import variables
 from ddp_launcher.system import network
 
@@ -38,7 +38,7 @@ def shared_environment(inherited: Mapping[str, str], env_set: Mapping[str, str],
 def rank_environment(
     inherited: Mapping[str, str],
     job: JobSpec,
-    share: Share,
+    share: NodeShare,
     start: Start,
     rank: int,
     gloo_interface: str | None,

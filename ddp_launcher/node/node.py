@@ -7,12 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from ddp_launcher import protocol as m
 from ddp_launcher.node import environment
 from ddp_launcher.node.device_locks import DeviceLocks
 from ddp_launcher.node.fork_server.pool import ForkServerPool
 from ddp_launcher.node.joblib_backend import start_task
 from ddp_launcher.node.worker import AttemptTask, NodeContext
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.settings.variables import JOB_NUM
 from ddp_launcher.system.process import IS_LINUX
@@ -25,11 +26,11 @@ _CHECK_EVERY_S = 0.5
 class Node:
     def __init__(
         self,
-        program: m.Program,
+        program: Program,
         settings: SweepSettings,
         environ: Mapping[str, str],
         info: m.NodeInfo,
-        emit: Callable[[m.Envelope], None],
+        emit: Callable[[m.FromNode], None],
         on_error: Callable[[BaseException], None],
     ) -> None:
         """`emit` takes the node's events, on any thread. `on_error` takes a fault in the node's own code."""
@@ -48,16 +49,16 @@ class Node:
         self._commands = Background(on_error)
         start_thread(self._watch_helpers)
 
-    def send(self, envelope: m.Envelope) -> None:
+    def send(self, envelope: m.ToNode) -> None:
         """Returns at once."""
-        self._commands.call(self._carry_out, envelope.attempt_id, envelope.message)
+        self._commands.call(self._carry_out, envelope.attempt_id, envelope.command)
 
     def forward_own_signal(self, signum: int) -> None:
         self._commands.call(self._forward, signum, from_leader=False)
 
     def close(self, stop: m.Stop) -> None:
         """Stop all attempts, and wait for their end."""
-        self.send(m.Envelope(None, stop))
+        self.send(m.ToNode(None, stop))
         self._commands.call(self._note_if_drained, closing=True)
         self._drained.wait()
         self._commands.close()
@@ -85,14 +86,14 @@ class Node:
                 self._tasks[attempt_id].command(command)
 
     def _start(self, attempt_id: int, orders: m.Prepare) -> None:
-        task = AttemptTask(self._context, orders, lambda event: self._emit(m.Envelope(attempt_id, event)))
+        task = AttemptTask(self._context, orders, lambda event: self._emit(m.FromNode(attempt_id, event)))
         start_task(task.run, on_done=lambda get_result: self._commands.call(self._finish, attempt_id, get_result))
         self._tasks[attempt_id] = task
 
     def _finish(self, attempt_id: int, get_result: Callable[[], m.Ended]) -> None:
         del self._tasks[attempt_id]
         self._note_if_drained()
-        self._emit(m.Envelope(attempt_id, get_result()))
+        self._emit(m.FromNode(attempt_id, get_result()))
 
     def _note_if_drained(self, *, closing: bool = False) -> None:
         self._closing |= closing
@@ -120,4 +121,4 @@ def _versions() -> dict[str, str]:
 
 
 # Takes the node's description, `emit` and `on_error`.
-MakeNode = Callable[[m.NodeInfo, Callable[[m.Envelope], None], Callable[[BaseException], None]], Node]
+MakeNode = Callable[[m.NodeInfo, Callable[[m.FromNode], None], Callable[[BaseException], None]], Node]

@@ -7,12 +7,14 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ddp_launcher import protocol as m
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment, ports
 from ddp_launcher.node.device_locks import DeviceLocks
 from ddp_launcher.node.fork_server.pool import Cancelled, ForkServerPool
 from ddp_launcher.node.supervisor.client import SupervisorClient
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.program import Program
+from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.settings.parsers import ShownRanks
 from ddp_launcher.settings.variables import DEVICE_LISTS
 from ddp_launcher.system import network, process
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class NodeContext:
     info: m.NodeInfo
-    program: m.Program
+    program: Program
     inherited: dict[str, str]  # the launcher's variables that ranks get too
     fork_servers: ForkServerPool
     device_locks: DeviceLocks | None
@@ -94,7 +96,7 @@ class AttemptTask:
             self._share.devices,
             is_fixed=not self._job.env_set.keys().isdisjoint(DEVICE_LISTS),
             stopped=self._stopped,
-            on_wait=lambda why: self._emit(m.Caution(f"Job {self._job.num} waits for its turn{where}: {why}.")),
+            on_wait=lambda why: self._emit(m.RankWarning(f"Job {self._job.num} waits for its turn{where}: {why}.")),
         )
         self._share = replace(self._share, devices=held.enter_context(holding))
         if not self._is_alone:
@@ -130,7 +132,7 @@ class AttemptTask:
             raise Cancelled
         return self._start
 
-    def _assignments(self, start: m.Start) -> list[m.Assignment]:
+    def _assignments(self, start: m.Start) -> list[Assignment]:
         node, share = self._node, self._share
         interface = network.gloo_interface(network.LOOPBACK if self._is_alone else node.info.address)
         assignments, shown = [], node.console_ranks
@@ -138,7 +140,7 @@ class AttemptTask:
             variables = environment.rank_environment(node.inherited, self._job, share, start, rank, interface)
             path = environment.module_path(node.program.path, node.inherited, variables)
             assignments.append(
-                m.Assignment(
+                Assignment(
                     program=node.program,
                     job=self._job,
                     start=start,

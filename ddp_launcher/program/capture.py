@@ -18,12 +18,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 
+from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.program import pickling
 from ddp_launcher.program.sources import capture_sources, read_source
 from ddp_launcher.program.torch_state import read_state
-from ddp_launcher.protocol import Libraries, Program, Script
+from ddp_launcher.protocol.program import Libraries, Program, Script
 
 log = logging.getLogger(__name__)
 

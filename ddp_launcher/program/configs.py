@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from omegaconf import DictConfig, flag_override
 
 from ddp_launcher.program import pickling
-from ddp_launcher.protocol import Script
+from ddp_launcher.protocol.program import Script
 
 
 def pack(config: DictConfig, script: Script | None) -> bytes:

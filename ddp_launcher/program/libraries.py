@@ -8,7 +8,7 @@ from hydra.types import TaskFunction
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.own_code import CORE, is_library
-from ddp_launcher.protocol import Libraries
+from ddp_launcher.protocol.program import Libraries
 
 # Slow to import, and known to do nothing at import that a rank must do for itself. Each rank imports any other
 # library on its own, unless `preload` names it.
@@ -23,7 +23,7 @@ _HYDRAS = frozenset({"hydra", "omegaconf", "antlr4", "yaml", "packaging", "cloud
 # They patch the libraries that are imported after them, so those must not be there already.
 _COME_FIRST = ("comet_ml", "unsloth", "gevent", "eventlet", "ddtrace")
 # What is imported only when a model is wrapped, an optimiser steps or a group forms.
-_TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor", "ddp_launcher.torch_adapter.tcp_store")
+_TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor", "ddp_launcher.compat.torch.tcp_store")
 _LAUNCHER_ONLY = ("__main__", "__mp_main__", "optuna")
 _OUR_PLUGIN = "hydra_plugins.hydra_ddp_launcher"
 

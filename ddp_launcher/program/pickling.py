@@ -17,7 +17,7 @@ from typing import Any
 
 import cloudpickle
 
-from ddp_launcher.protocol import Script
+from ddp_launcher.protocol.program import Script
 
 _FUNCTION_STATE = (
     "__name__",

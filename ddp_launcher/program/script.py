@@ -13,7 +13,7 @@ from types import ModuleType
 from hydra.types import TaskFunction
 
 from ddp_launcher.program.sources import show_in_tracebacks
-from ddp_launcher.protocol import Program, Script
+from ddp_launcher.protocol.program import Program, Script
 
 # A launcher that starts while this is set was started by an import, and would sweep again in every rank.
 is_loading = False

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddp_launcher.program import own_code
-from ddp_launcher.protocol import Program
+from ddp_launcher.protocol.program import Program
 
 
 def without_installed_paths(program: Program) -> Program:

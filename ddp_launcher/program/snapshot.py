@@ -16,10 +16,10 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from ddp_launcher.compat.hydra.search_path import redirect_sources
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter.internals.search_path import redirect_sources
 from ddp_launcher.program import own_code, sources
-from ddp_launcher.protocol import Script
+from ddp_launcher.protocol.program import Script
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig
 
+from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.errors import JobError
-from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.program import configs
 from ddp_launcher.rank.reporter import Reporter
 

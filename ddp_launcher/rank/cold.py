@@ -6,7 +6,7 @@ import signal
 import tempfile
 from typing import NoReturn
 
-from ddp_launcher.protocol import Assignment
+from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.process import HELD_SIGNALS
 

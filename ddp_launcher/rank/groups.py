@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ddp_launcher.protocol import JobSpec
+from ddp_launcher.protocol.node import JobSpec
 from ddp_launcher.rank import lease
 from ddp_launcher.system.private_names import require
 
@@ -47,7 +47,7 @@ class Groups:
 
     def form_default(self) -> None:
         if self._job.init_process_group:
-            from ddp_launcher.torch_adapter.group import form_group
+            from ddp_launcher.compat.torch.group import form_group
 
             form_group(self._job.backend, lease.own_device)
 

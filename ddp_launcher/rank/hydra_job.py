@@ -17,11 +17,12 @@ from hydra.core.utils import JobReturn, configure_log, run_job
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
+from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compat.hydra.config_copy import quick_copies
 from ddp_launcher.errors import JobError
-from ddp_launcher.hydra_adapter.internals import hydra_state
-from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
 from ddp_launcher.program import configs, shutdown
-from ddp_launcher.protocol import Assignment, Returned
+from ddp_launcher.protocol.node import Returned
+from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank import cautions, resolvers
 from ddp_launcher.rank.callbacks import CallbacksOfRank0
 from ddp_launcher.rank.groups import Groups

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ddp_launcher.protocol import Assignment
+from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.settings.variables import DEVICE_LISTS, device_names
 
 # The first of this rank's own devices, counted within the job's. None without devices, and outside a rank.

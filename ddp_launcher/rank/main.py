@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.sources import CapturedSources
-from ddp_launcher.protocol import Assignment
+from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank import cautions, lease, metrics
 from ddp_launcher.rank.children import Inheritance
 from ddp_launcher.rank.groups import Groups

@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ddp_launcher.protocol import METRICS_FILE, Assignment, Metrics
+from ddp_launcher.protocol.node import METRICS_FILE, Metrics
+from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.pruning import Pruning
 from ddp_launcher.rank.reporter import Reporter
 

@@ -12,28 +12,24 @@ from typing import Any, TypeVar
 
 from hydra.core.utils import JobReturn
 
+from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.errors import JobError
-from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.program import configs, pickling
-from ddp_launcher.protocol import (
-    Assignment,
+from ddp_launcher.protocol.node import (
     CallingCallbacks,
-    Caution,
-    GoingOn,
-    GoOn,
-    HangUp,
+    ContinueTrial,
     Joining,
-    Lagging,
     Metrics,
     Pruned,
     Raised,
+    RankWarning,
     Release,
     Resolved,
     Returned,
     TaskEnded,
     Verdict,
-    WaitingForPruner,
 )
+from ddp_launcher.protocol.rank import Assignment, HangUp, Lagging, ProvisionalResult, WaitingForPruner
 from ddp_launcher.rank import cautions
 from ddp_launcher.rank.values import describe_value
 from ddp_launcher.system.channel import Channel
@@ -84,8 +80,8 @@ class Reporter:
 
     def wait_for_pruner(self, question: int, gives_up: Callable[[], bool]) -> bool:
         self._send(WaitingForPruner(question))
-        while (answer := self._wait_for(GoOn, gives_up)) and answer.answered < question:
-            del self._heard[GoOn]  # for an earlier question
+        while (answer := self._wait_for(ContinueTrial, gives_up)) and answer.answered < question:
+            del self._heard[ContinueTrial]  # for an earlier question
         return answer is not None
 
     def pruned(self) -> None:
@@ -141,13 +137,13 @@ class Reporter:
         return Returned(self._rank, False, describe_value(value, pickled), config)
 
     def going_on(self, returned: Returned) -> None:
-        self._send(GoingOn(returned))
+        self._send(ProvisionalResult(returned))
 
     def returned(self, returned: Returned) -> None:
         self._send(returned)
 
     def caution(self, text: str) -> None:
-        self._send(Caution(text))
+        self._send(RankWarning(text))
 
     def raised(self, error: BaseException) -> None:
         if self.failed:

@@ -10,8 +10,8 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from ddp_launcher.hydra_adapter.internals import hydra_state
-from ddp_launcher.protocol import Assignment
+from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.reporter import Reporter
 
 _PLAIN_PACKAGES = ("builtins", "datetime", "numpy", "pathlib", "uuid")

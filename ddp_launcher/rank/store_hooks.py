@@ -84,7 +84,7 @@ class StoreHooks:
         store_class.__init__ = __init__
 
     def _serve(self, host: str) -> None:
-        from ddp_launcher.torch_adapter import tcp_store
+        from ddp_launcher.compat.torch import tcp_store
 
         if self.server is None:
             with contextlib.suppress(OSError):  # a child of the script has opened it

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from ddp_launcher.protocol import Value
+from ddp_launcher.protocol.node import Value
 
 _LARGEST_JSON = 4096
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import TaskFunction
 
-from ddp_launcher.hydra_adapter.internals import entry
+from ddp_launcher.compat.hydra import entry
 from ddp_launcher.program.script import run_as_main
-from ddp_launcher.protocol import Script
+from ddp_launcher.protocol.program import Script
 from ddp_launcher.rank import cautions
 from ddp_launcher.rank.hydra_job import HydraJob
 from ddp_launcher.rank.reporter import Reporter

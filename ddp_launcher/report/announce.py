@@ -3,7 +3,7 @@
 import logging
 
 from ddp_launcher.coordinator import events
-from ddp_launcher.protocol import Output, Progress, Prompt
+from ddp_launcher.protocol.node import Output, Progress, Prompt
 from ddp_launcher.report.console import Console
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from ddp_launcher.protocol import Output, Printed, Prompt, Terminal
+from ddp_launcher.protocol.node import Output, Printed, Prompt, Terminal
 from ddp_launcher.report.writer import Writer, is_same_file
 from ddp_launcher.store.records import JobRecord
 

@@ -16,7 +16,7 @@ from rich.style import Style
 
 from ddp_launcher.report import text
 from ddp_launcher.report.console import is_terminal
-from ddp_launcher.report.results import Results, Row, is_number, tabulate
+from ddp_launcher.results.rows import Results, Row, is_number, tabulate
 from ddp_launcher.store.records import JobRecord
 
 _MOST_ROWS = 30

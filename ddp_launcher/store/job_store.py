@@ -9,7 +9,7 @@ from pathlib import Path
 from ddp_launcher.coordinator import events
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
-from ddp_launcher.protocol import Metrics, Stamp, Value
+from ddp_launcher.protocol.node import Metrics, Stamp, Value
 from ddp_launcher.store.metrics import append_line, for_record, forget_attempts, read_curves
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_folder import Entry, SweepFolder

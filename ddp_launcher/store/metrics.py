@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ddp_launcher.protocol import METRICS_FILE
+from ddp_launcher.protocol.node import METRICS_FILE
 
 Curve = list[tuple[int, float]]  # steps and values
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.protocol import Value
+from ddp_launcher.protocol.node import Value
 from ddp_launcher.store import records as stored
 from ddp_launcher.store import requests, submission
 from ddp_launcher.store.files import write_atomically

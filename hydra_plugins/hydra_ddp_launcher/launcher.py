@@ -29,16 +29,16 @@ class DDPLauncher(Launcher):
         return results
 
     def _start(self, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> Any:
-        from ddp_launcher.hydra_adapter.start import start_sweep
+        from ddp_launcher.app.start import start_sweep
 
         return start_sweep(context, task, config, app_modules)
 
 
 class DDPSlurmLauncher(DDPLauncher):
     def _start(self, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> Any:
+        from ddp_launcher.app.start import start_sweep
+        from ddp_launcher.app.submit import Submitter
         from ddp_launcher.backends.slurm import orders
-        from ddp_launcher.hydra_adapter.start import start_sweep
-        from ddp_launcher.hydra_adapter.submit import Submitter
         from ddp_launcher.settings.backends import SlurmSettings
 
         if orders.current is None:
@@ -48,7 +48,7 @@ class DDPSlurmLauncher(DDPLauncher):
 
 class DDPRayLauncher(DDPLauncher):
     def _start(self, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> Any:
-        from ddp_launcher.hydra_adapter.start import start_sweep
+        from ddp_launcher.app.start import start_sweep
         from ddp_launcher.settings.backends import RaySettings
 
         return start_sweep(context, task, config, app_modules, RaySettings)

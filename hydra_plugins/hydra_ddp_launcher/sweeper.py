@@ -54,13 +54,13 @@ class DDPOptunaSweeper(Sweeper):
         self._launcher: Any = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
 
     def sweep(self, arguments: list[str]) -> None:
-        from ddp_launcher.hydra_adapter.search.search import search
+        from ddp_launcher.search.search import search
 
         search(self._launcher.tied_sweep.sweep, self._context, self._config, arguments)
 
     def draw_example(self, arguments: list[str]) -> list[str]:
         """For `hydra/launcher=ddp_slurm`, which checks one trial before it submits the search."""
-        from ddp_launcher.hydra_adapter.search.search import draw_example
+        from ddp_launcher.search.search import draw_example
 
         return draw_example(self._context, self._config, arguments)
 

@@ -20,9 +20,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import DictConfig, Node, OmegaConf
 
-from ddp_launcher.hydra_adapter.internals import config_copy, hydra_state
-from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
-from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
+from ddp_launcher.compat.hydra import config_copy, hydra_state
+from ddp_launcher.compat.hydra.config_copy import quick_copies
+from ddp_launcher.compat.hydra.loader import SweepLoader
 
 FILES = {
     "config": "{defaults: [{model: small}, {optional tuned: '${model}'}, extra, _self_], lr: 0.1, twice: '${lr}'}",
@@ -200,7 +200,7 @@ def test_a_hydra_whose_private_names_have_changed_composes_the_same(sweep, monke
 
 def test_a_short_cut_that_gives_another_config_is_found_on_the_first_job(app):
     guard = """
-        from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
+        from ddp_launcher.compat.hydra.loader import SweepLoader
         merge = SweepLoader._merge_files
         SweepLoader._merge_files = lambda *args, **options: OmegaConf.merge(merge(*args, **options), {"lr": "wrong"})
     """

@@ -240,7 +240,7 @@ def test_nccl_on_mig_instances_is_refused_before_any_job_starts(app):
 @pytest.fixture
 def group(monkeypatch):
     """Two ranks on a node, with a torch that believes in its GPUs."""
-    from ddp_launcher.torch_adapter import group
+    from ddp_launcher.compat.torch import group
 
     monkeypatch.setattr(group.torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(group.torch.cuda, "set_device", Mock())

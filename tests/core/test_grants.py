@@ -2,7 +2,7 @@
 
 from ddp_launcher.coordinator.grants import Grant, GrantPlacer, Shape
 from ddp_launcher.coordinator.placement import Demand, Part
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.protocol.node import NodeInfo
 
 SMALL, LARGE = Shape(1, 1, 1), Shape(1, 8, 8)
 

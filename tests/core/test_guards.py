@@ -13,8 +13,8 @@ from hydra.core.utils import setup_globals
 from omegaconf import Node
 from omegaconf.basecontainer import BaseContainer
 
+from ddp_launcher.compat.hydra import entry, hydra_state, search_path
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter.internals import entry, hydra_state, search_path
 from ddp_launcher.rank.children import Inheritance
 from ddp_launcher.rank.groups import Groups
 from ddp_launcher.rank.store_hooks import Place, StoreHooks

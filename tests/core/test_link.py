@@ -8,8 +8,8 @@ import pytest
 
 from ddp_launcher.backends.peers.key import Key, load_key
 from ddp_launcher.backends.peers.link import Link
+from ddp_launcher.compat.torch import tcp_store
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.torch_adapter import tcp_store
 from harness import wait_until
 
 

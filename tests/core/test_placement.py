@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddp_launcher.coordinator.placement import Demand, Placer
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.protocol.node import NodeInfo
 
 
 def node(devices=0, cores=8, tasks=1):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ddp_launcher.backends.peers.engines import describe_allocation
 from ddp_launcher.backends.peers.plan import Plan
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.settings.schema import Given
 
 _NODES_SHOWN = 4

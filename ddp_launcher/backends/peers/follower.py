@@ -6,11 +6,13 @@ import signal
 import traceback
 from typing import NoReturn
 
-from ddp_launcher import protocol as m
 from ddp_launcher.backends.peers.link import Link
 from ddp_launcher.backends.peers.members import take_cpus
 from ddp_launcher.backends.peers.plan import Plan
+from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.node import MakeNode, Node
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.peers import Finish, Leaving, RollCall, Serve
 from ddp_launcher.report.console import Console
 from ddp_launcher.system import process
 from ddp_launcher.system.inbox import Inbox
@@ -37,8 +39,14 @@ class Follower:
             if finish.reason and (self._node or not self._plan.task):
                 log.error(finish.reason)
             if self._node:
-                self._node.close(m.Stop(process.signal_for_ranks(self._stop_signal or signal.SIGTERM), self._grace_s))
-            self._outbox.put(m.Leaving(finish.reason or "has finished"))
+                self._node.close(
+                    m.Stop(
+                        StopReason.INTERRUPT,
+                        self._grace_s,
+                        process.signal_for_ranks(self._stop_signal or signal.SIGTERM),
+                    )
+                )
+            self._outbox.put(Leaving(finish.reason or "has finished"))
             for thread in (writer, reader):
                 thread.join(2)
                 if thread.is_alive():  # if it came back from torch during Python's exit, the process would abort
@@ -46,37 +54,37 @@ class Follower:
                     thread.join(2)
         raise SystemExit(finish.exit_code)
 
-    def _serve(self) -> m.Finish:
+    def _serve(self) -> Finish:
         while True:
             try:
                 message = self._inbox.get(timeout=self._plan.heartbeat_s)
             except queue.Empty:
                 if self._link.count_silence(self._plan.heartbeat_s) > self._plan.silence_s:
-                    return m.Finish(1, f"The leader has not been heard for {self._plan.silence_s:g} s.")
+                    return Finish(1, f"The leader has not been heard for {self._plan.silence_s:g} s.")
                 continue
-            if isinstance(message, m.Finish):
+            if isinstance(message, Finish):
                 return message
-            if isinstance(message, m.RollCall):
+            if isinstance(message, RollCall):
                 self._outbox.put(message)
-            elif isinstance(message, m.Serve):
+            elif isinstance(message, Serve):
                 take_cpus(message)
                 self._node = self._make_node(message.info, self._emit, self._on_error)
-            elif isinstance(message, m.Envelope) and self._node:
+            elif isinstance(message, m.ToNode) and self._node:
                 self._node.send(message)
 
-    def _emit(self, envelope: m.Envelope) -> None:
-        if isinstance(envelope.message, m.Printed):
+    def _emit(self, envelope: m.FromNode) -> None:
+        if isinstance(envelope.event, m.Printed):
             # Whatever started the launchers collects their output, so the leader would only print it twice.
-            self._console.show_rank(envelope.message)
+            self._console.show_rank(envelope.event)
             return
-        if self._stop_signal and isinstance(envelope.message, m.Ended):
+        if self._stop_signal and isinstance(envelope.event, m.Ended):
             # The job is not at fault, and may run again elsewhere.
             reason = f"got {signal.Signals(self._stop_signal).name}"
-            envelope = m.Envelope(envelope.attempt_id, m.Ended(reason, node_lost=True))
+            envelope = m.FromNode(envelope.attempt_id, m.Ended(reason, node_lost=True))
         self._outbox.put(envelope)
 
     def _on_error(self, error: BaseException) -> None:
-        self._inbox.put(m.Finish(1, f"failed in its own code:\n{''.join(traceback.format_exception(error))}"))
+        self._inbox.put(Finish(1, f"failed in its own code:\n{''.join(traceback.format_exception(error))}"))
 
     def _on_signal(self, signum: int) -> None:
         if signum in process.USER_SIGNALS:
@@ -84,20 +92,20 @@ class Follower:
                 self._node.forward_own_signal(signum)
         elif self._stop_signal is None:
             self._stop_signal = signum
-            self._inbox.put(m.Finish(128 + signum, f"got {signal.Signals(signum).name}"))
+            self._inbox.put(Finish(128 + signum, f"got {signal.Signals(signum).name}"))
         elif self._node and signum == signal.SIGINT:
-            self._node.send(m.Envelope(None, m.Stop(signum, 0)))
+            self._node.send(m.ToNode(None, m.Stop(StopReason.INTERRUPT, 0, signum)))
 
     def _read(self) -> None:
         for message in self._link:
             self._inbox.put(message)
-            if isinstance(message, m.Finish):
+            if isinstance(message, Finish):
                 return
-        self._inbox.put(m.Finish(1, "The leader has gone."))
+        self._inbox.put(Finish(1, "The leader has gone."))
 
     def _write(self) -> None:
         message = None
-        while not isinstance(message, m.Leaving):
+        while not isinstance(message, Leaving):
             try:
                 message = self._outbox.get(timeout=self._plan.heartbeat_s)
             except queue.Empty:

@@ -16,7 +16,7 @@ from ddp_launcher.backends.peers.members import Member, check_agreement
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.backends.peers.rendezvous import Rendezvous, open_rendezvous
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.protocol import Finish
+from ddp_launcher.protocol.peers import Finish
 from ddp_launcher.system import network
 
 log = logging.getLogger(__name__)

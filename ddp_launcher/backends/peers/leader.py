@@ -7,7 +7,6 @@ import logging
 import threading
 import time
 
-from ddp_launcher import protocol as m
 from ddp_launcher.backends.peers.door import Arrival, Door
 from ddp_launcher.backends.peers.link import Link
 from ddp_launcher.backends.peers.members import Member, check_agreement, form_nodes
@@ -16,6 +15,8 @@ from ddp_launcher.backends.peers.rendezvous import Rendezvous
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.peers import Finish, Leaving, RollCall, Serve
 from ddp_launcher.system.network import is_loopback
 from ddp_launcher.system.threads import Background, start_thread
 
@@ -70,13 +71,13 @@ class Followers:
         """Waits until each has answered, or has been given up."""
         for follower in followers:
             follower.answered.clear()
-            follower.link.send(m.RollCall())
+            follower.link.send(RollCall())
         for follower in followers:
             if not (follower.gone or self._finished.is_set()):
                 follower.answered.wait()
         return [follower for follower in followers if not follower.gone]
 
-    def connect(self, loop: Loop, served: dict[int, m.Serve]) -> None:
+    def connect(self, loop: Loop, served: dict[int, Serve]) -> None:
         """Hand the coordinator a node for each follower that serves one. `served` is by index in `members`."""
         self._loop = loop
         self._sender = Background(loop.crash)
@@ -87,7 +88,7 @@ class Followers:
         if self._plan.takes_late_nodes:
             self._helpers.append(start_thread(self._take_late_nodes, loop))
 
-    def _serve(self, loop: Loop, follower: _Follower, orders: m.Serve) -> None:
+    def _serve(self, loop: Loop, follower: _Follower, orders: Serve) -> None:
         follower.link.send(orders)
         with self._lock:
             follower.node = name = orders.info.name
@@ -104,12 +105,12 @@ class Followers:
                     orders = self._orders_for_late(follower.member)
                 except LauncherError as error:
                     log.warning(f"Turned away {follower.member}. {error}")
-                    follower.link.send(m.Finish(1, f"The running sweep cannot take this node. {error}"))
+                    follower.link.send(Finish(1, f"The running sweep cannot take this node. {error}"))
                 else:
                     log.info(f"Node {orders.info.name} has joined the sweep")
                     self._serve(loop, follower, orders)
 
-    def _orders_for_late(self, member: Member) -> m.Serve:
+    def _orders_for_late(self, member: Member) -> Serve:
         serving = [follower for follower in self._followers if follower.node and not follower.gone]
         has_twin = member.rank is not None and any(follower.member.rank == member.rank for follower in serving)
         if has_twin or 1 + len(serving) >= self._plan.most:  # it may be one of them, started again after a crash
@@ -122,11 +123,11 @@ class Followers:
         name = next(name for name in names if name not in self._names)
         return dataclasses.replace(orders, info=dataclasses.replace(orders.info, name=name))
 
-    def _send(self, follower: _Follower, envelope: m.Envelope) -> None:
+    def _send(self, follower: _Follower, envelope: m.ToNode) -> None:
         assert self._sender
         self._sender.call(follower.link.send, envelope)
 
-    def finish(self, finish: m.Finish) -> None:
+    def finish(self, finish: Finish) -> None:
         self._finished.set()
         for follower in self._followers:
             follower.answered.set()  # no roll call may hold up the end
@@ -146,9 +147,9 @@ class Followers:
 
     def _read(self, follower: _Follower) -> None:
         for message in follower.link:
-            if isinstance(message, m.Leaving):
+            if isinstance(message, Leaving):
                 self._lose(follower, message.reason)
-            elif isinstance(message, m.RollCall):
+            elif isinstance(message, RollCall):
                 follower.answered.set()
             elif self._loop and follower.node:
                 self._loop.post(Coordinator.on_event, follower.node, message)
@@ -160,7 +161,7 @@ class Followers:
                     follower.link.send(None)
                 else:
                     # In case it was only stalled, and comes back.
-                    follower.link.send(m.Finish(1, "The leader has given this node up as lost."))
+                    follower.link.send(Finish(1, "The leader has given this node up as lost."))
                     self._lose(follower, f"has not been heard for {self._plan.silence_s:g} s")
 
     def _lose(self, follower: _Follower, reason: str) -> None:

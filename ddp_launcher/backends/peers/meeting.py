@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from torch.distributed import TCPStore
 
 from ddp_launcher.backends.peers.rendezvous import Rendezvous
+from ddp_launcher.compat.torch import tcp_store
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.system import network
-from ddp_launcher.torch_adapter import tcp_store
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.devices import choose_pool, identify
 from ddp_launcher.node.joblib_backend import count_cores
 from ddp_launcher.node.limits import tightest_limit
-from ddp_launcher.protocol import NodeInfo, Serve
+from ddp_launcher.protocol.node import NodeInfo
+from ddp_launcher.protocol.peers import Serve
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.network import LOOPBACK, is_loopback
 

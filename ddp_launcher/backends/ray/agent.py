@@ -2,16 +2,17 @@
 
 import os
 import queue
-import signal
 from dataclasses import dataclass
 from pathlib import Path
 
 import ray
 
-from ddp_launcher import protocol as m
 from ddp_launcher.backends.ray.logs import LogPiece, LogSender
+from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.node import Node
 from ddp_launcher.program.shipping import settle_in
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 from ddp_launcher.system.inbox import Inbox
@@ -22,7 +23,7 @@ _LONGEST_WAIT_S = 5
 
 @dataclass(frozen=True)
 class Orders:
-    program: m.Program
+    program: Program
     settings: SweepSettings
     sweep_dir: Path
     info: SweepInfo | None  # as the driver has written it there
@@ -32,7 +33,7 @@ class Orders:
 class Agent:
     def __init__(self, orders: Orders, info: m.NodeInfo) -> None:
         self._grace_s = orders.settings.grace_s
-        self._news: Inbox[m.Envelope | LogPiece | BaseException] = Inbox()
+        self._news: Inbox[m.FromNode | LogPiece | BaseException] = Inbox()
         self._logs = None if read_info(orders.sweep_dir) == orders.info else LogSender(self._news.put)
         orders.sweep_dir.mkdir(parents=True, exist_ok=True)
         cwd = os.getcwd() if orders.has_working_dir else None
@@ -45,13 +46,13 @@ class Agent:
     def sees_sweep_folder(self) -> bool:
         return self._logs is None
 
-    def send(self, commands: list[m.Envelope]) -> None:
+    def send(self, commands: list[m.ToNode]) -> None:
         for envelope in commands:
-            if self._logs and isinstance(envelope.message, m.Prepare):
-                self._logs.watch(envelope.attempt_id, envelope.message.job.output_dir)
+            if self._logs and isinstance(envelope.command, m.Prepare):
+                self._logs.watch(envelope.attempt_id, envelope.command.job.output_dir)
             self._node.send(envelope)
 
-    def events(self) -> list[m.Envelope | LogPiece]:
+    def events(self) -> list[m.FromNode | LogPiece]:
         try:
             batch = [self._news.get(timeout=_LONGEST_WAIT_S)]
         except queue.Empty:
@@ -63,9 +64,9 @@ class Agent:
         return [news for news in batch if not isinstance(news, BaseException)]
 
     def close(self) -> None:
-        self._node.close(m.Stop(signal.SIGTERM, self._grace_s))
+        self._node.close(m.Stop(StopReason.INTERRUPT, self._grace_s))
 
-    def _emit(self, envelope: m.Envelope) -> None:
-        if self._logs and isinstance(envelope.message, m.Ended):
+    def _emit(self, envelope: m.FromNode) -> None:
+        if self._logs and isinstance(envelope.event, m.Ended):
             self._logs.finish(envelope.attempt_id)
         self._news.put(envelope)

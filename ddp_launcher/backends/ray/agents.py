@@ -11,13 +11,14 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ddp_launcher import protocol as m
 from ddp_launcher.backends.ray.agent import Agent, Orders
 from ddp_launcher.backends.ray.logs import LogPiece
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.shipping import without_installed_paths
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.system.inbox import Inbox
@@ -36,14 +37,14 @@ class NodeGone(Exception):
 class _Link:
     def __init__(self, actor: Any, info: m.NodeInfo) -> None:
         self.actor, self.info = actor, info
-        self.outbox: Inbox[m.Envelope | None] = Inbox()
+        self.outbox: Inbox[m.ToNode | None] = Inbox()
         self.started = threading.Event()  # or has failed to
         self.is_gone = False
         self.users = self.uses = 0
 
 
 class Agents:
-    def __init__(self, loop: Loop, program: m.Program, settings: SweepSettings, folder: SweepFolder) -> None:
+    def __init__(self, loop: Loop, program: Program, settings: SweepSettings, folder: SweepFolder) -> None:
         self._loop, self._grace_s = loop, settings.grace_s
         has_working_dir = "working_dir" in ray.get_runtime_context().runtime_env
         if has_working_dir:

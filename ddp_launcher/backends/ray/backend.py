@@ -20,7 +20,8 @@ from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.protocol import NodeInfo, Program
+from ddp_launcher.protocol.node import NodeInfo
+from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.backends import RaySettings
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.settings.variables import is_of_machine

@@ -10,7 +10,7 @@ from typing import Any
 
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.settings.backends import SlurmSettings
 from ddp_launcher.store.submission import Submission, files_of
 from ddp_launcher.system import slurm

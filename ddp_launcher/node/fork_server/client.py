@@ -6,7 +6,7 @@ import subprocess
 import threading
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.protocol import DependsOn, Fork, KillOrphans, Preload, Preloaded
+from ddp_launcher.protocol.fork_server import DependsOn, Fork, KillOrphans, Preload, Preloaded
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.threads import start_thread

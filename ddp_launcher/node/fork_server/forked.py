@@ -10,7 +10,7 @@ from ddp_launcher.node.fork_server import fixed_ranks
 from ddp_launcher.node.fork_server.dependencies import Dependencies
 from ddp_launcher.node.fork_server.environ_watch import watching_environ
 from ddp_launcher.program import script
-from ddp_launcher.protocol import Assignment
+from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.cold import exec_cold
 from ddp_launcher.rank.main import run
 from ddp_launcher.system.channel import Channel

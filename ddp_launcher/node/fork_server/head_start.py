@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from ddp_launcher.node import environment
 from ddp_launcher.node.fork_server.client import ForkServer
-from ddp_launcher.protocol import Libraries, Preload
+from ddp_launcher.protocol.fork_server import Preload
+from ddp_launcher.protocol.program import Libraries
 from ddp_launcher.settings import variables
 from ddp_launcher.system.process import IS_LINUX
 

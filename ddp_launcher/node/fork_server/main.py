@@ -14,7 +14,7 @@ from ddp_launcher.node.fork_server.dependencies import Dependencies
 from ddp_launcher.node.fork_server.orphans import kill_orphans
 from ddp_launcher.node.fork_server.preload import Preloader
 from ddp_launcher.node.supervisor.main import RunRank, run_supervisor
-from ddp_launcher.protocol import DependsOn, KillOrphans, Preload, Preloaded
+from ddp_launcher.protocol.fork_server import DependsOn, KillOrphans, Preload, Preloaded
 from ddp_launcher.rank.cold import exec_cold
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel

@@ -12,7 +12,8 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment as environments
 from ddp_launcher.node.fork_server import head_start
 from ddp_launcher.node.fork_server.client import ForkServer
-from ddp_launcher.protocol import Preload, Program
+from ddp_launcher.protocol.fork_server import Preload
+from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.variables import is_read_early
 from ddp_launcher.system import process
 from ddp_launcher.system.threads import start_thread

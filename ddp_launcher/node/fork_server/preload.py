@@ -18,7 +18,7 @@ from ddp_launcher.node.fork_server.dependencies import Dependencies
 from ddp_launcher.node.fork_server.environ_watch import watching_environ
 from ddp_launcher.node.fork_server.rehearsal import rehearse, skip_operator_teardown
 from ddp_launcher.program.libraries import is_known
-from ddp_launcher.protocol import Preload, Preloaded
+from ddp_launcher.protocol.fork_server import Preload, Preloaded
 from ddp_launcher.system.import_hook import is_only_a_search
 from ddp_launcher.system.patching import replaced
 from ddp_launcher.system.process import flush_c_streams

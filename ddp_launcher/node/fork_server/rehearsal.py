@@ -14,7 +14,7 @@ def rehearse() -> None:
     from omegaconf import OmegaConf
 
     import ddp_launcher.node.fork_server.forked  # noqa: F401
-    from ddp_launcher.hydra_adapter.internals import config_copy, entry
+    from ddp_launcher.compat.hydra import config_copy, entry
 
     config_copy.is_safe()
     with contextlib.suppress(LauncherError):  # only a whole script needs it, and its launcher has checked

@@ -5,8 +5,10 @@ import signal
 import threading
 from collections.abc import Callable
 
-from ddp_launcher import protocol as m
 from ddp_launcher.node.fork_server.client import ForkServer
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.rank import Assignment
+from ddp_launcher.protocol.supervisor import Started
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
 
@@ -22,7 +24,7 @@ class SupervisorClient:
         self._lock = threading.Lock()
 
     def run(
-        self, fork_server: ForkServer, assignments: list[m.Assignment], emit: Callable[[m.Event], None]
+        self, fork_server: ForkServer, assignments: list[Assignment], emit: Callable[[m.Event], None]
     ) -> m.Ended | None:
         """Start the ranks and pass on their news until they have ended. None if a helper died before they started."""
         if (forked := fork_server.fork_supervisor()) is None:
@@ -33,7 +35,7 @@ class SupervisorClient:
         try:
             channel.send(assignments)
             for message in channel:
-                if isinstance(message, m.Started):
+                if isinstance(message, Started):
                     rank_pids = message.pids
                     self._send_pending(channel)
                 elif isinstance(message, m.Ended):

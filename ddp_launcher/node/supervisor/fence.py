@@ -9,7 +9,7 @@ import json
 import time
 from pathlib import Path
 
-from ddp_launcher.protocol import Stamp
+from ddp_launcher.protocol.node import Stamp
 
 _READ_EVERY_S = 0.5
 

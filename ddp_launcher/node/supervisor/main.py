@@ -16,15 +16,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from ddp_launcher import protocol as m
+from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.supervisor.fence import wait_until_superseded
 from ddp_launcher.node.supervisor.output import Relay
+from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.rank import Assignment, HangUp, Lagging, ProvisionalResult, WaitingForPruner
+from ddp_launcher.protocol.supervisor import Started
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread
 
-RunRank = Callable[[m.Assignment, Channel], NoReturn]
+RunRank = Callable[[Assignment, Channel], NoReturn]
 
 _DUMP_WAIT_S = 1  # for ranks to print their stacks
 # For the children of ranks that have ended: to end by themselves, as a tracker's service does, and then after SIGTERM.
@@ -76,21 +79,21 @@ def _exit_after_error(node: Channel) -> NoReturn:
 
 
 class Supervisor:
-    def __init__(self, node: Channel, assignments: list[m.Assignment], run_rank: RunRank) -> None:
+    def __init__(self, node: Channel, assignments: list[Assignment], run_rank: RunRank) -> None:
         self._node, self._job = node, assignments[0].job.num
         self._relay = Relay(self._job, node.send)
         self._ranks: list[_Rank] = []
         self._events: Inbox[object] = Inbox()
         self._childless = threading.Event()
-        self._answer = m.GoOn(0)
+        self._answer = m.ContinueTrial(0)
         self._stopping = self._killed = False
         self._timers: list[tuple[float, int]] = []  # when to send which signal
         # All forks come before the first thread.
         for assignment in assignments:
             self._ranks.append(self._fork(assignment, run_rank))
-        node.send(m.Started([rank.pid for rank in self._ranks]))
+        node.send(Started([rank.pid for rank in self._ranks]))
 
-    def _fork(self, assignment: m.Assignment, run_rank: RunRank) -> _Rank:
+    def _fork(self, assignment: Assignment, run_rank: RunRank) -> _Rank:
         channel, own_end = Channel.pair()
         stdout, stderr = self._relay.open(assignment)
         supervisor = os.getpid()
@@ -150,9 +153,9 @@ class Supervisor:
     def _act_on(self, event: object) -> None:
         if isinstance(event, m.Stop):
             self._stop(event)
-        elif isinstance(event, m.GoOn | m.WaitingForPruner):
+        elif isinstance(event, m.ContinueTrial | WaitingForPruner):
             self._pass_on_answers(event)
-        elif isinstance(event, m.HangUp):
+        elif isinstance(event, HangUp):
             for rank in self._running():
                 start_thread(rank.channel.send, event)
         elif isinstance(event, m.Signal):
@@ -164,9 +167,9 @@ class Supervisor:
                     # In a thread: a rank that is busy importing would hold us up with a long message.
                     start_thread(rank.channel.send, event)
 
-    def _pass_on_answers(self, event: m.GoOn | m.WaitingForPruner) -> None:
+    def _pass_on_answers(self, event: m.ContinueTrial | WaitingForPruner) -> None:
         """Only to ranks that wait: one that never logs would never read them."""
-        if isinstance(event, m.GoOn):
+        if isinstance(event, m.ContinueTrial):
             self._answer = event
         for rank in self._running():
             if rank.answered < rank.asked <= self._answer.answered:
@@ -190,14 +193,16 @@ class Supervisor:
         if not self._stopping:
             self._stopping = True
             self._events.put(m.Release())
-            if stop.dump_stacks:
+            if stop.reason is StopReason.TIMEOUT:
                 for rank in self._running():
                     rank.stopped = True
                     process.send_signal(rank.pid, process.DUMP_STACKS)
                 when += _DUMP_WAIT_S
             self._spare_lagging(stop.question, when + stop.grace_s / 2)
-            is_warned = stop.warn and self._warn()
-            self._timers.append((when + is_warned * stop.grace_s / 2, stop.signum))
+            is_warned = stop.reason is StopReason.ALLOCATION_END and self._warn()
+            self._timers.append(
+                (when + is_warned * stop.grace_s / 2, process.PRUNE if stop.reason is StopReason.PRUNE else stop.signum)
+            )
         when += stop.grace_s + 1e-6
         self._timers += [(when, signal.SIGKILL), (when + _KILL_WAIT_S, 0)]
 
@@ -206,8 +211,7 @@ class Supervisor:
         for rank in self._running():
             if rank.asked == question - 1 > 0:
                 rank.spared_until = until
-                for listener in (rank.channel, self._node):
-                    listener.send(m.Lagging(rank.number))
+                rank.channel.send(Lagging(rank.number))
 
     def _warn(self) -> bool:
         """submitit's users save on SIGUSR2, and Lightning on SIGUSR1. False if no rank handles either."""
@@ -262,11 +266,11 @@ class Supervisor:
     def _listen(self, rank: _Rank) -> None:
         result = None
         for event in rank.channel:
-            if isinstance(event, m.WaitingForPruner):
+            if isinstance(event, WaitingForPruner):
                 rank.asked = event.question
                 self._events.put(event)
                 continue
-            if isinstance(event, m.GoingOn):
+            if isinstance(event, ProvisionalResult):
                 result = event.returned
                 continue
             if isinstance(event, m.Returned | m.Raised):
@@ -286,11 +290,11 @@ class Supervisor:
         for command in self._node:
             self._events.put(command)
         # The launcher is gone, and a resumed sweep may want these folders and devices at once.
-        self._events.put(m.Stop(signal.SIGKILL, 0))
+        self._events.put(m.Stop(StopReason.INTERRUPT, 0, signal.SIGKILL))
 
     def _yield_to_successor(self, stamp: m.Stamp) -> None:
         wait_until_superseded(stamp)
-        self._events.put(m.Stop(signal.SIGKILL, 0))
+        self._events.put(m.Stop(StopReason.INTERRUPT, 0, signal.SIGKILL))
 
     def _take_signals(self) -> None:
         # A scheduler has signalled the whole step. What the ranks return now is not a finished job's value.

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ddp_launcher.node.supervisor.lines import LineSplitter
-from ddp_launcher.protocol import Assignment, Output, Progress, Prompt, Terminal
+from ddp_launcher.protocol.node import Output, Progress, Prompt, Terminal
+from ddp_launcher.protocol.rank import Assignment
 
 _CHUNK = 1 << 16
 _TAIL = 1 << 14

@@ -8,7 +8,7 @@ from typing import Any
 
 from ddp_launcher.report import text
 from ddp_launcher.report.html.timeline import make_timeline
-from ddp_launcher.report.results import Results, Row, is_number, tabulate
+from ddp_launcher.results.rows import Results, Row, is_number, tabulate
 from ddp_launcher.store import lock
 from ddp_launcher.store.metrics import Curve, read_curves
 from ddp_launcher.store.records import read_sweep

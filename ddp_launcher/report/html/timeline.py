@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ddp_launcher.protocol import METRICS_FILE
+from ddp_launcher.protocol.node import METRICS_FILE
 from ddp_launcher.report import text
 from ddp_launcher.store.records import JobRecord
 

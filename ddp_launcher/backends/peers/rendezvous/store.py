@@ -8,8 +8,8 @@ from torch.distributed import TCPStore
 
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.backends.peers.rendezvous.base import Rendezvous
+from ddp_launcher.compat.torch import tcp_store
 from ddp_launcher.system import network
-from ddp_launcher.torch_adapter import tcp_store
 
 
 class EngineRendezvous(Rendezvous):

@@ -17,14 +17,14 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 from optuna.trial import TrialState
 
+from ddp_launcher.app.sweep import Outcome, Sweep
+from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.coordinator.events import MetricsLogged, SlotFree
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import JobError, LauncherError
-from ddp_launcher.hydra_adapter.internals import hydra_state
-from ddp_launcher.hydra_adapter.search.objective import objective_values
-from ddp_launcher.hydra_adapter.search.settings import SearchSettings, build_sampler, read_search_settings
-from ddp_launcher.hydra_adapter.search.space import SearchSpace
-from ddp_launcher.hydra_adapter.sweep import Outcome, Sweep
+from ddp_launcher.search.objective import objective_values
+from ddp_launcher.search.settings import SearchSettings, build_sampler, read_search_settings
+from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.store.metrics import read_curves
 from ddp_launcher.store.records import latest_search
 

@@ -15,23 +15,23 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from ddp_launcher.app import launcher_pass, whole_script
+from ddp_launcher.app.checks import check_job, check_size
+from ddp_launcher.app.compose import Composer
+from ddp_launcher.app.start import capture, open_folder, read_setup
+from ddp_launcher.app.sweep import Batch, enter_job
+from ddp_launcher.app.sweeper import adapt_basic_sweeper, find_sweeper, is_basic
 from ddp_launcher.backends.slurm import request
 from ddp_launcher.backends.slurm.follow import follow, how_to_reach
 from ddp_launcher.backends.slurm.orders import Orders, Share
+from ddp_launcher.compat.hydra import search_path
+from ddp_launcher.compat.hydra.loader import SweepLoader
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter import launcher_pass, whole_script
-from ddp_launcher.hydra_adapter.checks import check_job, check_size
-from ddp_launcher.hydra_adapter.compose import Composer
-from ddp_launcher.hydra_adapter.internals import search_path
-from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
-from ddp_launcher.hydra_adapter.start import capture, open_folder, read_setup
-from ddp_launcher.hydra_adapter.sweep import Batch, enter_job
-from ddp_launcher.hydra_adapter.sweeper import adapt_basic_sweeper, find_sweeper, is_basic
 from ddp_launcher.program.capture import capture_script
 from ddp_launcher.program.snapshot import take_snapshot
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.report.table import render_table
 from ddp_launcher.settings.backends import SlurmSettings
 from ddp_launcher.store.records import current_jobs, read_sweep

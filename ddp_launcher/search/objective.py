@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ddp_launcher.hydra_adapter.sweep import Outcome
+from ddp_launcher.app.sweep import Outcome
 
 
 def objective_values(outcome: Outcome, metrics: list[str], count: int) -> list[float]:

@@ -19,9 +19,9 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.plugins.sweeper import Sweeper
 
-from ddp_launcher.hydra_adapter.checks import check_size
-from ddp_launcher.hydra_adapter.results import for_the_terminal
-from ddp_launcher.hydra_adapter.sweep import Batch, Sweep
+from ddp_launcher.app.checks import check_size
+from ddp_launcher.app.results import for_the_terminal
+from ddp_launcher.app.sweep import Batch, Sweep
 from ddp_launcher.system.signals import handling_signals
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf, flag_override
 
-from ddp_launcher.hydra_adapter.internals import hydra_state
-from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
+from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compat.hydra.config_copy import quick_copies
 from ddp_launcher.settings import variables
 
 _READS_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)")

@@ -17,8 +17,8 @@ import hydra
 from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.hydra_adapter.internals import hydra_state
-from ddp_launcher.hydra_adapter.internals.config_copy import quick_copies
+from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compat.hydra.config_copy import quick_copies
 from ddp_launcher.system.patching import replaced
 
 log = logging.getLogger(__name__)

@@ -14,11 +14,11 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from ddp_launcher.app import launcher_pass
+from ddp_launcher.compat.hydra import entry
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter import launcher_pass
-from ddp_launcher.hydra_adapter.internals import entry
 from ddp_launcher.program.capture import capture_script
-from ddp_launcher.protocol import Libraries, Script
+from ddp_launcher.protocol.program import Libraries, Script
 
 log = logging.getLogger(__name__)
 

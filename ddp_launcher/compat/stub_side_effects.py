@@ -13,7 +13,7 @@ from ddp_launcher.system.patching import replaced
 
 
 @contextlib.contextmanager
-def harmless_libraries() -> Iterator[None]:
+def stubbed_side_effects() -> Iterator[None]:
     started_ms = int(time.time() * 1000)
     is_over = False
 

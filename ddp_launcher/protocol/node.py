@@ -1,61 +1,27 @@
-"""What the coordinator, the nodes, the supervisors and the ranks tell each other.
-
-User objects travel as bytes inside these records, so that only ranks and the leader unpickle them.
-"""
+"""Between the coordinator and a node: commands go to the node, and events come back."""
 
 import os
+import signal
 import sys
 from dataclasses import dataclass, field
 from datetime import datetime
+
+from ddp_launcher.lifecycle import StopReason
 
 METRICS_FILE = "metrics.jsonl"
 
 
 @dataclass(frozen=True)
-class Script:
-    """The part of `__main__` that ranks run."""
-
-    path: str
-    module: str | None  # its name under `python -m`
-    source: bytes
-    code: bytes  # marshalled
-    launcher_only: frozenset[str]  # names that the rest of the script binds
-    argv: list[str]  # this and `cwd` are as before the script's first line
-    cwd: str
-    is_whole: bool = False  # with run_in_ranks=script
-    added_paths: tuple[str, ...] = ()  # what it added to sys.path in the launcher, and will add again
-    overrides: tuple[str, ...] = ()  # what it gave Hydra in the launcher
-
-
-@dataclass(frozen=True)
-class Libraries:
-    """What a fork server imports ahead of the ranks."""
-
-    modules: list[str]
-    late: list[str]  # those that a cold rank would import only during the task
-    excluded: frozenset[str]  # those that only a rank may import
-    requested: frozenset[str]  # named in `preload`
-    # Variables that a whole script sets before it imports the first of them, and after it has imported the last.
-    set_before: dict[str, str] = field(default_factory=dict)
-    set_after: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True)
-class Program:
-    """The user's program, captured once, as plain data."""
-
-    argv: list[str]
-    path: list[str]
-    cwd: str
-    script: Script | None
-    task: bytes | None  # None: a whole script brings its own
-    sources: dict[str, bytes]  # the user's modules by file name, compressed
-    torch_state: dict[str, str]  # seeds and settings that the launcher's process has
-    context: bytes
-    singletons: bytes
-    resolvers: dict[str, bytes]
-    libraries: Libraries
-    open_files: int  # its soft limit
+class NodeInfo:
+    name: str  # its id: unique in the sweep
+    devices: tuple[str, ...]
+    cores: int
+    tasks: int  # launchers that the engine started on it
+    address: str  # where other nodes reach it
+    chose_devices: bool = False  # by the `devices` setting, so that an empty pool hides those that it has
+    most_ranks: int = sys.maxsize  # at once, under `limit`
+    limit: str = ""
+    is_real: bool = True  # else it only stands for those that an engine is to grant
 
 
 @dataclass(frozen=True)
@@ -88,7 +54,7 @@ class JobSpec:
 
 
 @dataclass(frozen=True)
-class Share:
+class NodeShare:
     """One node's part of an attempt."""
 
     group_rank: int
@@ -116,7 +82,7 @@ class Prepare:
     """Get a fork server ready and, on rank 0's node, hold a port."""
 
     job: JobSpec
-    share: Share
+    share: NodeShare
     base_port: int | None
 
 
@@ -142,12 +108,12 @@ class Start:
 
 @dataclass(frozen=True)
 class Stop:
-    signum: int
+    """The one way to stop an attempt. Ranks that still live after `grace_s` are killed."""
+
+    reason: StopReason
     grace_s: float
-    dump_stacks: bool = False
-    warn: bool = False  # ranks that handle SIGUSR2 or SIGUSR1 get that first, and `signum` after half the grace
-    # The one that the pruner answers with this stop. A rank that has asked the one before has half the grace to ask it.
-    question: int = 0
+    signum: int = signal.SIGTERM  # what asks the ranks to leave; pruning sends no signal
+    question: int = 0  # `Metrics.question` of the `log_metrics` call that caused the pruning; 0 if no call did
 
 
 @dataclass(frozen=True)
@@ -184,18 +150,19 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class GoOn:
+class ContinueTrial:
     """The pruner has seen this many of the job's values, and lets it go on."""
 
     answered: int
 
 
+Command = Warm | Prepare | Start | Stop | Locked | Signal | Release | Resolved | Verdict | ContinueTrial
+
+
 @dataclass(frozen=True)
-class HangUp:
-    """Some rank of a pruned job has not left its task, and may be waiting for the others in a collective."""
-
-
-Command = Warm | Prepare | Start | Stop | Locked | Signal | Release | Resolved | Verdict | GoOn | HangUp
+class ToNode:
+    attempt_id: int | None  # None: for the whole node
+    command: Command
 
 
 # Events, from a node to the coordinator.
@@ -210,7 +177,7 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Caution:
+class RankWarning:
     """A rank's or a worker's warning. The sweep shows each text once."""
 
     text: str
@@ -235,16 +202,17 @@ class Metrics:
 
 @dataclass(frozen=True)
 class Pruned:
-    """A rank is leaving its task because the job is pruned. If that is news, the task has raised TrialPruned."""
+    """The user's code has raised `optuna.TrialPruned` in this rank."""
 
     rank: int
 
 
 @dataclass(frozen=True)
-class Lagging:
-    """A rank of a pruned job is left to come to the `log_metrics` at which rank 0 has left. See `Stop.question`."""
+class Signalled:
+    """A signal that was not part of a `Stop` has cut this rank's task short. It comes before the rank's own report."""
 
     rank: int
+    signum: int
 
 
 @dataclass(frozen=True)
@@ -330,16 +298,14 @@ class Prompt:
 
 
 Printed = Output | Progress | Prompt
-Event = (
+# The events that change the state of an attempt. The coordinator only passes the others on.
+AttemptEvent = (
     Prepared
     | Locked
-    | Caution
-    | Metrics
-    | Pruned
-    | Lagging
-    | Joining
     | Resolved
-    | Printed
+    | Joining
+    | Pruned
+    | Signalled
     | TaskEnded
     | CallingCallbacks
     | Returned
@@ -347,124 +313,10 @@ Event = (
     | Exited
     | Ended
 )
+Event = AttemptEvent | RankWarning | Metrics | Printed
 
 
 @dataclass(frozen=True)
-class Envelope:
-    """A command or an event on its way between the coordinator and a node."""
-
-    attempt_id: int | None  # None: for the whole node
-    message: Command | Event
-
-
-# Within a node.
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """All that one rank needs."""
-
-    program: Program
-    job: JobSpec
-    start: Start
-    rank: int
-    world_size: int
-    has_devices: bool
-    environment: dict[str, str]
-    cold_command: list[str]
-    is_shown: bool  # on the console
-
-
-@dataclass(frozen=True)
-class GoingOn:
-    """A rank's task has returned, and its script goes on. This is its result if it then leaves by os._exit(0)."""
-
-    returned: Returned
-
-
-@dataclass(frozen=True)
-class WaitingForPruner:
-    """A rank asks its supervisor for a `GoOn` that covers this question."""
-
-    question: int
-
-
-@dataclass(frozen=True)
-class Started:
-    pids: list[int]
-
-
-@dataclass(frozen=True)
-class Preload:
-    """A fork server's orders. With `warm` off it imports nothing, and its ranks exec a new interpreter."""
-
-    warm: bool
-    libraries: Libraries
-    per_rank: frozenset[str]
-    open_files: int
-    is_final: bool = True  # if not, further libraries follow; see node/fork_server/head_start.py
-
-
-@dataclass(frozen=True)
-class Preloaded:
-    unsafe: dict[str, str]  # module -> why ranks must import it themselves; any entry spoils the fork server
-    failed: dict[str, str]  # module -> its error
-
-
-@dataclass(frozen=True)
-class DependsOn:
-    """Asks a fork server whether its imports may have read a variable."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class Fork:
-    """Asks a fork server for a supervisor. The supervisor's end of a connection follows."""
-
-
-@dataclass(frozen=True)
-class KillOrphans:
-    """Asks a fork server to end what a dead supervisor has left."""
-
-    supervisor: int
-
-
-# Between launchers.
-
-
-@dataclass(frozen=True)
-class NodeInfo:
-    name: str  # its id: unique in the sweep
-    devices: tuple[str, ...]
-    cores: int
-    tasks: int  # launchers that the engine started on it
-    address: str  # where other nodes reach it
-    chose_devices: bool = False  # by the `devices` setting, so that an empty pool hides those that it has
-    most_ranks: int = sys.maxsize  # at once, under `limit`
-    limit: str = ""
-    is_real: bool = True  # else it only stands for those that an engine is to grant
-
-
-@dataclass(frozen=True)
-class Serve:
-    """Makes a follower its host's node. It gets the cores of all the host's tasks."""
-
-    info: NodeInfo
-    cpus: frozenset[int]
-
-
-@dataclass(frozen=True)
-class RollCall:
-    """A follower sends it straight back."""
-
-
-@dataclass(frozen=True)
-class Finish:
-    exit_code: int
-    reason: str
-
-
-@dataclass(frozen=True)
-class Leaving:
-    reason: str
+class FromNode:
+    attempt_id: int
+    event: Event

@@ -12,16 +12,16 @@ from typing import Any, NoReturn
 
 from hydra.types import TaskFunction
 
+from ddp_launcher.compat.hydra import entry
+from ddp_launcher.compat.stub_side_effects import stubbed_side_effects
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter.harmless import harmless_libraries
-from ddp_launcher.hydra_adapter.internals import entry
 from ddp_launcher.node import environment
 from ddp_launcher.node.fork_server import head_start
 from ddp_launcher.node.fork_server.head_start import HeadStart
 from ddp_launcher.program import shutdown
 from ddp_launcher.program.libraries import PRELOADED, choose_libraries
 from ddp_launcher.program.script import run_as_main
-from ddp_launcher.protocol import Script
+from ddp_launcher.protocol.program import Script
 from ddp_launcher.system import network
 from ddp_launcher.system.import_hook import is_only_a_search
 
@@ -54,7 +54,7 @@ class LauncherPass:
         with contextlib.closing(network.bind(0, loopback=True)) as free:
             self._world = environment.world_of_one(self.environ, free.getsockname()[1])
         _set_variables(self.environ, self._world)
-        self._until_entry.enter_context(harmless_libraries())
+        self._until_entry.enter_context(stubbed_side_effects())
         sys.meta_path.insert(0, self)
         reminder = threading.Timer(_SLOW_S, self._remind)
         reminder.daemon = True

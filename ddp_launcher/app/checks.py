@@ -5,7 +5,7 @@ import os
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.cards import has_xpu
-from ddp_launcher.protocol import NodeInfo
+from ddp_launcher.protocol.node import NodeInfo
 
 
 def check_size(jobs: int, max_jobs: int) -> None:
@@ -68,7 +68,7 @@ def _nccl_on_mig(job: Job, nodes: list[NodeInfo]) -> str | None:
     for node in filter(demand.can_run_on, nodes):
         pool = demand.devices or node.devices
         if sum(not name.startswith("MIG-") for name in pool) < demand.devices_on(node):
-            from ddp_launcher.torch_adapter.group import mig_problem  # here, since it imports torch
+            from ddp_launcher.compat.torch.group import mig_problem  # here, since it imports torch
 
             if problem := mig_problem(pool, demand.ranks_on(node)):
                 return problem

@@ -16,28 +16,28 @@ from hydra.core.utils import configure_log, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher import protocol as m
+from ddp_launcher.app import launcher_pass, whole_script
+from ddp_launcher.app.compose import Composer, refuse_saved_key, resolve_settings
+from ddp_launcher.app.master_config import objectives, override_for_sweep
+from ddp_launcher.app.rerun import VARIABLE as RERUN_VARIABLE
+from ddp_launcher.app.rerun import Rerun
+from ddp_launcher.app.sweep import Sweep
+from ddp_launcher.app.sweeper import TiedSweep
 from ddp_launcher.backends.base import Backend
 from ddp_launcher.backends.launchers import Launchers
 from ddp_launcher.backends.peers.engines import is_from_shell
 from ddp_launcher.backends.peers.plan import make_plan
 from ddp_launcher.backends.slurm.orders import Allocation
+from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compat.hydra.loader import SweepLoader
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter import launcher_pass, whole_script
-from ddp_launcher.hydra_adapter.compose import Composer, refuse_saved_key, resolve_settings
-from ddp_launcher.hydra_adapter.internals import hydra_state
-from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
-from ddp_launcher.hydra_adapter.master_config import objectives, override_for_sweep
-from ddp_launcher.hydra_adapter.rerun import VARIABLE as RERUN_VARIABLE
-from ddp_launcher.hydra_adapter.rerun import Rerun
-from ddp_launcher.hydra_adapter.sweep import Sweep
-from ddp_launcher.hydra_adapter.sweeper import TiedSweep
 from ddp_launcher.node.limits import raised_limits
 from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.capture import capture_program, capture_script
 from ddp_launcher.program.libraries import choose_libraries, must_come_first
+from ddp_launcher.protocol.program import Program
 from ddp_launcher.report.announce import announce
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
@@ -163,7 +163,7 @@ def _warn_of_idle_settings(settings: schema.SweepSettings) -> None:
 
 def capture(
     context: HydraContext, task: TaskFunction, settings: schema.SweepSettings, app_modules: list[str], is_first: bool
-) -> tuple[m.Program, Mapping[str, str]]:
+) -> tuple[Program, Mapping[str, str]]:
     """The program, and the variables that its ranks inherit."""
     libraries = choose_libraries(settings.preload, app_modules, task)
     if settings.run_in_ranks == "task":
@@ -180,7 +180,7 @@ def capture(
 
 
 def _connect_to_ray(
-    own: RaySettings, settings: schema.SweepSettings, program: m.Program, resources: contextlib.ExitStack
+    own: RaySettings, settings: schema.SweepSettings, program: Program, resources: contextlib.ExitStack
 ) -> Backend:
     if importlib.util.find_spec("ray") is None:
         raise LauncherError("hydra/launcher=ddp_ray needs Ray: pip install 'hydra-ddp-launcher[ray]'")

@@ -8,9 +8,9 @@ from typing import Any
 from hydra.core.utils import JobReturn, JobRuntime, JobStatus
 from omegaconf import DictConfig, OmegaConf
 
+from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.coordinator.failure import Failure, report
 from ddp_launcher.errors import JobError
-from ddp_launcher.hydra_adapter.internals import hydra_state
 from ddp_launcher.program.configs import changes_directory, drop_hydra_node, unpack
 
 

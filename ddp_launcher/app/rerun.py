@@ -10,8 +10,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from ddp_launcher.hydra_adapter.internals.hydra_state import is_custom
-from ddp_launcher.hydra_adapter.master_config import override_for_sweep
+from ddp_launcher.app.master_config import override_for_sweep
+from ddp_launcher.compat.hydra.hydra_state import is_custom
 
 log = logging.getLogger(__name__)
 

@@ -12,15 +12,16 @@ from hydra.core.utils import filter_overrides
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
+from ddp_launcher.app import identity
+from ddp_launcher.app.rerun import Rerun
+from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compat.hydra.loader import SweepLoader
 from ddp_launcher.coordinator.job import Job, describe
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter import identity
-from ddp_launcher.hydra_adapter.internals import hydra_state
-from ddp_launcher.hydra_adapter.internals.loader import SweepLoader
-from ddp_launcher.hydra_adapter.rerun import Rerun
 from ddp_launcher.program import configs
-from ddp_launcher.protocol import JobSpec, NodeInfo, Script
+from ddp_launcher.protocol.node import JobSpec, NodeInfo
+from ddp_launcher.protocol.program import Script
 from ddp_launcher.settings import parsers, variables
 from ddp_launcher.settings.schema import JobSettings, read_settings
 

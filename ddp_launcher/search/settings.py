@@ -9,8 +9,8 @@ import optuna
 from hydra.utils import get_method, instantiate
 from omegaconf import DictConfig, OmegaConf
 
+from ddp_launcher.app.master_config import objectives
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.hydra_adapter.master_config import objectives
 from ddp_launcher.settings import parsers as p
 
 _SAMPLERS = {"tpe": "TPESampler", "random": "RandomSampler", "nsgaii": "NSGAIISampler", "cmaes": "CmaEsSampler"}

@@ -15,19 +15,19 @@ from dataclasses import dataclass, replace
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 
+from ddp_launcher.app.checks import check_job, check_size
+from ddp_launcher.app.compose import Composer
+from ddp_launcher.app.results import LazyJobReturn, as_exception
+from ddp_launcher.app.working_directory import WorkingDirectory
 from ddp_launcher.backends.slurm.orders import Allocation
+from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.events import JobEnded, MetricsLogged, SlotFree
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.errors import JobError, LauncherError
-from ddp_launcher.hydra_adapter.checks import check_job, check_size
-from ddp_launcher.hydra_adapter.compose import Composer
-from ddp_launcher.hydra_adapter.internals import hydra_state
-from ddp_launcher.hydra_adapter.results import LazyJobReturn, as_exception
-from ddp_launcher.hydra_adapter.working_directory import WorkingDirectory
-from ddp_launcher.protocol import Terminal
+from ddp_launcher.protocol.node import Terminal
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store import requests

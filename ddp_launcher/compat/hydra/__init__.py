@@ -1,0 +1,1 @@
+"""What we need from Hydra and OmegaConf beyond their public API."""

@@ -1,1 +1,0 @@
-"""torch.distributed's store and process group, as launchers and ranks both use them."""
