@@ -16,8 +16,7 @@ from ddp_launcher.compat.hydra import entry
 from ddp_launcher.compat.stub_side_effects import stubbed_side_effects
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment
-from ddp_launcher.node.fork_server import head_start
-from ddp_launcher.node.fork_server.head_start import HeadStart
+from ddp_launcher.node.fork_server.head_start import HeadStart, is_worth_it
 from ddp_launcher.program import shutdown
 from ddp_launcher.program.libraries import PRELOADED, choose_libraries
 from ddp_launcher.program.script import run_as_main
@@ -42,7 +41,7 @@ class LauncherPass:
         self._path = list(sys.path)
         self._world: dict[str, str] = {}
         self._at_imports: list[dict[str, str]] = []  # the variables at the import of each preloaded library
-        self._head_start: HeadStart | None = None
+        self.head_start: HeadStart | None = None
         self._until_entry = contextlib.ExitStack()
         self._entered = threading.Event()
         self._exit_code: Any = 1
@@ -88,9 +87,9 @@ class LauncherPass:
             self._at_imports.append(dict(os.environ))
             if len(self._at_imports) == 1:
                 self.set_before = {key: text for key, text in os.environ.items() if text != self._world.get(key)}
-            if head_start.is_worth_it(self.environ) and not is_only_a_search():
-                self._head_start = self._head_start or HeadStart(self.environ, self.set_before, self._guess_ranks())
-                self._head_start.add(name)
+            if is_worth_it(self.environ) and not is_only_a_search():
+                self.head_start = self.head_start or HeadStart(self.environ, self.set_before, self._guess_ranks())
+                self.head_start.add(name)
 
     def _guess_ranks(self) -> int | None:
         """Those that will run at once, if it looks like one job."""
@@ -119,10 +118,10 @@ class LauncherPass:
         if chosen and not chosen[-1].partition("=")[2].startswith("ddp"):
             sys.exit(f"{chosen[-1]} does not go with `hydra-ddp run`, which uses hydra/launcher=ddp. Leave it out.")
         self.chose_launcher = not chosen
-        if chosen and not chosen[-1].endswith("=ddp"):  # the ranks run elsewhere
-            head_start.discard()
-        elif self._head_start:
-            self._head_start.add_the_rest(choose_libraries(("auto",), list(sys.modules), task))
+        if self.head_start and chosen and not chosen[-1].endswith("=ddp"):  # the ranks run elsewhere
+            self.head_start.discard()
+        elif self.head_start:
+            self.head_start.add_the_rest(choose_libraries(("auto",), list(sys.modules), task))
         ours = ["hydra/launcher=ddp"] * (not chosen) + ["hydra.launcher.run_in_ranks=script", *self.options]
         args.overrides = ours + args.overrides
         if not (args.help or args.hydra_help or args.cfg or args.info or args.shell_completion):

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment as environments
-from ddp_launcher.node.fork_server import head_start
 from ddp_launcher.node.fork_server.client import ForkServer
+from ddp_launcher.node.fork_server.head_start import HeadStart
 from ddp_launcher.protocol.fork_server import Preload
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.variables import is_read_early
@@ -46,8 +46,11 @@ class _Slot:
 
 
 class ForkServerPool:
-    def __init__(self, program: Program, inherited: Mapping[str, str], start_method: str) -> None:
+    def __init__(
+        self, program: Program, inherited: Mapping[str, str], start_method: str, head_start: HeadStart | None = None
+    ) -> None:
         self._program = program
+        self._head_start = head_start
         self._libraries = program.libraries
         self._inherited = inherited
         self._excluded = program.libraries.excluded
@@ -168,7 +171,8 @@ class ForkServerPool:
     def _spawn(self, slot: _Slot) -> None:
         path = environments.module_path(self._program.path, self._inherited, slot.environment)
         arguments = slot.environment, path, self._program.cwd
-        slot.fork_server = head_start.take(self._orders(slot), *arguments) or ForkServer(*arguments)
+        started_early = self._head_start.take(self._orders(slot), *arguments) if self._head_start else None
+        slot.fork_server = started_early or ForkServer(*arguments)
 
     def _load(self, slot: _Slot) -> None:
         try:
