@@ -1,10 +1,5 @@
 """What a rank finds in its environment and its config."""
 
-from hypothesis import given
-from hypothesis import strategies as st
-from omegaconf import OmegaConf
-
-from ddp_launcher.program.configs import as_literal
 from harness import BOTH_PATHS
 
 
@@ -53,11 +48,6 @@ def test_values_arrive_as_text(app, start_method):
     expected = dict(zip("ABCDEFGH", [*values, "${not.a.key}", "${copied} \\"], strict=True))
     assert app.facts("values") == [expected, expected]
     assert not (app.folder / "injected").exists()
-
-
-@given(st.text(alphabet="\\${}a: '"))
-def test_resolved_text_survives_a_config(text):
-    assert OmegaConf.create({"key": as_literal(text)}).key == text
 
 
 def test_identity_replaces_what_an_outer_launcher_left(app):

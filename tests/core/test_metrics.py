@@ -5,7 +5,6 @@ import signal
 import psutil
 import pytest
 
-from ddp_launcher import log_metrics
 from ddp_launcher.store.metrics import read_curves
 from harness import HYDRA_DDP, wait_until
 
@@ -19,12 +18,6 @@ PRUNER = """
             return trial.last_step == 2
 """
 SEARCH = ["hydra/sweeper=ddp_optuna", "hydra.sweeper.metric=loss", "hydra.sweeper.pruner={_target_:__main__.AtStep2}"]
-
-
-def test_outside_a_sweep_nothing_happens(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    log_metrics({"loss": "not even looked at"})
-    assert not list(tmp_path.iterdir())
 
 
 def test_values_steps_and_ranks(app):

@@ -6,16 +6,9 @@ import os
 import pty
 import re
 import threading
-from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from ddp_launcher.node.supervisor.lines import LineSplitter
-from ddp_launcher.report.live import estimate_left_s
-from ddp_launcher.report.table import render_table
-from ddp_launcher.store.records import JobRecord
 from harness import wait_until
 
 
@@ -46,13 +39,6 @@ def test_progress_bars_stay_readable_in_a_file(app):
     assert not any("\r" in line or "\x1b" in line for line in lines)
 
 
-@given(st.lists(st.text("ab\r\n", max_size=6)))
-def test_lines_do_not_depend_on_how_they_were_cut(pieces):
-    whole, cut = LineSplitter(), LineSplitter()
-    expected = whole.feed("".join(pieces).encode()) + whole.flush()
-    assert b"".join(cut.feed(piece.encode()) for piece in pieces) + cut.flush() == expected
-
-
 def test_a_flood_and_a_large_value_arrive_whole_and_hold_up_no_other_job(app):
     app.write(
         """
@@ -68,27 +54,6 @@ def test_a_flood_and_a_large_value_arrive_whole_and_hold_up_no_other_job(app):
     output = app.run("+x=range(4)", n_jobs=2)
     assert output.count("[job 0 rank 0] " + "x" * 999 + "\n") == app.facts("chunks")[0] * 1000
     assert (app.sweep_dir / ".ddp/jobs" / app.records()[0]["value_file"]).stat().st_size > 20_000_000
-
-
-def record(job, status, **fields):
-    return JobRecord(job, [f"lr={job}", "model=[bold]x\x1b[2J"], "", str(job), status, **fields)
-
-
-def test_the_table_stays_short_shows_failures_and_takes_text_literally():
-    records = [record(job, "failed" if job in (700, 701, 900) else "done", failure="why") for job in range(1000)]
-    table = render_table(records, Path("dir"), is_live=False)
-    assert len(table.splitlines()) < 40
-    assert re.search(r"900 +900 +failed +why", table)
-    assert "Failed: 700-701, 900." in table
-    assert r"model=[bold]x\x1b[2J" in table
-    assert len(render_table(records, Path("dir"), is_live=False, every_job=True).splitlines()) > 1000
-
-
-def test_the_estimate():
-    running = [record(job, "running") for job in (1, 2)]
-    assert estimate_left_s(running, 2) is None
-    assert estimate_left_s([record(0, "done", seconds=10), *running, *[record(3, "waiting")] * 4], 7) == 30
-    assert estimate_left_s([record(0, "pruned", seconds=10), *running], 7) == 30  # a search has not drawn the rest
 
 
 def test_status_of_a_running_and_a_finished_sweep(app):

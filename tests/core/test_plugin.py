@@ -2,11 +2,9 @@
 
 import json
 import sys
-from types import SimpleNamespace
 
 import pytest
 
-from ddp_launcher.program import sources
 from harness import BOTH_PATHS, PRELUDE, settings
 
 
@@ -236,18 +234,3 @@ def test_edits_during_the_sweep_change_no_waiting_job(app):
 def test_a_free_slot_is_refilled_while_a_slow_job_runs(app):
     app.write("wait_for('1', '2', '3') if JOB == 0 else touch(str(JOB))").run("+x=range(4)", n_jobs=2)
     assert app.statuses() == ["done"] * 4
-
-
-def test_an_unsupported_system_is_told_so(monkeypatch):
-    from hydra_plugins.hydra_ddp_launcher import launcher
-
-    monkeypatch.setattr(launcher, "os", SimpleNamespace(name="nt"))
-    with pytest.raises(Exception, match="runs on Linux and macOS"):
-        launcher.DDPLauncher().setup(hydra_context=None, task_function=None, config=None)
-
-
-def test_modules_are_found_behind_a_large_folder_of_data(tmp_path):
-    for name in [*(f"data/train/n{number}" for number in range(2100)), "src/models/nets/blocks"]:
-        (tmp_path / name).mkdir(parents=True)
-    (module := tmp_path / "src/models/nets/blocks/block.py").touch()
-    assert list(sources._find_modules([str(tmp_path)])) == [str(module)]

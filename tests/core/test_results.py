@@ -150,22 +150,6 @@ def test_text_stays_text(app):
     assert all(text in table for text in (r"two\nlines", "[bold]é日本[/bold]", r"\x1b[2J"))
 
 
-def test_overrides_have_the_types_that_hydra_gives_them(tmp_path):
-    overrides = ["a=1", "+b=1e-3", "++c=true", "d=null", "e='1'", "f=[1,x]", "g={k:2}", "db/engine=pg", "h=-inf", "~i"]
-    write_sweep(tmp_path, [{"overrides": overrides}])
-    expected = {"a": 1, "b": 0.001, "c": True, "d": None, "e": "1", "f": [1, "x"], "g": {"k": 2}, "db/engine": "pg"}
-    expected |= {"h": -math.inf, "~i": True}
-    (row,) = load_results(tmp_path)
-    assert repr({name: row[name] for name in expected}) == repr(expected)
-
-
-def test_values_of_one_name_keep_their_own_columns(tmp_path):
-    write_sweep(tmp_path, [{"overrides": ["lr=1", "status=a"], "value": {"lr": 2}, "metrics": {"lr": 3}}])
-    (row,) = load_results(tmp_path)
-    assert [row[name] for name in ("lr", "returned.lr", "logged.lr")] == [1, 2, 3]
-    assert (row["status"], row["override.status"]) == ("done", "a")
-
-
 def test_a_table_too_wide_names_the_columns_that_it_leaves_out(app):
     write_sweep(app.sweep_dir, [{"metrics": {f"metric_{n}": n for n in range(50)}}], ["minimize"], ["metric_49"])
     table = app.status()

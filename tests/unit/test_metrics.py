@@ -1,0 +1,9 @@
+"""`log_metrics`, and jobs that are pruned or cancelled."""
+
+from ddp_launcher import log_metrics
+
+
+def test_outside_a_sweep_nothing_happens(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    log_metrics({"loss": "not even looked at"})
+    assert not list(tmp_path.iterdir())
