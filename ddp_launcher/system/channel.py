@@ -5,49 +5,61 @@ import socket
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Sent = typing_extensions.TypeVar("Sent", default=Any)
+    Received = typing_extensions.TypeVar("Received", default=Any)
+else:
+    Sent, Received = TypeVar("Sent"), TypeVar("Received")
 
 
-class Channel:
-    """Any thread may send. A peer that is gone is no error: the reader sees the end, and acts on it."""
+class Channel(Generic[Sent, Received]):
+    """One end of a link, typed with the messages that it sends and those that it receives. Any thread may send.
+
+    A peer that is gone is no error: the reader sees the end of the stream, and acts on it.
+    """
 
     def __init__(self, fd: int) -> None:
         self.connection = Connection(fd)
         self._sending = threading.Lock()
 
     @classmethod
-    def pair(cls) -> tuple["Channel", "Channel"]:
+    def pair(cls) -> tuple["Channel[Sent, Received]", "Channel[Received, Sent]"]:
         ours, theirs = socket.socketpair()
         # A script may have called socket.setdefaulttimeout, which makes new sockets non-blocking.
         ours.setblocking(True)
         theirs.setblocking(True)
-        return cls(ours.detach()), cls(theirs.detach())
+        return Channel(ours.detach()), Channel(theirs.detach())
 
     def fileno(self) -> int:
         return self.connection.fileno()
 
-    def send(self, message: object) -> None:
+    def send(self, message: Sent) -> None:
         with self._sending, contextlib.suppress(OSError):
             self.connection.send(message)
 
-    def receive(self) -> Any:
+    def receive(self) -> Received | None:
         """The next message, or None at the end."""
         try:
-            return self.connection.recv()
+            return cast(Received, self.connection.recv())
         except (EOFError, OSError):
             return None
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.receive, None)
+    def __iter__(self) -> Iterator[Received]:
+        while (message := self.receive()) is not None:
+            yield message
 
-    def send_channel(self, channel: "Channel") -> None:
+    def send_channel(self, channel: "Channel[Any, Any]") -> None:
         try:
             with self._socket() as own:
                 socket.send_fds(own, [b"."], [channel.fileno()])
         except OSError:
             self.hang_up()  # or a peer that lives would wait for it, and we for the answer
 
-    def receive_channel(self) -> "Channel":
+    def receive_channel(self) -> "Channel[Any, Any]":
         with self._socket() as own:
             return Channel(socket.recv_fds(own, 1, 1)[1][0])
 
