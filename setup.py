@@ -8,7 +8,7 @@ setup(
     description="Parallel Hydra sweeps of distributed PyTorch jobs",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    # Hydra scans the namespace package's folders, which an editable install exposes only so.
+    # Hydra scans the namespace package's folders, which an editable install exposes only with this.
     package_dir={"": "."},
     packages=find_namespace_packages(include=["hydra_plugins.*", "ddp_launcher", "ddp_launcher.*"]),
     package_data={"ddp_launcher": ["py.typed", "report/html/*"]},
@@ -16,7 +16,7 @@ setup(
     python_requires=">=3.10",
     install_requires=[
         "hydra-core>=1.3.2,<1.5; python_version < '3.14'",
-        # 1.3 crashes there. Naming a release candidate lets pip take one.
+        # Hydra 1.3 crashes on Python 3.14. Naming a release candidate lets pip install one.
         "hydra-core>=1.4.0rc3,<1.5; python_version >= '3.14'",
         "omegaconf>=2.3",
         "torch>=2.4",
@@ -30,7 +30,6 @@ setup(
         "etcd": ["python-etcd>=0.4.5"],
         "optuna": ["optuna>=2.10"],
         "report": ["plotly>=5.20"],
-        "slurm": [],  # Slurm's own commands are all that it takes
         "ray": ["ray>=2.40"],
         "examples": ["scikit-learn"],
         "dev": [

@@ -1,8 +1,6 @@
 """`hydra.sweeper`, checked, and the sampler and pruner that it names."""
 
-import difflib
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 import optuna
@@ -12,6 +10,8 @@ from omegaconf import DictConfig, OmegaConf
 from ddp_launcher.app.master_config import objectives
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings import parsers as p
+from ddp_launcher.settings.schema import refuse_others
+from ddp_launcher.settings.search import SearchSettings as SearchSettings
 
 _SAMPLERS = {"tpe": "TPESampler", "random": "RandomSampler", "nsgaii": "NSGAIISampler", "cmaes": "CmaEsSampler"}
 _PRUNERS = {
@@ -20,47 +20,15 @@ _PRUNERS = {
     "successive_halving": "SuccessiveHalvingPruner",
     "hyperband": "HyperbandPruner",
 }
-_CHECKS = {
-    "n_trials": p.whole(1),
-    "n_jobs": p.either(p.whole(1), p.unset("auto", "-1")),
-    "seed": p.whole(0, 2**32 - 1),
-    "timeout_s": p.seconds(zero=False),
-    "study_name": p.TEXT,
-    "max_failure_rate": p.Parser("a number from 0 to 1", lambda value: _share(value)),
-}
-
-
-@dataclass(frozen=True)
-class SearchSettings:
-    direction: list[str]
-    metric: list[str]
-    params: dict[str, Any]
-    n_trials: int
-    n_jobs: int | None
-    sampler: Any
-    pruner: Any
-    seed: int | None
-    timeout_s: float | None
-    storage: Any
-    study_name: str | None
-    max_failure_rate: float
-    custom_search_space: Callable[[DictConfig, optuna.Trial], None] | None
 
 
 def read_search_settings(config: DictConfig) -> SearchSettings:
-    node, names = config.hydra.sweeper, [field.name for field in fields(SearchSettings)]
-    for name in node:
-        if name not in names and not name.startswith("_"):
-            closest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
-            raise LauncherError(f"hydra.sweeper.{name} is not a setting. The closest is {closest}.")
-    values: Any = {name: node[name] for name in names}
-    values.update(
-        {
-            name: check.check(f"hydra.sweeper.{name}", values[name])
-            for name, check in _CHECKS.items()
-            if values[name] is not None or name in ("n_trials", "max_failure_rate")
-        }
-    )
+    node = config.hydra.sweeper
+    refuse_others("hydra.sweeper", node, [field.name for field in fields(SearchSettings)])
+    values: dict[str, Any] = {}
+    for field in fields(SearchSettings):
+        if node[field.name] is not None or field.default is not None:  # null is valid only where it is the default
+            values[field.name] = field.metadata["parser"].check(f"hydra.sweeper.{field.name}", node[field.name])
     values["direction"], values["metric"] = directions, metrics = objectives(config)
     for direction in directions or [""]:
         p.word("minimize", "maximize").check("hydra.sweeper.direction", direction)
@@ -87,14 +55,14 @@ def build_sampler(settings: SearchSettings, trials_before: int) -> Any:
     if (seed := options.pop("seed", None) if settings.seed is None else settings.seed) is not None:
         options["seed"] = (seed + trials_before) % 2**32  # or a resumed search would draw its first trials again
     if options["_target_"].endswith(".TPESampler"):
-        options.setdefault("constant_liar", True)  # so that it draws away from the trials that are running
+        options.setdefault("constant_liar", True)  # so that TPE avoids the values of running trials
     return _build("sampler", options)
 
 
 def _as_mapping(setting: str, value: Any, classes: dict[str, str], default: str) -> dict[str, Any]:
     options: Any = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_dict(value) else {}
     expected = p.Parser(f"{', '.join(classes)}, or a mapping with a _target_", p.word(*classes).parse)
-    if OmegaConf.is_dict(value) and "_target_" not in options:  # an option has taken the place of the name
+    if OmegaConf.is_dict(value) and "_target_" not in options:  # such as `+hydra.sweeper.pruner.n_startup_trials=2`
         raise LauncherError(
             f"hydra.sweeper.{setting}={options} names no class. A {setting} with options needs one, such as "
             f"+hydra.sweeper.{setting}._target_=optuna.{setting}s.{classes[default]}."
@@ -113,9 +81,3 @@ def _build(setting: str, options: dict[str, Any]) -> Any:
             f"hydra.sweeper.{setting} gives no {setting} of Optuna's. For a grid, use Hydra's basic sweeper."
         )
     return built
-
-
-def _share(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise ValueError
-    return float(value)

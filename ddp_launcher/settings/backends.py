@@ -9,7 +9,7 @@ from ddp_launcher.settings.schema import setting
 
 @dataclass(frozen=True)
 class SlurmSettings:
-    jobs_per_allocation: int | None = setting(p.either(p.whole(1), p.unset("all")))
+    jobs_per_allocation: int | None = setting(p.COUNT_OR_ALL, "all")
     detach: bool = setting(p.FLAG, False)
     # The rest are named as in Hydra's submitit launcher.
     timeout_min: int = setting(p.whole(1), 60)
@@ -26,17 +26,17 @@ class SlurmSettings:
     mem_gb: float | None = setting(p.amount("gigabytes"))
     mem_per_cpu: str | None = setting(p.TEXT)
     mem_per_gpu: str | None = setting(p.TEXT)
-    name: str | None = setting(p.TEXT)
+    name: str | None = setting(p.TEXT, in_config="${hydra.job.name}")
     partition: str | None = setting(p.NAMES)
     account: str | None = setting(p.TEXT)
     qos: str | None = setting(p.TEXT)
     constraint: str | None = setting(p.TEXT)
     exclude: str | None = setting(p.NAMES)
     comment: str | None = setting(p.TEXT)
-    setup: tuple[str, ...] = setting(p.LINES, ())
-    srun_args: tuple[str, ...] = setting(p.LINES, ())
+    setup: tuple[str, ...] = setting(p.LINES, [], in_config=None)
+    srun_args: tuple[str, ...] = setting(p.LINES, [], in_config=None)
     additional_parameters: dict[str, Any] | None = setting(p.OPTIONS)
-    # Taken so that a config moves over. An allocation has one log, in the sweep's folder.
+    # Accepted and ignored, so that a submitit config works. An allocation has one log, in the sweep's folder.
     submitit_folder: Any = setting(p.ANYTHING)
     stderr_to_stdout: Any = setting(p.ANYTHING)
 
@@ -45,5 +45,5 @@ class SlurmSettings:
 class RaySettings:
     ray_address: str | None = setting(p.TEXT)
     runtime_env: dict[str, Any] | None = setting(p.MAPPING)
-    cpus_per_rank: float = setting(p.amount("CPUs"), 1.0)
+    cpus_per_rank: float = setting(p.amount("CPUs"), 1)
     resources: dict[str, float] | None = setting(p.AMOUNTS)

@@ -70,7 +70,7 @@ def word(*choices: str) -> Parser:
 
 
 def unset(*words: str) -> Parser:
-    """Words that leave the choice to the launcher."""
+    """Words such as `auto`, which leave the choice to the launcher. They parse to None."""
 
     def parse(value: Any) -> None:
         word(*words).parse(value)
@@ -90,6 +90,11 @@ def either(first: Parser, second: Parser) -> Parser:
 
 def _flag(value: Any) -> bool:
     return _match("true|false|1|0", str(value).lower())[0] in ("true", "1")
+
+
+def _fraction(value: Any) -> float:
+    _require(isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1)
+    return float(value)
 
 
 def _modules(value: Any) -> tuple[str, ...]:
@@ -169,6 +174,10 @@ def _rdzv_conf(value: Any) -> dict[str, Any]:
 ANYTHING = Parser("any value", lambda value: value)
 TEXT = Parser("a name or a number", lambda value: _match(r".+", value)[0])
 FLAG = Parser("true or false (1 or 0)", _flag)
+FRACTION = Parser("a number from 0 to 1", _fraction)
+RANK_COUNT = either(whole(1), word("auto", "gpu", "cpu"))
+JOB_COUNT = either(whole(1), unset("auto", "-1"))
+COUNT_OR_ALL = either(whole(1), unset("all"))
 PORT = whole(1024, 65535)
 HOST = Parser("a host name or an IP address, without a port", lambda value: _match(_HOST, value)[0].strip("[]"))
 _HOST = r"[\w.-]+|\[?[\da-fA-F]*:[\da-fA-F]*:[\w:.%]*\]?"

@@ -1,50 +1,65 @@
-"""Checked settings. An explicit value wins, then `PET_<NAME>`, then the default."""
+"""The launcher's settings: each is declared here once, with its parser and default. docs/settings.md explains them.
+
+An explicit value wins, then `PET_<NAME>`, then the default. `configs.py` derives Hydra's config classes from these.
+"""
 
 import difflib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, TypeVar
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings import parsers as p
 
 
-def setting(parser: p.Parser, default: Any = None, *, pet: bool = False) -> Any:
-    return field(default=default, metadata={"parser": parser, "pet": pet})
+def setting(
+    parser: p.Parser, default: Any = None, *, pet: bool = False, in_config: Any = MISSING, before: str | None = None
+) -> Any:
+    """Declare a field of a settings class. `default` is written as a user would write it.
+
+    With `pet`, torchrun's variable `PET_<NAME>` can give the value. Hydra's config then holds None in place of the
+    default, so that an explicit value can be told from it. `in_config` puts any other value there, and `before`
+    names the setting that this one stands above in `--cfg hydra`.
+    """
+    if in_config is MISSING:
+        in_config = None if pet else default
+    metadata = {"parser": parser, "pet": pet, "in_config": in_config, "before": before}
+    return field(default=None if default is None else parser.parse(default), metadata=metadata)
 
 
 @dataclass(frozen=True)
 class JobSettings:
     """Read from each job's own config."""
 
-    nproc_per_node: int | str | None = setting(p.either(p.whole(1), p.word("auto", "gpu", "cpu")), pet=True)
-    init_process_group: bool = setting(p.FLAG, False)
-    backend: str = setting(p.BACKEND, "auto")
-    devices_per_rank: int = setting(p.whole(0), 1)
-    max_restarts: int = setting(p.whole(0), 0, pet=True)
-    timeout_s: float | None = setting(p.seconds(zero=False))
-    nodes_per_job: int | None = setting(p.either(p.whole(1), p.unset("all")))
+    nproc_per_node: int | str | None = setting(p.RANK_COUNT, pet=True, before="n_jobs")
+    init_process_group: bool = setting(p.FLAG, False, before="run_in_ranks")
+    backend: str = setting(p.BACKEND, "auto", before="run_in_ranks")
+    devices_per_rank: int = setting(p.whole(0), 1, before="jobs_per_device")
+    max_restarts: int = setting(p.whole(0), 0, pet=True, before="grace_s")
+    timeout_s: float | None = setting(p.seconds(zero=False), before="grace_s")
+    nodes_per_job: int | None = setting(p.COUNT_OR_ALL, "all", before="node_rank")
 
 
 @dataclass(frozen=True)
 class SweepSettings:
-    n_jobs: int | None = setting(p.either(p.whole(1), p.unset("auto", "-1")))
+    """Read once, from the sweep's own config."""
+
+    n_jobs: int | None = setting(p.JOB_COUNT, "auto")
     max_jobs: int = setting(p.whole(1), 100_000)
     master_port: int | None = setting(p.PORT, pet=True)
     run_in_ranks: str = setting(p.word("task", "script"), "task")
     start_method: str = setting(p.word("warm", "spawn"), "warm")
-    preload: tuple[str, ...] = setting(p.MODULES, ("auto",))
-    devices: tuple[str, ...] | None = setting(p.either(p.unset("auto"), p.DEVICES))
+    preload: tuple[str, ...] = setting(p.MODULES, "auto")
+    devices: tuple[str, ...] | None = setting(p.either(p.unset("auto"), p.DEVICES), "auto")
     jobs_per_device: int = setting(p.whole(1), 1)
     lock_devices: bool = setting(p.FLAG, True)
-    stagger_s: float = setting(p.seconds(zero=True), 0.0)
+    stagger_s: float = setting(p.seconds(zero=True), 0)
     on_failure: str = setting(p.word("continue", "stop", "ignore"), "continue")
     failure_value: Any = setting(p.ANYTHING)
-    grace_s: float = setting(p.seconds(zero=True), 30.0)
+    grace_s: float = setting(p.seconds(zero=True), 30)
     resume: bool = setting(p.FLAG, False)
     progress: str = setting(p.word("auto", "plain"), "auto")
-
-    console_ranks: p.ShownRanks | None = setting(p.either(p.unset("all"), p.RANKS))
+    console_ranks: p.ShownRanks | None = setting(p.either(p.unset("all"), p.RANKS), "all")
     nnodes: tuple[int, int] | None = setting(p.NODE_RANGE, pet=True)
     node_rank: int | None = setting(p.whole(0), pet=True)
     master_addr: str | None = setting(p.HOST, pet=True)
@@ -90,11 +105,15 @@ def read_settings(kind: type[Settings], explicit: Mapping[str, Any], environ: Ma
 
 
 def refuse_unknown(names: Iterable[str], own_kind: type | None) -> None:
-    known = [*_FIELDS, *(f.name for f in (fields(own_kind) if own_kind else ()))]
+    """`own_kind` is the class of the settings that `ddp_slurm` or `ddp_ray` adds."""
+    refuse_others("hydra.launcher", names, [*_FIELDS, *(f.name for f in (fields(own_kind) if own_kind else ()))])
+
+
+def refuse_others(section: str, names: Iterable[str], known: list[str]) -> None:
     for name in names:
         if name not in known and not name.startswith("_"):
             closest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise LauncherError(f"hydra.launcher.{name} is not a setting. The closest is {closest}.")
+            raise LauncherError(f"{section}.{name} is not a setting. The closest is {closest}.")
 
 
 def parser_of(name: str) -> p.Parser:
@@ -103,7 +122,7 @@ def parser_of(name: str) -> p.Parser:
 
 
 def without_effect(settings: SweepSettings) -> list[str]:
-    """Warnings for settings that another one cancels."""
+    """Warnings for settings that have no effect because of another setting."""
     cases = [
         (settings.failure_value is not None and settings.on_failure != "ignore", "failure_value", "on_failure=ignore"),
         (settings.preload != ("auto",) and settings.start_method != "warm", "preload", "start_method=warm"),

@@ -13,7 +13,8 @@ def rehearse() -> None:
 
     from omegaconf import OmegaConf
 
-    import ddp_launcher.node.fork_server.forked  # noqa: F401
+    import ddp_launcher.node.fork_server.forked
+    import ddp_launcher.settings.configs  # noqa: F401  # a job's config refers to these classes
     from ddp_launcher.compat.hydra import config_copy, entry
 
     config_copy.is_safe()
