@@ -3,9 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 FULL := .venv-full/bin
-PYTEST := -m pytest -n 2
+PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo demo-search test lint test-differential test-frameworks test-report test-versions test-lowest test-install test-clusters test-gpu soak faults bench bench-scale
+.PHONY: demo demo-search test test-core lint test-differential test-frameworks test-report test-versions test-lowest test-install test-clusters test-gpu soak faults bench bench-scale
 
 demo: .venv/ready
 	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
@@ -16,7 +16,10 @@ demo-search: .venv/ready
 	$(BIN)/hydra-ddp report $(SEARCH_DIR)
 
 test: .venv/ready
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m quick
+
+test-core: .venv/ready
+	$(BIN)/python $(PYTEST) -m 'not quick' tests/core
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -26,18 +29,19 @@ lint: .venv/ready
 test-differential: .venv/ready
 	$(BIN)/python $(PYTEST) tests/differential
 
+# Hydra's Optuna sweeper pins Optuna 2.10 in this environment, so the search's tests run again on that version.
 test-frameworks: .venv-full/ready
-	$(FULL)/python $(PYTEST) tests/frameworks tests/core/test_search.py
+	$(FULL)/python $(PYTEST) tests/frameworks $(wildcard tests/*/test_search.py)
 
-# The core tests that lean on Hydra. ON_HYDRA=tests/core runs them all.
-ON_HYDRA ?= $(patsubst %,tests/core/test_%.py,bad_input callbacks composing environment failures guards hydra_suites \
-	metrics plugin ranks rerun resume run_command search)
+# The tests that lean on Hydra, by words in their markers, files or names. `ON_HYDRA=` runs all unit and core tests.
+ON_HYDRA ?= (quick and not simulation) or hydras or caller or test_hydra_suites.py or test_callbacks.py \
+	or test_composing.py or test_environment.py or test_guards.py or test_plugin.py or test_rerun.py or test_optuna.py
 test-versions: .venv-hydra14/ready
-	.venv-hydra14/bin/python $(PYTEST) $(ON_HYDRA) tests/frameworks/test_optuna.py
+	.venv-hydra14/bin/python $(PYTEST) -k '$(ON_HYDRA)' tests/unit tests/core tests/frameworks/test_optuna.py
 
 # The lowest versions that setup.py allows. It needs Python 3.10, and downloads torch's CUDA build.
 test-lowest: .venv-lowest/ready
-	.venv-lowest/bin/python $(PYTEST) tests/core
+	.venv-lowest/bin/python $(PYTEST) tests/unit tests/core
 
 # Needs Chromium.
 test-report: .venv/ready

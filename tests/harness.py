@@ -1,6 +1,7 @@
 """Running a small Hydra app as its user would, and seeing what its ranks did."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -22,15 +23,16 @@ DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 120))
 HYDRA_DDP = [sys.executable, "-m", "ddp_launcher"]
 BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
 
-# `note` saves facts for the test. `wait_for` waits until a file of the test's folder exists.
-PRELUDE = """\
+# The top of every app. `note` saves facts for the test. `wait_for` waits until files exist in the test's folder. It
+# gives up later than the test does, or a rank that nobody stops would end by itself and let the test pass.
+PRELUDE = f"""\
 import json, logging, os, signal, sys, time
 from pathlib import Path
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-HERE = Path({here!r})
+HERE = Path({{here!r}})
 RANK, JOB = int(os.environ.get("RANK", -1)), int(os.environ.get("DDP_JOB_NUM", -1))
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", -1))
 log = logging.getLogger(__name__)
@@ -41,7 +43,7 @@ def note(**facts):
         file.write(json.dumps(facts) + "\\n")
 
 def wait_for(*names):
-    deadline = time.monotonic() + 100
+    deadline = time.monotonic() + {2 * DEADLINE_S}
     while not all((HERE / name).exists() for name in names):
         assert time.monotonic() < deadline, names
         time.sleep(0.01)
@@ -66,8 +68,19 @@ def settings(**values):
 
 def free_ports(count):
     """The first of some free ports in a row, from a range that only this test process uses."""
-    start = 22000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
-    return next(base for base in range(start, start + 1000, count) if all(map(is_free, range(base, base + count))))
+    ports, _lock = _claim_port_range()
+    return next(base for base in ports[:-count:count] if all(map(is_free, range(base, base + count))))
+
+
+@functools.cache
+def _claim_port_range():
+    """Test processes of several pytest runs may share the machine. A socket's name is each range's lock."""
+    lock = socket.socket(socket.AF_UNIX)
+    for start in range(22000, 29000, 250):
+        with contextlib.suppress(OSError):
+            lock.bind(f"\0hydra-ddp-launcher-test-ports-{start}")
+            return range(start, start + 250), lock
+    raise RuntimeError("Other test processes hold every range of ports")
 
 
 def is_free(port):
@@ -93,7 +106,7 @@ class Run:
         return self._output.read_text(errors="replace")
 
     def wait(self, code=0, timeout_s=DEADLINE_S):
-        """`code=None` takes any."""
+        """Checks the exit code, unless `code` is None."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout_s)
         actual = self.process.returncode
@@ -119,7 +132,7 @@ class App:
         self.env = {name: value for name, value in os.environ.items() if not outside.fullmatch(name)}
         self.env.update(TEST_MARK=self.mark, CUDA_VISIBLE_DEVICES="", TMPDIR=str(folder / "tmp"))
         self.env.update(PYTHONWARNINGS="ignore:The version_base parameter")  # which Hydra 1.3 needs, and 1.4 warns of
-        self.env.update(LSB_JOBID=self.mark)  # in an allocation of its own, a made-up device is no other test's
+        self.env.update(LSB_JOBID=self.mark)  # device locks are per allocation, so tests do not share theirs
         self.env.update(DDP_LAUNCHER_KEY=f"secret-{uuid.uuid4().hex}")
 
     def file(self, name, text):
@@ -172,7 +185,7 @@ class App:
         return self.start(*overrides, env=env, **launcher_settings).wait(code).output
 
     def notes(self, *having):
-        """By job, attempt and rank; only those that have these facts."""
+        """The notes that have all of these facts, sorted by job, attempt and rank."""
         path = self.folder / "notes.jsonl"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         notes = [note for note in map(json.loads, lines) if note.keys() >= set(having)]
@@ -204,7 +217,7 @@ class App:
         return self.spawn([*HYDRA_DDP, "status", self.sweep_dir, *options]).wait(code).output
 
     def processes(self, name=None):
-        """All that this app has started and that still lives."""
+        """The living processes that this app has started."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -224,6 +237,6 @@ class App:
 
 
 def most_at_once(app):
-    """From the notes `begin` and `end` of each job's rank 0."""
+    """The most jobs that ran at one time, from the notes `begin` and `end` of each job's rank 0."""
     changes = sorted((note["time"], 1 if "begin" in note else -1) for note in app.notes() if note["rank"] == 0)
     return max(sum(step for _, step in changes[: index + 1]) for index in range(len(changes)))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import HYDRA_DDP, settings, wait_until
+from harness import HYDRA_DDP, free_ports, settings, wait_until
 
 TOP = "from ddp_launcher import log_metrics"
 
@@ -49,7 +49,7 @@ def test_variables_ports_retries_limits_and_resume(app, start):
         OmegaConf.register_new_resolver("limit", lambda x: 2 if x == 3 else 100)
     """
     app.write(task, top=top, config="{x: 0, hydra: {job: {env_set: {OWN: 'job-${x}'}}}}")
-    options = {"max_restarts": 1, "timeout_s": "'${limit:${x}}'", "n_jobs": 4, "master_port": 23100}
+    options = {"max_restarts": 1, "timeout_s": "'${limit:${x}}'", "n_jobs": 4, "master_port": free_ports(8)}
     start("x=0,1,2,3", **options).wait(1)
     assert app.statuses() == ["done", "done", "failed", "failed"]
     assert [record["attempts"] for record in app.records()] == [1, 2, 2, 2]

@@ -1,11 +1,13 @@
 import os
 import sys
 
+import pytest
 import torch
 
 from harness import ROOT, free_ports
 
 
+@pytest.mark.quick
 def test_all_reduce(app):
     app.script = ROOT / "examples/all_reduce/train.py"
     app.run("scale=1,10", nproc_per_node=2, env={"CUDA_VISIBLE_DEVICES": "0"})

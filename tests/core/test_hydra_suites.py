@@ -15,7 +15,8 @@ def test_discovery():
     assert "DDPLauncher" in [plugin.__name__ for plugin in Plugins.instance().discover(Launcher)]
 
 
-# These run inside pytest, whose other tests have imported far more than the tasks need.
+# The first two suites launch from inside pytest, whose other tests have imported far more than the tasks need.
+@pytest.mark.quick
 @pytest.mark.parametrize("launcher_name, overrides", [("ddp", ["hydra.launcher.preload=[]"])])
 class TestLauncher(common.LauncherTestSuite):
     pass

@@ -4,11 +4,14 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness import ROOT
 
 BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 
+@pytest.mark.quick
 def test_the_tutorial_ends_with_a_pruned_search_and_its_report(app):
     app.env["PATH"] = f"{Path(sys.executable).parent}:{app.env['PATH']}"
     app.sweep_dir, script = app.folder / "search", app.folder / "train.py"
