@@ -41,6 +41,9 @@ def load_results(dir: str | os.PathLike[str], *, unpickle: bool = False) -> list
 
     A returned value that is no plain data is given as text. `unpickle=True` loads it, so trust the folder.
     """
+    from pathlib import Path
+
+    from ddp_launcher.backends.queue import is_live
     from ddp_launcher.results.rows import load_results
 
-    return load_results(dir, unpickle=unpickle)
+    return load_results(Path(dir), is_live=is_live(Path(dir)), unpickle=unpickle)

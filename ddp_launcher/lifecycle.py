@@ -2,6 +2,7 @@
 
 Several things can happen to a running job at once: a rank fails while the user cancels, or Ctrl-C arrives as the
 pruner decides. Each of them is looked up in `TRANSITIONS`, so the table also says which one counts.
+A retry or a resume puts the job back into the queue, where it begins again as `WAITING`.
 """
 
 from enum import Enum, auto
@@ -25,7 +26,6 @@ class JobStatus(str, Enum):
 class Step(Enum):
     """What happens to a job when nothing stops it."""
 
-    QUEUE = auto()  # for its first attempt, a retry or a resume
     START = auto()
     FINISH = auto()  # every rank has returned from the task without being asked to stop, and has exited
 
@@ -37,7 +37,7 @@ class StopReason(Enum):
     TIMEOUT = auto()  # hydra.launcher.timeout_s
     PRUNE = auto()
     CANCEL = auto()  # `hydra-ddp cancel`
-    INTERRUPT = auto()  # a signal to the launcher or to a rank, or the end of the launcher
+    INTERRUPT = auto()  # a signal to the launcher or to a rank, or the early end of the whole sweep
     ALLOCATION_END = auto()  # the scheduler's time limit is near
 
 
@@ -47,6 +47,8 @@ TRANSITIONS: dict[JobStatus, dict[Step | StopReason, JobStatus]] = {
         Step.START: JobStatus.RUNNING,
         StopReason.FAILURE: JobStatus.FAILED,  # it got no port, or no longer fits on the nodes
         StopReason.CANCEL: JobStatus.CANCELLED,
+        StopReason.INTERRUPT: JobStatus.INTERRUPTED,
+        StopReason.ALLOCATION_END: JobStatus.INTERRUPTED,
     },
     JobStatus.RUNNING: {
         Step.FINISH: JobStatus.DONE,
@@ -57,20 +59,15 @@ TRANSITIONS: dict[JobStatus, dict[Step | StopReason, JobStatus]] = {
         StopReason.INTERRUPT: JobStatus.INTERRUPTED,
         StopReason.ALLOCATION_END: JobStatus.INTERRUPTED,
     },
-    JobStatus.FAILED: {Step.QUEUE: JobStatus.WAITING, StopReason.CANCEL: JobStatus.CANCELLED},
+    JobStatus.FAILED: {StopReason.CANCEL: JobStatus.CANCELLED},
     # A stop may reach the ranks after all of them have finished. Their work is then complete.
     JobStatus.INTERRUPTED: {
-        Step.QUEUE: JobStatus.WAITING,
         Step.FINISH: JobStatus.DONE,
         StopReason.CANCEL: JobStatus.CANCELLED,
     },
-    JobStatus.CANCELLED: {Step.QUEUE: JobStatus.WAITING, Step.FINISH: JobStatus.DONE},
-    # These two are queued again only if their saved result is gone.
-    JobStatus.PRUNED: {Step.QUEUE: JobStatus.WAITING},
-    JobStatus.DONE: {
-        Step.QUEUE: JobStatus.WAITING,
-        StopReason.FAILURE: JobStatus.FAILED,  # the launcher cannot unpickle the returned value
-    },
+    JobStatus.CANCELLED: {Step.FINISH: JobStatus.DONE},
+    JobStatus.PRUNED: {},
+    JobStatus.DONE: {StopReason.FAILURE: JobStatus.FAILED},  # the launcher cannot unpickle the returned value
 }
 
 

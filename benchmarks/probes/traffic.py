@@ -37,6 +37,7 @@ def measured(launch):
 
 if __name__ == "__main__":
     from ddp_launcher.app.sweep import Sweep
+
     from ddp_launcher.backends.peers.key import Key
 
     Key.seal, Key.open, Sweep.launch = count(Key.seal), count(Key.open), measured(Sweep.launch)

@@ -1,1 +1,1 @@
-"""Hydra's side of a sweep: setup, composing, `launch()` and results."""
+"""The launcher's side of a Hydra app: connecting the parts of a sweep, composing its jobs, and `launch()`."""

@@ -1,4 +1,4 @@
-"""Fixing a job: its config, settings, environment and folder, each checked."""
+"""Turning overrides into a job: its config, settings, environment and folder, each checked."""
 
 import dataclasses
 import logging
@@ -46,8 +46,8 @@ class Composer:
     ) -> None:
         """`explicit` holds the settings in the sweep's own config.
 
-        Of the `lacking_variables`, which the nodes do not have, those that the config reads travel with the job.
-        The lines of `shell_setup` will set variables before the job runs.
+        `lacking_variables` are set here but not on the nodes; a job takes along those that its config reads.
+        `shell_setup` holds lines that a batch script runs first, and that may change what the config reads.
         """
         self._loader, self._script, self._sweep_id = loader, script, sweep_id
         self.nodes_for, self._explicit = nodes_for, explicit
@@ -59,6 +59,12 @@ class Composer:
     def verified(self, job: Job) -> Job:
         """The same job, composed again if the loader's short cuts turn out not to give Hydra's result."""
         return job if self._loader.verify(job.given) else self.compose(job.given, job.num)
+
+    def move(self, job: Job, folder: str) -> Job:
+        """The same job in another folder. Its config and variables may refer to the folder, so it is composed again."""
+        moved = self.compose(job.given, job.num, folder).spec
+        spec = dataclasses.replace(job.spec, config=moved.config, output_dir=moved.output_dir, env_set=moved.env_set)
+        return dataclasses.replace(job, spec=spec)
 
     def compose(self, given: Sequence[str], num: int, folder: str | None = None) -> Job:
         """`folder` takes the place of the one that the config names."""
@@ -100,8 +106,8 @@ class Composer:
         if self._rerun:
             self._rerun.warn_if_changed(resolved)
         with flag_override(hydra.job, "struct", False):
-            # Hydra resolves them again in the rank: 1.3 without the app's keys, and 1.4 twice over. So it gets
-            # plain text only, while the rank has all of them from its start.
+            # Hydra resolves env_set again in the rank: 1.3 without the app's keys, and 1.4 twice over. So the config
+            # keeps only values that resolving cannot change. The rank's environment has all of them from its start.
             hydra.job.env_set = {name: text for name, text in env_set.items() if "${" not in text and text != "???"}
         spec = JobSpec(
             num=num,
@@ -143,7 +149,7 @@ class Composer:
 
 
 def _refers_to_something(job: DictConfig, name: str) -> bool:
-    """Such a variable counts through what it refers to, since its text may hold a time or a folder."""
+    """For a resume, such a variable is compared by its reference, since its value may hold a time or a folder."""
     return name not in job.env_copy and OmegaConf.is_interpolation(job.env_set, name)
 
 

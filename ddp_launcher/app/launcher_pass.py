@@ -6,12 +6,13 @@ import sys
 import threading
 import traceback
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from hydra.types import TaskFunction
 
+from ddp_launcher.app.invocation import Invocation, InvokedTask, RunCommand
+from ddp_launcher.backends.base import Allocation
 from ddp_launcher.compat.hydra import entry
 from ddp_launcher.compat.stub_side_effects import stubbed_side_effects
 from ddp_launcher.errors import LauncherError
@@ -27,32 +28,26 @@ from ddp_launcher.system.import_hook import is_only_a_search
 _SLOW_S = 60
 _WHY = "hydra-ddp runs the script once by itself, with WORLD_SIZE=1, up to where it calls its @hydra.main function."
 
-current: "LauncherPass | None" = None
-
 
 class LauncherPass:
-    def __init__(self, script: Script, options: list[str]) -> None:
+    def __init__(self, script: Script, options: list[str], allocation: Allocation | None = None) -> None:
         """`options` are torchrun's, as overrides."""
-        self.script, self.options = script, options
-        self.environ = dict(os.environ)  # what ranks get
-        self.set_before: dict[str, str] = {}  # see `protocol.Libraries`
-        self.set_after: frozenset[str] = frozenset()
-        self.asked_for_sweep = self.chose_launcher = False
+        self._script, self._options, self._allocation = script, options, allocation
+        self._environ = dict(os.environ)  # what ranks get
+        self._set_before: dict[str, str] = {}  # see `protocol.program.Libraries`
         self._path = list(sys.path)
-        self._world: dict[str, str] = {}
+        self._world: dict[str, str] = {}  # the environment of a rank in a world of one
         self._at_imports: list[dict[str, str]] = []  # the variables at the import of each preloaded library
-        self.head_start: HeadStart | None = None
+        self._head_start: HeadStart | None = None
         self._until_entry = contextlib.ExitStack()
         self._entered = threading.Event()
         self._exit_code: Any = 1
 
     def run(self) -> NoReturn:
-        global current
-        current = self
         entry.intercept(self._enter)
         with contextlib.closing(network.bind(0, loopback=True)) as free:
-            self._world = environment.world_of_one(self.environ, free.getsockname()[1])
-        _set_variables(self.environ, self._world)
+            self._world = environment.world_of_one(self._environ, free.getsockname()[1])
+        _set_variables(self._environ, self._world)
         self._until_entry.enter_context(stubbed_side_effects())
         sys.meta_path.insert(0, self)
         reminder = threading.Timer(_SLOW_S, self._remind)
@@ -60,91 +55,98 @@ class LauncherPass:
         reminder.start()
         last_module = next(reversed(sys.modules))
         try:
-            run_as_main(self.script)
+            run_as_main(self._script)
         except SystemExit as leaving:
             if self._entered.is_set() and not leaving.code:  # Python would take a second or two to unload torch
                 shutdown.check_support()
                 shutdown.exit_as_python(None, last_module)
-            if self._entered.is_set() or leaving.code or {"-h", "--help"} & set(self.script.argv):
+            if self._entered.is_set() or leaving.code or {"-h", "--help"} & set(self._script.argv):
                 raise
         except Exception as error:
             if self._entered.is_set():
                 raise
             frames = error.__traceback__
-            while frames and frames.tb_frame.f_code.co_filename != self.script.path:
+            while frames and frames.tb_frame.f_code.co_filename != self._script.path:
                 frames = frames.tb_next
             traceback.print_exception(type(error), error, frames or error.__traceback__)
             raise LauncherError(
                 f"No job was started. {_WHY} Move what needs the other ranks into that function."
             ) from None
-        if self._entered.is_set():  # it has caught the exit at the sweep's end
+        if self._entered.is_set():  # the script has caught the SystemExit at the sweep's end
             sys.exit(self._exit_code)
-        raise LauncherError(f"{self.script.argv[0]} ended without entering Hydra, so no job was started. {_WHY}")
+        raise LauncherError(f"{self._script.argv[0]} ended without entering Hydra, so no job was started. {_WHY}")
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """We are on sys.meta_path, only to watch."""
+        """This object is on sys.meta_path to see which libraries the script imports. It finds nothing itself."""
         if name in PRELOADED and not self._entered.is_set():
             self._at_imports.append(dict(os.environ))
             if len(self._at_imports) == 1:
-                self.set_before = {key: text for key, text in os.environ.items() if text != self._world.get(key)}
-            if is_worth_it(self.environ) and not is_only_a_search():
-                self.head_start = self.head_start or HeadStart(self.environ, self.set_before, self._guess_ranks())
-                self.head_start.add(name)
+                self._set_before = {key: text for key, text in os.environ.items() if text != self._world.get(key)}
+            if is_worth_it(self._environ) and not is_only_a_search():
+                self._head_start = self._head_start or HeadStart(self._environ, self._set_before, self._guess_ranks())
+                self._head_start.add(name)
 
     def _guess_ranks(self) -> int | None:
-        """Those that will run at once, if it looks like one job."""
-        if any("," in word or "(" in word for word in self.script.argv):
+        """The number of ranks that will run at once, if the command looks like one job."""
+        if any("," in word or "(" in word for word in self._script.argv):
             return None
-        sizes = [option.rpartition("=")[2] for option in self.options if ".nproc_per_node=" in option]
+        sizes = [option.rpartition("=")[2] for option in self._options if ".nproc_per_node=" in option]
         return int(sizes[0]) if sizes and sizes[0].isdecimal() else None if sizes else 1
 
     def _remind(self) -> None:
         if not self._entered.is_set():
             print(f"No job has started after {_SLOW_S} s. {_WHY}", file=sys.stderr)
 
-    def _enter(self, args: Namespace, task: TaskFunction, go_on: Callable[[], None]) -> None:
+    def _enter(self, args: Namespace, task: TaskFunction, run_hydra: entry.RunHydra) -> None:
         if self._entered.is_set():
             sys.exit(self._exit_code)
         self._entered.set()
         self._until_entry.close()
-        self._leave_world()
+        set_after = self._variables_set_after_imports()
+        _set_variables(self._world, self._environ)  # the script's own variables stay, since the config may read them
         added_paths = list(sys.path)
         for known in self._path:
             with contextlib.suppress(ValueError):
                 added_paths.remove(known)
-        self.script = replace(self.script, overrides=tuple(args.overrides), added_paths=tuple(added_paths))
-        self.asked_for_sweep = args.multirun
+        script = replace(self._script, overrides=tuple(args.overrides), added_paths=tuple(added_paths))
         chosen = [override for override in args.overrides if override.lstrip("+").startswith("hydra/launcher=")]
         if chosen and not chosen[-1].partition("=")[2].startswith("ddp"):
             sys.exit(f"{chosen[-1]} does not go with `hydra-ddp run`, which uses hydra/launcher=ddp. Leave it out.")
-        self.chose_launcher = not chosen
-        if self.head_start and chosen and not chosen[-1].endswith("=ddp"):  # the ranks run elsewhere
-            self.head_start.discard()
-        elif self.head_start:
-            self.head_start.add_the_rest(choose_libraries(("auto",), list(sys.modules), task))
-        ours = ["hydra/launcher=ddp"] * (not chosen) + ["hydra.launcher.run_in_ranks=script", *self.options]
+        command = RunCommand(
+            script,
+            self._options,
+            self._environ,
+            self._set_before,
+            set_after,
+            self._head_start,
+            args.multirun,
+            bool(chosen),
+        )
+        if self._head_start and chosen and not chosen[-1].endswith("=ddp"):  # the ranks run elsewhere
+            self._head_start.discard()
+        elif self._head_start:
+            self._head_start.add_the_rest(choose_libraries(("auto",), list(sys.modules), task))
+        ours = ["hydra/launcher=ddp"] * (not chosen) + ["hydra.launcher.run_in_ranks=script", *self._options]
         args.overrides = ours + args.overrides
         if not (args.help or args.hydra_help or args.cfg or args.info or args.shell_completion):
             args.run, args.multirun = False, True
             args.overrides.append("hydra.mode=MULTIRUN")
         try:
-            go_on()
+            run_hydra(InvokedTask(task, Invocation(command, self._allocation)))
             self._exit_code = 0
         except SystemExit as leaving:
             self._exit_code = leaving.code
         sys.exit(self._exit_code)
 
-    def _leave_world(self) -> None:
-        """The script's own variables stay for the launcher, since the config may read them."""
+    def _variables_set_after_imports(self) -> frozenset[str]:
         last = (self._at_imports or [self._world])[-1]
-        self.set_after = frozenset(
+        return frozenset(
             name for name, _ in os.environ.items() ^ last.items() if last.get(name) == self._world.get(name)
         )
-        _set_variables(self._world, self.environ)
 
 
 def _set_variables(before: dict[str, str], after: dict[str, str]) -> None:
-    """Change those that differ between the two."""
+    """Change only the variables that differ between `before` and `after`."""
     for name in {name for name, _ in before.items() ^ after.items()}:
         if name in after:
             os.environ[name] = after[name]

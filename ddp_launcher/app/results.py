@@ -1,39 +1,29 @@
-"""What the sweeper gets back."""
+"""A job's outcome as Hydra knows it: a `JobReturn`, or an exception."""
 
 import contextlib
 import functools
 import pickle
 from typing import Any
 
-from hydra.core.utils import JobReturn, JobRuntime, JobStatus
+from hydra.core.utils import JobReturn, JobRuntime
+from hydra.core.utils import JobStatus as HydraStatus
 from omegaconf import DictConfig, OmegaConf
 
 from ddp_launcher.compat.hydra import hydra_state
-from ddp_launcher.coordinator.failure import Failure, report
+from ddp_launcher.coordinator.failure import report
 from ddp_launcher.errors import JobError
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.program.configs import changes_directory, drop_hydra_node, unpack
+from ddp_launcher.sweep.sweep import Outcome
 
 
 class LazyJobReturn(JobReturn):
     """Keeps its configs compressed until they are read: as objects, 10,000 jobs' would take a gigabyte."""
 
-    def __init__(
-        self,
-        status: JobStatus,
-        value: object,
-        composed: bytes,
-        after_run: bytes | None = None,
-        *,
-        started: bool = True,
-    ) -> None:
+    def __init__(self, status: HydraStatus, value: object, outcome: Outcome) -> None:
         self.status, self.return_value = status, value
-        self.error = value if isinstance(value, Exception) and status is JobStatus.FAILED else None
-        self.started = started
         self.task_name = JobRuntime.instance().get("name")
-        self._composed, self._after_run = composed, after_run
-
-    def without_failure(self) -> "LazyJobReturn":
-        return LazyJobReturn(JobStatus.COMPLETED, None, self._composed) if self.status is JobStatus.FAILED else self
+        self._composed, self._after_run = outcome.job.spec.config, outcome.config
 
     @functools.cached_property
     def config(self) -> DictConfig:
@@ -64,14 +54,32 @@ class RankTraceback(Exception):
     """The cause of an exception that comes from a rank. A traceback cannot be pickled, so this holds it as text."""
 
 
-def as_exception(title: str, failure: Failure) -> Exception:
-    """The user's own exception, if it can be had."""
-    error: Exception = JobError(f"{title} failed: {failure.summary}")
+def for_sweeper(outcome: Outcome, *, hides_failures: bool) -> LazyJobReturn:
+    """Hydra knows only COMPLETED and FAILED. A job that was pruned or cancelled must not fail the sweep."""
+    if hides_failures or outcome.status in (JobStatus.DONE, JobStatus.PRUNED, JobStatus.CANCELLED):
+        return LazyJobReturn(HydraStatus.COMPLETED, outcome.value, outcome)
+    return LazyJobReturn(HydraStatus.FAILED, as_exception(outcome), outcome)
+
+
+def call_on_job_end(callbacks: Any, outcome: Outcome) -> None:
+    """For a job whose rank 0 could not call Hydra's callbacks, because it was killed or ended before its peers."""
+    has_own_end = outcome.failure or outcome.status in (JobStatus.DONE, JobStatus.PRUNED)
+    if outcome.needs_callbacks and has_own_end and hydra_state.has_callbacks(callbacks):
+        result = for_sweeper(outcome, hides_failures=False)
+        with hydra_state.current_job(result.config):
+            callbacks.on_job_end(config=result.config, job_return=result)
+
+
+def as_exception(outcome: Outcome) -> Exception:
+    """The user's own exception, if it can be unpickled."""
+    title, failure = outcome.job.title, outcome.failure
+    if failure is None:
+        return JobError(f"{title} was not run, since another job failed and on_failure=stop.")
+    error: Exception = JobError(f"{title} {outcome.status}: {failure.summary}")
     if failure.raised and failure.raised.pickled:
         with contextlib.suppress(Exception):
-            error = pickle.loads(failure.raised.pickled).with_traceback(
-                hydra_state.unpack_traceback(failure.raised.frames)
-            )
+            frames = hydra_state.unpack_traceback(failure.raised.frames)
+            error = pickle.loads(failure.raised.pickled).with_traceback(frames)
     if failure.detail:
         error.__cause__ = RankTraceback(report(title, failure, None).rstrip())
     return error

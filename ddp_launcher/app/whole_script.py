@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from ddp_launcher.app import launcher_pass
+from ddp_launcher.app.invocation import Invocation, RunCommand
 from ddp_launcher.compat.hydra import entry
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.capture import capture_script
@@ -25,14 +25,15 @@ log = logging.getLogger(__name__)
 _DEFAULT_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
 
-def capture(libraries: Libraries) -> tuple[Script, Libraries, dict[str, str]]:
+def capture(libraries: Libraries, run_command: RunCommand | None) -> tuple[Script, Libraries, dict[str, str]]:
     """Also gives the variables as they were before the script's first line, since each rank runs that again."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         log.warning(
             "The script uses the GPU before it enters Hydra, so the launcher holds GPU memory during the sweep."
         )
-    if own := launcher_pass.current:
-        return own.script, replace(libraries, set_before=own.set_before, set_after=own.set_after), own.environ
+    if run_command:
+        libraries = replace(libraries, set_before=run_command.set_before, set_after=run_command.set_after)
+        return run_command.script, libraries, run_command.environ
     entry.install()
     script, overrides = capture_script(is_first_launcher=False, is_whole=True), entry.given_overrides()
     if script is None or overrides is None:
@@ -43,13 +44,13 @@ def capture(libraries: Libraries) -> tuple[Script, Libraries, dict[str, str]]:
     return replace(script, overrides=tuple(overrides)), libraries, psutil.Process().environ()
 
 
-def refuse_hidden_launcher(context: HydraContext, config: DictConfig) -> None:
-    """`hydra-ddp run` chooses a launcher before it sees the config. That must not leave jobs on a login node."""
-    if not (launcher_pass.current and launcher_pass.current.chose_launcher):
+def refuse_hidden_launcher(context: HydraContext, config: DictConfig, run_command: RunCommand) -> None:
+    """`hydra-ddp run` picks `ddp` before it sees the config. If that wants Slurm, jobs must not run here."""
+    if run_command.names_launcher:
         return
     overrides: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
     groups = [text for text in overrides if not re.search(r"[,($]", text)]
-    with contextlib.suppress(HydraException):  # a choice that only a swept group makes
+    with contextlib.suppress(HydraException):  # the defaults list may need a swept group, which is left out here
         defaults = context.config_loader.compute_defaults_list(config.hydra.job.config_name, groups, RunMode.MULTIRUN)
         name = str(defaults.overrides.known_choices.get("hydra/launcher"))
         if name.startswith("ddp_"):
@@ -57,7 +58,7 @@ def refuse_hidden_launcher(context: HydraContext, config: DictConfig) -> None:
 
 
 def stop_after_sweep(context: HydraContext) -> None:
-    """What follows the entry is the ranks' to run. Call it after the program is captured."""
+    """Only ranks may run what follows the script's call of Hydra. Call this after the program is captured."""
     callbacks: Any = context.callbacks
     tell_callbacks = callbacks.on_multirun_end
 
@@ -67,18 +68,19 @@ def stop_after_sweep(context: HydraContext) -> None:
         if sys.exc_info()[1] is None:  # Hydra 1.4 also calls it while an error is on its way
             raise SystemExit(0)
 
-    if not launcher_pass.current:
-        callbacks.on_multirun_end = tell_and_exit
+    callbacks.on_multirun_end = tell_and_exit
 
 
-def choose_folder(config: DictConfig) -> None:
+def choose_folder(config: DictConfig, invocation: Invocation) -> None:
     """One job under `hydra-ddp run` goes where it would under torchrun, if the user has said where that is."""
+    if invocation.rerun:
+        return
     hydra: Any = OmegaConf.to_container(config.hydra)
     typed = {override.lstrip("+").partition("=")[0] for override in hydra["overrides"]["hydra"]}
-    overrides = OverridesParser.create().parse_overrides(hydra["overrides"]["task"]) if launcher_pass.current else []
+    overrides = OverridesParser.create().parse_overrides(hydra["overrides"]["task"]) if invocation.run_command else []
     is_one_job = (
-        launcher_pass.current
-        and not launcher_pass.current.asked_for_sweep
+        invocation.run_command
+        and not invocation.run_command.has_multirun_flag
         and hydra["sweeper"]["_target_"].endswith(".BasicSweeper")
         and not hydra["sweeper"].get("params")
         and not any(override.is_sweep_override() for override in overrides)

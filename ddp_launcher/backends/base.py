@@ -1,22 +1,41 @@
-"""What a sweep needs from a backend."""
+"""What a sweep needs from a backend, and from the scheduler's allocation that it may run in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from ddp_launcher.coordinator.job import JobState
-from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.sweep.loop import Loop
 
 
 class Backend(Protocol):
     placer: Placer[JobState]
     job_defaults: Mapping[str, Any]  # for job settings that the config leaves open
-    lacking_variables: Mapping[str, str]  # the leader's, which ranks do not inherit
+    lacking_variables: Mapping[str, str]  # the leader's variables that ranks do not inherit
 
     def nodes_for(self, demand: Demand) -> list[NodeInfo]:
-        """Those that such a job is checked against before it is submitted."""
+        """The nodes that such a job is checked against before it is submitted."""
 
     def connect(self, loop: Loop, folder: SweepFolder) -> None:
         """From now on, add nodes to the coordinator, carry their messages, and say when one is lost."""
+
+
+class Allocation(Protocol):
+    """An allocation that runs a sweep which was submitted from a login node."""
+
+    sweep_dir: Path
+    jobs: dict[int, list[str]] | None  # its part of a grid, as overrides by job number; None if the sweeper runs here
+    time_limit_request: str  # the request with which the batch script warns the leader; see store/requests.py
+    time_to_save_s: float  # what ranks have after that warning
+
+    @property
+    def shell_setup(self) -> Sequence[str]:
+        """The user's lines in the batch script."""
+
+    def open_folder(self, resume: bool) -> SweepFolder: ...
+
+    def is_cancelled(self) -> bool:
+        """By `hydra-ddp cancel`."""

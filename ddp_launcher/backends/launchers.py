@@ -1,7 +1,6 @@
 """The backend whose nodes are launchers: this one alone, or with the peers that were started beside it."""
 
 import contextlib
-import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -11,19 +10,18 @@ from ddp_launcher.backends.peers import members
 from ddp_launcher.backends.peers.banner import describe_cluster
 from ddp_launcher.backends.peers.engine_watch import end_with_engine
 from ddp_launcher.backends.peers.plan import Plan
-from ddp_launcher.coordinator.coordinator import Coordinator
+from ddp_launcher.coordinator.inputs import NodeAdded, NodeEvent
 from ddp_launcher.coordinator.job import JobState
-from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import StopReason
-from ddp_launcher.node.node import Node
+from ddp_launcher.node.node import MakeNode
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.peers import Finish
-from ddp_launcher.protocol.program import Program
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
 from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.sweep.loop import Loop
 
 if TYPE_CHECKING:
     from ddp_launcher.backends.peers.leader import Followers
@@ -38,14 +36,14 @@ class Launchers:
         settings: schema.SweepSettings,
         explicit: Mapping[str, Any],
         options: Sequence[str],
-        program: Program,
+        make_node: MakeNode,
         environ: Mapping[str, str],
         console: Console,
         resources: contextlib.ExitStack,
     ) -> None:
         """Followers never return from here. `options` are those of `hydra-ddp run`."""
         self._plan, self._settings, self._resources = plan, settings, resources
-        self._make_node = functools.partial(Node, program, settings, environ)
+        self._make_node = make_node
         if plan.task:
             end_with_engine(plan.task)
         me = members.describe_self(plan, settings, environ, options)
@@ -66,14 +64,14 @@ class Launchers:
     def connect(self, loop: Loop, folder: SweepFolder) -> None:
         own = self._served[0]
         members.take_cpus(own)
-        node = self._make_node(own.info, lambda news: loop.post(Coordinator.on_event, own.info.name, news), loop.crash)
+        node = self._make_node(own.info, lambda news: loop.post(NodeEvent(own.info.name, news)), loop.crash)
         self._resources.callback(node.close, m.Stop(StopReason.INTERRUPT, self._settings.grace_s))
-        loop.post(Coordinator.add_node, own.info, node.send)
+        loop.post(NodeAdded(own.info, node.send))
         if self._followers:
             self._followers.connect(loop, self._served)
 
     def _join(self, me: members.Member, console: Console) -> "Followers":
-        # Here, since they import torch, which an app on one machine may never need.
+        # Here, since these modules import torch, which an app on one machine may never need.
         from ddp_launcher.backends.peers.follower import Follower
         from ddp_launcher.backends.peers.join import join
         from ddp_launcher.backends.peers.link import Link

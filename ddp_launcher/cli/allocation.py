@@ -3,27 +3,30 @@
 import sys
 from pathlib import Path
 
-from ddp_launcher.backends.slurm import orders
+from ddp_launcher.backends.slurm.allocation import SlurmAllocation
 from ddp_launcher.backends.slurm.batch_step import run_batch_step
 from ddp_launcher.errors import LauncherError
 
 
-def run_task(allocation: orders.Allocation) -> None:
-    """The user's own command again, on the project as it was then."""
+def run_task(allocation: SlurmAllocation) -> None:
+    """Runs the user's command again, on the project as it was at submission."""
+    from ddp_launcher.app.invocation import Invocation, InvokedTask
     from ddp_launcher.app.launcher_pass import LauncherPass
+    from ddp_launcher.compat.hydra import entry
     from ddp_launcher.program.script import run_as_main
 
-    orders.current, snapshot = allocation, allocation.orders.snapshot
+    snapshot = allocation.sweep.snapshot
     snapshot.restore()
     if snapshot.options is None:
+        entry.intercept(lambda _, task, run_hydra: run_hydra(InvokedTask(task, Invocation(allocation=allocation))))
         run_as_main(snapshot.script)
     else:
-        LauncherPass(snapshot.script, snapshot.options).run()
+        LauncherPass(snapshot.script, snapshot.options, allocation).run()
 
 
 if __name__ == "__main__":
     role, folder = sys.argv[1:]
     try:
-        sys.exit({"batch": run_batch_step, "task": run_task}[role](orders.Allocation(Path(folder))))
+        sys.exit({"batch": run_batch_step, "task": run_task}[role](SlurmAllocation(Path(folder))))
     except LauncherError as error:
         sys.exit(str(error))

@@ -4,9 +4,10 @@ import argparse
 import time
 from pathlib import Path
 
+from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store import lock, records, requests
-from ddp_launcher.store.submission import Submission
 
 # A network file system may take a minute to show a new file to another host. Not all of them share their locks.
 _ANSWER_S, _ANSWER_WITHOUT_LOCK_S = 90, 3
@@ -20,19 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     sweep_dir, jobs = arguments.dir, []
     statuses = {record.job: record.status for record in records.current_jobs(records.read_sweep(sweep_dir))}
-    submission = Submission.read(sweep_dir)
-    is_queued = bool(submission and submission.in_queue())
+    is_queued = queue.is_queued(sweep_dir)
     for job in arguments.jobs:
         if job not in statuses:
             raise LauncherError(f"The sweep in {sweep_dir} has no job {job}. `hydra-ddp status` lists its jobs.")
-        if statuses[job] in ("waiting", "running") or (is_queued and statuses[job] == "interrupted"):
+        if statuses[job] in (JobStatus.WAITING, JobStatus.RUNNING) or (
+            is_queued and statuses[job] is JobStatus.INTERRUPTED
+        ):
             jobs.append(job)
         else:
             print(f"Job {job} has ended already: {statuses[job]}.")
     if arguments.jobs and not jobs:
         return
-    if submission and is_queued and not jobs:
-        submission.cancel()
+    if is_queued and not jobs:
+        queue.cancel(sweep_dir)
     else:
         sent = [requests.send(sweep_dir, name) for name in requests.latest_first(map(str, jobs)) or [requests.ALL]]
         if not is_queued:  # an allocation that is pending finds them when it starts
@@ -41,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _wait_for_answer(sweep_dir: Path, sent: list[Path]) -> None:
-    deadline = time.monotonic() + (_ANSWER_S if lock.is_live(sweep_dir) else _ANSWER_WITHOUT_LOCK_S)
+    deadline = time.monotonic() + (_ANSWER_S if lock.is_locked(sweep_dir) else _ANSWER_WITHOUT_LOCK_S)
     while any(path.exists() for path in sent):
         if time.monotonic() > deadline:
             for path in sent:

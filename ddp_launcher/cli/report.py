@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report.html.page import render_page
 
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     path = arguments.output or arguments.dir / "report.html"
-    page = render_page(arguments.dir)
+    page = render_page(arguments.dir, is_live=queue.is_live(arguments.dir))
     try:
         path.write_text(page, encoding="utf-8")
     except OSError as error:

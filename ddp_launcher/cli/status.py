@@ -9,12 +9,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddp_launcher.backends.slurm.follow import describe_submission
+from ddp_launcher.backends import queue
 from ddp_launcher.report import text
 from ddp_launcher.report.console import is_terminal
 from ddp_launcher.report.table import render_table
 from ddp_launcher.results.rows import tabulate
-from ddp_launcher.store import lock
 from ddp_launcher.store.records import FORMAT, JobRecord, current_jobs, read_sweep
 
 
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     if arguments.descending and not arguments.sort:
         arguments.sort = "job"
-    is_live = lock.is_live(arguments.dir)  # first, or a sweep that ends in between would seem to have been killed
+    is_live = queue.is_live(arguments.dir)  # first, or a sweep that ends in between would seem to have been killed
     render = _as_json if arguments.json else _as_csv if arguments.csv else _as_table
     output = render(read_sweep(arguments.dir), is_live, arguments)
     # A reader such as `head` may leave early. Any other error, as from a full disk, fails the command.
@@ -45,7 +44,7 @@ def _as_table(records: list[JobRecord], is_live: bool, arguments: argparse.Names
     note = f"{others} more from earlier runs in this folder: add --all.\n" if others else ""
     order = {"sort": arguments.sort, "descending": arguments.descending}
     table = render_table(shown, arguments.dir, is_live=is_live, every_job=arguments.all, **order)
-    return table + note + describe_submission(arguments.dir, shown, is_live)
+    return table + note + queue.describe(arguments.dir, shown, is_live)
 
 
 def _as_json(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:

@@ -1,308 +1,280 @@
-"""One attempt of one job, across its nodes: how far it is, and the first true cause if it fails."""
+"""One attempt of one job, across its nodes. It takes events, and returns effects for the coordinator to carry out.
 
-import contextlib
-import sched
-from collections import Counter
-from collections.abc import Callable
+An attempt goes through these steps:
+
+1. Its nodes get `Prepare`, and answer `Prepared` once they hold the devices and the port.
+2. The coordinator admits it, and the job store records the start. Then the nodes get `Start`.
+3. Ranks report how their task ended. Whatever stops the attempt early goes through `_stop`.
+4. When every node has sent `Ended`, the attempt ends with its `status`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 from ddp_launcher.coordinator import failure as failures
+from ddp_launcher.coordinator.effects import (
+    AnswerRank0,
+    Effect,
+    EndAttempt,
+    GiveUpNode,
+    ReadyToStart,
+    ReportFailure,
+    Send,
+    SetTimer,
+    Timer,
+)
 from ddp_launcher.coordinator.events import JobStarting
 from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.inputs import PrunerAnswer, StartRecorded
 from ddp_launcher.coordinator.job import JobState
-from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.coordinator.ranks import Ranks
+from ddp_launcher.lifecycle import JobStatus, Step, StopReason, next_status
+from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.rank import HangUp, Lagging
 
-if TYPE_CHECKING:
-    from ddp_launcher.coordinator.coordinator import Coordinator
-
-# A rank's error about a lost peer can be faster than the news of what happened to that peer.
+# A rank's error about a lost peer can arrive before the report of what happened to that peer.
 _CAUSE_WAIT_S = 1
-# For an earlier attempt on a lost node to see this one's record, and end. See node/supervisor/fence.py.
+# For an earlier attempt on a lost node to see the new attempt's record, and end. See node/supervisor/fence.py.
 _FENCE_WAIT_S = 3
-# A rank may still fail as it exits, but its exit may also be waiting for rank 0's.
+# A rank that has returned may still fail as it exits. But its exit may also be waiting for rank 0's.
 _PEER_EXIT_WAIT_S = 1
-# For all ranks of a pruned job to leave their task. If they do, collectives in their `finally` still work.
-_UNWIND_WAIT_S = 1
-# Beyond the grace period. A node that works has killed the ranks, or given up on them, well before.
+# Added to the grace period. A node that works has killed the ranks, or given up on them, well before.
 _END_WAIT_S = 120
+
+Effects = Iterator[Effect]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where an attempt runs."""
+
+    shares: dict[str, m.NodeShare]  # by node, beginning with rank 0's
+    master_addr: str
+    is_on_cluster: bool
+
+    @property
+    def first_node(self) -> str:
+        return next(iter(self.shares))
+
+    def where(self, node: str) -> str:
+        return f" on {node}" if self.is_on_cluster else ""
+
+
+@dataclass(frozen=True)
+class Report:
+    node: str
+    event: m.AttemptEvent
+
+
+AttemptInput = Report | StartRecorded | PrunerAnswer | m.Stop | Timer
 
 
 class Attempt:
-    def __init__(
-        self,
-        attempt_id: int,
-        state: JobState,
-        shares: dict[str, m.NodeShare],
-        master_addr: str,
-        coordinator: "Coordinator",
-    ) -> None:
-        self.id, self.state, self.job = attempt_id, state, state.job
-        self.has_started = self.is_stopping = False
+    def __init__(self, attempt_id: int, state: JobState, layout: Layout, grace_s: float) -> None:
+        self.id, self.state = attempt_id, state
+        self.status = JobStatus.WAITING  # once the attempt is stopped: the status that it is going to end with
         self.failure: Failure | None = None
-        self._shares, self._master_addr, self._coordinator = shares, master_addr, coordinator
-        self._first_node = next(iter(shares))  # rank 0's
-        self._world_size = shares[self._first_node].world_size
-        self._active = list(shares)
-        self._timers: dict[Callable[[], None], sched.Event] = {}
+        self.has_started = False
+        self.ranks = Ranks(layout.shares[layout.first_node].world_size)
+        self.active_nodes = list(layout.shares)  # those that have not sent `Ended`
+        self._layout, self._grace_s = layout, grace_s
         self._prepared: dict[str, m.Prepared] = {}
-        self._joins: Counter[int] = Counter()
-        self._returned: dict[int, m.Returned] = {}
-        self._exited: list[int] = []  # those that ended well, in order
-        self._raised: set[int] = set()
-        self._unwinding: set[int] = set()  # those that have heard of a pruning
-        self._lagging: set[int] = set()  # those that are to hear of it where rank 0 did
-        self._left_first: int | None = None  # a rank that had returned when a peer missed somebody
-        self._stamp: m.Stamp | None = None
-        self._question: m.TaskEnded | None = None  # until it is answered
-        self._cancelled = self._peers_trusted = False
-        for node, share in shares.items():
-            coordinator.send(node, attempt_id, m.Prepare(self.job.spec, share, coordinator.settings.master_port))
+        self._start: m.Start | None = None
+        # A failure that counts only if no cause turns up, and the first rank that had returned before it.
+        self._symptom: tuple[Failure, int | None] | None = None
+        self._task_ended: m.TaskEnded | None = None  # until rank 0 has its verdict
+        self._are_peers_trusted = False
 
-    @property
-    def result(self) -> m.Returned | None:
-        is_whole = len(self._exited) == self._world_size and self.state.stopped_as != "pruned"
-        return self._returned[0] if is_whole and not self.failure else None
-
-    @property
-    def ranks_ran_apart(self) -> bool:
-        formed_group = any(returned.formed_group for returned in self._returned.values())
-        return self.result is not None and self._world_size > 1 and not formed_group
-
-    def announce(self) -> JobStarting:
+    def admit(self) -> JobStarting:
         """From here on, the attempt counts as started."""
-        self.has_started = True
+        self.status, self.has_started = next_status(self.status, Step.START), True
         self.state.starts += 1
-        name_hosts = self._coordinator.is_cluster
+        hosts, is_on_cluster = list(self._layout.shares), self._layout.is_on_cluster
         devices = [
-            f"{node}:{device}" if name_hosts else device
-            for node in self._shares
-            for device in self._prepared[node].devices
+            f"{node}:{device}" if is_on_cluster else device for node in hosts for device in self._prepared[node].devices
         ]
-        first, hosts = self._prepared[self._first_node], list(self._shares)
-        return JobStarting(
-            self.job, self.id, self._world_size, first.port, hosts, devices, first.threads, first.versions, name_hosts
-        )
+        job, size, first = self.state.job, self.ranks.world_size, self._prepared[hosts[0]]
+        return JobStarting(job, self.id, size, first.port, hosts, devices, first.threads, first.versions, is_on_cluster)
 
-    def start(self, stamp: m.Stamp) -> None:
-        self._stamp = stamp
-        if self.state.may_still_run and self._coordinator.is_cluster:
-            self._after(_FENCE_WAIT_S, self._start_ranks)
-        else:
-            self._start_ranks()
+    def handle(self, event: AttemptInput) -> list[Effect]:
+        match event:
+            case Report(node, reported):
+                effects = list(self._on_report(node, reported)) if node in self.active_nodes else []
+            case StartRecorded(_, stamp):
+                effects = list(self._on_recorded(stamp))
+            case PrunerAnswer(_, question, prune):
+                effects = list(self._on_pruner_answer(question, prune))
+            case m.Stop():
+                effects = list(self._stop(event))
+            case Timer():
+                effects = list(self._on_timer(event))
+            case _:
+                assert_never(event)
+        return [*effects, *self._answer_rank_0()]
 
-    def _start_ranks(self) -> None:
-        assert self._stamp
-        if self.is_stopping:
-            return
-        state, port = self.state, self._prepared[self._first_node].port
-        state.may_still_run = False
-        state.first_start = state.first_start or datetime.fromtimestamp(self._stamp.started_at)
-        restarts, is_on_cluster = state.starts - 1, self._coordinator.is_cluster
-        self.send_all(
-            m.Start(self._master_addr, port, restarts, state.first_start, state.resolved, self._stamp, is_on_cluster)
-        )
-        if self.job.timeout_s:
-            self._after(self.job.timeout_s, self._time_out)
-
-    def cancel(self, stop: m.Stop) -> None:
-        self._cancelled = True
-        if self.failure and self.failure.is_symptom:  # of the same signal, which reached a rank first
-            self.failure = None
-        self._stop(stop)
-        self._give_verdict()
-
-    def prune(self, question: int = 0) -> bool:
-        """False if the job is ending for another reason already."""
-        if not (self._cancelled or (self.failure and not self.failure.is_symptom)):
-            self.state.cancelled, self.state.stopped_as = True, "pruned"
-            self.cancel(m.Stop(StopReason.PRUNE, self._coordinator.settings.grace_s, question=question))
-            self._after(_UNWIND_WAIT_S, self._hang_up)
-        return self.state.stopped_as == "pruned"
-
-    def _on_pruned(self, event: m.Pruned) -> None:
-        self._unwinding.add(event.rank)
-        self.prune()
-
-    def _on_lagging(self, event: Lagging) -> None:
-        self._lagging.add(event.rank)
-        self._after(self._coordinator.settings.grace_s / 2 + _UNWIND_WAIT_S, self._hang_up_on_lagging)
-
-    def _hang_up(self) -> None:
-        if len(self._unwinding | self._lagging) < self._world_size:
-            self.send_all(HangUp())
-
-    def _hang_up_on_lagging(self) -> None:
-        self._lagging.clear()
-        self._hang_up()
-
-    def lose_node(self, node: str, reason: str) -> None:
-        self.state.may_still_run |= self.has_started and node in self._active
-        self.on_event(node, m.Ended(reason, node_lost=True))
-
-    def on_event(self, node: str, event: object) -> None:  # noqa: C901  # one short case for each event
-        if node not in self._active:
-            return
+    def _on_report(self, node: str, event: m.AttemptEvent) -> Effects:  # noqa: C901  # one short case for each event
         match event:
             case m.Prepared():
-                self._on_prepared(node, event)
+                self._prepared[node] = event
+                if len(self._prepared) == len(self._layout.shares):
+                    yield ReadyToStart()
             case m.Locked():
-                if later := [name for name, share in self._shares.items() if share.devices and name > node]:
-                    self._coordinator.send(min(later), self.id, event)
+                if later := [name for name, share in self._layout.shares.items() if share.devices and name > node]:
+                    yield Send(min(later), event)
             case m.Resolved():
                 self.state.resolved = event.values
-                self.send_all(event)
-            case m.Joining():
-                self._joins[event.rank] += 1
-                self._check_joins()
+                yield from self._send_to_all(event)
+            case m.Joining(rank):
+                self.ranks.joins[rank] += 1
+                yield from self._fail(self.ranks.find_hopeless_join())
             case m.Pruned():
-                self._on_pruned(event)
-            case Lagging():
-                self._on_lagging(event)
+                yield from self._on_pruner_answer(question=0, prune=True)
+            case m.Signalled():
+                yield from self._fail(failures.from_signal(event, self._layout.where(node)), StopReason.INTERRUPT)
             case m.TaskEnded():
-                self._question = event
+                self._task_ended = event
             case m.CallingCallbacks():
                 self.state.callbacks_ran = True
             case m.Returned():
-                self._on_returned(event)
+                yield from self._on_returned(event)
             case m.Raised():
-                self._on_raised(node, event)
+                self.ranks.raised.add(event.rank)
+                if not event.stopped:
+                    yield from self._fail(failures.from_exception(event, self._layout.where(node), self.state.job.spec))
             case m.Exited():
-                self._on_exited(node, event)
+                yield from self._on_exited(node, event)
             case m.Ended():
-                self._on_ended(node, event)
-        self._give_verdict()
+                yield from self._on_ended(node, event)
+            case _:
+                assert_never(event)
 
-    def _on_prepared(self, node: str, event: m.Prepared) -> None:
-        self._prepared[node] = event
-        if len(self._prepared) == len(self._shares):
-            self._coordinator.on_prepared(self)
+    def _on_timer(self, timer: Timer) -> Effects:
+        match timer:
+            case Timer.FENCE_PASSED:
+                yield from self._start_ranks()
+            case Timer.TIMEOUT:
+                if not (self.ranks.all_finished or self._symptom):
+                    failure = failures.from_timeout(self.state.job.timeout_s or 0, self.ranks.slowest())
+                    yield from self._fail(failure, StopReason.TIMEOUT)
+            case Timer.NO_CAUSE_FOUND:
+                # The status stays open, since the cause may still be reported while the ranks stop.
+                if self.status is JobStatus.RUNNING:
+                    yield from self._send_stop(m.Stop(StopReason.FAILURE, self._grace_s))
+            case Timer.PEERS_TRUSTED:
+                self._are_peers_trusted = True
+            case Timer.END_OVERDUE:
+                yield from map(GiveUpNode, self.active_nodes)
+            case _:
+                assert_never(timer)
 
-    def _on_returned(self, event: m.Returned) -> None:
-        # A task that returns because it was told to stop has not finished its work.
-        if not event.stopped:
-            self._returned[event.rank] = event
-            self._check_joins()
-            if event.rank != 0 and len(self._returned.keys() - {0}) == self._world_size - 1:
-                self._after(_PEER_EXIT_WAIT_S, self._trust_peers)
-
-    def _on_raised(self, node: str, event: m.Raised) -> None:
-        self._raised.add(event.rank)
-        if not event.stopped:
-            self._fail(failures.from_exception(event, self._coordinator.where(node), self.job.spec))
-
-    def _on_exited(self, node: str, event: m.Exited) -> None:
-        if event.code == 0 and (event.rank in self._returned or (event.rank != 0 and not event.stopped)):
-            self._exited.append(event.rank)
-            self._check_joins()
-            if len(self._exited) == self._world_size - 1 and 0 not in self._exited:
-                self._coordinator.send(self._first_node, self.id, m.Release())
-            if len(self._exited) == self._world_size and not self.failure:
-                self._cancel_timer(self._time_out)
-                self._after(_END_WAIT_S, self._give_up)
-        elif event.rank not in self._raised and not event.stopped:
-            self._fail(failures.from_exit(event, self._coordinator.where(node), spans_nodes=len(self._shares) > 1))
-
-    def _on_ended(self, node: str, event: m.Ended) -> None:
-        self._active.remove(node)
-        is_complete = set(self._shares[node].ranks) <= set(self._exited)
-        if event.node_lost:
-            if not is_complete:
-                self._fail(Failure(f"node {node} {event.problem}", node_lost=True))
-        elif event.problem:
-            self._fail(Failure(f"{event.problem}{self._coordinator.where(node)}"))
-        elif not is_complete:
-            self._after(_CAUSE_WAIT_S, self._stop)
-        if not self._active:
-            self._finish()
-
-    def _finish(self) -> None:
-        if not (self.result or self.failure):
-            self._fail(Failure("its ranks were stopped by a signal from outside the launcher", rank=0))
-        if self.failure and self.failure.is_symptom:  # no better cause has turned up, unless a rank simply left
-            silent = [rank for rank in self._exited if rank not in self._returned]  # by os._exit(0)
-            left = next(iter(silent), self._left_first)
-            if left is not None and self.failure.raised:
-                self.failure = failures.from_early_end(left, self.failure.raised.rank)
-            self._coordinator.on_failure(self, self.failure)
-        for action in list(self._timers):
-            self._cancel_timer(action)
-        self._coordinator.on_ended(self)
-
-    def _trust_peers(self) -> None:
-        self._peers_trusted = True
-        self._give_verdict()
-
-    def _give_verdict(self) -> None:
-        if self._question and self._first_node in self._active and (verdict := self._verdict(self._question)):
-            self._question = None
-            self._coordinator.send(self._first_node, self.id, verdict)
-
-    def _verdict(self, question: m.TaskEnded) -> m.Verdict | None:
-        """What rank 0 may tell the callbacks. None while the other ranks can still change it."""
-        if self.state.callbacks_ran:
-            return m.Verdict(is_final=False)
-        if failure := self.failure:
-            is_final = not (failure.is_symptom or self._coordinator.will_retry(self.state, failure))
-            return m.Verdict(is_final, f"{self.job.title} failed: {failure.summary}")
-        if self.state.stopped_as == "pruned":
-            return m.Verdict(is_final=True)
-        rank_0_finished = not question.stopped and 0 not in self._raised
-        if self._cancelled:
-            return m.Verdict(not rank_0_finished, f"{self.job.title} was interrupted.")
-        peers_finished = self._peers_trusted or len(self._exited) == self._world_size - 1
-        return m.Verdict(is_final=True) if rank_0_finished and peers_finished else None
-
-    def _check_joins(self) -> None:
-        """A rank that waits to form a group with one that has ended would wait for torch's half hour."""
-        if (finished := [*self._exited, *self._returned]) and self._joins:
-            waiting, most = self._joins.most_common(1)[0]
-            ended = min(finished, key=self._joins.__getitem__)
-            if self._joins[ended] < most and waiting not in finished:
-                self._fail(failures.from_early_end(ended, waiting))
-
-    def _time_out(self) -> None:
-        self._stop(m.Stop(StopReason.TIMEOUT, self._coordinator.settings.grace_s))
-        running = set(range(self._world_size)) - set(self._exited)
-        late = min(running, key=lambda rank: (rank in self._returned, rank), default=0)
-        self._fail(failures.from_timeout(self.job.timeout_s or 0, late))
-
-    def _fail(self, failure: Failure) -> None:
-        """The first cause stands. A symptom stands only until a cause turns up."""
-        if self._cancelled or (self.failure and (failure.is_symptom or not self.failure.is_symptom)):
-            return
-        self.failure = failure
-        if failure.is_symptom:
-            self._left_first = next(iter(self._returned), None)
-            self._after(_CAUSE_WAIT_S, self._stop)
+    def _on_recorded(self, stamp: m.Stamp) -> Effects:
+        state, layout = self.state, self._layout
+        state.first_start = now = state.first_start or datetime.fromtimestamp(stamp.started_at)
+        port, restarts = self._prepared[layout.first_node].port, state.starts - 1
+        self._start = m.Start(layout.master_addr, port, restarts, now, state.resolved, stamp, layout.is_on_cluster)
+        if state.may_still_run and layout.is_on_cluster:
+            yield SetTimer(Timer.FENCE_PASSED, _FENCE_WAIT_S)
         else:
-            self._stop()
-            self._coordinator.on_failure(self, failure)
-        self._give_verdict()
+            yield from self._start_ranks()
 
-    def _stop(self, stop: m.Stop | None = None) -> None:
-        stop = stop or m.Stop(StopReason.FAILURE, self._coordinator.settings.grace_s)
-        self.is_stopping = True
-        self._cancel_timer(self._time_out)
-        self._after(stop.grace_s + _END_WAIT_S, self._give_up)
-        self.send_all(stop)
+    def _start_ranks(self) -> Effects:
+        if self._start and self.status is JobStatus.RUNNING:
+            self.state.may_still_run = False
+            yield from self._send_to_all(self._start)
+            if timeout_s := self.state.job.timeout_s:
+                yield SetTimer(Timer.TIMEOUT, timeout_s)
 
-    def _give_up(self) -> None:
-        for node in list(self._active):
-            self._coordinator.lose_node(node, f"did not report the end of job {self.job.num}")
+    def _on_pruner_answer(self, question: int, prune: bool) -> Effects:
+        if prune and self.status is JobStatus.RUNNING:
+            yield from self._stop(m.Stop(StopReason.PRUNE, self._grace_s, question=question))
+        elif question and self.status is not JobStatus.PRUNED:  # ranks that stop for another reason may go on to save
+            yield from self._send_to_all(m.ContinueTrial(question))
 
-    def send_all(self, command: m.Command) -> None:
-        for node in self._active:
-            self._coordinator.send(node, self.id, command)
+    def _on_returned(self, event: m.Returned) -> Effects:
+        if event.stopped:  # a task that returns because it was told to stop has not finished its work
+            return
+        self.ranks.returned[event.rank] = event
+        yield from self._fail(self.ranks.find_hopeless_join())
+        if event.rank != 0 and self.ranks.peers_returned:
+            yield SetTimer(Timer.PEERS_TRUSTED, _PEER_EXIT_WAIT_S)
 
-    def _after(self, delay_s: float, action: Callable[[], None]) -> None:
-        """Each action has at most one timer: the first that was set."""
-        if action not in self._timers:
-            self._timers[action] = self._coordinator.timers.enter(delay_s, 0, action)
+    def _on_exited(self, node: str, event: m.Exited) -> Effects:
+        if self.ranks.is_clean(event):
+            self.ranks.finished.append(event.rank)
+            yield from self._fail(self.ranks.find_hopeless_join())
+            if self.ranks.all_finished:
+                yield SetTimer(Timer.END_OVERDUE, _END_WAIT_S)
+            elif self.ranks.peers_finished:
+                yield Send(self._layout.first_node, m.Release())
+        elif event.rank not in self.ranks.raised and not event.stopped:
+            spans_nodes = len(self._layout.shares) > 1
+            yield from self._fail(failures.from_exit(event, self._layout.where(node), spans_nodes))
 
-    def _cancel_timer(self, action: Callable[[], None]) -> None:
-        if timer := self._timers.pop(action, None):
-            with contextlib.suppress(ValueError):  # it has run
-                self._coordinator.timers.cancel(timer)
+    def _on_ended(self, node: str, event: m.Ended) -> Effects:
+        self.active_nodes.remove(node)
+        has_finished = set(self._layout.shares[node].ranks) <= set(self.ranks.finished)
+        if event.node_lost:
+            if not has_finished:
+                yield from self._fail(Failure(f"node {node} {event.problem}", node_lost=True))
+        elif event.problem or not self.has_started:
+            problem = event.problem or "it was stopped before its ranks started"
+            yield from self._fail(Failure(f"{problem}{self._layout.where(node)}"))
+        elif not has_finished:
+            yield SetTimer(Timer.NO_CAUSE_FOUND, _CAUSE_WAIT_S)
+        if not self.active_nodes:
+            yield from self._end()
+
+    def _end(self) -> Effects:
+        if self.ranks.all_finished and not self.failure:
+            self.status = next_status(self.status, Step.FINISH)
+        elif self._symptom:
+            yield from self._stop_for(self.ranks.explain(*self._symptom), StopReason.FAILURE)
+        else:  # this has no effect if the attempt was stopped for a reason that we know
+            yield from self._stop_for(Failure("a node stopped its ranks by itself", rank=0), StopReason.INTERRUPT)
+        yield EndAttempt()
+
+    def _fail(self, failure: Failure | None, reason: StopReason = StopReason.FAILURE) -> Effects:
+        if failure and not failure.is_symptom:
+            yield from self._stop_for(failure, reason)
+        elif failure and not self._symptom:
+            self._symptom = failure, next(iter(self.ranks.returned), None)
+            yield SetTimer(Timer.NO_CAUSE_FOUND, _CAUSE_WAIT_S)
+
+    def _stop_for(self, failure: Failure, reason: StopReason) -> Effects:
+        """Only the first cause counts. Later failures are consequences of the stop."""
+        if next_status(self.status, reason) is not self.status:
+            self.failure = failure
+            yield from self._stop(m.Stop(reason, self._grace_s))
+            yield ReportFailure(failure)
+
+    def _stop(self, stop: m.Stop) -> Effects:
+        self.status = next_status(self.status, stop.reason)
+        yield from self._send_stop(stop)
+
+    def _send_stop(self, stop: m.Stop) -> Effects:
+        yield from self._send_to_all(stop)
+        yield SetTimer(Timer.END_OVERDUE, stop.grace_s + _END_WAIT_S)
+
+    def _send_to_all(self, command: m.Command) -> Effects:
+        return (Send(node, command) for node in self.active_nodes)
+
+    def _answer_rank_0(self) -> Effects:
+        node = self._layout.first_node
+        if self._task_ended and node in self.active_nodes and (verdict := self._verdict(self._task_ended)):
+            self._task_ended = None
+            yield AnswerRank0(node, verdict)
+
+    def _verdict(self, task_ended: m.TaskEnded) -> m.Verdict | None:
+        """What rank 0 may tell Hydra's `on_job_end`. None while the other ranks can still change that."""
+        title, rank_0_finished = self.state.job.title, not task_ended.stopped and 0 not in self.ranks.raised
+        if self.state.callbacks_ran or (self._symptom and self.status is JobStatus.RUNNING):
+            return m.Verdict(is_final=False)
+        if self.failure:
+            return m.Verdict(True, f"{title} {self.status}: {self.failure.summary}")
+        if self.status is JobStatus.PRUNED:
+            return m.Verdict(is_final=True)
+        if self.status is not JobStatus.RUNNING:  # if rank 0 was not cut short, the job may yet be done
+            return m.Verdict(not rank_0_finished, f"{title} was interrupted.")
+        peers_finished = self._are_peers_trusted or self.ranks.peers_finished
+        return m.Verdict(is_final=True) if rank_0_finished and peers_finished else None

@@ -1,28 +1,29 @@
 """Every decision of a sweep: which job starts where and when, and what follows a failure.
 
-It has no thread, process or clock of its own. Each method takes one piece of news, and answers by sending commands to
-nodes and publishing events. `loop.py` drives it in a real sweep, and a simulation drives it in the tests.
+The coordinator has no thread, process or clock of its own. `handle` takes one input, and answers by sending commands
+to nodes and by publishing events. `sweep/loop.py` drives it in a real sweep, and a simulation drives it in the tests.
 """
 
 import itertools
 import sched
-import signal
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
-from ddp_launcher.coordinator import events
+from ddp_launcher.coordinator import effects, events, inputs
 from ddp_launcher.coordinator import failure as failures
-from ddp_launcher.coordinator.attempt import Attempt
+from ddp_launcher.coordinator.attempt import Attempt, AttemptInput, Layout, Report
 from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.grants import GrantPlacer
 from ddp_launcher.coordinator.job import Job, JobState
 from ddp_launcher.coordinator.placement import Demand, Placer
-from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
+from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.network import LOOPBACK
-from ddp_launcher.system.process import signal_for_ranks
 
-_MOST_NODES_LOST = 10  # under one job, which may be what brings them down
+_MOST_NODES_LOST = 10  # while one job ran on them; that job may be what brings them down
 _NO_GROUP = (
     "Job {num} had several ranks, but none formed a process group, so each probably trained a model of its own. "
     "The usual causes: no call to init_process_group(); Lightning without strategy='ddp' and devices equal to "
@@ -34,285 +35,306 @@ class Coordinator:
     def __init__(
         self, settings: SweepSettings, placer: Placer[JobState], publish: Callable[[events.SweepEvent], None]
     ) -> None:
-        """Neither `publish` nor a node's `send` may block, or call back into the coordinator."""
-        self.settings = settings
-        self._publish = publish
+        """`publish` must not block, or call back into the coordinator."""
+        self._settings, self._placer, self._publish = settings, placer, publish
         self._now = 0.0
-        self.timers = sched.scheduler(lambda: self._now, lambda _: None)
-        self._placer = placer
-        self._nodes: dict[str, m.NodeInfo] = {}  # all that have ever come
-        self._senders: dict[str, Callable[[m.ToNode], None]] = {}  # those that can still be reached
-        self._losses: list[str] = []
-        self._jobs: dict[int, JobState] = {}  # those that have not ended
+        self._timers = sched.scheduler(lambda: self._now, lambda _: None)
+        self._senders: dict[str, Callable[[m.ToNode], None]] = {}  # for each node that can still be reached
+        self._losses: list[str] = []  # a description of each node's loss
+        self._jobs: dict[int, JobState] = {}  # the jobs that have not ended
         self._attempts: dict[int, Attempt] = {}
         self._attempt_ids = itertools.count()
-        self._prepared: deque[Attempt] = deque()
-        self.asked_for: Demand | None = None
-        self._cancelled_ahead: set[int] = set()
+        self._ready: deque[Attempt] = deque()  # prepared, and held back by `stagger_s`
+        self._requested_slot: Demand | None = None
+        self._cancelled_jobs: set[int] = set()
         self._batch_size = 1  # the largest so far, so that a short last batch keeps its thread count
-        self._halted = self._interrupted = self._staggering = False
+        self._is_halted = self._is_stopped = self._is_staggering = False
         self._warned_of: set[str] = set()
 
     @property
     def is_idle(self) -> bool:
         return not self._jobs
 
-    @property
-    def is_cluster(self) -> bool:
-        return self._placer.is_cluster
-
     def advance(self, now: float) -> float | None:
         """Run the timers that are due. Returns the seconds until the next one."""
         self._now = now
-        return self.timers.run(blocking=False)
+        return self._timers.run(blocking=False)
 
-    # From the sweep.
+    def handle(self, message: inputs.Input) -> None:  # noqa: C901  # one short case for each input
+        match message:
+            case inputs.ExpectBatch(first, size):
+                self._batch_size = max(self._batch_size, size)
+                for name, node in self._placer.nodes.items():
+                    threads = self._placer.threads(first.demand, node, self._batch_size)
+                    self._send(name, None, m.Warm(first.spec.env_set, threads))
+            case inputs.Submit(job, last_status):
+                self._submit(job, last_status)
+            case inputs.RequestSlot(demand):
+                self._requested_slot = demand
+                self._offer_slot()
+            case inputs.PrunerAnswer(attempt_id):
+                self._tell(attempt_id, message)
+            case inputs.CancelJob(num):
+                self._cancelled_jobs.add(num)
+                if state := self._jobs.get(num):
+                    self._stop_job(state, m.Stop(StopReason.CANCEL, self._settings.grace_s))
+            case inputs.Halt():
+                self._halt()
+            case inputs.StopSweep(stop, cause):
+                self._stop_sweep(stop, cause)
+            case inputs.ForwardSignal(signum):
+                for name in self._senders:
+                    self._send(name, None, m.Signal(signum))
+            case inputs.RejectValue(job, failure):
+                self._publish(events.FailureFound(job, failures.report(job.title, failure, None)))
+                self._publish(events.ValueRejected(job, next_status(JobStatus.DONE, StopReason.FAILURE), failure))
+                self._apply_failure_policy()
+            case inputs.StartRecorded(attempt_id):
+                if self._is_staggering:
+                    self._timers.enter(self._settings.stagger_s, 0, self._end_stagger)
+                self._tell(attempt_id, message)
+            case inputs.NodeAdded(info, send):
+                self._senders[info.name] = send
+                self._placer.add_node(info)
+                self._place_jobs()
+            case inputs.NodeLost(name, reason):
+                self._lose_node(name, reason)
+            case inputs.NodeDropped(name):
+                self._senders.pop(name, None)
+                self._placer.remove_node(name)
+            case inputs.NodeEvent(name, from_node):
+                if attempt := self._attempts.get(from_node.attempt_id):  # else it is from a node that was given up
+                    self._on_node_event(name, attempt, from_node.event)
+            case inputs.ReviewGrants():
+                self._review_grants(message)
+            case inputs.WarnOnce(topic, text):
+                self._warn_once(topic, text)
+            case _:
+                assert_never(message)
 
-    def expect(self, first: Job, batch_size: int) -> None:
-        """A batch is being composed. Meanwhile, the fork servers can import its libraries."""
-        self._batch_size = max(self._batch_size, batch_size)
-        for name, node in self._placer.nodes.items():
-            threads = self._placer.threads(first.demand, node, self._batch_size)
-            self.send(name, None, m.Warm(first.spec.env_set, threads))
+    # Starting jobs.
 
-    def submit(self, job: Job, *, was_interrupted: bool = False) -> None:
-        state = self._jobs[job.num] = JobState(job, job.spec.max_restarts, may_still_run=was_interrupted)
+    def _submit(self, job: Job, last_status: JobStatus) -> None:
+        state = self._jobs[job.num] = JobState(job, job.spec.max_restarts, last_status)
+        state.may_still_run = last_status is JobStatus.INTERRUPTED
         self._publish(events.JobQueued(job))
-        if job.num in self._cancelled_ahead:
-            state.stopped_as = "cancelled"
-        if self._halted or state.stopped_as:
-            self._end(state)
+        if job.num in self._cancelled_jobs:
+            self._end_queued(state, StopReason.CANCEL)
+        elif self._is_halted:
+            self._end_queued(state, StopReason.INTERRUPT)
         elif not self._placer.can_ever_run(job.demand):
             self._end_stranded(state)
         else:
             self._placer.add(state, job.demand)
-            self.place_jobs()
+            self._place_jobs()
 
-    def ask_for_slot(self, demand: Demand) -> None:
-        """Publish `SlotFree` once, as soon as such a job could start, or nothing is left to wait for."""
-        self.asked_for = demand
+    def _place_jobs(self) -> None:
+        for state, lease in iter(self._placer.take, None):
+            shares = self._placer.shares(state.job.demand, lease, self._batch_size)
+            master_addr = self._placer.nodes[lease[0].node].address if len(lease) > 1 else LOOPBACK
+            layout = Layout(shares, master_addr, self._placer.is_cluster)
+            state.attempt_id = attempt_id = next(self._attempt_ids)
+            self._attempts[attempt_id] = Attempt(attempt_id, state, layout, self._settings.grace_s)
+            for name, share in shares.items():
+                self._send(name, attempt_id, m.Prepare(state.job.spec, share, self._settings.master_port))
+        if node := self._placer.limited:
+            where = f" on {node.name}" * self._placer.is_cluster
+            allows = f"the limit on {node.limit}{where} allows {max(1, node.most_ranks)} ranks at once"
+            self._warn_once("limit", f"Jobs wait their turn: {allows}. Raise it to run more.")
         self._offer_slot()
 
-    def answer(self, attempt_id: int, question: int, *, prune: bool) -> None:
-        if (attempt := self._attempts.get(attempt_id)) and not (prune and attempt.prune(question)):
-            attempt.send_all(m.ContinueTrial(question))
+    def _offer_slot(self) -> None:
+        if self._requested_slot and (self.is_idle or self._placer.has_room(self._requested_slot)):
+            self._requested_slot = None
+            self._publish(events.SlotFree())
 
-    def cancel_by_request(self, nums: list[int] | None) -> None:
-        """None is the whole sweep."""
-        self._cancelled_ahead.update(nums or ())
-        for num in list(self._jobs) if nums is None else nums:
-            if state := self._jobs.get(num):
-                state.stopped_as = state.stopped_as or "cancelled"
-        if nums is None:
-            self.interrupt(signal.SIGTERM)
-        for num in nums or ():
-            self.cancel(num, m.Stop(StopReason.CANCEL, self.settings.grace_s))
+    def _admit_ready(self) -> None:
+        while self._ready and not self._is_staggering:
+            attempt = self._ready.popleft()
+            if attempt.status is JobStatus.WAITING:
+                self._is_staggering = self._settings.stagger_s > 0
+                self._publish(attempt.admit())
 
-    def cancel(self, num: int, stop: m.Stop) -> None:
-        """End a job with no retry. One that has ended already stays as it is."""
-        if (state := self._jobs.get(num)) is None:
-            return
-        state.cancelled = True
+    def _end_stagger(self) -> None:
+        self._is_staggering = False
+        self._admit_ready()
+
+    def _review_grants(self, review: inputs.ReviewGrants) -> None:
+        assert isinstance(self._placer, GrantPlacer)
+        for grant in review.granted:
+            self._placer.add_grant(grant)
+        self._place_jobs()
+        spare, missing = self._placer.take_spare(self._now), self._placer.missing(self._requested_slot)
+        self._publish(events.GrantsReviewed(missing, spare, frozenset(self._placer.nodes)))
+
+    # Running attempts.
+
+    def _on_node_event(self, node: str, attempt: Attempt, event: m.Event) -> None:
+        match event:
+            case m.Output() | m.Progress() | m.Prompt():
+                self._publish(event)
+            case m.Metrics():
+                self._publish(events.MetricsLogged(attempt.state.job, attempt.id, event))
+            case m.RankWarning(text):
+                self._warn_once(text, text)
+            case _:
+                if isinstance(event, m.Ended) and event.node_lost:  # the node is leaving; its other jobs may still save
+                    self._retire_node(node, event.problem or "")
+                self._tell(attempt.id, Report(node, event))
+
+    def _tell(self, attempt_id: int, event: AttemptInput) -> None:
+        """Give an attempt an event, and carry out the effects. An attempt that has ended needs no telling."""
+        if attempt := self._attempts.get(attempt_id):
+            for effect in attempt.handle(event):
+                self._carry_out(attempt, effect)
+
+    def _carry_out(self, attempt: Attempt, effect: effects.Effect) -> None:
+        match effect:
+            case effects.Send(node, command):
+                self._send(node, attempt.id, command)
+            case effects.SetTimer(timer, delay_s):
+                self._timers.enter(delay_s, 0, self._tell, (attempt.id, timer))
+            case effects.ReadyToStart():
+                self._ready.append(attempt)
+                self._admit_ready()
+            case effects.ReportFailure(failure):
+                self._report_failure(attempt, failure)
+            case effects.AnswerRank0(node, verdict):
+                self._send(node, attempt.id, replace(verdict, is_final=False) if self._will_retry(attempt) else verdict)
+            case effects.GiveUpNode(node):
+                self._lose_node(node, f"did not report the end of job {attempt.state.job.num}")
+            case effects.EndAttempt():
+                self._end_attempt(attempt)
+            case _:
+                assert_never(effect)
+
+    def _send(self, node: str, attempt_id: int | None, command: m.Command) -> None:
+        if send := self._senders.get(node):
+            send(m.ToNode(attempt_id, command))
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            self._publish(events.Notice(text))
+
+    # Stopping and ending jobs.
+
+    def _stop_job(self, state: JobState, stop: m.Stop) -> None:
         if state.attempt_id is None:
             self._placer.remove(state)
-            self._end(state)
-            self.place_jobs()
+            self._end_queued(state, stop.reason)
+            self._place_jobs()
         else:
-            self._attempts[state.attempt_id].cancel(stop)
+            self._tell(state.attempt_id, stop)
 
-    def halt(self) -> None:
-        """Start no further job, and let the running ones finish."""
-        self._halted = True
+    def _halt(self, reason: StopReason = StopReason.INTERRUPT) -> None:
+        self._is_halted = True
         for state in self._placer.clear():
-            self._end(state)
-        for attempt in self._attempts.values():
-            if not attempt.has_started:
-                self.cancel(attempt.job.num, m.Stop(StopReason.INTERRUPT, 0))
+            self._end_queued(state, reason)
+        for attempt in list(self._attempts.values()):
+            if attempt.status is JobStatus.WAITING:
+                self._tell(attempt.id, m.Stop(reason, grace_s=0))
 
-    def interrupt(self, signum: int) -> None:
-        """Cancel every job, now and from now on."""
-        if not (self._interrupted or self.is_idle):
-            grace = f"running jobs have {self.settings.grace_s:g} s to save and exit"
-            self._publish(events.Notice(f"{signal.Signals(signum).name}: {grace}. Ctrl-C ends them now."))
-        # Schedulers may deliver one SIGTERM twice, so only a second Ctrl-C skips the grace period.
-        grace_s = 0 if self._interrupted and signum == signal.SIGINT else self.settings.grace_s
-        self._cancel_all(m.Stop(StopReason.INTERRUPT, grace_s, signal_for_ranks(signum)))
+    def _stop_sweep(self, stop: m.Stop, cause: str) -> None:
+        if not (self._is_stopped or self.is_idle):
+            grace = f"running jobs have {stop.grace_s:g} s to save and exit"
+            self._publish(events.Notice(f"{cause}: {grace}. Ctrl-C ends them now."))
+        self._is_stopped = True
+        self._halt(stop.reason)
+        for state in list(self._jobs.values()):
+            self._stop_job(state, stop)
 
-    def run_out_of_time(self, grace_s: float) -> None:
-        """The engine is about to end the sweep."""
-        self._publish(events.Notice(f"The time is nearly up: running jobs have {grace_s:g} s to save and exit."))
-        self._cancel_all(m.Stop(StopReason.ALLOCATION_END, grace_s))
+    def _report_failure(self, attempt: Attempt, failure: Failure) -> None:
+        job, has_log = attempt.state.job, failure.rank is not None and attempt.has_started
+        log_path = job.spec.console_log(failure.rank or 0, attempt.state.starts - 1) if has_log else None
+        self._publish(events.FailureFound(job, failures.report(job.title, failure, log_path, attempt.status)))
+        if not self._will_retry(attempt):
+            self._apply_failure_policy()
 
-    def _cancel_all(self, stop: m.Stop) -> None:
-        self._interrupted = True
-        self.halt()
-        for num in list(self._jobs):
-            self.cancel(num, stop)
+    def _apply_failure_policy(self) -> None:
+        if self._settings.on_failure == "stop":
+            self._halt()
 
-    def forward_signal(self, signum: int) -> None:
-        for name in self._senders:
-            self.send(name, None, m.Signal(signum))
+    def _will_retry(self, attempt: Attempt) -> bool:
+        state, failure = attempt.state, attempt.failure
+        if failure is None or self._is_halted or attempt.status is JobStatus.CANCELLED:
+            return False
+        is_allowed = state.nodes_lost < _MOST_NODES_LOST if failure.node_lost else state.restarts_left > 0
+        return is_allowed and self._placer.can_ever_run(state.job.demand)
 
-    def reject_value(self, job: Job, failure: Failure) -> None:
-        self._publish(events.FailureFound(job, failures.report(job.title, failure, None)))
-        self._publish(events.ValueRejected(job, failure))
-        if self.settings.on_failure == "stop":
-            self.halt()
+    def _end_attempt(self, attempt: Attempt) -> None:
+        state, failure = attempt.state, attempt.failure
+        del self._attempts[attempt.id]
+        self._placer.release(state)
+        state.attempt_id = None
+        if failure and self._will_retry(attempt):
+            state.last_status, state.last_failure = attempt.status, failure
+            if failure.node_lost:  # that is seldom the job's fault, so it costs no restart
+                state.nodes_lost += 1
+            else:
+                state.restarts_left -= 1
+            self._publish(events.JobQueued(state.job, failure, state.starts))
+            self._placer.add(state, state.job.demand, first=True)
+        elif attempt.status is JobStatus.DONE:
+            if attempt.ranks.formed_no_group:
+                self._warn_once("no group", _NO_GROUP.format(num=state.job.num))
+            self._end(state, attempt.status, result=attempt.ranks.returned[0])
+        elif attempt.has_started:
+            self._end(state, attempt.status, failure)
+        else:
+            self._end_unstarted(state, attempt.status, failure)
+        self._place_jobs()
 
-    # From a backend.
+    def _end_stranded(self, state: JobState) -> None:
+        failure = Failure(f"it does not fit on the nodes that are left: {'; '.join(self._losses)}")
+        self._publish(events.FailureFound(state.job, failures.report(state.job.title, failure, None)))
+        self._end_queued(state, StopReason.FAILURE, failure)
 
-    def add_node(self, node: m.NodeInfo, send: Callable[[m.ToNode], None]) -> None:
-        self._nodes[node.name], self._senders[node.name] = node, send
-        self._placer.add_node(node)
-        self.place_jobs()
+    def _end_queued(self, state: JobState, reason: StopReason, failure: Failure | None = None) -> None:
+        self._end_unstarted(state, next_status(JobStatus.WAITING, reason), failure)
 
-    def lose_node(self, name: str, reason: str) -> None:
+    def _end_unstarted(self, state: JobState, status: JobStatus, failure: Failure | None) -> None:
+        if status is JobStatus.INTERRUPTED:  # nothing was cut short, so the job stays as its latest attempt left it
+            status, failure = state.last_status, state.last_failure
+        self._end(state, status, failure)
+
+    def _end(
+        self, state: JobState, status: JobStatus, failure: Failure | None = None, result: m.Returned | None = None
+    ) -> None:
+        del self._jobs[state.job.num]
+        failure = None if status is JobStatus.CANCELLED else failure
+        self._publish(events.JobEnded(state.job, status, result, failure, state.starts, state.callbacks_ran))
+        if self.is_idle:
+            self._offer_slot()
+
+    # Losing nodes.
+
+    def _lose_node(self, name: str, reason: str) -> None:
         self._senders.pop(name, None)
         self._retire_node(name, reason)
-        for attempt in list(self._attempts.values()):
-            attempt.lose_node(name, reason)
-
-    def drop_node(self, name: str) -> None:
-        """One that has no job, and is not needed any more."""
-        self._senders.pop(name, None)
-        self._placer.remove_node(name)
-
-    def on_event(self, node: str, envelope: m.FromNode) -> None:
-        event = envelope.event
-        if envelope.attempt_id not in self._attempts:  # late news from a node that was given up
-            return
-        if isinstance(event, m.Printed):
-            self._publish(event)
-            return
-        if isinstance(event, m.Metrics):
-            self._publish(events.MetricsLogged(self._attempts[envelope.attempt_id].job, envelope.attempt_id, event))
-            return
-        if isinstance(event, m.RankWarning):
-            self.warn_once(event.text, event.text)
-            return
-        if isinstance(event, m.Ended) and event.node_lost:  # it is leaving, though its other jobs may still be saving
-            self._retire_node(node, event.problem or "")
-        self._attempts[envelope.attempt_id].on_event(node, event)
+        for attempt in [attempt for attempt in self._attempts.values() if name in attempt.active_nodes]:
+            attempt.state.may_still_run |= attempt.has_started
+            self._tell(attempt.id, Report(name, m.Ended(reason, node_lost=True)))
 
     def _retire_node(self, name: str, reason: str) -> None:
+        """Place no further job on it."""
         if name not in self._placer.nodes:
             return
         self._losses.append(f"node {name} {reason}")
-        if not self._interrupted:
+        if not self._is_stopped:
             self._publish(events.Notice(f"Going on without {name}, which {reason}"))
         if wait_s := self._placer.waits_for_nodes_s:
             self._placer.is_waiting_for_nodes = True
-            self.timers.enter(wait_s, 0, self._stop_waiting_for_nodes, (len(self._losses),))
+            self._timers.enter(wait_s, 0, self._stop_waiting_for_nodes, (len(self._losses),))
         for state in self._placer.remove_node(name):
             self._end_stranded(state)
         if wait_s and not all(self._placer.has_nodes_for(state.job.demand) for state in self._jobs.values()):
             self._publish(events.Notice(f"Jobs that need more nodes wait up to {wait_s:g} s for some to join."))
-        self.place_jobs()
+        self._place_jobs()
 
     def _stop_waiting_for_nodes(self, losses: int) -> None:
         if losses == len(self._losses):  # else a later loss has a timer of its own
             self._placer.is_waiting_for_nodes = False
             for state in self._placer.take_stranded():
                 self._end_stranded(state)
-            self.place_jobs()
-
-    # From the job store.
-
-    def on_recorded(self, attempt_id: int, stamp: m.Stamp) -> None:
-        """Ranks start only now, so a folder that they write to always has a record, even after a kill."""
-        if self._staggering:
-            self.timers.enter(self.settings.stagger_s, 0, self._end_stagger)
-        if attempt := self._attempts.get(attempt_id):
-            attempt.start(stamp)
-
-    # From an attempt.
-
-    def send(self, node: str, attempt_id: int | None, command: m.Command) -> None:
-        if send := self._senders.get(node):
-            send(m.ToNode(attempt_id, command))
-
-    def where(self, node: str) -> str:
-        return f" on {node}" if self.is_cluster else ""
-
-    def on_prepared(self, attempt: Attempt) -> None:
-        self._prepared.append(attempt)
-        self._start_prepared()
-
-    def on_failure(self, attempt: Attempt, failure: Failure) -> None:
-        job, state = attempt.job, attempt.state
-        has_log = failure.rank is not None and attempt.has_started
-        log_path = job.spec.console_log(failure.rank or 0, state.starts - 1) if has_log else None
-        self._publish(events.FailureFound(job, failures.report(job.title, failure, log_path)))
-        if self.settings.on_failure == "stop" and not self.will_retry(state, failure):
-            self.halt()
-
-    def will_retry(self, state: JobState, failure: Failure) -> bool:
-        allowed = state.nodes_lost < _MOST_NODES_LOST if failure.node_lost else state.restarts_left > 0
-        return allowed and not (self._halted or state.cancelled) and self._placer.can_ever_run(state.job.demand)
-
-    def on_ended(self, attempt: Attempt) -> None:
-        job, state, failure = attempt.job, attempt.state, attempt.failure
-        del self._attempts[attempt.id]
-        self._placer.release(state)
-        state.attempt_id = None
-        if attempt.has_started or failure:
-            state.failure = failure
-        if failure and self.will_retry(state, failure):
-            if failure.node_lost:  # that is seldom the job's fault, so it costs no restart
-                state.nodes_lost += 1
-            else:
-                state.restarts_left -= 1
-            self._publish(events.JobRetrying(job, failure, state.starts))
-            self._placer.add(state, job.demand, first=True)
-        else:
-            if attempt.ranks_ran_apart:
-                self.warn_once("no group", _NO_GROUP.format(num=job.num))
-            self._end(state, attempt.result)
-        self.place_jobs()
-
-    # Starting and ending jobs.
-
-    def place_jobs(self) -> None:
-        for state, lease in iter(self._placer.take, None):
-            shares = self._placer.shares(state.job.demand, lease, self._batch_size)
-            master_addr = self._nodes[lease[0].node].address if len(lease) > 1 else LOOPBACK
-            state.attempt_id = next(self._attempt_ids)
-            self._attempts[state.attempt_id] = Attempt(state.attempt_id, state, shares, master_addr, self)
-        if node := self._placer.limited:
-            allows = f"the limit on {node.limit}{self.where(node.name)} allows {max(1, node.most_ranks)} ranks at once"
-            self.warn_once("limit", f"Jobs wait their turn: {allows}. Raise it to run more.")
-        self._offer_slot()
-
-    def _offer_slot(self) -> None:
-        if self.asked_for and (self.is_idle or self._placer.has_room(self.asked_for)):
-            self.asked_for = None
-            self._publish(events.SlotFree())
-
-    def warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._warned_of:
-            self._warned_of.add(topic)
-            self._publish(events.Notice(text))
-
-    def _start_prepared(self) -> None:
-        while self._prepared and not self._staggering:
-            attempt = self._prepared.popleft()
-            if not attempt.is_stopping:
-                self._staggering = self.settings.stagger_s > 0
-                self._publish(attempt.announce())
-
-    def _end_stagger(self) -> None:
-        self._staggering = False
-        self._start_prepared()
-
-    def _end_stranded(self, state: JobState) -> None:
-        state.failure = Failure(f"it does not fit on the nodes that are left: {'; '.join(self._losses)}")
-        self._publish(events.FailureFound(state.job, failures.report(state.job.title, state.failure, None)))
-        self._end(state)
-
-    def _end(self, state: JobState, result: m.Returned | None = None) -> None:
-        del self._jobs[state.job.num]
-        stopped_as = None if result else state.stopped_as
-        failure = None if stopped_as else state.failure
-        self._publish(events.JobEnded(state.job, result, failure, state.starts, state.callbacks_ran, stopped_as))
-        if self.is_idle:
-            self._offer_slot()
+            self._place_jobs()

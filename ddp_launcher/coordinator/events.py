@@ -1,20 +1,25 @@
-"""What the coordinator tells its subscribers: the job store, the console and the sweep."""
+"""What the coordinator publishes, for the job store, the console, the sweep and the backend."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.grants import Grant, Shape
 from ddp_launcher.coordinator.job import Job
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol.node import Metrics, Printed, Returned
 
 
 @dataclass(frozen=True)
 class JobQueued:
     job: Job
+    retried_failure: Failure | None = None  # if it is queued again, for a retry
+    starts: int = 0
 
 
 @dataclass(frozen=True)
 class JobStarting:
-    """The ranks start once the job store has answered this with `Coordinator.on_recorded`."""
+    """The ranks start once the job store has answered this with `StartRecorded`."""
 
     job: Job
     attempt_id: int
@@ -36,27 +41,29 @@ class FailureFound:
 
 
 @dataclass(frozen=True)
-class JobRetrying:
+class JobEnded:
+    """Sent once for each job. The record, the log and Hydra's result all take the status from here."""
+
     job: Job
-    failure: Failure
+    status: JobStatus
+    result: Returned | None  # rank 0's, if the job is done
+    failure: Failure | None  # if it has failed in this run, or a signal from outside has interrupted it
     starts: int
+    callbacks_ran: bool
 
 
 @dataclass(frozen=True)
-class JobEnded:
-    """Sent once for each job. With neither a result nor a failure, the job was stopped."""
+class ValueRejected:
+    """Corrects the status of a job that was done. See `RejectValue`."""
 
     job: Job
-    result: Returned | None
-    failure: Failure | None
-    starts: int
-    callbacks_ran: bool
-    stopped_as: str | None = None
+    status: JobStatus
+    failure: Failure
 
 
 @dataclass(frozen=True)
 class MetricsLogged:
-    """One with a question must be answered with `Coordinator.answer`."""
+    """If the metrics carry a question, the ranks wait for a `PrunerAnswer`."""
 
     job: Job
     attempt_id: int
@@ -65,15 +72,14 @@ class MetricsLogged:
 
 @dataclass(frozen=True)
 class SlotFree:
-    """The answer to `Coordinator.ask_for_slot`."""
+    """The answer to `RequestSlot`."""
 
 
 @dataclass(frozen=True)
-class ValueRejected:
-    """The launcher cannot read a finished job's value, so the job counts as failed."""
-
-    job: Job
-    failure: Failure
+class GrantsReviewed:
+    missing: Counter[Shape]  # what the backend should be asking its engine for
+    spare: list[Grant]  # what it should give back
+    nodes: frozenset[str]  # the nodes that the coordinator has not given up
 
 
 @dataclass(frozen=True)
@@ -81,15 +87,5 @@ class Notice:
     text: str
 
 
-SweepEvent = (
-    JobQueued
-    | JobStarting
-    | FailureFound
-    | JobRetrying
-    | JobEnded
-    | ValueRejected
-    | MetricsLogged
-    | SlotFree
-    | Notice
-    | Printed
-)
+JobEvent = JobQueued | JobStarting | FailureFound | JobEnded | ValueRejected | MetricsLogged
+SweepEvent = JobEvent | SlotFree | GrantsReviewed | Notice | Printed

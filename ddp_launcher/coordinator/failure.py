@@ -4,6 +4,7 @@ import re
 import signal
 from dataclasses import dataclass
 
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol import node as m
 from ddp_launcher.system.process import describe_exit
 
@@ -36,12 +37,12 @@ _HINTS = (
 @dataclass(frozen=True)
 class Failure:
     summary: str
-    rank: int | None = None  # whose log to read
+    rank: int | None = None  # the rank whose log shows the cause
     detail: str = ""
     hint: str = ""
     raised: m.Raised | None = None
     node_lost: bool = False
-    # It only shows that something went wrong elsewhere, so a better cause may still turn up.
+    # Such as a lost connection: it only shows that another rank or node has failed, whose own report may still come.
     is_symptom: bool = False
 
 
@@ -87,6 +88,11 @@ def from_timeout(timeout_s: float, rank: int) -> Failure:
     )
 
 
+def from_signal(signalled: m.Signalled, where: str) -> Failure:
+    name = signal.Signals(signalled.signum).name
+    return Failure(f"rank {signalled.rank}{where} got {name} before the end of its task", signalled.rank)
+
+
 def from_early_end(ended: int, waiting: int) -> Failure:
     return Failure(
         summary=f"rank {ended} ended while rank {waiting} was waiting for it in a collective",
@@ -95,7 +101,7 @@ def from_early_end(ended: int, waiting: int) -> Failure:
     )
 
 
-def report(title: str, failure: Failure, log_path: str | None) -> str:
+def report(title: str, failure: Failure, log_path: str | None, status: JobStatus = JobStatus.FAILED) -> str:
     detail = [f"  {line}" for line in failure.detail.rstrip().splitlines()]
     notes = [f"  {label}: {text}" for label, text in (("Hint", failure.hint), ("Log", log_path)) if text]
-    return "\n".join([f"{title} failed: {failure.summary}", *detail, *notes]) + "\n"
+    return "\n".join([f"{title} {status}: {failure.summary}", *detail, *notes]) + "\n"

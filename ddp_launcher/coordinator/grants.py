@@ -1,4 +1,4 @@
-"""Placement where an engine grants the resources, piece by piece. Pure, like the placer that it extends."""
+"""Placing jobs where an engine such as Ray grants resources on request. Pure, like the placer that it extends."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ddp_launcher.coordinator.placement import LOOK_AHEAD, Demand, Lease, Placer, Ticket
 from ddp_launcher.protocol.node import NodeInfo
 
-_KEPT_IDLE_S = 2  # a sweeper's next job usually comes sooner
+_KEPT_IDLE_S = 2  # an idle grant is kept so long, since a sweeper's next job usually comes sooner
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Grant:
 
 
 class GrantPlacer(Placer[Ticket]):
-    """A job runs only in a grant of its own shape. A grant serves one job after another, for as long as some wait."""
+    """A job runs only in a grant of its own shape. A grant serves one job after another, while such jobs wait."""
 
     def __init__(
         self, n_jobs: int | None, jobs_per_device: int, cpus_per_rank: float, shape_of: Callable[[Demand], Shape]
@@ -37,7 +37,7 @@ class GrantPlacer(Placer[Ticket]):
         self.is_cluster = True
         self._threads, self._shape_of = max(1, math.floor(cpus_per_rank)), shape_of
         self._grants: list[Grant] = []
-        self._jobs_in: Counter[int] = Counter()  # by the id of a grant's lease, since two may be equal
+        self._jobs_in: Counter[int] = Counter()  # by the id of a grant's lease, since two leases may compare equal
 
     def jobs_per_grant(self, shape: Shape) -> int:
         return self._jobs_per_device if shape.devices else 1
@@ -46,7 +46,7 @@ class GrantPlacer(Placer[Ticket]):
         self._grants.append(grant)
 
     def missing(self, asked_for: Demand | None) -> Counter[Shape]:
-        """The grants that would let further jobs start now."""
+        """The grants that would let further jobs start now. `asked_for` is the job that a search would draw next."""
         demands = [demand for _, demand in itertools.islice(self._waiting, LOOK_AHEAD)]
         jobs = Counter(map(self._shape_of, demands or filter(None, [asked_for])))
         most = self._n_jobs - len(self._running) if self._n_jobs else sys.maxsize
@@ -56,11 +56,13 @@ class GrantPlacer(Placer[Ticket]):
         return +Counter({shape: math.ceil(count / self.jobs_per_grant(shape)) for shape, count in places.items()})
 
     def take_spare(self, now: float) -> list[Grant]:
-        """Those that can go back to the engine."""
+        """Removes the grants that can go back to the engine: idle for a while, or idle and short of a node."""
+        spare = []
         for grant in self._grants:
-            grant.idle_since = None if self._jobs_in[id(grant.lease)] else grant.idle_since or now
-        idle = [grant for grant in self._grants if grant.idle_since]
-        spare = [grant for grant in idle if now - (grant.idle_since or 0) > _KEPT_IDLE_S or not self._is_whole(grant)]
+            if not self._jobs_in[id(grant.lease)]:
+                grant.idle_since = now if grant.idle_since is None else grant.idle_since
+                if now - grant.idle_since > _KEPT_IDLE_S or not self._is_whole(grant):
+                    spare.append(grant)
         self._grants = [grant for grant in self._grants if grant not in spare]
         return spare
 

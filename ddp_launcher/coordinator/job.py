@@ -7,6 +7,7 @@ from typing import Any
 
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.placement import Demand
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol.node import JobSpec
 
 _LONGEST_TITLE = 80
@@ -20,10 +21,10 @@ class Job:
     demand: Demand
     timeout_s: float | None
     fingerprint: str
-    resolved: str = ""  # see app/identity.py
+    resolved: str = ""  # this and `fingerprint` identify the job for a resume; see app/identity.py
     world_size: int = 1  # on the nodes that the sweep began with
-    trial: dict[str, Any] | None = None  # what a search needs to take it up again
-    shared: frozenset[str] = frozenset()  # overrides that its whole batch has
+    trial: dict[str, Any] | None = None  # in a search: what a resume needs to build the trial again
+    shared: frozenset[str] = frozenset()  # overrides that every job of its batch has; a long title leaves them out
 
     @property
     def num(self) -> int:
@@ -40,20 +41,20 @@ class JobState:
 
     job: Job
     restarts_left: int
-    attempt_id: int | None = None  # None while the job waits
+    # From its latest attempt, in this run or an earlier one. The job keeps both if it does not start again.
+    last_status: JobStatus
+    last_failure: Failure | None = None
+    attempt_id: int | None = None  # None while the job is in the queue
     starts: int = 0
     nodes_lost: int = 0
     first_start: datetime | None = None
-    resolved: bytes | None = None  # see `protocol.Resolved`
-    failure: Failure | None = None  # the latest attempt's
-    may_still_run: bool = False  # an earlier attempt, on a node that is out of reach
-    cancelled: bool = False
-    stopped_as: str | None = None  # "pruned", or "cancelled" by the user; None for a signal or a halt
-    callbacks_ran: bool = False
+    resolved: bytes | None = None  # see `protocol.node.Resolved`
+    may_still_run: bool = False  # ranks of an earlier attempt may be alive, on a node that we cannot reach
+    callbacks_ran: bool = False  # a rank 0 has called Hydra's `on_job_end`
 
 
 def describe(num: int, overrides: Sequence[str], shared: Container[str] = ()) -> str:
-    """Short enough that what follows it in a line is still seen."""
+    """A job's title, shortened so that the message after it still fits on the line."""
     text = " ".join(overrides)
     if len(text) > _LONGEST_TITLE:
         own = [override for override in overrides if override not in shared] or overrides
@@ -62,5 +63,5 @@ def describe(num: int, overrides: Sequence[str], shared: Container[str] = ()) ->
 
 
 def _shorten(text: str, most: int) -> str:
-    """From the middle, since paths differ at their end."""
+    """Cuts out the middle, since paths usually differ at their end."""
     return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[1 - most // 2 :]}"

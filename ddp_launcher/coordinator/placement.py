@@ -10,12 +10,14 @@ from ddp_launcher.protocol.node import NodeInfo, NodeShare
 
 Ticket = TypeVar("Ticket", bound=Hashable)
 
-LOOK_AHEAD = 256  # keeps the cost of a decision flat in a long sweep
+LOOK_AHEAD = 256  # waiting jobs that one decision looks at; this keeps its cost flat in a long sweep
 
 
 @dataclass(frozen=True)
 class Demand:
-    nproc: int | str | None = None  # None: one rank for each of the engine's tasks
+    """What a job needs."""
+
+    nproc: int | str | None = None  # None: one rank for each task that mpirun or srun has started on the node
     devices_per_rank: int = 1
     nodes: int | None = None  # None: all
     devices: tuple[str, ...] | None = None  # named in env_set
@@ -40,6 +42,8 @@ class Demand:
 
 @dataclass(frozen=True)
 class Part:
+    """What a lease holds on one node."""
+
     node: str
     ranks: int
     devices: tuple[str, ...]
@@ -54,12 +58,13 @@ class Placer(Generic[Ticket]):
     def __init__(self, n_jobs: int | None, jobs_per_device: int, fewest_nodes: int) -> None:
         self.nodes: dict[str, NodeInfo] = {}  # by name, in the order that they came
         self.limited: NodeInfo | None = None  # the first node whose limit has made a job wait
-        self.is_cluster = False  # nodes can be lost, and may not share a disk; true from the start if any may come
+        self.is_cluster = False  # the sweep has, or may get, nodes that can be lost and may not share our disk
         self.waits_for_nodes_s = 0.0  # after a loss, for how long a job that no longer fits stays in the queue
         self.is_waiting_for_nodes = False
         self._n_jobs = n_jobs
         self._jobs_per_device = jobs_per_device
         self._fewest_nodes = fewest_nodes
+        # How many jobs may overtake the first in the queue, and how many have.
         self._most_passes = 2
         self._passes = 0
         self._waiting: deque[tuple[Ticket, Demand]] = deque()
@@ -120,7 +125,7 @@ class Placer(Generic[Ticket]):
         self._waiting = deque(entry for entry in self._waiting if entry[0] != ticket)
 
     def has_room(self, demand: Demand) -> bool:
-        """Whether such a job would start now, with none left waiting."""
+        """Whether such a job would start at once, without overtaking any in the queue."""
         return not (self._waiting or self._is_full) and self._fit(demand) is not None
 
     @property
@@ -164,7 +169,7 @@ class Placer(Generic[Ticket]):
         return self.take_stranded()
 
     def take_stranded(self) -> list[Ticket]:
-        """The waiting jobs that no longer fit, which leave the queue."""
+        """Takes the jobs that no longer fit on the nodes out of the queue."""
         stranded = [ticket for ticket, demand in self._waiting if not self.can_ever_run(demand)]
         self._waiting = deque(entry for entry in self._waiting if self.can_ever_run(entry[1]))
         return stranded
@@ -192,7 +197,7 @@ class Placer(Generic[Ticket]):
         return tuple(parts[name] for name in self.nodes if name in parts) if len(parts) == self.width(demand) else None
 
     def _is_within_limit(self, part: Part) -> bool:
-        """A job that would be alone on its node may always try."""
+        """Checks the node's limit on processes and open files. A job that would be alone on the node may always try."""
         node, busy = self.nodes[part.node], self._rank_load[part.node]
         if busy and busy + part.ranks > node.most_ranks:
             self.limited = self.limited or node

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 
 from ddp_launcher.node import environment
 from ddp_launcher.node.device_locks import DeviceLocks
+from ddp_launcher.node.fork_server.head_start import HeadStart
 from ddp_launcher.node.fork_server.pool import ForkServerPool
 from ddp_launcher.node.joblib_backend import start_task
 from ddp_launcher.node.worker import AttemptTask, NodeContext
@@ -32,10 +33,11 @@ class Node:
         info: m.NodeInfo,
         emit: Callable[[m.FromNode], None],
         on_error: Callable[[BaseException], None],
+        head_start: HeadStart | None = None,
     ) -> None:
         """`emit` takes the node's events, on any thread. `on_error` takes a fault in the node's own code."""
         inherited = environment.inherit(environ)
-        self._fork_servers = ForkServerPool(program, inherited, settings.start_method)
+        self._fork_servers = ForkServerPool(program, inherited, settings.start_method, head_start)
         is_locking = settings.lock_devices and IS_LINUX and JOB_NUM not in environ  # an outer sweep has the locks
         locks = DeviceLocks(info.devices, settings.jobs_per_device, inherited) if is_locking else None
         self._context = NodeContext(

@@ -20,7 +20,7 @@ def announce(console: Console, event: events.SweepEvent) -> None:
             log.info(f"{job.title} started: {', '.join(details)}")
         case events.FailureFound(_, report):
             console.write(report, is_stderr=True)
-        case events.JobRetrying(job, _, starts):
+        case events.JobQueued(job, retried_failure, starts) if retried_failure:
             console.forget_progress(job.num)
             log.warning(f"{job.title} starts again, as attempt {starts + 1}")
         case events.JobEnded(job):

@@ -3,7 +3,6 @@
 import functools
 import json
 import operator
-import os
 import pickle
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +15,6 @@ from hydra.errors import HydraException
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
-from ddp_launcher.store import lock
 from ddp_launcher.store import records as stored
 from ddp_launcher.store.metrics import read_curves
 from ddp_launcher.store.records import JobRecord, current_jobs, read_sweep
@@ -93,9 +91,7 @@ class Results:
         return numbers + words + empty
 
 
-def load_results(dir: str | os.PathLike[str], *, unpickle: bool = False) -> list[dict[str, Any]]:
-    sweep_dir = Path(dir)
-    is_live = lock.is_live(sweep_dir)
+def load_results(sweep_dir: Path, *, is_live: bool, unpickle: bool = False) -> list[dict[str, Any]]:
     records = [record for record in read_sweep(sweep_dir) if not record.replaced]
     results = tabulate(records, sweep_dir, is_live=is_live, unpickle=unpickle)
     empty = dict.fromkeys(results.columns)

@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ddp_launcher.app.sweep import Outcome
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.sweep.sweep import Outcome
 
 
 def objective_values(outcome: Outcome, metrics: list[str], count: int) -> list[float]:
     """Raises ValueError, with the reason, if the job has not given `count` numbers."""
     value: Any = outcome.value
-    if metrics and outcome.status == "done":
+    if metrics and outcome.status is JobStatus.DONE:
         known = {**outcome.record.metrics, **(value if isinstance(value, Mapping) else {})}
         if missing := [name for name in metrics if name not in known]:
             found = ", ".join(map(str, known)) or "none"

@@ -7,9 +7,9 @@ import optuna
 from hydra.utils import get_method, instantiate
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.app.master_config import objectives
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings import parsers as p
+from ddp_launcher.settings.objectives import objectives
 from ddp_launcher.settings.schema import refuse_others
 from ddp_launcher.settings.search import SearchSettings as SearchSettings
 

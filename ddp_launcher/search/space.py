@@ -18,7 +18,7 @@ Suggest = Callable[[Trial], object]
 
 
 class SearchSpace:
-    def __init__(self, lines: Sequence[str], loader: ConfigLoader) -> None:
+    def __init__(self, lines: Sequence[str], loader: ConfigLoader | None = None) -> None:
         parsed = OverridesParser.create(config_loader=loader).parse_overrides(list(lines))
         # Of two for one key the later wins, so the command line beats `params`.
         overrides = {override.get_key_element().lstrip("+"): override for override in parsed}.values()

@@ -1,105 +1,138 @@
-"""Keeping each job's record and failure report up to date with the coordinator's events."""
+"""Keeping each job's record and failure report up to date with the coordinator's events.
+
+Records change in memory at once. The disk follows on a separate lane for each job, so a slow write delays no other job.
+"""
 
 import contextlib
+import functools
+import json
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ddp_launcher.coordinator import events
 from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.inputs import StartRecorded
 from ddp_launcher.coordinator.job import Job
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol.node import Metrics, Stamp, Value
+from ddp_launcher.store.history import Entry
+from ddp_launcher.store.lanes import Lanes
 from ddp_launcher.store.metrics import append_line, for_record, forget_attempts, read_curves
 from ddp_launcher.store.records import JobRecord
-from ddp_launcher.store.sweep_folder import Entry, SweepFolder
+from ddp_launcher.store.sweep_folder import SweepFolder
 
 
 class JobStore:
-    def __init__(self, folder: SweepFolder, on_recorded: Callable[[int, Stamp], None]) -> None:
+    def __init__(
+        self, folder: SweepFolder, post: Callable[[StartRecorded], None], on_error: Callable[[BaseException], None]
+    ) -> None:
         self.folder = folder
         self.records: list[JobRecord] = []  # of this run
-        self._on_recorded = on_recorded
+        self._post, self._lanes = post, Lanes(on_error)
         self._entries: dict[int, Entry] = {}
-        self._started: dict[int, float] = {}
+        self._start_times: dict[int, float] = {}  # of the jobs that run, by the monotonic clock
 
-    def add(self, entry: Entry) -> None:
-        """Before its job is submitted."""
+    def add(self, entry: Entry, *, is_finished: bool) -> None:
+        """Call it before the job is submitted."""
         self._entries[entry.record.job] = entry
         self.records.append(entry.record)
+        if is_finished:  # it gets no events, but its number and run have changed
+            self._lanes.add(entry, functools.partial(self.folder.save, entry.name, entry.record), is_urgent=False)
 
     def record_of(self, job: Job) -> JobRecord:
         return self._entries[job.num].record
 
-    def on_event(self, event: events.SweepEvent) -> None:
-        match event:
-            case events.JobQueued(job):
-                self._update(job, "waiting")
-            case events.JobStarting():
-                self._on_starting(event)
-            case events.FailureFound(job, report):
-                with contextlib.suppress(OSError):  # a full disk may be the failure itself
-                    _report_file(job).parent.mkdir(parents=True, exist_ok=True)
-                    _report_file(job).write_text(report, errors="backslashreplace")
-            case events.JobRetrying(job, failure):
-                self._update(job, "waiting", failure)
-            case events.MetricsLogged(job, _, metrics):
-                self._on_metrics(job, metrics)
-            case events.JobEnded(job, stopped_as=status) if status:
-                self._update(job, status)
-            case events.JobEnded(job, result=result) if result:
-                self._update(job, "done", value=result.value)
-            case events.JobEnded(job, failure=failure) | events.ValueRejected(job, failure) if failure:
-                self._update(job, "failed", failure)
-            case events.JobEnded(job, starts=starts):
-                self._update(job, "interrupted" if starts else self._entries[job.num].status_if_not_run)
+    def close(self) -> None:
+        self._lanes.close()
 
-    def _on_starting(self, event: events.JobStarting) -> None:
+    def on_event(self, event: events.SweepEvent) -> None:
+        if not isinstance(event, events.JobEvent):
+            return
         entry = self._entries[event.job.num]
-        self.folder.take_over(entry)
-        _file_away_report(event.job)
-        self._started[event.job.num] = time.monotonic()
+        match event:
+            case events.JobQueued(_, failure):
+                self._update(entry, JobStatus.WAITING, failure)
+            case events.JobStarting():
+                self._on_starting(entry, event)
+            case events.MetricsLogged(job, _, metrics):
+                self._on_metrics(entry, job, metrics)
+            case events.FailureFound(job, report):
+                self._lanes.add(entry, functools.partial(_write_report, job, report))
+            case events.JobEnded(_, status, result, failure):
+                self._update(entry, status, failure, result.value if result else None)
+            case events.ValueRejected(_, status, failure):
+                self._update(entry, status, failure)
+            case _:
+                assert_never(event)
+
+    def _on_starting(self, entry: Entry, event: events.JobStarting) -> None:
         record = entry.record
-        record.status, record.started_at, record.devices = "running", time.time(), event.devices
+        is_first_attempt = record.replaced or not record.attempts
+        self._start_times[record.job] = time.monotonic()
+        record.status, record.started_at, record.devices = JobStatus.RUNNING, time.time(), event.devices
         record.world_size, record.hosts = event.ranks, event.hosts
         record.threads, record.versions = event.threads, event.versions
         record.seconds = record.failure = record.value = record.value_text = record.value_file = None
-        record.plain_value = None
-        if record.replaced or not record.attempts:  # the folder may hold another run's
-            record.metrics = {}
-            forget_attempts(event.job.spec.output_dir)
-        else:  # a launcher that was killed has not saved them
-            curves = read_curves(event.job.spec.output_dir)
-            record.metrics = {**record.metrics, **{name: for_record(curve[-1][1]) for name, curve in curves.items()}}
-        record.replaced = False
-        record.attempts += 1
-        self.folder.save(entry)
-        self._on_recorded(
-            event.attempt_id, Stamp(str(self.folder.record_file(entry)), record.started_at, record.attempts)
-        )
+        record.plain_value, record.replaced, record.attempts = None, False, record.attempts + 1
+        record.metrics = {} if is_first_attempt else record.metrics
+        stamp = Stamp(str(self.folder.record_file(entry.name)), record.started_at, record.attempts)
+        displaced, started = self.folder.displace(record), replace(record)
 
-    def _on_metrics(self, job: Job, metrics: Metrics) -> None:
-        record = self.record_of(job)
+        def write_start() -> None:
+            self.folder.make_room(record, displaced)
+            _file_away_report(event.job)
+            if is_first_attempt:  # the folder may hold the metrics of another run
+                forget_attempts(event.job.spec.output_dir)
+            else:  # a launcher that was killed has not put the last values into the record
+                last = {
+                    name: for_record(curve[-1][1]) for name, curve in read_curves(event.job.spec.output_dir).items()
+                }
+                record.metrics = started.metrics = {**record.metrics, **last}
+            self.folder.save(entry.name, started)
+            self._post(StartRecorded(event.attempt_id, stamp))
+
+        self._lanes.add(entry, write_start)
+
+    def _on_metrics(self, entry: Entry, job: Job, metrics: Metrics) -> None:
+        record = entry.record
         # A new dict, since the live view reads the old one on its own thread.
         record.metrics = {**record.metrics, **{name: for_record(value) for name, value in metrics.values.items()}}
         if metrics.line:
-            with contextlib.suppress(OSError):  # the record's own write reports a full disk
-                append_line(job.spec.output_dir, metrics.line)
+            self._lanes.add(entry, functools.partial(append_line, job.spec.output_dir, metrics.line))
 
-    def _update(self, job: Job, status: str, failure: Failure | None = None, value: Value | None = None) -> None:
-        entry = self._entries[job.num]
-        if (started := self._started.pop(job.num, None)) is not None:
-            entry.record.seconds = round(time.monotonic() - started, 3)
-        entry.record.status = status
-        if status in ("done", "pruned"):
-            entry.record.folder_seen = os.path.isdir(job.spec.output_dir)
+    def _update(self, entry: Entry, status: JobStatus, failure: Failure | None, value: Value | None = None) -> None:
+        record, start_time = entry.record, self._start_times.pop(entry.record.job, None)
+        record.status = status
+        if start_time is not None:
+            record.seconds = round(time.monotonic() - start_time, 3)
         if failure:
-            entry.record.failure = failure.summary
-        self.folder.save(entry, value)
+            record.failure = failure.summary
+        if value:
+            record.value_text, record.plain_value = value.text, value.plain
+            record.value, record.value_file = (
+                (json.loads(value.json), None) if value.json else (None, f"{entry.name}.pkl")
+            )
+        write = functools.partial(self._write, entry.name, replace(record), value)
+        self._lanes.add(entry, write, is_urgent=start_time is not None)
+
+    def _write(self, name: str, record: JobRecord, value: Value | None) -> None:
+        if record.status in (JobStatus.DONE, JobStatus.PRUNED):
+            record.folder_seen = os.path.isdir(self.folder.job_folder(record))
+        self.folder.save(name, record, value.pickled if value else None)
 
 
 def _report_file(job: Job) -> Path:
     return Path(job.spec.output_dir, "failure.txt")
+
+
+def _write_report(job: Job, report: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk may be the failure itself
+        _report_file(job).parent.mkdir(parents=True, exist_ok=True)
+        _report_file(job).write_text(report, errors="backslashreplace")
 
 
 def _file_away_report(job: Job) -> None:

@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.store import submission
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +19,7 @@ def lock_file(sweep_dir: Path) -> Path:
 
 
 def take_lock(fd: int, sweep_dir: Path) -> None:
-    deadline = time.monotonic() + 0.5  # `is_live` holds it for an instant
+    deadline = time.monotonic() + 0.5  # `is_locked` holds the lock for an instant
     while True:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -43,11 +42,7 @@ def take_lock(fd: int, sweep_dir: Path) -> None:
         os.write(fd, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
 
 
-def is_live(sweep_dir: Path) -> bool:
-    return _is_locked(sweep_dir) or submission.is_queued(sweep_dir)
-
-
-def _is_locked(sweep_dir: Path) -> bool:
+def is_locked(sweep_dir: Path) -> bool:
     try:
         with lock_file(sweep_dir).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

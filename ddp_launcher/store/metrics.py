@@ -28,9 +28,10 @@ def read_curves(folder: str | Path) -> dict[str, Curve]:
 
 
 def append_line(folder: str, line: bytes) -> None:
-    os.makedirs(folder, exist_ok=True)
-    with open(os.path.join(folder, METRICS_FILE), "ab") as file:
-        file.write(line)
+    with contextlib.suppress(OSError):  # the record's own write reports a full disk
+        os.makedirs(folder, exist_ok=True)
+        with open(os.path.join(folder, METRICS_FILE), "ab") as file:
+            file.write(line)
 
 
 def forget_attempts(folder: str) -> None:
@@ -40,7 +41,7 @@ def forget_attempts(folder: str) -> None:
 
 
 def for_record(value: float) -> float | str:
-    """Records are strict JSON, which has no NaN. `float` reads either."""
+    """Records are strict JSON, which has no NaN or infinity, so those are stored as text that `float` reads."""
     return value if math.isfinite(value) else str(value)
 
 

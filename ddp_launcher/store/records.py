@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import JobStatus
 
 FORMAT = 1
-STATUSES = ("waiting", "running", "done", "failed", "interrupted", "pruned", "cancelled")
 
 
 @dataclass(slots=True)
@@ -19,7 +19,7 @@ class JobRecord:
     overrides: list[str]
     fingerprint: str
     folder: str  # relative to the sweep folder, which may be moved
-    status: str = "waiting"
+    status: JobStatus = JobStatus.WAITING
     run: int = 1  # the latest start of the sweep that included this job
     attempts: int = 0
     started_at: float | None = None
@@ -29,7 +29,7 @@ class JobRecord:
     value_text: str | None = None
     value_file: str | None = None
     failure: str | None = None
-    # Optional: a stored record may lack them.
+    # The fields from here on are optional, since the first release did not write them.
     resolved: str | None = None
     replaced: bool = False
     folder_seen: bool = False
@@ -42,7 +42,7 @@ class JobRecord:
     trial: dict[str, Any] | None = None
 
     def as_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}}
+        return {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}, "status": self.status.value}
 
 
 _REQUIRED = frozenset(itertools.takewhile("resolved".__ne__, (f.name for f in fields(JobRecord))))
@@ -72,7 +72,7 @@ def current_jobs(records: Sequence[JobRecord]) -> list[JobRecord]:
 
 
 def latest_search(records: Sequence[JobRecord]) -> list[JobRecord]:
-    """Its jobs in order, each with its latest record."""
+    """The trials of the folder's latest search, in order, each with its latest record."""
     trials = sorted((record for record in records if record.trial), key=lambda record: record.run)
     latest = [(record.trial or {})["search"] for record in trials[-1:]]
     by_job = {record.job: record for record in trials if (record.trial or {})["search"] in latest}
@@ -88,8 +88,9 @@ def _read(path: Path) -> JobRecord | None:
                 "Upgrade it, or use another hydra.sweep.dir."
             )
         record = JobRecord(**{f.name: data[f.name] for f in fields(JobRecord) if f.name in data or f.name in _REQUIRED})
+        record.status = JobStatus(record.status)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
     kinds = {"job": int, "overrides": list, "fingerprint": str, "folder": str, "attempts": int, "run": int}
-    whole = record.status in STATUSES and all(isinstance(data[name], kind) for name, kind in kinds.items())
+    whole = all(isinstance(data[name], kind) for name, kind in kinds.items())
     return record if whole else None

@@ -1,6 +1,7 @@
 """Requests to the leader, as empty files in the sweep's folder, so that they reach it from any host that shares it.
 
-A request's name is a job's number, which cancels that job, or `ALL`. A Slurm allocation has one more of its own.
+The file's name is a job's number, which cancels that job, or `ALL`, which cancels the sweep. A scheduler's allocation
+has a further name, with which its batch script warns the leader of the time limit.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ def send(sweep_dir: Path, name: str) -> Path:
 
 
 def latest_first(names: Iterable[str]) -> list[str]:
-    """By job number, so that a job which is to be cancelled does not start in the slot of one that just was."""
+    """Highest job number first, so that a waiting job is cancelled before a running job frees a slot for it."""
     return sorted(names, key=lambda name: (len(name), name), reverse=True)
 
 
@@ -38,9 +39,9 @@ def withdraw_all(sweep_dir: Path) -> None:
 
 @contextlib.contextmanager
 def taking_requests(sweep_dir: Path, take: Callable[[str], bool]) -> Iterator[None]:
-    """`take` says whether the request was for this leader. It gets those that wait already before any job starts."""
+    """Calls `take` for each request, first for those that wait already. It returns whether that was for this leader."""
     is_over = threading.Event()
-    taken: set[str] = set()  # another user's file may not be ours to remove
+    taken: set[str] = set()  # remembered, since we may not be allowed to remove another user's file
 
     def look() -> None:
         with contextlib.suppress(OSError):

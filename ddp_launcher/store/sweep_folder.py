@@ -1,21 +1,19 @@
-"""The records in a sweep's folder, and which earlier job a new one continues."""
+"""A sweep's folder, locked for one run: reading the earlier runs' records, and writing this run's."""
 
 import contextlib
-import itertools
 import json
 import logging
 import os
 import pickle
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.protocol.node import Value
+from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
 from ddp_launcher.store import records as stored
-from ddp_launcher.store import requests, submission
 from ddp_launcher.store.files import write_atomically
+from ddp_launcher.store.history import Displaced, Entry, History
 from ddp_launcher.store.lock import lock_file, take_lock
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
@@ -23,193 +21,134 @@ from ddp_launcher.store.sweep_info import SweepInfo, write_info
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
-    name: str
-    record: JobRecord
-    status_if_not_run: str = "waiting"
-
-
 class SweepFolder:
-    final_statuses: tuple[str, ...] = ("done", "pruned")  # a job that is taken up with one of these does not run again
+    final_statuses: tuple[JobStatus, ...] = (JobStatus.DONE, JobStatus.PRUNED)  # a resume does not run these again
 
-    def __init__(self, sweep_dir: str, resume: bool, *, is_submitted: bool = False) -> None:
-        """`is_submitted`: in a Slurm allocation, for which the login node has claimed the folder."""
+    def __init__(self, sweep_dir: str, resume: bool) -> None:
         self.dir = Path(os.path.abspath(sweep_dir))
-        self._jobs_dir = stored.jobs_dir(self.dir)
-        self._resume, self._is_submitted = resume, is_submitted
-        # While this file exists, the run that it names has replaced all earlier ones.
+        self.info: SweepInfo | None = None  # None where another process has written it
+        self._jobs_dir, self._resume = stored.jobs_dir(self.dir), resume
+        # It holds the number of a run without `resume` that has begun, and has not started all its jobs yet.
+        # If that run is cut short, the next resume must not fill the gaps with results from before it.
         self._replacing_file = self._jobs_dir.parent / "replacing"
-        self.info: SweepInfo | None = None  # None where the login node has written it
-        self._is_replacing = self._is_info_saved = self._warned = False
-        self._names: set[str] = set()
+        self._must_note_replacing = self._is_info_saved = self._has_warned_of_disk = False
         self._owners: dict[str, int] | None = {}  # this run's job in each folder, until two have shared one
-        # Earlier runs' jobs that have started, and so own their folder.
-        self._by_fingerprint: dict[str, list[Entry]] = defaultdict(list)
-        self._by_folder: dict[str, list[Entry]] = defaultdict(list)
         try:
             self._jobs_dir.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(lock_file(self.dir), os.O_RDWR | os.O_CREAT, 0o666)
+            self._lock = lock_file(self.dir).open("a+b", buffering=0)
         except OSError as error:
             raise LauncherError(
                 f"hydra.sweep.dir={sweep_dir} cannot be written: {error.strerror}. Choose another folder."
             ) from None
         try:
-            self._open()
+            self._history = History(self._open(), lambda name: (self.dir / name).exists())
         except BaseException:
             self.close()
             raise
 
+    def _open(self) -> Iterator[Entry]:
+        """Takes the lock, sets `run`, and yields the earlier jobs that have started."""
+        take_lock(self._lock.fileno(), self.dir)
+        records = stored.read_records(self.dir)
+        self.run = 1 + max((record.run for record in records.values()), default=0)
+        for unfinished in self._jobs_dir.glob("*.tmp"):
+            unfinished.unlink()
+        replacing_run = int(self._replacing_file.read_text() or self.run) if self._replacing_file.exists() else 0
+        for path, record in records.items():
+            if not record.attempts:
+                path.unlink()
+                continue
+            before = record.status, record.replaced
+            record.status = next_status(record.status, StopReason.INTERRUPT)  # if its launcher was killed
+            record.replaced |= record.run < replacing_run
+            if before != (record.status, record.replaced):
+                self.save(path.stem, record)
+            self._must_note_replacing = not self._resume
+            yield Entry(path.stem, record)
+        self._replacing_file.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._lock.close()
+
     def save_info(self) -> None:
-        """Not before a job has passed all checks, since it takes the place of the earlier run's."""
+        """Call it only once a job has passed all checks, since it replaces the earlier run's info."""
         if self.info and not self._is_info_saved:
             self._is_info_saved = True
             with contextlib.suppress(OSError):  # the records' own write reports a full disk
                 write_info(self.dir, self.info)
 
-    def close(self) -> None:
-        os.close(self._lock)
+    def resumable_records(self) -> list[JobRecord]:
+        return self._history.resumable_records() if self._resume else []
 
-    def _open(self) -> None:
-        if not self._is_submitted:
-            submission.refuse_if_queued(self.dir)
-        take_lock(self._lock, self.dir)
-        if not self._is_submitted:
-            submission.forget(self.dir)
-            requests.withdraw_all(self.dir)  # they were meant for an earlier run
-        records = stored.read_records(self.dir)
-        self.run = 1 + max((record.run for record in records.values()), default=0)
-        for unfinished in self._jobs_dir.glob("*.tmp"):
-            unfinished.unlink()
-        replacing = int(self._replacing_file.read_text() or self.run) if self._replacing_file.exists() else 0
-        for path, record in records.items():
-            entry = Entry(path.stem, record)
-            if not record.attempts:
-                path.unlink()
-                continue
-            if record.status in ("running", "waiting"):
-                record.status = "interrupted"
-                self.save(entry)
-            if record.run < replacing:
-                record.replaced = True
-                self.save(entry)
-            self._names.add(entry.name)
-            self._by_fingerprint[record.fingerprint].append(entry)
-            self._by_folder[record.folder].append(entry)
-        self._replacing_file.unlink(missing_ok=True)
+    def job_folder(self, record: JobRecord) -> str:
+        return os.path.normpath(self.dir / record.folder)
 
-    def note_all_started(self) -> None:
-        """Each of this run's jobs has taken its own forerunner's place, so the other earlier jobs still count."""
-        with contextlib.suppress(OSError):
-            self._replacing_file.unlink()
-
-    def earlier_records(self) -> list[JobRecord]:
-        """Those that `resume` can take up."""
-        return [
-            old.record for olds in self._by_fingerprint.values() for old in olds if not old.record.replaced
-        ] * self._resume
-
-    def job_folder(self, entry: Entry) -> str:
-        return os.path.normpath(self.dir / entry.record.folder)
-
-    def record_file(self, entry: Entry) -> Path:
-        return self._jobs_dir / f"{entry.name}.json"
+    def record_file(self, name: str) -> Path:
+        return self._jobs_dir / f"{name}.json"
 
     def enter(self, job: Job) -> Entry:
-        """The job's record: under `resume`, an earlier one with the same config if there is one."""
+        """The job's record: under `resume`, an earlier record with the same config if there is one."""
         self.save_info()
-        num = job.spec.num
-        if self._resume and (earlier := self._same_jobs(job.fingerprint, job.resolved)):
-            entry = min(earlier, key=lambda e: (e.record.replaced, e.record.job != num, e.record.status != "done"))
-            self._by_fingerprint[job.fingerprint].remove(entry)
-            entry.record.job, entry.record.overrides = num, job.overrides
-            entry.status_if_not_run = "failed" if entry.record.status == "failed" else "interrupted"
-        else:
-            folder = os.path.relpath(job.spec.output_dir, self.dir)
-            if self._resume and folder in self._by_folder:
-                folder = self._unused_folder(job, folder)
-            stem = f"{num}-{job.fingerprint[:12]}"
-            names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-            name = next(name for name in names if name not in self._names)
-            self._names.add(name)
-            entry = Entry(name, JobRecord(num, job.overrides, job.fingerprint, folder))
-        entry.record.run, entry.record.resolved, entry.record.trial = self.run, job.resolved, job.trial
-        self._warn_of_shared_folder(entry.record)
-        return entry
-
-    def _warn_of_shared_folder(self, record: JobRecord) -> None:
-        if self._owners is not None and (owner := self._owners.setdefault(record.folder, record.job)) != record.job:
+        folder = os.path.relpath(job.spec.output_dir, self.dir)
+        entry = self._history.resume(job, folder) if self._resume else self._history.new_entry(job, folder)
+        record = entry.record
+        record.run, record.resolved, record.trial = self.run, job.resolved, job.trial
+        if self._owners is not None and (owner := self._owners.setdefault(record.folder, job.num)) != job.num:
             self._owners = None
             log.warning(
-                f"Jobs {owner} and {record.job} share the folder {self.dir / record.folder}, so they write over each "
+                f"Jobs {owner} and {job.num} share the folder {self.job_folder(record)}, so they write over each "
                 "other's config, logs and metrics. Put ${hydra.job.num} into hydra.sweep.subdir."
             )
+        return entry
 
-    def _same_jobs(self, fingerprint: str, resolved: str | None) -> list[Entry]:
-        return [old for old in self._by_fingerprint.get(fingerprint, ()) if old.record.resolved in (None, resolved)]
+    def displace(self, record: JobRecord) -> Displaced:
+        """Decides in memory which earlier jobs give way to this one. `make_room` then changes the disk."""
+        return Displaced([], []) if self._resume else self._history.displace(record)
 
-    def _unused_folder(self, job: Job, taken: str) -> str:
-        names = (f"{'job' if taken == '.' else taken}-{n}" for n in itertools.count(2))
-        folder = next(name for name in names if name not in self._by_folder and not (self.dir / name).exists())
-        owner = " ".join(self._by_folder[taken][0].record.overrides)
-        log.warning(
-            f"{job.title} is new, and folder {taken} holds a job with another config "
-            f"({owner}). It runs in {self.dir / folder}."
-        )
-        self._by_folder[folder] = []
-        return folder
-
-    def take_over(self, entry: Entry) -> None:
+    def make_room(self, record: JobRecord, displaced: Displaced) -> None:
         """Without `resume`, a job writes over an earlier run's folder, as under any launcher."""
-        if self._resume:
-            return
-        if self._by_folder and not self._is_replacing:
-            self._is_replacing = True
+        if self._must_note_replacing:
+            self._must_note_replacing = False
             with contextlib.suppress(OSError):
                 write_atomically(self._replacing_file, str(self.run).encode())
-        for twin in self._same_jobs(entry.record.fingerprint, entry.record.resolved):  # in whichever folder
-            self._by_fingerprint[twin.record.fingerprint].remove(twin)
-            twin.record.replaced = True
-            self.save(twin)
-        for old in self._by_folder.pop(entry.record.folder, []):
-            with contextlib.suppress(ValueError):
-                self._by_fingerprint[old.record.fingerprint].remove(old)
-            if old.record.status == "done":
+        for old in displaced.same_config:
+            old.record.replaced = True
+            self.save(old.name, old.record)
+        for old in displaced.same_folder:
+            if old.record.status is JobStatus.DONE:
                 log.warning(
-                    f"Job {entry.record.job} writes over a finished job in {self.job_folder(old)}. "
+                    f"Job {record.job} writes over a finished job in {self.job_folder(old.record)}. "
                     "hydra.launcher.resume=true would keep it."
                 )
             for suffix in (".json", ".pkl"):
                 with contextlib.suppress(OSError):
                     (self._jobs_dir / (old.name + suffix)).unlink()
 
-    def save(self, entry: Entry, value: Value | None = None) -> None:
-        record = entry.record
+    def note_all_started(self) -> None:
+        """Each job of this run has replaced its own earlier record, so the other earlier jobs still count."""
+        with contextlib.suppress(OSError):
+            self._replacing_file.unlink()
+
+    def save(self, name: str, record: JobRecord, pickled_value: bytes | None = None) -> None:
         try:
-            if value:
-                record.value_text = value.text
-                record.value = json.loads(value.json) if value.json else None
-                record.plain_value = value.plain
-                record.value_file = None if value.json else f"{entry.name}.pkl"
-                if record.value_file:
-                    write_atomically(self._jobs_dir / record.value_file, value.pickled)
-            write_atomically(self.record_file(entry), json.dumps(record.as_json()).encode())
+            if pickled_value and record.value_file:
+                write_atomically(self._jobs_dir / record.value_file, pickled_value)
+            write_atomically(self.record_file(name), json.dumps(record.as_json()).encode())
         except OSError as error:  # the job's result still reaches the sweeper
-            if not self._warned:
-                self._warned = True
+            if not self._has_warned_of_disk:
+                self._has_warned_of_disk = True
                 log.warning(f"Cannot record jobs in {self._jobs_dir}: {error.strerror}. A resume would repeat them.")
 
-    def saved_value(self, entry: Entry) -> object:
+    def saved_value(self, record: JobRecord) -> object:
         """Raises LauncherError, with the reason, if the job has to run again."""
-        record = entry.record
         if record.replaced:
             raise LauncherError("a later run without resume has replaced the one that finished it")
         # A folder that the leader never saw is on another node's disk.
-        if record.folder_seen and not os.path.isdir(self.job_folder(entry)):
-            raise LauncherError(f"its folder {self.job_folder(entry)} is gone")
+        if record.folder_seen and not os.path.isdir(self.job_folder(record)):
+            raise LauncherError(f"its folder {self.job_folder(record)} is gone")
+        if record.value_file is None:
+            return record.value
         try:
-            return (
-                pickle.loads((self._jobs_dir / record.value_file).read_bytes()) if record.value_file else record.value
-            )
+            return pickle.loads((self._jobs_dir / record.value_file).read_bytes())
         except Exception as error:
             raise LauncherError(f"its saved value cannot be read: {error}") from None

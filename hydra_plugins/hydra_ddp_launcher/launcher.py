@@ -13,6 +13,8 @@ from omegaconf import DictConfig
 
 
 class DDPLauncher(Launcher):
+    backend_settings: str | None = None  # the name of a class in ddp_launcher.settings.backends
+
     def __init__(self, **_settings: Any) -> None:
         """Settings are read in `setup`, where an error reaches the user unwrapped."""
 
@@ -21,34 +23,34 @@ class DDPLauncher(Launcher):
             raise CompactHydraException(
                 f"hydra/launcher=ddp runs on Linux and macOS, and this system is {sys.platform}. On Windows, use WSL."
             )
-        # The modules are listed first, so that the list holds what the app imported and nothing of ours.
-        self.tied_sweep = self._start(hydra_context, task_function, config, list(sys.modules))
+        app_modules = list(
+            sys.modules
+        )  # first, so that the list holds what the app imported and nothing of ours
+
+        from ddp_launcher.app.setup import read_setup
+        from ddp_launcher.settings import backends
+
+        backend_kind = getattr(backends, self.backend_settings) if self.backend_settings else None
+        self.sweep = self._start(read_setup(hydra_context, task_function, config, app_modules, backend_kind))
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        results: Sequence[JobReturn] = self.tied_sweep.launch(job_overrides, initial_job_idx)
+        results: Sequence[JobReturn] = self.sweep.launch(job_overrides, initial_job_idx)
         return results
 
-    def _start(self, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> Any:
+    def _start(self, setup: Any) -> Any:
         from ddp_launcher.app.start import start_sweep
 
-        return start_sweep(context, task, config, app_modules)
+        return start_sweep(setup)
 
 
 class DDPSlurmLauncher(DDPLauncher):
-    def _start(self, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> Any:
-        from ddp_launcher.app.start import start_sweep
-        from ddp_launcher.app.submit import Submitter
-        from ddp_launcher.backends.slurm import orders
-        from ddp_launcher.settings.backends import SlurmSettings
+    backend_settings = "SlurmSettings"
 
-        if orders.current is None:
-            return Submitter(context, task, config, app_modules)
-        return start_sweep(context, task, config, app_modules, SlurmSettings, orders.current)
+    def _start(self, setup: Any) -> Any:
+        from ddp_launcher.app.submit import SweepToSubmit
+
+        return super()._start(setup) if setup.invocation.allocation else SweepToSubmit(setup)
 
 
 class DDPRayLauncher(DDPLauncher):
-    def _start(self, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]) -> Any:
-        from ddp_launcher.app.start import start_sweep
-        from ddp_launcher.settings.backends import RaySettings
-
-        return start_sweep(context, task, config, app_modules, RaySettings)
+    backend_settings = "RaySettings"

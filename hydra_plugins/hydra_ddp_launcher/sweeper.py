@@ -28,12 +28,12 @@ class DDPOptunaSweeper(Sweeper):
         self._launcher: Any = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
 
     def sweep(self, arguments: list[str]) -> None:
-        from ddp_launcher.search.search import search
+        from ddp_launcher.app.search import run_search
 
-        search(self._launcher.tied_sweep.sweep, self._context, self._config, arguments)
+        run_search(self._launcher.sweep.runner, self._context, self._config, arguments)
 
     def draw_example(self, arguments: list[str]) -> list[str]:
         """For `hydra/launcher=ddp_slurm`, which checks one trial before it submits the search."""
-        from ddp_launcher.search.search import draw_example
+        from ddp_launcher.app.search import draw_example
 
         return draw_example(self._context, self._config, arguments)

@@ -12,11 +12,11 @@ from ddp_launcher.backends.peers.link import Link
 from ddp_launcher.backends.peers.members import Member, check_agreement, form_nodes
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.backends.peers.rendezvous import Rendezvous
-from ddp_launcher.coordinator.coordinator import Coordinator
-from ddp_launcher.coordinator.loop import Loop
+from ddp_launcher.coordinator.inputs import NodeAdded, NodeEvent, NodeLost
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.peers import Finish, Leaving, RollCall, Serve
+from ddp_launcher.sweep.loop import Loop
 from ddp_launcher.system.network import is_loopback
 from ddp_launcher.system.threads import Background, start_thread
 
@@ -93,9 +93,9 @@ class Followers:
         with self._lock:
             follower.node = name = orders.info.name
             self._names.add(name)
-            loop.post(Coordinator.add_node, orders.info, functools.partial(self._send, follower))
+            loop.post(NodeAdded(orders.info, functools.partial(self._send, follower)))
             if follower.gone:
-                loop.post(Coordinator.lose_node, name, follower.gone)
+                loop.post(NodeLost(name, follower.gone))
 
     def _take_late_nodes(self, loop: Loop) -> None:
         while not self._finished.wait(_LOOK_EVERY_S):
@@ -152,7 +152,7 @@ class Followers:
             elif isinstance(message, RollCall):
                 follower.answered.set()
             elif self._loop and follower.node:
-                self._loop.post(Coordinator.on_event, follower.node, message)
+                self._loop.post(NodeEvent(follower.node, message))
 
     def _keep_in_touch(self) -> None:
         while not self._finished.wait(self._plan.heartbeat_s):
@@ -171,4 +171,4 @@ class Followers:
         follower.answered.set()
         follower.link.close()
         if self._loop and node:
-            self._loop.post(Coordinator.lose_node, node, reason)
+            self._loop.post(NodeLost(node, reason))

@@ -13,14 +13,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ddp_launcher.backends.ray.agent import Agent, Orders
 from ddp_launcher.backends.ray.logs import LogPiece
-from ddp_launcher.coordinator.coordinator import Coordinator
-from ddp_launcher.coordinator.loop import Loop
+from ddp_launcher.coordinator.inputs import NodeAdded, NodeDropped, NodeEvent, NodeLost, WarnOnce
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.shipping import without_installed_paths
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.sweep.loop import Loop
 from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread
 
@@ -112,8 +112,8 @@ class Agents:
         name = link.info.name
         try:
             if not ray.get(link.actor.sees_sweep_folder.remote()):
-                self._loop.post(Coordinator.warn_once, "not shared", _NOT_SHARED.format(name))
-            self._loop.post(Coordinator.add_node, link.info, link.outbox.put)
+                self._loop.post(WarnOnce("not shared", _NOT_SHARED.format(name)))
+            self._loop.post(NodeAdded(link.info, link.outbox.put))
             link.started.set()
             start_thread(self._write, link)
             while True:
@@ -121,13 +121,13 @@ class Agents:
                     if isinstance(news, LogPiece):
                         news.save()
                     else:
-                        self._loop.post(Coordinator.on_event, name, news)
+                        self._loop.post(NodeEvent(name, news))
         except Exception as error:
             was_ended, link.is_gone = link.is_gone, True
             if was_ended:
                 return
             if link.started.is_set():
-                self._loop.post(Coordinator.lose_node, name, f"was lost: {str(error).strip().splitlines()[-1]}")
+                self._loop.post(NodeLost(name, f"was lost: {str(error).strip().splitlines()[-1]}"))
                 ray.kill(link.actor)
             elif _find_node(node_id):
                 self._loop.crash(LauncherError(_CANNOT_START.format(name, error)))
@@ -148,7 +148,7 @@ class Agents:
             if link.users or link.uses != uses or link.is_gone:
                 return
             link.is_gone = True
-        self._loop.post(Coordinator.drop_node, link.info.name)
+        self._loop.post(NodeDropped(link.info.name))
         self._end([link])
 
     def _end(self, links: list[_Link]) -> None:

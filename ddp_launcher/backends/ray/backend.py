@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import os
+import queue
 import threading
 import time
 from collections.abc import Mapping
@@ -14,10 +15,10 @@ import ray
 
 from ddp_launcher.backends.ray.agents import Agents
 from ddp_launcher.backends.ray.request import Request, count_fitting, node_totals
-from ddp_launcher.coordinator.coordinator import Coordinator
+from ddp_launcher.coordinator.events import GrantsReviewed
 from ddp_launcher.coordinator.grants import Grant, GrantPlacer, Shape
+from ddp_launcher.coordinator.inputs import ReviewGrants, WarnOnce
 from ddp_launcher.coordinator.job import JobState
-from ddp_launcher.coordinator.loop import Loop
 from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.protocol.node import NodeInfo
@@ -26,6 +27,8 @@ from ddp_launcher.settings.backends import RaySettings
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.settings.variables import is_of_machine
 from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.sweep.loop import Loop
+from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
@@ -62,10 +65,12 @@ class RayCluster:
         }
         self._grants = GrantPlacer[JobState](settings.n_jobs, settings.jobs_per_device, own.cpus_per_rank, self._shape)
         self.placer: Placer[JobState] = self._grants
-        self._pending: list[Request] = []  # these two belong to the coordinator's thread
+        # The requests' threads send their news to the thread that reviews. Only that thread uses the next two fields.
+        self._news: Inbox[tuple[Request, Grant | str | None]] = Inbox()  # granted, delayed for this reason, or over
+        self._pending: list[Request] = []
         self._granted: dict[Grant, Request] = {}
         self._threads: list[threading.Thread] = []
-        self._is_over = threading.Event()
+        self._reviews: Inbox[GrantsReviewed | None] = Inbox()
 
     def _work_out_shape(self, demand: Demand) -> Shape:
         """`all` is counted on the cluster as it was at the start, and `gpu` and `cpu` on its largest node."""
@@ -90,16 +95,44 @@ class RayCluster:
     def connect(self, loop: Loop, folder: SweepFolder) -> None:
         self._loop = loop
         self._agents = Agents(loop, self._program, self._settings, folder)
+        loop.subscribe(lambda event: self._reviews.put(event) if isinstance(event, GrantsReviewed) else None)
         self._resources.callback(self._close, start_thread(self._keep_reviewing))
 
     def _keep_reviewing(self) -> None:
-        while not self._is_over.wait(_REVIEW_EVERY_S):
-            self._loop.post(self._review)
+        try:
+            while True:
+                granted = self._take_news()
+                self._loop.post(ReviewGrants(granted))
+                if (review := self._reviews.get()) is None:
+                    return
+                for name in {part.node for grant in granted for part in grant.lease} - review.nodes:
+                    start_thread(
+                        self._agents.end, name
+                    )  # the coordinator gave it up; a new grant gets a new agent
+                self._adjust_requests(review)
+        except BaseException as error:
+            self._loop.crash(error)
 
-    def _review(self, coordinator: Coordinator) -> None:
-        for grant in self._grants.take_spare(time.monotonic()):
+    def _take_news(self) -> list[Grant]:
+        """Waits a moment for news of the pending requests. Returns what Ray has granted."""
+        granted: list[Grant] = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                request, news = self._news.get(timeout=0 if granted else _REVIEW_EVERY_S)
+                if isinstance(news, str):
+                    if not any(grant.shape == request.shape for grant in self._granted):  # else our own jobs hold it up
+                        self._loop.post(WarnOnce(news, news))
+                elif request in self._pending:
+                    self._pending.remove(request)  # without a grant, its node was lost, and the review asks again
+                    if news:
+                        self._granted[news] = request
+                        granted.append(news)
+        return granted
+
+    def _adjust_requests(self, review: GrantsReviewed) -> None:
+        for grant in review.spare:
             self._granted.pop(grant).give_back()
-        missing = self._grants.missing(coordinator.asked_for)
+        missing = review.missing
         for request in list(self._pending):  # the oldest stay, since Ray may have granted them already
             missing[request.shape] -= 1
             if missing[request.shape] < 0:
@@ -120,34 +153,14 @@ class RayCluster:
     def _hold(self, request: Request) -> None:
         """On a thread of its own, for as long as the request lives."""
         try:
-            request.hold(
-                on_grant=lambda grant: self._loop.post(self._on_grant, request, grant),
-                on_wait=lambda text: self._loop.post(self._on_wait, request, text),
-            )
+            request.hold(lambda news: self._news.put((request, news)))
         except BaseException as error:
             self._loop.crash(error)
-        self._loop.post(self._forget, request)
-
-    def _forget(self, coordinator: Coordinator, request: Request) -> None:
-        if request in self._pending:  # its node was lost, so the next review asks again
-            self._pending.remove(request)
-
-    def _on_grant(self, coordinator: Coordinator, request: Request, grant: Grant) -> None:
-        if request in self._pending:
-            self._pending.remove(request)
-            self._granted[grant] = request
-            self._grants.add_grant(grant)
-            coordinator.place_jobs()
-            for name in {part.node for part in grant.lease} - self._grants.nodes.keys():
-                start_thread(self._agents.end, name)  # the coordinator has given it up; the next grant gets a new one
-
-    def _on_wait(self, coordinator: Coordinator, request: Request, text: str) -> None:
-        if not any(grant.shape == request.shape for grant in self._granted):  # else it only waits for our own jobs
-            coordinator.warn_once(text, text)
+        self._news.put((request, None))
 
     def _close(self, reviewer: threading.Thread) -> None:
         """After the coordinator's end."""
-        self._is_over.set()
+        self._reviews.put(None)
         reviewer.join()
         self._agents.close()
         for request in [*self._pending, *self._granted.values()]:

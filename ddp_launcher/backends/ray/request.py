@@ -25,12 +25,12 @@ class Request:
     def give_back(self) -> None:
         self._is_over.set()
 
-    def hold(self, on_grant: Callable[[Grant], None], on_wait: Callable[[str], None]) -> None:
-        """Returns after `give_back`, or if a node is lost before the grant is whole."""
+    def hold(self, tell: Callable[[Grant | str], None]) -> None:
+        """Tells why the grant is delayed, and then the grant. Returns after `give_back`, or if a node is lost first."""
         with contextlib.suppress(NodeGone), contextlib.ExitStack() as held:
             group = ray.util.placement_group([self._bundle] * self.shape.nodes, strategy="STRICT_SPREAD")
             held.callback(ray.util.remove_placement_group, group)
-            if not self._wait([group.ready()], lambda: on_wait(self._describe_wait())):
+            if not self._wait([group.ready()], lambda: tell(self._describe_wait())):
                 return
             by_bundle = ray.util.placement_group_table(group)["bundles_to_node_id"]
             node_ids = [by_bundle[index] for index in range(self.shape.nodes)]
@@ -45,7 +45,7 @@ class Request:
             if [node_id for node_id, _ in found] != node_ids:
                 return  # Ray has moved it off a node that died
             parts = (Part(name, self.shape.ranks, tuple(ids)) for name, (_, ids) in zip(names, found, strict=True))
-            on_grant(Grant(self.shape, tuple(parts)))
+            tell(Grant(self.shape, tuple(parts)))
             self._is_over.wait()
 
     def _probe(self, group: Any, index: int) -> Any:

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ddp_launcher.backends.slurm.orders import Allocation
+from ddp_launcher.backends.slurm import commands, submission
+from ddp_launcher.backends.slurm.allocation import SlurmAllocation
 from ddp_launcher.backends.slurm.request import srun_command
-from ddp_launcher.store import requests, submission
-from ddp_launcher.system import slurm
+from ddp_launcher.store import requests
 
 T = TypeVar("T")
 
@@ -19,24 +19,24 @@ _TRIES = 8
 _STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGKILL, -signal.SIGTERM, -signal.SIGKILL)
 
 
-def run_batch_step(allocation: Allocation) -> int:
+def run_batch_step(allocation: SlurmAllocation) -> int:
     signals: set[int] = set()
 
     def on_signal(signum: int, _frame: object) -> None:
         """SIGTERM reaches the launchers from Slurm, and we stay until they have ended."""
         signals.add(signum)
         if signum == signal.SIGUSR2:
-            requests.send(allocation.dir, allocation.time_is_up)
+            requests.send(allocation.sweep_dir, allocation.time_limit_request)
 
-    requests.withdraw(allocation.dir, allocation.time_is_up)
+    requests.withdraw(allocation.sweep_dir, allocation.time_limit_request)
     for signum in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
         signal.signal(signum, on_signal)
-    task = [sys.executable, "-m", "ddp_launcher.cli.allocation", "task", str(allocation.dir)]
-    code = subprocess.call([*srun_command(allocation.orders.settings), *task])
+    task = [sys.executable, "-m", "ddp_launcher.cli.allocation", "task", str(allocation.sweep_dir)]
+    code = subprocess.call([*srun_command(allocation.sweep.settings), *task])
     is_cut_short = code in _STOPPED or signal.SIGTERM in signals
-    if is_cut_short and not submission.is_cancelled(allocation.dir) and _comes_back(allocation, signals):
+    if is_cut_short and not submission.is_cancelled(allocation.sweep_dir) and _comes_back(allocation, signals):
         return code
-    submission.note_exit(allocation.dir, allocation.index, code if code >= 0 else 128 - code)
+    submission.note_exit(allocation.sweep_dir, allocation.index, code if code >= 0 else 128 - code)
     return code
 
 
@@ -45,16 +45,16 @@ def _patiently(ask: Callable[..., T], *words: str) -> T:
     for _ in range(_TRIES - 1):
         try:
             return ask(*words)
-        except slurm.SlurmError as error:
+        except commands.SlurmError as error:
             print(f"Trying again: {error}", flush=True)
             time.sleep(2)
     return ask(*words)
 
 
-def _comes_back(allocation: Allocation, signals: set[int]) -> bool:
+def _comes_back(allocation: SlurmAllocation, signals: set[int]) -> bool:
     """True also where only Slurm can tell, later."""
-    job_id, most = os.environ["SLURM_JOB_ID"], allocation.orders.settings.max_num_timeout
-    entry = next((entry for entry in _patiently(slurm.look_up, job_id) if entry.index == allocation.index), None)
+    job_id, most = os.environ["SLURM_JOB_ID"], allocation.sweep.settings.max_num_timeout
+    entry = next((entry for entry in _patiently(commands.look_up, job_id) if entry.index == allocation.index), None)
     if entry is None or entry.state != "RUNNING":  # somebody has ended or requeued it: Slurm, the user or a framework
         return True
     if not (signal.SIGUSR2 in signals or entry.is_preempted):
@@ -62,11 +62,11 @@ def _comes_back(allocation: Allocation, signals: set[int]) -> bool:
     if allocation.restarts >= most:
         print(
             f"The sweep is not finished, and hydra.launcher.max_num_timeout={most} allows no further requeue. "
-            f"To go on, submit it with hydra.sweep.dir={allocation.dir} and hydra.launcher.resume=true."
+            f"To go on, submit it with hydra.sweep.dir={allocation.sweep_dir} and hydra.launcher.resume=true."
         )
         return False
     print(f"Requeueing the allocation: time {allocation.restarts + 1} of up to {most}.", flush=True)
     # The last task of an array has the array's own id, which would name all its tasks.
     array = os.environ.get("SLURM_ARRAY_JOB_ID")
-    _patiently(slurm.call, "scontrol", "requeue", f"{array}_{allocation.index}" if array else job_id)
+    _patiently(commands.call, "scontrol", "requeue", f"{array}_{allocation.index}" if array else job_id)
     return True

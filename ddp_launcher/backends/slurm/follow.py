@@ -9,13 +9,16 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
+from ddp_launcher.backends.slurm import commands
+from ddp_launcher.backends.slurm.submission import Submission, files_of, is_cancelled
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.table import render_table
 from ddp_launcher.store.records import JobRecord, jobs_dir, read_records
-from ddp_launcher.store.submission import Submission, files_of, is_cancelled
-from ddp_launcher.system import process, slurm
+from ddp_launcher.system import process
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ class _News:
 
     def say_failures(self, records: list[JobRecord]) -> None:
         for record in records:
-            if record.status == "failed" and record.failure:
+            if record.status is JobStatus.FAILED and record.failure:
                 self.say(record.job, text.escape(f"Job {record.job} failed: {record.failure}"))
 
 
@@ -69,7 +72,7 @@ def follow(submission: Submission, first_run: int) -> int:
     return max(codes.get(index, 1) for index in range(submission.allocations))
 
 
-def describe_submission(sweep_dir: Path, records: list[JobRecord], is_live: bool) -> str:
+def describe_submission(sweep_dir: Path, records: Sequence[JobRecord], is_live: bool) -> str:
     """For `hydra-ddp status`."""
     if (submission := Submission.read(sweep_dir)) is None or not shutil.which("squeue"):
         return ""
@@ -83,16 +86,18 @@ def how_to_reach(sweep_dir: Path) -> str:
     return f"To watch it, or to stop it:\n  hydra-ddp status {folder}\n  hydra-ddp cancel {folder}"
 
 
-def _describe_queue(submission: Submission, entries: list[slurm.QueueEntry]) -> str:
+def _describe_queue(submission: Submission, entries: list[commands.QueueEntry]) -> str:
     states = Counter(entry.state.lower() + (f" ({entry.reason})" if entry.reason else "") for entry in entries)
     parts = [f"{count} {state}" if submission.allocations > 1 else state for state, count in states.items()]
     return text.escape(f"Slurm job {submission.job_id}: {', '.join(parts)}")
 
 
-def _describe_bad_ends(submission: Submission, records: list[JobRecord]) -> str:
+def _describe_bad_ends(submission: Submission, records: Sequence[JobRecord]) -> str:
     """With the end of each one's log, unless failed jobs explain them. Call it when none is in the queue any more."""
     statuses = {record.status for record in records}
-    if "failed" in statuses and statuses <= {"done", "failed", "pruned", "cancelled"}:
+    if JobStatus.FAILED in statuses and statuses.isdisjoint(
+        {JobStatus.WAITING, JobStatus.RUNNING, JobStatus.INTERRUPTED}
+    ):
         return ""
     codes, lines = submission.exit_codes(), []
     for index in [index for index in range(submission.allocations) if codes.get(index) != 0][:_MOST_LOGS]:
@@ -119,7 +124,7 @@ def _wait(submission: Submission, first_run: int, news: _News) -> None:
                 if not (entries := submission.in_queue()):
                     return
                 news.say("queue", _describe_queue(submission, entries))
-            except slurm.SlurmError as error:  # a busy controller answers again later
+            except commands.SlurmError as error:  # a busy controller answers again later
                 news.say("queue", f"Slurm does not answer: {error}")
         records = _records(submission.dir, first_run)
         news.say_failures(records)

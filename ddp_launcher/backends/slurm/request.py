@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ddp_launcher.backends.slurm import commands
+from ddp_launcher.backends.slurm.submission import Submission, files_of
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.settings.backends import SlurmSettings
-from ddp_launcher.store.submission import Submission, files_of
-from ddp_launcher.system import slurm
 
 _SAME_NAME = (
     *("nodes", "cpus_per_task", "cpus_per_gpu", "gpus_per_node", "gpus_per_task", "gres", "mem_per_cpu"),
@@ -61,7 +61,10 @@ def try_out(settings: SlurmSettings, sweep_dir: Path, allocations: int, environ:
     _sbatch(settings, sweep_dir, allocations, environ, "--test-only", "--wrap=true")
 
 
-def submit(settings: SlurmSettings, sweep_dir: Path, allocations: int, environ: Mapping[str, str]) -> Submission:
+def submit(
+    settings: SlurmSettings, sweep_dir: Path, allocations: int, environ: Mapping[str, str], cwd: str
+) -> Submission:
+    os.chdir(cwd)  # the allocation starts where sbatch is called
     script = files_of(sweep_dir) / "batch.sh"
     step = [sys.executable, "-m", "ddp_launcher.cli.allocation", "batch", str(sweep_dir)]
     lines = ["#!/bin/bash", "trap '' USR2  # until Python takes it", *settings.setup, f"exec {shlex.join(step)}", ""]
@@ -94,8 +97,8 @@ def _sbatch(settings: SlurmSettings, sweep_dir: Path, allocations: int, environ:
     words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
     clean = {name: text for name, text in environ.items() if not _OF_OUTER_JOB.fullmatch(name)}
     try:
-        return slurm.call("sbatch", *words, *rest, environ=clean)
-    except slurm.SlurmError as error:
+        return commands.call("sbatch", *words, *rest, environ=clean)
+    except commands.SlurmError as error:
         raise LauncherError(f"Nothing was submitted. {error}\nThe request was: sbatch {shlex.join(words)}") from None
 
 

@@ -9,15 +9,21 @@ import traceback
 from argparse import Namespace
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from hydra._internal import utils
 from hydra.types import TaskFunction
 
 from ddp_launcher.system.private_names import require, unsupported
 
-# Takes the parsed arguments, the task, and a function that lets Hydra go on with those arguments.
-Handler = Callable[[Namespace, TaskFunction, Callable[[], None]], None]
+
+class RunHydra(Protocol):
+    def __call__(self, task: TaskFunction = ...) -> None:
+        """Let Hydra go on with the arguments as they are now, and with this task in place of the script's."""
+
+
+# Takes the parsed arguments, which it may change, and the script's task.
+Handler = Callable[[Namespace, TaskFunction, RunHydra], None]
 
 _handler: Handler | None = None
 _original: Any = None
@@ -33,7 +39,7 @@ def install() -> None:
     if list(inspect.signature(utils._run_hydra).parameters) != expected:
         raise unsupported("hydra-core", "starts an app in another way")
     _original = utils._run_hydra
-    for module in list(sys.modules.values()):  # some have imported it by name
+    for module in list(sys.modules.values()):  # some modules have imported the function by name
         # Not by attribute: that would wake a lazy module.
         namespace = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
         if namespace.get("_run_hydra") is _original:
@@ -47,7 +53,7 @@ def intercept(handler: Handler) -> None:
 
 
 def given_overrides() -> list[str] | None:
-    """What the script has passed to the entry that we are inside of. None if it came to Hydra by another way."""
+    """The overrides of the `_run_hydra` call on the stack. None if the script has entered Hydra in another way."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     entry = next((frame for frame in frames if frame.f_code.co_name == "_run_hydra"), None)
     return None if entry is None else [*entry.f_locals["args"].overrides]
@@ -61,11 +67,11 @@ def _stand_in(
     config_name: str | None,
     caller_stack_depth: int = 2,
 ) -> None:
-    def go_on() -> None:
+    def run_hydra(task: TaskFunction = task_function) -> None:
         ours = 2 if _handler is None else 3  # frames between Hydra and its caller
-        _original(args, args_parser, task_function, config_path, config_name, caller_stack_depth + ours)
+        _original(args, args_parser, task, config_path, config_name, caller_stack_depth + ours)
 
     if _handler is None:
-        go_on()
+        run_hydra()
     else:
-        _handler(args, task_function, go_on)
+        _handler(args, task_function, run_hydra)

@@ -9,7 +9,6 @@ from typing import Any
 from ddp_launcher.report import text
 from ddp_launcher.report.html.timeline import make_timeline
 from ddp_launcher.results.rows import Results, Row, is_number, tabulate
-from ddp_launcher.store import lock
 from ddp_launcher.store.metrics import Curve, read_curves
 from ddp_launcher.store.records import read_sweep
 
@@ -19,8 +18,7 @@ _LONGEST_CELL = 1000
 _MOST_TRACEBACKS, _LONGEST_TRACEBACK = 200, 8000
 
 
-def collect(sweep_dir: Path) -> dict[str, Any]:
-    is_live = lock.is_live(sweep_dir)
+def collect(sweep_dir: Path, is_live: bool) -> dict[str, Any]:
     records = [record for record in read_sweep(sweep_dir) if not record.replaced]
     results = tabulate(records, sweep_dir, is_live=is_live)
     outputs = results.objectives_first

@@ -3,15 +3,12 @@
 import contextlib
 import dataclasses
 import json
-import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_launcher.errors import LauncherError
+from ddp_launcher.backends.slurm import commands
 from ddp_launcher.store.files import write_atomically
 from ddp_launcher.store.records import FORMAT
-from ddp_launcher.system import slurm
 
 
 @dataclass(frozen=True)
@@ -38,14 +35,14 @@ class Submission:
         """Of the allocations that have ended for good, as far as they could say so."""
         return {int(path.stem): int(path.read_text()) for path in files_of(self.dir).glob("*.exit")}
 
-    def in_queue(self) -> list[slurm.QueueEntry]:
+    def in_queue(self) -> list[commands.QueueEntry]:
         if len(ended := self.exit_codes()) == self.allocations:
             return []
-        return [entry for entry in slurm.look_up(self.job_id) if entry.index not in ended]
+        return [entry for entry in commands.look_up(self.job_id) if entry.index not in ended]
 
     def cancel(self) -> None:
         (files_of(self.dir) / "cancelled").touch()  # first, so that no allocation requeues itself
-        slurm.call("scancel", self.job_id)
+        commands.call("scancel", self.job_id)
 
 
 def files_of(sweep_dir: Path) -> Path:
@@ -58,22 +55,3 @@ def note_exit(sweep_dir: Path, index: int, code: int) -> None:
 
 def is_cancelled(sweep_dir: Path) -> bool:
     return (files_of(sweep_dir) / "cancelled").exists()
-
-
-def is_queued(sweep_dir: Path) -> bool:
-    """No, on a machine that cannot ask Slurm, such as the laptop that the folder was copied to."""
-    submission = Submission.read(sweep_dir)
-    return bool(submission and shutil.which("squeue") and submission.in_queue())
-
-
-def refuse_if_queued(sweep_dir: Path) -> None:
-    if is_queued(sweep_dir):
-        raise LauncherError(
-            f"{sweep_dir} belongs to a sweep that is still in Slurm's queue. "
-            "Wait for it, stop it with `hydra-ddp cancel`, or choose another hydra.sweep.dir."
-        )
-
-
-def forget(sweep_dir: Path) -> None:
-    if os.path.isdir(files_of(sweep_dir)):
-        shutil.rmtree(files_of(sweep_dir))

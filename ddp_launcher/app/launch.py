@@ -1,0 +1,107 @@
+"""Hydra's `launch()`: a batch of overrides in, a `JobReturn` for each out. The sweep ends when its sweeper does."""
+
+import contextlib
+import itertools
+import logging
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hydra.core.utils import JobReturn
+
+from ddp_launcher.app.checks import check_size
+from ddp_launcher.app.control import Control
+from ddp_launcher.app.results import as_exception, for_sweeper, for_the_terminal
+from ddp_launcher.app.runner import Runner
+from ddp_launcher.compat.hydra import sweeper as sweepers
+from ddp_launcher.sweep.sweep import Outcome
+from ddp_launcher.system.guest import gc_frozen
+from ddp_launcher.system.signals import handling_signals
+
+log = logging.getLogger(__name__)
+
+# A batch up to this size is checked whole before any job starts. In a larger one, that would keep the devices idle.
+_CHECKED_FIRST = 200
+
+
+class HydraSweep:
+    def __init__(
+        self, runner: Runner, control: Control, resources: contextlib.ExitStack, given_jobs: dict[int, list[str]] | None
+    ) -> None:
+        """`given_jobs` are overrides by job number, which run in place of the sweeper's jobs."""
+        self.runner, self._sweep, self._control = runner, runner.sweep, control
+        self._resources, self._given_jobs = resources, given_jobs
+        self._fatal_error: Exception | None = None
+        sweeper = sweepers.find_sweeper()
+        self._has_sweeper = sweeper is not None
+        # The basic sweeper would stop at its first batch with a failure, so we raise that failure after its last batch.
+        self._hides_failures = bool(sweeper and (given_jobs or sweepers.is_basic(sweeper)))
+        if sweeper is None:  # a launcher that is driven by hand lasts as long as its object
+            weakref.finalize(self, resources.close)
+        else:
+            sweepers.wrap_sweep(sweeper, self._run_sweeper)
+            sweepers.adapt_if_basic(sweeper, self._sweep.settings.max_jobs, check_size)
+
+    def launch(self, batch: Sequence[Sequence[str]], first_num: int) -> Sequence[JobReturn]:
+        with contextlib.nullcontext() if self._has_sweeper else self._handling_signals():
+            return self._run_batch(dict(enumerate(batch, first_num)))
+
+    def _run_batch(self, batch: Mapping[int, Sequence[str]]) -> list[JobReturn]:
+        sweep, outcomes = self._sweep, dict[int, Outcome]()
+
+        def collect(*, wait: bool) -> None:
+            while isinstance(outcome := sweep.next_event(wait=wait), Outcome):
+                outcomes[outcome.job.num] = outcome
+
+        if sweep.settings.on_failure == "stop":
+            self._raise_fatal_failure()
+        shared = frozenset(set(next(iter(batch.values()), ())).intersection(*batch.values()))
+        with self.runner.batch(len(batch)):
+            with gc_frozen():
+                nums = itertools.takewhile(lambda _: not sweep.is_ending, batch)
+                jobs = (replace(self.runner.make_job(batch[num], num), shared=shared) for num in nums)
+                resumed = 0
+                for job in list(jobs) if len(batch) <= _CHECKED_FIRST else jobs:
+                    if kept := sweep.submit(job):
+                        outcomes[job.num], resumed = kept, resumed + 1
+                    collect(wait=False)
+            if resumed:
+                log.info(f"Resuming: {resumed} of these jobs are done already")
+            collect(wait=True)
+        if len(outcomes) < len(batch):  # a failure has stopped the sweep before the rest was composed
+            self._raise_fatal_failure()
+        hides_failures = self._hides_failures or sweep.settings.on_failure == "ignore"
+        return [for_sweeper(outcomes[num], hides_failures=hides_failures) for num in sorted(outcomes)]
+
+    def _run_sweeper(self, arguments: list[str], sweep: Callable[[list[str]], Any]) -> Any:
+        try:
+            with self._handling_signals(), self._resources:
+                results = self._run_batch(self._given_jobs) if self._given_jobs else sweep(arguments)
+                if all(record.attempts for record in self._sweep.records):
+                    self._sweep.folder.note_all_started()
+                self._raise_fatal_failure()
+                return results
+        except Exception as error:
+            if error is self._fatal_error and (failed := self._sweep.first_failure):
+                print(f"Error executing job with overrides: {failed.job.overrides}", file=sys.stderr)  # as Hydra does
+            if (shorter := for_the_terminal(error)) is error:
+                raise
+        raise shorter
+
+    def _raise_fatal_failure(self) -> None:
+        """A failure that the sweeper has not seen, or that ends the sweep whatever the sweeper would do."""
+        failed = self._sweep.first_failure
+        if failed and (self._hides_failures or self._sweep.settings.on_failure == "stop"):
+            self._fatal_error = as_exception(failed)
+            raise self._fatal_error
+
+    def _handling_signals(self) -> contextlib.AbstractContextManager[None]:
+        def on_signal(signum: int) -> None:
+            was_stopped = self._sweep.stop_signal
+            self._control.on_signal(signum)
+            if self._sweep.stop_signal and not (was_stopped or self.runner.is_in_batch):  # no job has to be waited for
+                raise SystemExit(128 + signum)
+
+        return handling_signals(on_signal, self._sweep.settings.grace_s)

@@ -1,0 +1,69 @@
+"""What `launch()` and the search both need around a `Sweep`: checked jobs from overrides, and the live view."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ddp_launcher.app.checks import check_job, check_size
+from ddp_launcher.app.compose import Composer
+from ddp_launcher.coordinator.events import MetricsLogged
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.protocol.node import Terminal
+from ddp_launcher.report.console import Console
+from ddp_launcher.sweep.sweep import Sweep
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, sweep: Sweep, composer: Composer, console: Console, *, is_on_cluster: bool) -> None:
+        self.sweep = sweep
+        self.is_in_batch = False
+        self._composer, self._console, self._is_on_cluster = composer, console, is_on_cluster
+        self._terminal: Terminal | None = None
+        self._expected_at_once = 0  # until the batch's first job is composed
+        self._named_ports: Counter[int] = Counter()
+
+    @contextlib.contextmanager
+    def batch(self, count: int, at_once: int | None = None) -> Iterator[None]:
+        """Submit up to `count` jobs within it. Even after an error, it is left only when they have all ended."""
+        sweep, progress = self.sweep, self.sweep.settings.progress
+        check_size(count, sweep.settings.max_jobs)
+        log.info(f"Launching {count} job{'s' * (count != 1)} in {sweep.folder.dir}")
+        # Ranks on other nodes have no use for this node's terminal.
+        self._terminal = None if self._is_on_cluster else self._console.terminal(progress, count)
+        self.is_in_batch, self._expected_at_once = True, min(count, at_once or count)
+        try:
+            with self._console.showing(sweep.records, count, progress):
+                try:
+                    yield
+                except BaseException as error:
+                    self._let_running_jobs_finish(error)
+                    raise
+        finally:
+            self.is_in_batch = False
+        if sweep.stop_signal:
+            raise SystemExit(128 + sweep.stop_signal)
+
+    def make_job(self, overrides: Sequence[str], num: int) -> Job:
+        job = self._composer.compose(overrides, num)
+        check_job(job, self._composer.nodes_for(job.demand))
+        if self._expected_at_once:
+            self.sweep.expect(job, self._expected_at_once)
+            self._expected_at_once = 0
+            job = self._composer.verified(job)  # it takes a while, so only now that the fork server is starting
+        if (port := job.demand.port) is not None:
+            self._named_ports[port] += 1
+            if self._named_ports[port] == 2:
+                log.info(f"Several jobs set MASTER_PORT={port} in hydra.job.env_set, so they take turns.")
+        return replace(job, spec=replace(job.spec, terminal=self._terminal))
+
+    def _let_running_jobs_finish(self, error: BaseException) -> None:
+        self.sweep.halt()
+        if self.sweep.unfinished:  # the error is raised only when they have ended, which may take hours
+            log.error(f"No further job starts, and those that run may finish. {error}")
+        while event := self.sweep.next_event():
+            if isinstance(event, MetricsLogged):
+                self.sweep.answer(event, prune=False)

@@ -1,0 +1,108 @@
+"""What a launcher does first in `Launcher.setup()`, whether it will run the jobs or submit them to a scheduler."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.utils import configure_log, setup_globals
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf
+
+from ddp_launcher.app import whole_script
+from ddp_launcher.app.compose import refuse_saved_key, resolve_settings
+from ddp_launcher.app.invocation import Invocation, unwrap
+from ddp_launcher.app.rerun import VARIABLE as RERUN_VARIABLE
+from ddp_launcher.backends import queue
+from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.program import script, shutdown
+from ddp_launcher.program.capture import capture_program, capture_script
+from ddp_launcher.program.libraries import choose_libraries
+from ddp_launcher.protocol.program import Program
+from ddp_launcher.settings import schema
+from ddp_launcher.settings.backends import RaySettings
+from ddp_launcher.settings.objectives import objectives
+from ddp_launcher.store import requests
+from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.store.sweep_info import SweepInfo
+from ddp_launcher.system.guest import fill_standard_descriptors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    context: HydraContext
+    task: TaskFunction
+    config: DictConfig  # the sweep's own, from which Hydra composes each job's
+    app_modules: list[str]  # what the app had imported before any module of ours
+    invocation: Invocation
+    explicit: dict[str, Any]  # `hydra.launcher`, resolved
+    settings: schema.SweepSettings
+    backend_settings: Any  # those that `ddp_slurm` or `ddp_ray` adds; None for `ddp`
+
+
+def read_setup(
+    context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str], backend_kind: type | None
+) -> Setup:
+    if script.is_loading:
+        raise LauncherError(
+            'Importing the app starts its sweep again. Put the call to the task under `if __name__ == "__main__":`.'
+        )
+    fill_standard_descriptors()
+    setup_globals()
+    hydra_state.check_support()
+    shutdown.check_support()
+    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    task, invocation = unwrap(task)
+    if invocation.rerun:
+        invocation.rerun.prepare(config)
+    names = [str(name) for name in config.hydra.launcher]
+    schema.refuse_unknown(names, backend_kind)
+    refuse_saved_key(config)  # now, before the sweeper writes multirun.yaml
+    with hydra_state.current_job(config):
+        explicit = resolve_settings(config, names)
+    settings = schema.read_settings(schema.SweepSettings, explicit, os.environ)
+    if backend_kind and settings.nnodes not in (None, (1, 1)):
+        instead = "nodes_per_job" if backend_kind is RaySettings else "nodes"
+        raise LauncherError(
+            f"{schema.given('nnodes', explicit, os.environ)} counts launchers that you start yourself. "
+            f"Here, use hydra.launcher.{instead}."
+        )
+    backend_settings = backend_kind and schema.read_settings(backend_kind, explicit, os.environ)
+    return Setup(context, task, config, app_modules, invocation, explicit, settings, backend_settings)
+
+
+def capture(setup: Setup, *, is_first_launcher: bool) -> tuple[Program, Mapping[str, str]]:
+    """The program, and the variables that its ranks inherit."""
+    context, task, run_command = setup.context, setup.task, setup.invocation.run_command
+    libraries = choose_libraries(setup.settings.preload, setup.app_modules, task)
+    if setup.settings.run_in_ranks == "task":
+        if run_command:
+            raise LauncherError(
+                "hydra.launcher.run_in_ranks=task does not go with `hydra-ddp run`. "
+                "Use `python SCRIPT -m hydra/launcher=ddp`."
+            )
+        return capture_program(context, task, capture_script(is_first_launcher, is_whole=False), libraries), os.environ
+    whole, libraries, environ = whole_script.capture(libraries, run_command)
+    program = capture_program(context, task, whole, libraries)
+    if not run_command:
+        whole_script.stop_after_sweep(context)
+    return program, {name: text for name, text in environ.items() if name != RERUN_VARIABLE}
+
+
+def open_folder(setup: Setup, cwd: str) -> SweepFolder:
+    config = setup.config
+    with hydra_state.current_job(config):
+        sweep_dir, (directions, metrics) = str(config.hydra.sweep.dir), objectives(config)
+        subdir = OmegaConf.select(config, "hydra.output_subdir", throw_on_resolution_failure=False)
+    queue.refuse_if_queued(sweep_dir)
+    folder = SweepFolder(sweep_dir, setup.settings.resume)
+    queue.forget(folder.dir)
+    requests.withdraw_all(folder.dir)  # they were meant for an earlier run
+    folder.info = SweepInfo([sys.executable, *sys.orig_argv[1:]], cwd, directions, metrics, time.time(), subdir)
+    return folder

@@ -1,0 +1,90 @@
+"""The login node's part: putting a checked sweep into Slurm's queue, and following it."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ddp_launcher.backends.slurm import request
+from ddp_launcher.backends.slurm.allocation import SubmittedSweep
+from ddp_launcher.backends.slurm.follow import follow, how_to_reach
+from ddp_launcher.backends.slurm.submission import files_of
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.coordinator.placement import Demand
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.program.snapshot import Snapshot
+from ddp_launcher.protocol.node import NodeInfo
+from ddp_launcher.report.table import render_table
+from ddp_launcher.settings.backends import SlurmSettings
+from ddp_launcher.store.records import current_jobs, read_sweep
+from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.sweep.resume import MoveJob, enter_job
+
+log = logging.getLogger(__name__)
+
+
+class Submitter:
+    def __init__(self, settings: SlurmSettings, *, on_one_node: bool, search: str | None) -> None:
+        """`search` names the sweeper, unless that makes a grid."""
+        self._settings = replace(settings, nodes=1, tasks_per_node=1) if on_one_node else settings
+        self.shell_setup = settings.setup
+        request.check_request(self._settings)
+        if search and settings.jobs_per_allocation:
+            raise LauncherError(
+                f"hydra.launcher.jobs_per_allocation={settings.jobs_per_allocation} splits a grid, and "
+                f"{search} draws jobs as it goes. Use hydra.launcher.jobs_per_allocation=all."
+            )
+
+    def nodes_for(self, demand: Demand) -> list[NodeInfo]:
+        return request.requested_nodes(self._settings, demand)
+
+    def submit(
+        self,
+        folder: SweepFolder,
+        grid: Sequence[Job],
+        move_job: MoveJob,
+        freeze_project: Callable[[Path], Snapshot],
+        environ: Mapping[str, str],
+    ) -> int:
+        """Closes the folder, and returns the exit code. Without a `grid`, the sweeper runs inside the allocation."""
+        settings = self._settings
+        with contextlib.closing(folder):  # the allocation takes the lock next
+            # Whatever may be refused comes before the records, which replace those of an earlier run.
+            request.try_out(
+                settings, folder.dir, math.ceil(len(grid) / (settings.jobs_per_allocation or math.inf)), environ
+            )
+            files_of(folder.dir).mkdir()
+            snapshot = freeze_project(files_of(folder.dir) / "configs")
+            jobs = self._record_and_split(folder, grid, move_job) if grid else None
+            if jobs == []:
+                log.info("No job is left to run, so nothing was submitted.")
+                print(render_table(current_jobs(read_sweep(folder.dir)), folder.dir, is_live=False), end="")
+                return 0
+            folder.save_info()
+            SubmittedSweep(settings, snapshot, folder.run, jobs).save(folder.dir)
+        if not (settings.cpus_per_task or settings.cpus_per_gpu or settings.additional_parameters):
+            log.warning("Without hydra.launcher.cpus_per_task, Slurm may give all the jobs of a node one CPU to share.")
+        submission = request.submit(settings, folder.dir, len(jobs) if jobs else 1, environ, snapshot.script.cwd)
+        count = f", an array of {submission.allocations} allocations" * (submission.allocations > 1)
+        log.info(f"Submitted as Slurm job {submission.job_id}{count}. {how_to_reach(folder.dir)}")
+        return 0 if settings.detach else follow(submission, folder.run)
+
+    def _record_and_split(
+        self, folder: SweepFolder, grid: Sequence[Job], move_job: MoveJob
+    ) -> list[dict[int, list[str]]]:
+        """Every job gets its record here, since allocations that run side by side could not agree on old folders."""
+        left = []
+        for job in grid:
+            entered = enter_job(job, folder, move_job)
+            record = entered.entry.record
+            if not entered.is_finished:
+                folder.make_room(record, folder.displace(record))
+                record.status = JobStatus.WAITING
+                left.append(job)
+            folder.save(entered.entry.name, record)
+        folder.note_all_started()
+        size = self._settings.jobs_per_allocation or len(left) or 1
+        return [{job.num: list(job.given) for job in left[at : at + size]} for at in range(0, len(left), size)]

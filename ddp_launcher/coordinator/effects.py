@@ -1,0 +1,60 @@
+"""What an attempt asks the coordinator to do. The attempt itself sends nothing, and has no clock."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.protocol.node import Command, Verdict
+
+
+class Timer(Enum):
+    FENCE_PASSED = auto()  # an earlier attempt on a lost node has had the time to end
+    TIMEOUT = auto()
+    NO_CAUSE_FOUND = auto()
+    PEERS_TRUSTED = auto()  # the other ranks have returned, and are not expected to fail any more
+    END_OVERDUE = auto()
+
+
+@dataclass(frozen=True)
+class Send:
+    node: str
+    command: Command
+
+
+@dataclass(frozen=True)
+class SetTimer:
+    """Timers are never cancelled. When one is due, the attempt checks whether it still matters."""
+
+    timer: Timer
+    delay_s: float
+
+
+@dataclass(frozen=True)
+class ReadyToStart:
+    """All nodes are prepared."""
+
+
+@dataclass(frozen=True)
+class ReportFailure:
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class AnswerRank0:
+    """The coordinator sends the verdict, and marks it as not final if the job will be retried."""
+
+    node: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class GiveUpNode:
+    node: str
+
+
+@dataclass(frozen=True)
+class EndAttempt:
+    """Nothing of the attempt is left on any node."""
+
+
+Effect = Send | SetTimer | ReadyToStart | ReportFailure | AnswerRank0 | GiveUpNode | EndAttempt

@@ -1,0 +1,17 @@
+"""What a sweeper optimises, as far as its settings say."""
+
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+
+def objectives(config: DictConfig) -> tuple[list[str], list[str]]:
+    """The directions and the metrics. Both are empty for a sweeper without such settings."""
+    sweeper: Any = config.hydra.sweeper
+
+    def listed(name: str) -> list[str]:
+        value = sweeper.get(name) if sweeper else None
+        items = [] if value is None else value if OmegaConf.is_list(value) else [value]
+        return [str(getattr(item, "name", item)) for item in items]  # Hydra's Optuna sweeper has an enum
+
+    return listed("direction"), listed("metric")

@@ -1,0 +1,36 @@
+"""Whether a job has to run, or an earlier run's result stands for it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.store.history import Entry
+from ddp_launcher.store.sweep_folder import SweepFolder
+
+log = logging.getLogger(__name__)
+
+MoveJob = Callable[[Job, str], Job]  # gives the same job with another folder, which its config may refer to
+
+
+@dataclass(frozen=True)
+class Entered:
+    job: Job  # in the folder that its record names
+    entry: Entry
+    is_finished: bool = False  # by an earlier run
+    value: object = None
+
+
+def enter_job(job: Job, folder: SweepFolder, move_job: MoveJob) -> Entered:
+    entry = folder.enter(job)
+    if (own_folder := folder.job_folder(entry.record)) != job.spec.output_dir:
+        job = move_job(job, own_folder)
+    # A failed trial is a result of its search, whereas a grid's failed job is work that is left.
+    if entry.record.status in folder.final_statuses or (job.trial and entry.record.status is JobStatus.FAILED):
+        try:
+            return Entered(job, entry, is_finished=True, value=folder.saved_value(entry.record))
+        except LauncherError as reason:
+            log.warning(f"Job {job.num} runs again, since {reason}.")
+    return Entered(job, entry)

@@ -1,0 +1,176 @@
+"""Submit jobs, stop them, and take the next event.
+
+A client calls `submit` and `next_event` from one thread. Return values are unpickled there, since that runs the
+user's code. The methods that stop jobs only post a message, so any thread or signal handler may call them.
+"""
+
+import logging
+import pickle
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ddp_launcher.coordinator import events, inputs
+from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
+from ddp_launcher.protocol.node import Stop
+from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.store.job_store import JobStore
+from ddp_launcher.store.records import JobRecord
+from ddp_launcher.sweep.loop import Loop
+from ddp_launcher.sweep.resume import Entered, MoveJob, enter_job
+from ddp_launcher.system.inbox import Inbox
+from ddp_launcher.system.process import signal_for_ranks
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a job has ended."""
+
+    job: Job
+    status: JobStatus
+    record: JobRecord
+    value: object = None  # what it returned; for a job that is not done, `failure_value` if on_failure=ignore
+    failure: Failure | None = None
+    config: bytes | None = None  # with the task's own changes
+    needs_callbacks: bool = False  # it has started, and no rank 0 has called Hydra's `on_job_end`
+
+
+Event = Outcome | events.MetricsLogged | events.SlotFree
+
+
+class Sweep:
+    def __init__(
+        self,
+        settings: SweepSettings,
+        loop: Loop,
+        store: JobStore,
+        move_job: MoveJob,
+        on_outcome: Callable[[Outcome], None] = lambda outcome: None,
+    ) -> None:
+        """`on_outcome` hears of each job that ends in this run, before the client does."""
+        self.settings, self.folder, self.records = settings, store.folder, store.records
+        self.unfinished = 0
+        self.stop_signal: int | None = None  # once the whole sweep is stopped; it gives the exit code
+        self.first_failure: Outcome | None = None  # of the lowest job number, unless on_failure=ignore
+        self._loop, self._store, self._move_job, self._on_outcome = loop, store, move_job, on_outcome
+        self._events: Inbox[events.JobEnded | events.MetricsLogged | events.SlotFree | None] = Inbox()
+        self._awaits_slot = self._has_warned_of_size = False
+        loop.subscribe(self._keep_for_client)
+        loop.on_crash = lambda: self._events.put(None)
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether a job that is submitted now would not start."""
+        return bool(self.stop_signal or (self.first_failure and self.settings.on_failure == "stop"))
+
+    def expect(self, first: Job, count: int) -> None:
+        """Lets the nodes get ready for this many jobs like the first."""
+        self._loop.post(inputs.ExpectBatch(first, count))
+
+    def submit(self, job: Job) -> Outcome | None:
+        """Returns the outcome if an earlier run has finished the job. Otherwise that comes from `next_event`."""
+        entered = enter_job(job, self.folder, self._move_job)
+        self._store.add(entered.entry, is_finished=entered.is_finished)
+        if entered.is_finished:
+            return self._keep_result(entered)
+        self.unfinished += 1
+        self._loop.post(inputs.Submit(entered.job, entered.entry.status_until_started))
+        return None
+
+    def request_slot(self, like: Job) -> None:
+        """Asks for one `SlotFree` event, when such a job could start."""
+        if not self._awaits_slot:
+            self._awaits_slot = True
+            self._loop.post(inputs.RequestSlot(like.demand))
+
+    def answer(self, logged: events.MetricsLogged, *, prune: bool) -> None:
+        self._loop.post(inputs.PrunerAnswer(logged.attempt_id, logged.metrics.question or 0, prune))
+
+    def next_event(self, *, wait: bool = True) -> Event | None:
+        """Returns None if no job or slot is left to wait for, so a client cannot wait for ever."""
+        self._loop.raise_if_crashed()
+        if not (self.unfinished or self._awaits_slot) or not (wait or self._events.qsize()):
+            return None
+        event = self._events.get()
+        self._loop.raise_if_crashed()
+        if isinstance(event, events.JobEnded):
+            self.unfinished -= 1
+            outcome = self._note(self._load_result(event))
+            self._on_outcome(outcome)
+            return outcome
+        if isinstance(event, events.SlotFree):
+            self._awaits_slot = False
+        return event
+
+    def halt(self) -> None:
+        """Start no further job, and let the running jobs finish."""
+        self._loop.post(inputs.Halt())
+
+    def stop(self, reason: StopReason, cause: str, signum: int = signal.SIGTERM, grace_s: float | None = None) -> None:
+        """Stop all jobs. The log names the `cause`."""
+        # Schedulers may deliver one SIGTERM twice, so only a further Ctrl-C skips the grace period.
+        if self.stop_signal and signum == signal.SIGINT:
+            grace_s = 0
+        self.stop_signal = self.stop_signal or signum
+        stop = Stop(reason, self.settings.grace_s if grace_s is None else grace_s, signal_for_ranks(signum))
+        self._loop.post(inputs.StopSweep(stop, cause))
+
+    def cancel_job(self, num: int) -> None:
+        self._loop.post(inputs.CancelJob(num))
+
+    def forward_signal(self, signum: int) -> None:
+        self._loop.post(inputs.ForwardSignal(signum))
+
+    def _keep_for_client(self, event: events.SweepEvent) -> None:
+        """Only a search needs its jobs' metrics."""
+        if isinstance(event, events.JobEnded | events.SlotFree) or (
+            isinstance(event, events.MetricsLogged) and event.job.trial
+        ):
+            self._events.put(event)
+
+    @property
+    def _value_if_not_done(self) -> object:
+        return self.settings.failure_value if self.settings.on_failure == "ignore" else None
+
+    def _load_result(self, ended: events.JobEnded) -> Outcome:
+        job, status, failure = ended.job, ended.status, ended.failure
+        record, needs_callbacks = self._store.record_of(job), ended.starts > 0 and not ended.callbacks_ran
+        if ended.result and ended.result.value:
+            try:
+                value = pickle.loads(ended.result.value.pickled)
+            except Exception as error:
+                status = next_status(status, StopReason.FAILURE)
+                failure = Failure(f"its return value cannot be unpickled in the launcher: {error!r}")
+                self._loop.post(inputs.RejectValue(job, failure))
+            else:
+                log.info(f"{job.title} done in {record.seconds:.1f} s: {ended.result.value.text}")
+                return Outcome(job, status, record, value, None, ended.result.config, needs_callbacks)
+        if status in (JobStatus.PRUNED, JobStatus.CANCELLED):
+            log.info(f"{job.title} {status}")
+        return Outcome(job, status, record, self._value_if_not_done, failure, None, needs_callbacks)
+
+    def _keep_result(self, entered: Entered) -> Outcome:
+        job, record = entered.job, entered.entry.record
+        if record.world_size not in (None, job.world_size) and not self._has_warned_of_size:
+            self._has_warned_of_size = True
+            log.warning(
+                f"Job {job.num} is kept, though its world size was {record.world_size} and would now be "
+                f"{job.world_size}. Results depend on that size. "
+                "To repeat such jobs, run without hydra.launcher.resume."
+            )
+        value = entered.value if record.status is JobStatus.DONE else self._value_if_not_done
+        # A grid keeps a failed job only when Slurm has requeued the sweep, and that failure still counts.
+        has_failed = record.status is JobStatus.FAILED and not job.trial
+        return self._note(
+            Outcome(job, record.status, record, value, Failure(str(record.failure)) if has_failed else None)
+        )
+
+    def _note(self, outcome: Outcome) -> Outcome:
+        is_first = self.first_failure is None or outcome.job.num < self.first_failure.job.num
+        if outcome.failure and is_first and self.settings.on_failure != "ignore":
+            self.first_failure = outcome
+        return outcome
