@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_launcher.backends.peers.engines import Task, check_alone, detect_task, is_from_shell
-from ddp_launcher.backends.peers.meeting import Meeting, meetings
+from ddp_launcher.backends.peers.find_leader import Announcement, lead_or_follow
 from ddp_launcher.backends.peers.plan import plan_for_task
 from ddp_launcher.backends.peers.rendezvous import open_rendezvous
 from ddp_launcher.compat.torch import tcp_store
@@ -25,9 +25,9 @@ from ddp_launcher.system import network
 
 _store: dist.Store | None = None
 _formed = itertools.count()
-# A DDP model that holds the last reference to a gloo group can deadlock when it is freed.
+# We keep gloo groups alive: a DDP model that holds the last reference to one can deadlock when it is freed.
 _groups: list[object] = []
-# Nor may they last into Python's teardown, where a gloo thread that asks for the GIL aborts the process.
+# But they must go before Python's teardown, where a gloo thread that asks for the GIL aborts the process.
 atexit.register(_groups.clear)
 
 
@@ -71,21 +71,20 @@ def _find_store(task: Task | None, timeout_s: float) -> dist.Store:
     if task is None:
         check_alone(environ, "Set RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT, or start it by torchrun.")
     if task is None or task.size == 1:
-        server = tcp_store.serve(0, loopback=True)
-        meeting = Meeting(server, "", leads=True, host=network.LOOPBACK)
+        host, store = network.LOOPBACK, tcp_store.serve(0, loopback=True)
     else:
-        meeting = _meet(task, timeout_s)
-    local_rank, local_size = _place_on_host(task, meeting.store) if task else (0, 1)
+        host, store = _meet(task, timeout_s)
+    local_rank, local_size = _place_on_host(task, store) if task else (0, 1)
     environ.update(
         RANK=str(task.rank if task else 0),
         WORLD_SIZE=str(task.size if task else 1),
         LOCAL_RANK=str(local_rank),
-        MASTER_ADDR=meeting.host,
-        MASTER_PORT=str(meeting.store.port),
+        MASTER_ADDR=host,
+        MASTER_PORT=str(store.port),
     )
     if local_size:
         environ["LOCAL_WORLD_SIZE"] = str(local_size)
-    return meeting.store
+    return store
 
 
 def _place_on_host(task: Task, store: dist.Store) -> tuple[int, int | None]:
@@ -99,13 +98,19 @@ def _place_on_host(task: Task, store: dist.Store) -> tuple[int, int | None]:
 
 
 def _has_torch_variables(task: Task | None) -> bool:
-    """From torchrun, or from a launcher such as deepspeed that runs inside the engine's task."""
+    """Whether torchrun has set them, or a launcher such as deepspeed that runs inside the engine's task."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         return False
-    return task is None or task.defers or task.engine == "torchrun" or int(os.environ["WORLD_SIZE"]) > task.size
+    return (
+        task is None
+        or task.prefers_master_addr
+        or task.engine == "torchrun"
+        or int(os.environ["WORLD_SIZE"]) > task.size
+    )
 
 
-def _meet(task: Task, timeout_s: float) -> Meeting:
+def _meet(task: Task, timeout_s: float) -> tuple[str, dist.TCPStore]:
+    """Gives rank 0's host and store."""
     settings = SweepSettings(
         master_addr=os.environ.get("MASTER_ADDR") or None,
         master_port=_given_port(),
@@ -113,33 +118,44 @@ def _meet(task: Task, timeout_s: float) -> Meeting:
     )
     rendezvous = open_rendezvous(plan_for_task(task, settings))
     try:
-        meeting = next(meetings(rendezvous))
-        store = meeting.store
+        host, store = lead_or_follow(rendezvous, _serve_store, _connect_to_store)
         store.set_timeout(timedelta(seconds=timeout_s))
-        if meeting.leads:
-            addresses = _wait_for_ranks(meeting, task.size, str(rendezvous))
+        if task.rank == 0:
+            addresses = _wait_for_ranks(store, task.size, str(rendezvous))
         else:
-            addresses = [network.own_address_towards(meeting.host, store.port) or network.LOOPBACK]
-            store.set(f"via/{task.rank}", meeting.host)
+            addresses = [network.own_address_towards(host, store.port) or network.LOOPBACK]
+            store.set(f"via/{task.rank}", host)
     finally:
         rendezvous.close()
-    # Beside rank 0, we may have come by loopback while other ranks are on other machines.
+    # On rank 0's machine we may have connected by loopback, although other ranks are on other machines.
     if not rendezvous.plan.one_machine:
         addresses = [address for address in addresses if not network.is_loopback(address)] or [socket.gethostname()]
     if interface := network.gloo_interface(addresses[0]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    return meeting
+    return host, store
 
 
-def _wait_for_ranks(meeting: Meeting, size: int, place: str) -> list[str]:
-    """Gives the addresses by which they came."""
+def _serve_store(announcement: Announcement) -> tuple[str, dist.TCPStore]:
+    store = tcp_store.serve(0, loopback=announcement.is_loopback)
+    store.set(announcement.session, "open")
+    announcement.post(store.port)
+    return announcement.hosts[0], store
+
+
+def _connect_to_store(host: str, port: int, session: str) -> tuple[str, dist.TCPStore] | None:
+    store = tcp_store.connect(host, port)
+    return (host, store) if store and store.check([session]) else None
+
+
+def _wait_for_ranks(store: dist.Store, size: int, place: str) -> list[str]:
+    """Gives the addresses at which the other ranks have reached rank 0."""
     keys = [f"via/{rank}" for rank in range(1, size)]
     try:
-        meeting.store.wait(keys)
+        store.wait(keys)
     except RuntimeError:
-        missing = ", ".join(key.removeprefix("via/") for key in keys if not meeting.store.check([key]))
+        missing = ", ".join(key.removeprefix("via/") for key in keys if not store.check([key]))
         raise LauncherError(f"These ranks did not come to {place} in time: {missing}.") from None
-    return [meeting.store.get(key).decode() for key in keys]
+    return [store.get(key).decode() for key in keys]
 
 
 def _given_port() -> int | None:

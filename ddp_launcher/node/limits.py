@@ -10,7 +10,7 @@ import psutil
 
 _AMPLE = 65536  # no sweep comes near a limit above this
 
-# What a rank costs at most, which is when it is a job by itself.
+# The most that a rank costs. That is in a job of one rank, where it has a worker and a supervisor to itself.
 _FILES_PER_RANK = 4  # two sockets that hold the port, and a pair for the supervisor
 _THREADS_PER_RANK = 9  # the worker's, the supervisor's and the rank's main thread: Linux counts each as a process
 _THREADS_FOR_TORCH = 8  # its store, its process group and autograd
@@ -32,7 +32,7 @@ def raised_limits() -> Iterator[None]:
 
 
 def tightest_limit(cores: int) -> tuple[int, str]:
-    """The number of ranks, and the limit as a user would set it."""
+    """The most ranks that can run at once, and the limit that decides it, as a user would set it."""
     limits = [(sys.maxsize, "")]
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= files < _AMPLE:

@@ -21,8 +21,8 @@ class Port:
 
     def __init__(self, number: int, *, loopback: bool) -> None:
         self.number = number
-        # Two TCP sockets that leave a port open to a later server do not exclude each other. The UDP port of
-        # the same number is the lock among launchers: it has the same scope, and ends with its process.
+        # We bind the TCP port without listening, so that rank 0 can still serve on it. But two launchers can both do
+        # that. So the UDP port of the same number is their lock: it has the same scope, and ends with its process.
         self._lock = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         try:
             self._lock.bind((network.LOOPBACK, number))
@@ -58,7 +58,7 @@ def hold_port(base: int, job_num: int, *, loopback: bool) -> Port:
 
 
 def candidates(base: int, job_num: int, first_ephemeral: int) -> Iterator[int]:
-    """From the job's own port up, wrapping below those that the kernel gives to clients; then below the base."""
+    """From `base + job_num` upwards, wrapping to the base before the ephemeral ports; then downwards from the base."""
     end = first_ephemeral if base < first_ephemeral else 65536
     own = base + job_num % (end - base)
     return itertools.chain(range(own, end), range(base, own), range(base - 1, 1023, -1))

@@ -9,7 +9,7 @@ KEY = "DDP_LAUNCHER_KEY"
 _SIZE = "hydra.launcher.nproc_per_node"
 _NODES = "hydra.launcher.nodes_per_job"
 
-# What tells a rank who it is, each with the setting to use in its place.
+# The variables that tell a rank who it is. env_set may not name them, so each has the setting to use instead.
 IDENTITY = {
     "RANK": _SIZE,
     "LOCAL_RANK": _SIZE,
@@ -25,7 +25,7 @@ IDENTITY = {
     "TORCHELASTIC_MAX_RESTARTS": "hydra.launcher.max_restarts",
 }
 
-# Other launchers' names for the same facts. One that is set gets the rank's own value.
+# Other launchers' names for the same facts. If a rank inherits such a variable, it gets the rank's own value.
 ALIASES = {
     "OMPI_COMM_WORLD_RANK": "RANK",
     "OMPI_COMM_WORLD_SIZE": "WORLD_SIZE",
@@ -68,7 +68,7 @@ ALIASES = {
 DEVICE_LISTS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 ROCR_LIST = "ROCR_VISIBLE_DEVICES"
 
-# What may differ between any two ranks, so that no fork server can be started with it.
+# Variables that may differ between any two ranks. A fork server is started without them.
 PER_RANK = frozenset({*IDENTITY, *DEVICE_LISTS, JOB_NUM, "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME"})
 
 # Read by the interpreter, the loader, libc or a maths library, often under names built at run time.
@@ -83,7 +83,7 @@ def is_read_early(name: str) -> bool:
 
 
 def is_of_machine(name: str) -> bool:
-    """Whether a value from another machine would do harm, or must not travel."""
+    """Whether this variable must not be copied to another machine: it describes this one, or is secret."""
     return is_read_early(name) or name in ("PATH", "USER", KEY, *ALIASES)
 
 
@@ -99,7 +99,7 @@ def device_names(text: str) -> tuple[str, ...]:
 
 
 def sees_only_own_gpus(environ: Mapping[str, str]) -> bool:
-    """Whether Slurm has bound this task to its GPUs. Each such task may call its own "0"."""
+    """Whether Slurm has bound this task to its GPUs. Each such task may then call its own GPU "0"."""
     visible = next((device_names(environ[name]) for name in (*DEVICE_LISTS, ROCR_LIST) if name in environ), ())
     return 0 < len(visible) == _gpus_per_task(environ)
 

@@ -152,7 +152,8 @@ def test_a_lost_followers_job_runs_again_elsewhere(app, pod, cut_link, fault):
     leader, follower = (pod(rank, "+x=1,2", nodes_per_job=1, n_jobs=2) for rank in (0, 1))
     app.wait_for_notes(2)
     follower.process.kill() if fault == "killed" else cut_link()
-    leader.wait_for_output("Job 1 (+x=2) failed: node node2 has not been heard")
+    reason = "has closed its connection" if fault == "killed" else "has not been heard"
+    leader.wait_for_output(f"Job 1 (+x=2) failed: node node2 {reason}")
     follower.wait(-9 if fault == "killed" else 1)
     app.touch("go")
     leader.wait()
@@ -168,7 +169,7 @@ def test_jobs_that_span_a_lost_node_fail_and_name_it(app, pod, on_error):
     app.wait_for_notes(2)
     follower.process.kill()
     leader.wait(1)
-    assert ["node node2 has not been heard" in record["failure"] for record in app.records()] == [True, True]
+    assert ["node node2 has closed its connection" in record["failure"] for record in app.records()] == [True, True]
 
 
 @pytest.mark.parametrize("signum, code", [(signal.SIGKILL, 1), (signal.SIGTERM, 143)])

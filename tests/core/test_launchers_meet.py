@@ -94,21 +94,11 @@ def test_a_job_that_has_too_few_nodes_left_waits_a_while_for_one(app, comes_back
 
 def test_a_follower_whose_leader_was_suspended_for_too_long_exits_with_1(app):
     app.env["PET_RDZV_CONF"] = QUICK
-    # The leader comes back while the follower's Python exits.
-    guard = """
-        class ResumeLeader:
-            def __del__(self, kill=os.kill, sleep=time.sleep, resume=signal.SIGCONT):
-                kill(self.leader, resume); sleep(0.5)
-        import atexit
-        def at_exit():
-            sys.last_words = ResumeLeader(); sys.last_words.leader = int((HERE / "leader").read_text())
-        if os.environ["PET_NODE_RANK"] == "1": atexit.register(at_exit)
-    """
-    leader, follower = pods(app.write("note(); wait_for('never')", guard=guard), 2)
-    app.file("leader", str(leader.process.pid))
+    leader, follower = pods(app.write("note(); wait_for('never')"), 2)
     app.wait_for_notes(2)
     leader.process.send_signal(signal.SIGSTOP)
     assert "The leader has not been heard" in follower.wait(1).output
+    leader.process.send_signal(signal.SIGCONT)
     leader.wait(1)
 
 

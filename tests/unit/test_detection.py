@@ -4,9 +4,10 @@ import pytest
 
 from ddp_launcher.backends.peers.banner import describe_cluster
 from ddp_launcher.backends.peers.engines import detect_task, first_host
-from ddp_launcher.backends.peers.members import Member, form_nodes
+from ddp_launcher.backends.peers.members import form_nodes
 from ddp_launcher.backends.peers.plan import make_plan
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.protocol.peers import Member
 from ddp_launcher.settings.schema import JobSettings, SweepSettings, cluster_sources, read_settings, unsupported
 
 

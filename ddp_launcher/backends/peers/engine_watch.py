@@ -12,9 +12,10 @@ from ddp_launcher.system.threads import start_thread
 
 
 def end_with_engine(task: Task) -> None:
+    """Send this process SIGTERM when the engine's process is gone."""
     for parent in psutil.Process().parents():
         with contextlib.suppress(psutil.Error):
-            if task.marker in parent.environ():  # a wrapper script, itself a task
+            if task.rank_variable in parent.environ():  # a wrapper script between the engine and us
                 continue
         start_thread(_watch, parent)
         return

@@ -33,18 +33,18 @@ class Task:
     """This process, as one of the tasks that an engine started."""
 
     engine: str
-    marker: str  # the variable that gave the rank
+    rank_variable: str  # for error messages, and to tell a task from its engine
     rank: int
     size: int
     local_rank: int | None
     local_size: int | None
     run_id: str  # equal on this run's tasks, and on no others; empty if the engine gives none
-    node: str | None = None  # where the host name would not tell nodes apart
-    first_host: str | None = None  # rank 0's
+    node: str | None = None  # set only where the host name would not tell nodes apart
+    first_host: str | None = None  # the host of rank 0
     port: int | None = None
     has_store: bool = False  # the engine serves one at first_host:port
     pmi_fd: int | None = None
-    defers: bool = False  # users of this engine often write a wrapper that says where to meet, and that wins
+    prefers_master_addr: bool = False  # users of this engine often set it in a wrapper script, and then it wins
 
 
 def detect_task(environ: Mapping[str, str], from_shell: bool = False) -> Task | None:
@@ -55,18 +55,20 @@ def detect_task(environ: Mapping[str, str], from_shell: bool = False) -> Task | 
     for detect in (_torchrun, _open_mpi, _mpich, _flux, *like_srun):
         if task := detect(environ):
             if task.rank >= task.size:
-                raise LauncherError(f"{task.marker}={task.rank} is no rank among {task.size} {task.engine} tasks.")
+                raise LauncherError(
+                    f"{task.rank_variable}={task.rank} is no rank among {task.size} {task.engine} tasks."
+                )
             return task
     return None
 
 
 def check_alone(environ: Mapping[str, str], advice: str) -> None:
-    """For a process that has found no engine and is about to work alone, as each of its peers would."""
+    """Refuse or warn if a process that found no engine seems to have peers, each of which would run all the work."""
 
     def reaches(name: str, least: int) -> bool:
         return environ.get(name, "").isdecimal() and int(environ[name]) >= least
 
-    def say(name: str, verb: str) -> str:
+    def explain(name: str, verb: str) -> str:
         size = " Under PALS, it is enough to export PMI_SIZE, the number of tasks." * ("PALS_RANKID" in environ)
         return (
             f"{name}={environ[name]} shows that this process {verb} one of several, and the environment does not say "
@@ -75,15 +77,15 @@ def check_alone(environ: Mapping[str, str], advice: str) -> None:
 
     signs = [name for name in _TASK_SIGNS if name in environ]
     if proof := next((name for name in signs if reaches(name, _TASK_SIGNS[name])), None):
-        raise LauncherError(say(proof, "is"))
-    # A rank of 0 with no size says nothing of the others. Slurm gives one to its shells as well.
+        raise LauncherError(explain(proof, "is"))
+    # A rank of 0 does not prove that there are other tasks. Slurm also sets it in interactive shells.
     ranks = [name for name in signs if _TASK_SIGNS[name] == 1 and "SLURM_STEP_ID" not in environ]
     if hints := [name for name in _GROUP_SIZES if reaches(name, 2)] + ranks:
-        log.warning(f"Working alone. {say(hints[0], 'may be')}")
+        log.warning(f"Working alone. {explain(hints[0], 'may be')}")
 
 
 def is_from_shell() -> bool:
-    """Whether we were typed at a terminal, and are not the very process that srun started."""
+    """Whether the command was typed at a terminal, and is not itself the process that srun started."""
     try:
         os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
     except OSError:
@@ -125,7 +127,7 @@ def _torchrun(environ: Mapping[str, str]) -> Task | None:
         return None
     return Task(
         engine="torchrun",
-        marker="RANK",
+        rank_variable="RANK",
         rank=_number(environ, "RANK"),
         size=_number(environ, "WORLD_SIZE"),
         local_rank=_number(environ, "LOCAL_RANK"),
@@ -143,7 +145,7 @@ def _open_mpi(environ: Mapping[str, str]) -> Task | None:
         return None
     return Task(
         engine="Open MPI",
-        marker="OMPI_COMM_WORLD_RANK",
+        rank_variable="OMPI_COMM_WORLD_RANK",
         rank=_number(environ, "OMPI_COMM_WORLD_RANK"),
         size=_number(environ, "OMPI_COMM_WORLD_SIZE"),
         local_rank=_number(environ, "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -159,7 +161,7 @@ def _mpich(environ: Mapping[str, str]) -> Task | None:
         return None
     return Task(
         engine="MPICH",
-        marker="PMI_RANK",
+        rank_variable="PMI_RANK",
         rank=_number(environ, "PMI_RANK"),
         size=_number(environ, "PMI_SIZE"),
         local_rank=_number(environ, "MPI_LOCALRANKID"),
@@ -170,20 +172,20 @@ def _mpich(environ: Mapping[str, str]) -> Task | None:
 
 
 def _flux(environ: Mapping[str, str]) -> Task | None:
-    # Flux takes these away from a batch script and from `flux alloc`'s shell.
+    # Flux unsets these variables in a batch script and from `flux alloc`'s shell.
     if "FLUX_TASK_RANK" not in environ:
         return None
     size = _number(environ, "FLUX_JOB_SIZE")
     return Task(
         engine="Flux",
-        marker="FLUX_TASK_RANK",
+        rank_variable="FLUX_TASK_RANK",
         rank=_number(environ, "FLUX_TASK_RANK"),
         size=size,
         local_rank=_optional(environ, "FLUX_TASK_LOCAL_ID"),
         local_size=size if environ.get("FLUX_JOB_NNODES") == "1" else None,
         run_id=environ.get("FLUX_JOB_ID", ""),  # not FLUX_URI, which is each node's own
         pmi_fd=_optional(environ, "PMI_FD"),
-        defers=True,
+        prefers_master_addr=True,
     )
 
 
@@ -193,13 +195,13 @@ def _pals(environ: Mapping[str, str]) -> Task | None:
         return None
     return Task(
         engine="Cray PALS",
-        marker="PALS_RANKID",
+        rank_variable="PALS_RANKID",
         rank=_number(environ, "PALS_RANKID"),
         size=_number(environ, "PMI_SIZE"),
         local_rank=_optional(environ, "PALS_LOCAL_RANKID"),
         local_size=_optional(environ, "PALS_LOCAL_SIZE") or _optional(environ, "PMI_LOCAL_SIZE"),
         run_id=_first(environ, "PALS_APID", "PMI_JOBID", "PBS_JOBID", "PBS_NODEFILE"),
-        defers=True,
+        prefers_master_addr=True,
     )
 
 
@@ -208,14 +210,14 @@ def _pmi(environ: Mapping[str, str]) -> Task | None:
         return None
     return Task(
         engine="PMI",
-        marker="PMI_RANK",
+        rank_variable="PMI_RANK",
         rank=_number(environ, "PMI_RANK"),
         size=_number(environ, "PMI_SIZE"),
         local_rank=_optional(environ, "PMI_LOCAL_RANK"),
         local_size=_optional(environ, "PMI_LOCAL_SIZE"),
         run_id=_first(environ, "PMI_JOBID", "PMI_KVSNAME"),
         pmi_fd=_optional(environ, "PMI_FD"),
-        defers=True,
+        prefers_master_addr=True,
     )
 
 
@@ -231,7 +233,7 @@ def _srun(environ: Mapping[str, str]) -> Task | None:
         engine="srun",
         # A task that sees only its own GPUs may be unable to open the others', so it is a node by itself.
         node=environ.get("SLURM_PROCID") if sees_only_own_gpus(environ) else None,
-        marker="SLURM_STEP_ID",
+        rank_variable="SLURM_STEP_ID",
         rank=_number(environ, "SLURM_PROCID"),
         size=_number(environ, "SLURM_STEP_NUM_TASKS"),
         local_rank=_number(environ, "SLURM_LOCALID"),

@@ -1,18 +1,18 @@
 """A launcher that does not lead: it runs what it is given, and exits with the sweep."""
 
 import logging
-import queue
 import signal
 import traceback
 from typing import NoReturn
 
-from ddp_launcher.backends.peers.link import Link
+from ddp_launcher.backends.peers.link import Link, LinkLost
 from ddp_launcher.backends.peers.members import take_cpus
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.node import MakeNode, Node
+from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.peers import Finish, Leaving, RollCall, Serve
+from ddp_launcher.protocol.peers import Finish, Leaving, Ping, ServeNode, ToFollower, ToLeader
 from ddp_launcher.report.console import Console
 from ddp_launcher.system import process
 from ddp_launcher.system.inbox import Inbox
@@ -21,56 +21,48 @@ from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
 
+_GOODBYE_S = 4  # for the leader to read our last messages and close the link
+
 
 class Follower:
-    def __init__(self, plan: Plan, link: Link, make_node: MakeNode, console: Console, grace_s: float) -> None:
+    def __init__(
+        self, plan: Plan, link: Link[ToLeader, ToFollower], make_node: MakeNode, console: Console, grace_s: float
+    ) -> None:
         self._plan, self._link, self._make_node, self._grace_s = plan, link, make_node, grace_s
         self._node: Node | None = None
         self._console = console
-        self._inbox: Inbox[object] = Inbox()
-        self._outbox: Inbox[object] = Inbox()
+        self._inbox: Inbox[ToFollower] = Inbox()  # from the leader, and our own reasons to finish
         self._stop_signal: int | None = None
 
     def run(self) -> NoReturn:
-        # Both may block for good when the network is cut, so the main thread does neither.
-        reader, writer = start_thread(self._read), start_thread(self._write)
+        reader = start_thread(self._read)
         with handling_signals(self._on_signal, self._grace_s):
             finish = self._serve()
             if finish.reason and (self._node or not self._plan.task):
                 log.error(finish.reason)
             if self._node:
-                self._node.close(
-                    m.Stop(
-                        StopReason.INTERRUPT,
-                        self._grace_s,
-                        process.signal_for_ranks(self._stop_signal or signal.SIGTERM),
-                    )
-                )
-            self._outbox.put(Leaving(finish.reason or "has finished"))
-            for thread in (writer, reader):
-                thread.join(2)
-                if thread.is_alive():  # if it came back from torch during Python's exit, the process would abort
-                    self._link.cut()
-                    thread.join(2)
+                signum = process.signal_for_ranks(self._stop_signal or signal.SIGTERM)
+                self._node.close(m.Stop(StopReason.INTERRUPT, self._grace_s, signum))
+            self._link.send(Leaving(finish.reason or "has finished"))
+            reader.join(_GOODBYE_S)
+            self._link.close()
         raise SystemExit(finish.exit_code)
 
     def _serve(self) -> Finish:
         while True:
-            try:
-                message = self._inbox.get(timeout=self._plan.heartbeat_s)
-            except queue.Empty:
-                if self._link.count_silence(self._plan.heartbeat_s) > self._plan.silence_s:
-                    return Finish(1, f"The leader has not been heard for {self._plan.silence_s:g} s.")
-                continue
-            if isinstance(message, Finish):
-                return message
-            if isinstance(message, RollCall):
-                self._outbox.put(message)
-            elif isinstance(message, Serve):
-                take_cpus(message)
-                self._node = self._make_node(message.info, self._emit, self._on_error)
-            elif isinstance(message, m.ToNode) and self._node:
-                self._node.send(message)
+            match message := self._inbox.get():
+                case Finish():
+                    return message
+                case Ping():
+                    self._link.send(message)
+                case ServeNode():
+                    take_cpus(message)
+                    self._node = self._make_node(message.info, self._emit, self._on_error)
+                case m.ToNode():
+                    assert self._node, "the leader sends ServeNode first"
+                    self._node.send(message)
+                case _:
+                    assert_never(message)
 
     def _emit(self, envelope: m.FromNode) -> None:
         if isinstance(envelope.event, m.Printed):
@@ -81,7 +73,7 @@ class Follower:
             # The job is not at fault, and may run again elsewhere.
             reason = f"got {signal.Signals(self._stop_signal).name}"
             envelope = m.FromNode(envelope.attempt_id, m.Ended(reason, node_lost=True))
-        self._outbox.put(envelope)
+        self._link.send(envelope)
 
     def _on_error(self, error: BaseException) -> None:
         self._inbox.put(Finish(1, f"failed in its own code:\n{''.join(traceback.format_exception(error))}"))
@@ -97,18 +89,8 @@ class Follower:
             self._node.send(m.ToNode(None, m.Stop(StopReason.INTERRUPT, 0, signum)))
 
     def _read(self) -> None:
-        for message in self._link:
-            self._inbox.put(message)
-            if isinstance(message, Finish):
-                return
-        self._inbox.put(Finish(1, "The leader has gone."))
-
-    def _write(self) -> None:
-        message = None
-        while not isinstance(message, Leaving):
-            try:
-                message = self._outbox.get(timeout=self._plan.heartbeat_s)
-            except queue.Empty:
-                message = None
-            self._link.send(message)
-        self._link.close()
+        try:
+            while True:
+                self._inbox.put(self._link.receive())
+        except LinkLost as lost:
+            self._inbox.put(Finish(1, f"The leader {lost}."))

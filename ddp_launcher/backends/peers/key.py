@@ -13,7 +13,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings.variables import KEY
 
 ADVICE = f"Give all nodes the same {KEY}, or a shared home folder."
-_TAG_BYTES = hashlib.sha256().digest_size
+TAG_BYTES = hashlib.sha256().digest_size
 
 
 class Key:
@@ -21,14 +21,15 @@ class Key:
         self._secret = secret
 
     def tag(self, context: str, data: bytes = b"") -> bytes:
-        """`context` names the sweep and the place in it, so that a message is valid nowhere else."""
+        """An HMAC. `context` names the message's place in its connection, so that the tag is valid nowhere else."""
         return hmac.digest(self._secret, context.encode(errors="replace") + b"\0" + data, "sha256")
 
     def seal(self, context: str, data: bytes) -> bytes:
         return self.tag(context, data) + data
 
     def open(self, context: str, sealed: bytes) -> bytes | None:
-        tag, data = sealed[:_TAG_BYTES], sealed[_TAG_BYTES:]
+        """The data, or None if its tag is wrong."""
+        tag, data = sealed[:TAG_BYTES], sealed[TAG_BYTES:]
         return data if hmac.compare_digest(tag, self.tag(context, data)) else None
 
 
@@ -55,6 +56,6 @@ def _create(path: Path) -> None:
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:  # mode 0600
         file.write(secrets.token_hex(32) + "\n")
         file.flush()
-        # All nodes may do this at once. A link appears whole, and only the first succeeds.
+        # All nodes may do this at once. A hard link never shows a half-written file, and only the first succeeds.
         with contextlib.suppress(FileExistsError):
             os.link(file.name, path)

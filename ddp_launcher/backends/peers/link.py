@@ -1,83 +1,122 @@
-"""Ordered, authenticated messages between the leader and one follower, through the leader's store."""
+"""A TCP connection between the leader and one follower, with authenticated messages and heartbeats."""
 
 import contextlib
-import logging
+import itertools
 import pickle
-import threading
-from collections.abc import Iterator
-from datetime import timedelta
-from typing import Any
+import queue
+import secrets
+import socket
+import struct
+from typing import Generic, TypeVar, cast
 
-from torch.distributed import TCPStore
+from ddp_launcher.backends.peers.key import TAG_BYTES, Key
+from ddp_launcher.backends.peers.plan import Plan
+from ddp_launcher.system.inbox import Inbox
+from ddp_launcher.system.threads import start_thread
 
-from ddp_launcher.backends.peers.key import Key
-from ddp_launcher.system import network
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 
-log = logging.getLogger(__name__)
-
-_PIECE = 4 << 20  # the store refuses values over 8 MB
-_MORE, _LAST = b"+", b"."
-# Silence is noticed by heartbeats. A timeout in the store would only add torch's warnings.
-_FOREVER = timedelta(days=20)
+_LENGTH = struct.Struct("!Q")
+_HEARTBEAT = b""
 
 
-class Link:
-    """It takes two clients, since one that waits for a key can do nothing else."""
+class LinkLost(Exception):
+    """Its text completes a sentence about the other launcher."""
 
-    def __init__(self, writer: TCPStore, reader: TCPStore, key: Key, name: str, *, leads: bool) -> None:
-        self._writer, self._reader, self._key = writer, reader, key
-        self._outbox, self._inbox = (f"{name}/down", f"{name}/up") if leads else (f"{name}/up", f"{name}/down")
-        self._sent = self._received = 0
-        self._sending = threading.Lock()
-        self._closed = False
-        self._silent_s = 0.0
-        reader.set_timeout(_FOREVER)
 
-    def count_silence(self, waited_s: float) -> float:
-        """Gives the total since the last message. Not by the clock, which runs on while a job is suspended."""
-        self._silent_s += waited_s
-        return self._silent_s
+class WrongKey(LinkLost):
+    pass
 
-    def send(self, message: object) -> None:
-        """None is a heartbeat. A store that is gone is no error here: the reading side reports it."""
-        data = memoryview(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-        with self._sending, contextlib.suppress(RuntimeError):
-            for start in range(0, len(data), _PIECE):
-                place = f"{self._outbox}/{self._sent}"
-                mark = _MORE if start + _PIECE < len(data) else _LAST
-                self._writer.set(place, self._key.seal(place, mark + data[start : start + _PIECE]))  # type: ignore[arg-type]
-                self._sent += 1
 
-    def __iter__(self) -> Iterator[Any]:
-        """Ends when the link is closed or the store is gone."""
-        pieces = []
-        while not self._closed:
-            place = f"{self._inbox}/{self._received}"
-            try:
-                sealed = self._reader.get(place)
-                self._reader.delete_key(place)
-            except RuntimeError:
-                return
-            piece = self._key.open(place, sealed)
-            if piece is None:
-                if not self._closed:
-                    log.warning("Dropped a message that did not carry this sweep's key.")
-                continue
-            self._received += 1
-            self._silent_s = 0
-            pieces.append(piece[1:])
-            if piece[:1] == _LAST:
-                message, pieces = pickle.loads(b"".join(pieces)), []
-                if message is not None:
-                    yield message
+class Link(Generic[Sent, Received]):
+    """Any thread may send, and one thread receives."""
 
-    def cut(self) -> None:
-        """Wake the threads that wait for a store which does not answer."""
-        self._closed = True
-        network.hang_up(lambda _, other_port: other_port == self._reader.port)
+    def __init__(self, connection: socket.socket, key: Key, session: str, plan: Plan, *, leads: bool) -> None:
+        """Both sides prove the key to each other. If that fails, this closes the connection and raises LinkLost."""
+        self._socket, self._key, self._plan = connection, key, plan
+        connection.settimeout(plan.heartbeat_s)
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._shake_hands(session, leads)
+        except (OSError, LinkLost) as error:
+            connection.close()
+            raise error if isinstance(error, LinkLost) else LinkLost("has closed its connection") from None
+        self._outbox: Inbox[bytes | None] = Inbox()
+        self._writer = start_thread(self._write_outbox)
+
+    def _shake_hands(self, session: str, leads: bool) -> None:
+        # The session tells the leader from another server, at an address that every machine has.
+        own = f"{session}/{secrets.token_hex(16)}"
+        self._write(own.encode())
+        other = self._read(len(own)).decode("latin-1")
+        if not other.startswith(session):
+            raise LinkLost("is no launcher of this sweep")
+        # Each tag covers both random texts, the direction and a count, so a recorded message is valid nowhere else.
+        self._sent = (f"{own}/{other}/{leads}/{count}" for count in itertools.count())
+        self._received = (f"{other}/{own}/{not leads}/{count}" for count in itertools.count())
+        self._write(self._key.seal(next(self._sent), b""))
+        if self._key.open(next(self._received), self._read(TAG_BYTES)) is None:
+            raise WrongKey("has another key")
+
+    def send(self, message: Sent) -> None:
+        """Never waits. A broken connection is no error here, since `receive` reports it."""
+        self._outbox.put(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def receive(self) -> Received:
+        """Raises LinkLost if the other side has gone, is silent for too long, or sends a forged message."""
+        data: bytes | None = _HEARTBEAT
+        while data == _HEARTBEAT:
+            (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+            data = self._key.open(next(self._received), self._read(length))
+        if data is None:
+            raise LinkLost("sent a message without this sweep's key")
+        try:
+            return cast(Received, pickle.loads(data))
+        except Exception as error:
+            raise LinkLost(f"sent an unreadable message, and may have another release installed ({error!r})") from None
 
     def close(self) -> None:
-        """Wake the thread that reads."""
-        self._closed = True
-        with contextlib.suppress(RuntimeError):
-            self._writer.set(f"{self._inbox}/{self._received}", "closed")
+        """Sends what is left, for a second at most, and wakes the thread that receives."""
+        self._outbox.put(None)
+        self._writer.join(1)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _write_outbox(self) -> None:
+        with contextlib.suppress(OSError):
+            while (data := self._next_to_send()) is not None:
+                sealed = self._key.seal(next(self._sent), data)
+                self._write(_LENGTH.pack(len(sealed)) + sealed)
+
+    def _next_to_send(self) -> bytes | None:
+        try:
+            return self._outbox.get(timeout=self._plan.heartbeat_s)
+        except queue.Empty:
+            return _HEARTBEAT
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            with contextlib.suppress(TimeoutError):  # only the reading side decides that a launcher is lost
+                rest = rest[self._socket.send(rest) :]
+
+    def _read(self, count: int) -> bytes:
+        data, timeouts = bytearray(), 0
+        while len(data) < count:
+            try:
+                piece = self._socket.recv(min(count - len(data), 1 << 20))
+            except TimeoutError:
+                # Silence is counted in timeouts, since the clock runs on while a scheduler has suspended us all.
+                timeouts += 1
+                if timeouts * self._plan.heartbeat_s > self._plan.silence_s:
+                    raise LinkLost(f"has not been heard for {self._plan.silence_s:g} s") from None
+                continue
+            except OSError:
+                piece = b""
+            if not piece:
+                raise LinkLost("has closed its connection")
+            data += piece
+            timeouts = 0
+        return bytes(data)

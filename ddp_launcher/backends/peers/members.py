@@ -6,7 +6,6 @@ import shlex
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.errors import LauncherError
@@ -14,33 +13,13 @@ from ddp_launcher.node.devices import choose_pool, identify
 from ddp_launcher.node.joblib_backend import count_cores
 from ddp_launcher.node.limits import tightest_limit
 from ddp_launcher.protocol.node import NodeInfo
-from ddp_launcher.protocol.peers import Serve
+from ddp_launcher.protocol.peers import Member as Member
+from ddp_launcher.protocol.peers import ServeNode
 from ddp_launcher.settings.schema import SweepSettings
-from ddp_launcher.system.network import LOOPBACK, is_loopback
+from ddp_launcher.system.network import is_loopback
 
 # Overrides that rightly differ between nodes.
 _PER_NODE = re.compile(r"\+{0,2}hydra\.launcher\.(node_rank|local_addr|master_addr|rdzv_conf|devices)\b")
-
-
-@dataclass(frozen=True)
-class Member:
-    """It travels as JSON."""
-
-    host: str
-    rank: int | None
-    node: str | None  # an engine's tasks on one node share it; any other launcher is a node of its own
-    command: str
-    devices: Sequence[str]
-    cpus: Sequence[int]
-    cores: int
-    address: str = LOOPBACK
-    chose_devices: bool = False
-    most_ranks: int = sys.maxsize
-    limit: str = ""
-    cards: Mapping[str, str] = field(default_factory=dict)  # each device's identity, for an engine's task
-
-    def __str__(self) -> str:
-        return self.host if self.rank is None else f"{self.host} ({'task' if self.node else 'node'} {self.rank})"
 
 
 def describe_self(
@@ -75,14 +54,15 @@ def check_agreement(members: Sequence[Member]) -> None:
                 f"The nodes were started with different commands.\n"
                 f"  {leader}: {leader.command}\n  {member}: {member.command}"
             )
-        if member.rank is not None and (twin := ranks.setdefault(member.rank, member)) is not member:
-            raise LauncherError(f"{twin.host} and {member.host} both have node_rank={member.rank}.")
+        if member.rank is not None and (first := ranks.setdefault(member.rank, member)) is not member:
+            raise LauncherError(f"{first.host} and {member.host} both have node_rank={member.rank}.")
 
 
-def form_nodes(members: Sequence[Member]) -> dict[int, Serve]:
-    """By index, the members that serve a node, the leader first.
+def form_nodes(members: Sequence[Member]) -> dict[int, ServeNode]:
+    """The members that serve a node, by their index in `members`, with the leader first.
 
-    The first task on a host serves it for all: one fork server is enough, and jobs of any size can be placed.
+    The first task on a host starts the ranks of all its tasks. So one fork server is enough, and a job of any size
+    can be placed.
     """
     groups: dict[object, list[int]] = {}
     apart = _nodes_with_clashing_names(members)
@@ -94,7 +74,7 @@ def form_nodes(members: Sequence[Member]) -> dict[int, Serve]:
     for number, group in enumerate(groups.values()):
         first, tasks = members[group[0]], [members[index] for index in group]
         cpus = frozenset(cpu for task in tasks for cpu in task.cpus)
-        # A launcher beside the leader may have come by loopback, which is of no use to other machines.
+        # A launcher on the leader's machine may have connected by loopback, which other machines cannot reach.
         address = members[0].address if is_loopback(first.address) else first.address
         info = NodeInfo(
             name=first.host if hosts.count(first.host) == 1 else f"{first.host}#{number}",
@@ -106,22 +86,22 @@ def form_nodes(members: Sequence[Member]) -> dict[int, Serve]:
             most_ranks=first.most_ranks,
             limit=first.limit,
         )
-        nodes[group[0]] = Serve(info, cpus)
+        nodes[group[0]] = ServeNode(info, cpus)
     return nodes
 
 
 def _nodes_with_clashing_names(members: Sequence[Member]) -> set[str | None]:
-    """Where two tasks mean different cards by one name, no task can serve the others, so each is a node by itself."""
-    meanings: dict[tuple[str | None, str], str] = {}
+    """Nodes where one device name means different cards in two tasks. Each task there must start its own ranks."""
+    card_by_name: dict[tuple[str | None, str], str] = {}
     return {
         member.node
         for member in members
         for name, card in member.cards.items()
-        if meanings.setdefault((member.node, name), card) != card
+        if card_by_name.setdefault((member.node, name), card) != card
     }
 
 
-def take_cpus(orders: Serve) -> None:
-    """Open MPI pins each task to a core, and the ranks inherit from this one."""
-    if orders.info.tasks > 1 and orders.cpus:
-        os.sched_setaffinity(0, orders.cpus)
+def take_cpus(served: ServeNode) -> None:
+    """Open MPI pins each task to a core, and all the node's ranks would inherit this task's one core."""
+    if served.info.tasks > 1 and served.cpus:
+        os.sched_setaffinity(0, served.cpus)

@@ -20,9 +20,9 @@ _HOW_TO_JOIN = (
 
 @dataclass(frozen=True)
 class Plan:
-    fewest: int = 1  # launchers
+    fewest: int = 1  # launchers, with the leader
     most: int = 1
-    rank: int | None = 0  # None: decided at the meeting
+    rank: int | None = 0  # None: launchers have no numbers, and the rendezvous picks the leader
     rendezvous: str = "static"  # or c10d, etcd, engine (its store), pmi, file
     host: str | None = None
     ports: tuple[int, ...] = ()
@@ -55,11 +55,11 @@ class Plan:
 
 
 def make_plan(settings: SweepSettings, environ: Mapping[str, str], from_shell: bool = False) -> Plan:
-    # A sweep inside one of our own ranks is that rank's private affair.
+    # A sweep that one of our ranks starts works alone, whatever rank variables it has inherited.
     if JOB_NUM in environ:
         return Plan()
     task = detect_task(environ, from_shell)
-    # Under an outer torchrun, PET_STANDALONE was meant for that.
+    # Under an outer torchrun, PET_STANDALONE is torchrun's own setting.
     if settings.standalone and not (task and task.engine == "torchrun" and environ.get("PET_STANDALONE")):
         return Plan()
     if task and task.size > 1:
@@ -104,7 +104,7 @@ def plan_for_task(task: Task, settings: SweepSettings) -> Plan:
         rendezvous, host, port = "engine" if task.has_store else "static", task.first_host, task.port
     elif host and backend != "static":
         rendezvous, port = "c10d" if backend == "c10d" else "etcd", port or _DEFAULT_PORTS[backend]
-    elif task.pmi_fd is not None and not (host and task.defers):
+    elif task.pmi_fd is not None and not (host and task.prefers_master_addr):
         rendezvous = "pmi"
     elif host := host or (LOOPBACK if one_machine else task.first_host):
         rendezvous = "static"
@@ -112,9 +112,9 @@ def plan_for_task(task: Task, settings: SweepSettings) -> Plan:
         rendezvous = "file"
     else:  # a file would not tell this run from another
         raise LauncherError(
-            f"This process is task {task.rank} of {task.size} ({task.marker}), and the environment does not say how to "
-            "join the others. Name the host of task 0 in hydra.launcher.master_addr, or for ddp_launcher.init() in "
-            "MASTER_ADDR. For a sweep in each task, set hydra.launcher.standalone=true."
+            f"This process is task {task.rank} of {task.size} ({task.rank_variable}), and the environment does not "
+            "say how to join the others. Name the host of task 0 in hydra.launcher.master_addr, or for "
+            "ddp_launcher.init() in MASTER_ADDR. For a sweep in each task, set hydra.launcher.standalone=true."
         )
     ports: tuple[int, ...] = (port,) if port else ()
     if rendezvous == "static" and not task.port:  # master_port may be in use by another sweep's job
@@ -135,6 +135,6 @@ def plan_for_task(task: Task, settings: SweepSettings) -> Plan:
 
 
 def _ports_for(run_id: str) -> tuple[int, ...]:
-    """A few that every task can work out. Rank 0 takes the first free one, and the others try them all."""
+    """A few ports that every task can compute. Rank 0 takes the first free one, and the others try them all."""
     first = 12000 + zlib.crc32(run_id.encode(errors="replace")) % 7000
     return tuple(range(first, first + 4))

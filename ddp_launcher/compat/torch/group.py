@@ -23,14 +23,15 @@ def form_group(backend: str, device: int | None, **options: Any) -> None:
     if dist.is_initialized():
         return
     refuse_nccl_on_mig(backend, int(os.environ.get("WORLD_SIZE", 1)))
-    # Without it barrier() guesses the device and split_group() raises. With it, NCCL refuses a rank's other devices.
+    # Without device_id, barrier() guesses the device and split_group() raises. But with it, NCCL refuses tensors on
+    # any other device, so a rank that has several gets none.
     if device is not None and on_gpu and "nccl" in backend and torch.cuda.device_count() < 2 * _ranks_here():
         options["device_id"] = torch.device("cuda", device)
     dist.init_process_group(backend, **options)
 
 
 def refuse_nccl_on_mig(backend: str, group_size: int) -> None:
-    """In a rank that is about to form a group. torch passes on a backend that was not given as "undefined"."""
+    """Called in a rank that is about to form a group. torch passes on a backend that was not given as "undefined"."""
     uses_nccl = "nccl" in backend or (backend == "undefined" and dist.is_nccl_available())
     devices = device_names(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     if uses_nccl and (problem := mig_problem(devices, min(group_size, _ranks_here()))):

@@ -1,7 +1,7 @@
 """Places where the leader posts its address and the others look for it.
 
 torch's dynamic rendezvous is not used: it unpickles whatever its unauthenticated store holds.
-A notice is JSON, and it leads nowhere unless its key fits.
+The posted address is JSON, and a launcher trusts the server there only after that has proved the key.
 """
 
 from ddp_launcher.backends.peers.plan import Plan

@@ -13,20 +13,22 @@ class Rendezvous(ABC):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.name = "ddp-launcher-" + hashlib.sha256(plan.run_id.encode(errors="replace")).hexdigest()[:16]
-        self.obstacle = "no leader was there"  # why the last try came to nothing
+        self.obstacle = "no leader was there"  # why the last try failed, for the error at the deadline
 
     def claim(self) -> bool:
         """Whether this launcher leads, and is ready to post."""
         return self.plan.rank == 0
 
     @abstractmethod
-    def post(self, notice: str) -> None: ...
+    def post(self, address: str) -> None:
+        """Publish the leader's address."""
 
     @abstractmethod
-    def look(self) -> str | None: ...
+    def look(self) -> str | None:
+        """The leader's address, once it is posted."""
 
     def gathered(self) -> None:
-        """The leader has all the launchers that it will start with."""
+        """Called when the leader has all the launchers that the sweep starts with."""
         self.close()
 
     @abstractmethod

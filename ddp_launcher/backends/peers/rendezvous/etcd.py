@@ -9,7 +9,7 @@ from ddp_launcher.backends.peers.rendezvous.base import Rendezvous
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.system.threads import start_thread
 
-_TTL_S = 10  # so that a killed leader's notice goes away
+_TTL_S = 10  # so that a killed leader's address goes away
 _CLAIMED = "claimed"
 
 
@@ -22,7 +22,7 @@ class EtcdRendezvous(Rendezvous):
             raise LauncherError(
                 "An etcd rdzv_backend needs its client: install python-etcd, or this package's `etcd` extra."
             ) from None
-        # It logs an error for each try, and we report the last one ourselves.
+        # The client logs an error for each try, and we report the last one ourselves.
         logging.getLogger("etcd.client").setLevel(logging.CRITICAL)
         conf = plan.conf
         cert, key = conf.get("ssl_cert", conf.get("cert")), conf.get("ssl_cert_key", conf.get("key"))
@@ -56,21 +56,21 @@ class EtcdRendezvous(Rendezvous):
         with contextlib.suppress(self._etcd.EtcdException):
             self._client.delete(self._key)
 
-    def post(self, notice: str) -> None:
-        self._client.write(self._key, notice, ttl=_TTL_S)
+    def post(self, address: str) -> None:
+        self._client.write(self._key, address, ttl=_TTL_S)
 
     def look(self) -> str | None:
         try:
-            notice = self._client.read(self._key).value
+            address = self._client.read(self._key).value
         except self._etcd.EtcdKeyNotFound:
             return None
         except self._etcd.EtcdException as error:
             self.obstacle = f"etcd did not answer ({error}); it needs --enable-v2"
             return None
-        return None if notice == _CLAIMED else str(notice)
+        return None if address == _CLAIMED else str(address)
 
     def gathered(self) -> None:
-        """It stays for the sweep, or a late node would lead one of its own."""
+        """The etcd key stays until the sweep ends. Otherwise a late node would lead a second sweep."""
 
     def close(self) -> None:
         self._closed.set()

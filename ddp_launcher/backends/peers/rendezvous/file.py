@@ -18,16 +18,16 @@ class FileRendezvous(Rendezvous):
         self._path = Path.home() / ".cache" / "hydra-ddp-launcher" / self.name
         self.obstacle += f"; {_ADVICE}"
 
-    def post(self, notice: str) -> None:
+    def post(self, address: str) -> None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path, notice.encode())
+            write_atomically(self._path, address.encode())
         except OSError as error:
             raise LauncherError(f"Cannot write {self._path}: {error.strerror}; {_ADVICE}.") from None
 
     def look(self) -> str | None:
         with contextlib.suppress(OSError):
-            # By listing: NFS would remember for a minute that the file was missing.
+            # List the folder first: after a failed open, NFS would remember for a minute that the file is missing.
             if self.name in os.listdir(self._path.parent):
                 return self._path.read_text()
         return None

@@ -10,27 +10,27 @@ from ddp_launcher.errors import LauncherError
 class PmiRendezvous(Rendezvous):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._notice: str | None = None
+        self._address: str | None = None
 
-    def post(self, notice: str) -> None:
-        self._exchange(notice)
+    def post(self, address: str) -> None:
+        self._exchange(address)
 
     def look(self) -> str | None:
-        self._notice = self._notice or self._exchange(None)
-        return self._notice
+        self._address = self._address or self._exchange(None)
+        return self._address
 
     def close(self) -> None:
-        """The exchange is over as soon as it is made."""
+        """`_exchange` leaves nothing open."""
 
     def leader_hosts(self) -> list[str]:
         return [self.plan.host] if self.plan.host else super().leader_hosts()
 
-    def _exchange(self, notice: str | None) -> str:
+    def _exchange(self, address: str | None) -> str:
         assert self.plan.task and self.plan.task.pmi_fd is not None
         try:
-            line = socket.fromfd(self.plan.task.pmi_fd, socket.AF_UNIX, socket.SOCK_STREAM)
-            with line, line.makefile("rw", encoding="ascii") as stream:
-                line.settimeout(self.plan.join_timeout_s)
+            connection = socket.fromfd(self.plan.task.pmi_fd, socket.AF_UNIX, socket.SOCK_STREAM)
+            with connection, connection.makefile("rw", encoding="ascii") as stream:
+                connection.settimeout(self.plan.join_timeout_s)
 
                 def ask(request: str) -> dict[str, str]:
                     stream.write(f"cmd={request}\n")
@@ -39,8 +39,8 @@ class PmiRendezvous(Rendezvous):
 
                 ask("init pmi_version=1 pmi_subversion=1")
                 entry = f"kvsname={ask('get_my_kvsname')['kvsname']} key={self.name}"
-                if notice:
-                    ask(f"put {entry} value={notice.encode().hex()}")
+                if address:
+                    ask(f"put {entry} value={address.encode().hex()}")
                 ask("barrier_in")
                 value = ask(f"get {entry}")["value"]
                 ask("finalize")  # or mpirun takes our exit for a crash

@@ -28,9 +28,9 @@ class EngineRendezvous(Rendezvous):
         self._store = self._store or tcp_store.connect(self._host, self.plan.ports[0])
         return self._store is not None
 
-    def post(self, notice: str) -> None:
+    def post(self, address: str) -> None:
         assert self._store
-        self._store.set(self.name, notice)
+        self._store.set(self.name, address)
         self._posted = True
 
     def look(self) -> str | None:
@@ -66,7 +66,7 @@ class StaticRendezvous(EngineRendezvous):
         return False
 
     def gathered(self) -> None:
-        # Job 0 wants the port. But a node that comes late has to find the leader.
+        # Free master_port for job 0, unless late nodes still need it to find the leader.
         if not self.plan.takes_late_nodes:
             self.close()
 
@@ -93,7 +93,7 @@ class C10dRendezvous(StaticRendezvous):
         assert self._store
         if self.plan.rank is not None:
             return self.plan.rank == 0
-        # The server's launcher goes first. A server that stays silent is another sweep's, with another id.
+        # The launcher that serves the store leads. If it has not claimed this rdzv_id in 2 s, it runs another sweep.
         self._connected_at = self._connected_at or time.monotonic()
         if not self._serves and time.monotonic() < self._connected_at + 2:
             return False
@@ -104,7 +104,7 @@ class C10dRendezvous(StaticRendezvous):
             return False
 
     def gathered(self) -> None:
-        """It stays for the sweep: late nodes and other sweeps may come to it."""
+        """The store stays open until the sweep ends, since late nodes and other sweeps may use it."""
 
     def leader_hosts(self) -> list[str]:
         return super().leader_hosts() if self._serves else Rendezvous.leader_hosts(self)
