@@ -18,14 +18,17 @@ with warnings.catch_warnings():
     from joblib import Parallel, delayed
     from joblib.externals.loky import cpu_count
     from joblib.parallel import ParallelBackendBase
-for _name in os.environ.keys() - _variables:  # joblib's import sets one, which is not for the caller or the ranks
+for _name in os.environ.keys() - _variables:  # joblib's import sets one, which the caller and the ranks should not get
     del os.environ[_name]
 
 Result = TypeVar("Result")
 
 
 def count_cores() -> int:
-    """By affinity and the container's quota. `joblib.cpu_count` would say 1 wherever it gets no semaphore."""
+    """The cores that we may use, by affinity and the container's quota.
+
+    `joblib.cpu_count` would say 1 wherever it gets no semaphore.
+    """
     return int(cpu_count())
 
 

@@ -13,6 +13,7 @@ from ddp_launcher.node.fork_server.head_start import HeadStart
 from ddp_launcher.node.fork_server.pool import ForkServerPool
 from ddp_launcher.node.joblib_backend import start_task
 from ddp_launcher.node.worker import AttemptTask, NodeContext
+from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
@@ -41,7 +42,7 @@ class Node:
         is_locking = settings.lock_devices and IS_LINUX and JOB_NUM not in environ  # an outer sweep has the locks
         locks = DeviceLocks(info.devices, settings.jobs_per_device, inherited) if is_locking else None
         self._context = NodeContext(
-            info, program, inherited, self._fork_servers, locks, settings.console_ranks, _versions()
+            info, program, inherited, self._fork_servers, locks, settings.console_ranks, settings.grace_s, _versions()
         )
         self._emit = emit
         self._tasks: dict[int, AttemptTask] = {}
@@ -67,28 +68,31 @@ class Node:
         self._fork_servers.close()
 
     def _watch_helpers(self) -> None:
-        """On a thread of its own, since any other may be waiting for a helper that somebody has stopped."""
+        """Resume fork servers and supervisors that got SIGSTOP. Any other thread may be blocked, waiting for one."""
         while not self._drained.wait(_CHECK_EVERY_S):
             self._fork_servers.resume_stopped()
             for task in list(self._tasks.values()):
                 task.supervisor.check(_CHECK_EVERY_S)
 
-    def _carry_out(self, attempt_id: int | None, command: object) -> None:
+    def _carry_out(self, attempt_id: int | None, command: m.Command) -> None:
         match command:
             case m.Warm(env_set, threads):
                 shared = environment.shared_environment(self._context.inherited, env_set, threads)
                 self._fork_servers.start_early(shared)
             case m.Signal(signum):
                 self._forward(signum, from_leader=True)
-            case _ if attempt_id is None:
-                self._tell_all(command)
             case m.Prepare():
+                assert attempt_id is not None
                 self._start(attempt_id, command)
-            case _ if attempt_id in self._tasks:
-                self._tasks[attempt_id].command(command)
+            case m.Start() | m.Locked() | m.Stop() | m.ContinueTrial() | m.Resolved() | m.Verdict() | m.Release():
+                for task_id, task in self._tasks.items():
+                    if attempt_id in (task_id, None):
+                        task.command(command)
+            case _:
+                assert_never(command)
 
-    def _start(self, attempt_id: int, orders: m.Prepare) -> None:
-        task = AttemptTask(self._context, orders, lambda event: self._emit(m.FromNode(attempt_id, event)))
+    def _start(self, attempt_id: int, prepare: m.Prepare) -> None:
+        task = AttemptTask(self._context, prepare, lambda event: self._emit(m.FromNode(attempt_id, event)))
         start_task(task.run, on_done=lambda get_result: self._commands.call(self._finish, attempt_id, get_result))
         self._tasks[attempt_id] = task
 
@@ -107,11 +111,8 @@ class Node:
         when, source = self._last_signal.pop(signum, (0, from_leader))
         if source == from_leader or time.monotonic() - when >= _SAME_SIGNAL_S:
             self._last_signal[signum] = time.monotonic(), from_leader
-            self._tell_all(m.Signal(signum))
-
-    def _tell_all(self, command: object) -> None:
-        for task in self._tasks.values():
-            task.command(command)
+            for task in self._tasks.values():
+                task.command(m.Signal(signum))
 
 
 def _versions() -> dict[str, str]:

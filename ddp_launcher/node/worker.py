@@ -12,9 +12,11 @@ from ddp_launcher.node import environment, ports
 from ddp_launcher.node.device_locks import DeviceLocks
 from ddp_launcher.node.fork_server.pool import Cancelled, ForkServerPool
 from ddp_launcher.node.supervisor.client import SupervisorClient
+from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.protocol.rank import Assignment
+from ddp_launcher.protocol.supervisor import ForkRanks, SupervisorCommand
 from ddp_launcher.settings.parsers import ShownRanks
 from ddp_launcher.settings.variables import DEVICE_LISTS
 from ddp_launcher.system import network, process
@@ -30,14 +32,15 @@ class NodeContext:
     fork_servers: ForkServerPool
     device_locks: DeviceLocks | None
     console_ranks: ShownRanks | None
+    grace_s: float
     versions: dict[str, str]
 
 
 class AttemptTask:
-    def __init__(self, node: NodeContext, orders: m.Prepare, emit: Callable[[m.Event], None]) -> None:
+    def __init__(self, node: NodeContext, prepare: m.Prepare, emit: Callable[[m.Event], None]) -> None:
         self._node, self._emit = node, emit
-        self._job, self._share, self._base_port = orders.job, orders.share, orders.base_port
-        self._is_alone = orders.share.group_world_size == 1  # the job has no ranks on other nodes
+        self._job, self._share, self._base_port = prepare.job, prepare.share, prepare.base_port
+        self._is_alone = prepare.share.group_world_size == 1  # the job has no ranks on other nodes
         self._start: m.Start | None = None
         self._answered = threading.Event()  # by Start or Stop
         self._has_turn = threading.Event()  # by Locked or Stop
@@ -66,25 +69,28 @@ class AttemptTask:
                 # 3. Tell the coordinator the port. Once all the job's nodes are ready, it tells each where rank 0 is.
                 start = self._wait_for_start(port, shared["OMP_NUM_THREADS"])
                 # 4. Start the ranks, each with env_set and the variables of torch.distributed's rendezvous.
-                # 5. Pass on their news until the last of them has ended.
-                if ended := self.supervisor.run(fork_server, self._assignments(start), self._emit):
+                # 5. Pass on their events until the last of them has ended.
+                request = ForkRanks(self._assignments(start), self._node.grace_s)
+                if ended := self.supervisor.run(fork_server, request, self._emit):
                     return ended
         return m.Ended("the process that was to start its ranks died three times")
 
-    def command(self, command: object) -> None:
+    def command(self, command: m.Start | m.Locked | SupervisorCommand) -> None:
         """Called on the node's thread, while `run` goes on in the worker."""
-        if isinstance(command, m.Start):
-            self._start = command
-            self._answered.set()
-            return
-        if isinstance(command, m.Locked):
-            self._has_turn.set()
-            return
-        self.supervisor.command(command)
-        if isinstance(command, m.Stop):
-            self._stopped.set()
-            self._answered.set()
-            self._has_turn.set()
+        match command:
+            case m.Start():
+                self._start = command
+                self._answered.set()
+            case m.Locked():
+                self._has_turn.set()
+            case m.Stop():
+                self.supervisor.command(command)
+                for awaited in (self._stopped, self._answered, self._has_turn):
+                    awaited.set()
+            case m.Signal() | m.ContinueTrial() | m.Resolved() | m.Verdict() | m.Release():
+                self.supervisor.command(command)
+            case _:
+                assert_never(command)
 
     def _lock_devices(self, held: contextlib.ExitStack) -> None:
         if not (self._node.device_locks and self._share.devices):

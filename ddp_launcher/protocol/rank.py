@@ -1,47 +1,38 @@
-"""Between a supervisor and its ranks."""
+"""Between a supervisor and its ranks. Most of these messages are only passed on, from or to the coordinator."""
 
 from dataclasses import dataclass
 
-from ddp_launcher.protocol.node import JobSpec, Returned, Start
+from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
+from ddp_launcher.system.channel import Channel
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """All that one rank needs."""
+    """All that one rank needs. The rank has it from the fork."""
 
     program: Program
-    job: JobSpec
-    start: Start
+    job: m.JobSpec
+    start: m.Start
     rank: int
     world_size: int
     has_devices: bool
     environment: dict[str, str]
     cold_command: list[str]
-    is_shown: bool  # on the console
+    is_shown: bool  # whether the rank's output goes to the console
 
 
 @dataclass(frozen=True)
 class ProvisionalResult:
-    """A rank's task has returned, and its script goes on. This is its result if it then leaves by os._exit(0)."""
+    """The task has returned, and the script goes on. This is the rank's result if it then leaves by os._exit(0)."""
 
-    returned: Returned
-
-
-@dataclass(frozen=True)
-class WaitingForPruner:
-    """A rank asks its supervisor for a `ContinueTrial` that covers this question."""
-
-    question: int
+    returned: m.Returned
 
 
-@dataclass(frozen=True)
-class HangUp:
-    """Some rank of a pruned job has not left its task, and may be waiting for the others in a collective."""
-
-
-@dataclass(frozen=True)
-class Lagging:
-    """A rank of a pruned job is left to come to the `log_metrics` at which rank 0 has left. See `Stop.question`."""
-
-    rank: int
+ToRank = m.Stop | m.ContinueTrial | m.Resolved | m.Verdict | m.Release
+# What a rank says of its task's end. The supervisor fills in `stopped`.
+Report = m.TaskEnded | m.Returned | m.Raised
+FromRank = (
+    Report | ProvisionalResult | m.Pruned | m.Joining | m.Resolved | m.Metrics | m.CallingCallbacks | m.RankWarning
+)
+RankChannel = Channel[FromRank, ToRank]  # the rank's end

@@ -9,11 +9,12 @@ from omegaconf import DictConfig
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.errors import JobError
 from ddp_launcher.program import configs
+from ddp_launcher.protocol.node import CallingCallbacks
 from ddp_launcher.rank.reporter import Reporter
 
 
 class CallbacksOfRank0:
-    """Stands in for Hydra's callbacks in `run_job`. A call that is left out here is made by the launcher."""
+    """Stands in for Hydra's callbacks in `run_job`. If rank 0 does not call `on_job_end`, the launcher does."""
 
     def __init__(self, callbacks: Any, reporter: Reporter) -> None:
         self._callbacks, self._reporter = callbacks, reporter
@@ -23,7 +24,7 @@ class CallbacksOfRank0:
         return getattr(self._callbacks, name)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
-        self._call = config, job_return, kwargs  # the rest of the script may still fail
+        self._call = config, job_return, kwargs  # kept for `end_job`, since the script may still fail
 
     def end_job(self) -> None:
         if self._call is None:
@@ -35,6 +36,6 @@ class CallbacksOfRank0:
         if job_return.status is JobStatus.COMPLETED and verdict.failure:
             job_return = copy.copy(job_return)
             job_return.status, job_return.return_value = JobStatus.FAILED, JobError(verdict.failure)
-        self._reporter.calling_callbacks()
+        self._reporter.send(CallingCallbacks())
         with hydra_state.current_job(config), configs.in_working_directory(config):
             self._callbacks.on_job_end(config=config, job_return=job_return, **kwargs)

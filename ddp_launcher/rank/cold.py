@@ -6,14 +6,13 @@ import signal
 import tempfile
 from typing import NoReturn
 
-from ddp_launcher.protocol.rank import Assignment
-from ddp_launcher.system.channel import Channel
+from ddp_launcher.protocol.rank import Assignment, RankChannel
 from ddp_launcher.system.process import HELD_SIGNALS
 
 
-def exec_cold(assignment: Assignment, channel: Channel) -> NoReturn:
+def exec_cold(assignment: Assignment, channel: RankChannel) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
-    with tempfile.TemporaryFile() as file:  # it has no name, so nothing can be left behind
+    with tempfile.TemporaryFile() as file:  # the file has no name, so a kill leaves nothing behind
         pickle.dump(assignment, file)
         file.seek(0)
         fds = (channel.fileno(), file.fileno())

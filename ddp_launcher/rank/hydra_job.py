@@ -10,28 +10,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-import hydra.utils
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.utils import JobReturn, configure_log, run_job
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compat.hydra import hydra_state, job_context
 from ddp_launcher.compat.hydra.config_copy import quick_copies
+from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.errors import JobError
 from ddp_launcher.program import configs, shutdown
 from ddp_launcher.protocol.node import Returned
-from ddp_launcher.protocol.rank import Assignment
-from ddp_launcher.rank import cautions, resolvers
+from ddp_launcher.protocol.rank import Assignment, ProvisionalResult
+from ddp_launcher.rank import cautions, lease, resolvers
 from ddp_launcher.rank.callbacks import CallbacksOfRank0
-from ddp_launcher.rank.groups import Groups
 from ddp_launcher.rank.pruning import JobPruned, Pruning
 from ddp_launcher.rank.reporter import Reporter
+from ddp_launcher.rank.values import describe_value
 
 
 class HydraJob:
-    def __init__(self, assignment: Assignment, reporter: Reporter, groups: Groups, pruning: Pruning) -> None:
+    def __init__(self, assignment: Assignment, reporter: Reporter, groups: GroupHooks, pruning: Pruning) -> None:
         self._pruning = pruning
         self._assignment, self._reporter, self._groups = assignment, reporter, groups
         self._is_whole_script = bool(assignment.program.script and assignment.program.script.is_whole)
@@ -40,7 +40,7 @@ class HydraJob:
         self._ending: BaseException | None = None  # what the task raised
 
     def run(self, task: TaskFunction) -> None:
-        """Leaves as `@hydra.main` would: tracking libraries learn of a failure from its call of sys.exit."""
+        """Ends as `@hydra.main` would, since tracking libraries learn of a failure from its call of sys.exit."""
 
         @functools.wraps(task, updated=())
         def supervised(config: DictConfig) -> Any:
@@ -53,38 +53,38 @@ class HydraJob:
             with contextlib.ExitStack() as until_task:
                 until_task.enter_context(quick_copies())
                 result = (self._run_as_owner if self._assignment.rank == 0 else self._run_as_peer)(supervised)
-            self._returned = None if self._reporter.failed else self._reporter.pack_result(result)
+            self._returned = None if self._reporter.has_failed else self._pack_result(result)
         except Exception as error:
             if os.getpid() != pid:
                 raise
             self._reporter.raised(error)
-            self._ending = self._ending or error
+            self._ending = error if self._ending is None else self._ending
         if self._returned and self._is_whole_script:
-            self._reporter.going_on(replace(self._returned, formed_group=self._groups.were_formed))
+            self._reporter.send(ProvisionalResult(replace(self._returned, formed_group=self._groups.were_formed)))
         if isinstance(self._ending, Exception) and not hydra_state.lets_errors_through():
             sys.exit(1)
-        if self._ending:
+        if self._ending is not None:
             raise self._ending
 
     def finish(self, ending: BaseException | None) -> BaseException | None:
-        """At the script's end, which may be long after the task's. Takes and gives what ends the process."""
+        """At the script's end, which may be long after the task's. Returns the exception to exit with."""
         try:
-            if self._pruning.explains(ending):
+            if self._pruning.is_pruned(ending):
                 if self._callbacks:
                     self._callbacks.end_job()
                 return None
-            if ending and shutdown.exit_code(ending):
+            if ending is not None and shutdown.exit_code(ending):
                 self._reporter.raised(ending)
             elif self._returned is None and (self._assignment.rank == 0 or not self._is_whole_script):
                 self._reporter.raised(JobError("the script ended before it came to the task"))
             if self._callbacks:
                 self._callbacks.end_job()
-            if not self._reporter.failed:
+            if not self._reporter.has_failed:
                 if self._assignment.rank == 0 and self._assignment.world_size > 1 and self._groups.trained_alone():
-                    self._reporter.caution(cautions.TRAINED_ALONE)
+                    self._reporter.warn(cautions.TRAINED_ALONE)
                 returned = self._returned or Returned(self._assignment.rank, formed_group=False)
-                self._reporter.returned(replace(returned, formed_group=self._groups.were_formed))
-                self._groups.leave_default()
+                self._reporter.send(replace(returned, formed_group=self._groups.were_formed))
+                self._leave_default_group()
         except BaseException as error:
             self._reporter.raised(error)
             return error
@@ -96,7 +96,7 @@ class HydraJob:
         return [*cast(list[str], OmegaConf.to_container(self._config.hydra.overrides.task)), *own]
 
     def _load(self) -> None:
-        """After the script's top level, which would refuse to register a resolver that is there already."""
+        """Runs after the script's top level, which would fail to register a resolver that is there already."""
         assignment, program = self._assignment, self._assignment.program
         own_configs = ConfigStore.instance().repo
         # First and at once: it imports the modules of structured configs, which may register resolvers too.
@@ -109,21 +109,21 @@ class HydraJob:
         hydra_state.fix_now(assignment.start.now)
         if assignment.world_size > 1 or assignment.job.max_restarts:
             resolvers.agree(self._config, assignment, self._reporter)
-        if assignment.rank == assignment.world_size - 1:  # the one that differs most from the launcher
+        if assignment.rank == assignment.world_size - 1:  # the last rank differs most from the launcher
             for text in cautions.other_stored_configs(own_configs, ConfigStore.instance().repo):
-                self._reporter.caution(text)
+                self._reporter.warn(text)
         for text in cautions.lacking_state(program.torch_state):
-            self._reporter.caution(text)
+            self._reporter.warn(text)
 
     def _call(self, task: TaskFunction, config: DictConfig) -> Any:
         pid = os.getpid()
         try:
-            self._groups.form_default()
+            self._form_default_group()
             return task(config)
         except BaseException as error:
             if os.getpid() != pid:
                 raise
-            self._ending = JobPruned() if self._pruning.explains(error) else error
+            self._ending = JobPruned() if self._pruning.is_pruned(error) else error
             if isinstance(self._ending, SystemExit) and not self._ending.code:
                 return None
             # At once, not after the callbacks: peers may be waiting in a collective.
@@ -132,12 +132,34 @@ class HydraJob:
                 raise JobError(f"The task called sys.exit({error.code!r})") from error
             raise
 
+    def _pack_result(self, result: JobReturn | None) -> Returned:
+        """Only rank 0 has a `result`."""
+        rank, script = self._assignment.rank, self._assignment.program.script
+        if result is None:
+            return Returned(rank, formed_group=False)
+        config = None
+        with contextlib.suppress(Exception):  # the task may have put anything into its config
+            config = None if result.cfg is None else configs.pack(result.cfg, script)
+        return Returned(rank, False, describe_value(result.return_value, script), config)
+
+    def _form_default_group(self) -> None:
+        if self._assignment.job.init_process_group:
+            from ddp_launcher.compat.torch.group import form_group
+
+            form_group(self._assignment.job.backend, lease.own_device)
+
+    def _leave_default_group(self) -> None:
+        """NCCL wants every rank to destroy the group, and the script does not know that it should."""
+        dist = sys.modules.get("torch.distributed")
+        if self._assignment.job.init_process_group and dist and dist.is_initialized():
+            dist.destroy_process_group()
+
     def _run_as_owner(self, task: TaskFunction) -> JobReturn:
-        if isinstance(self._context.callbacks, type):  # they could not be pickled
-            self._context.callbacks = self._context.callbacks(self._config)
+        if isinstance(self._context.callbacks, type):  # the launcher could not pickle them, and sent their class
+            job_context.replace_callbacks(self._context, self._context.callbacks(self._config))
         if hydra_state.has_callbacks(self._context.callbacks):
             self._callbacks = CallbacksOfRank0(self._context.callbacks, self._reporter)
-            self._context.callbacks = cast(Any, self._callbacks)
+            job_context.replace_callbacks(self._context, self._callbacks)
         return run_job(
             task_function=task,
             config=self._config,
@@ -151,19 +173,12 @@ class HydraJob:
         os.makedirs(job.output_dir, exist_ok=True)
         own = copy.deepcopy(self._config)
         OmegaConf.set_readonly(self._config.hydra, True)
-        # Hydra 1.4 can restrict what logging and `instantiate` may call.
-        allowed = getattr(self._context, "execution_whitelist", None)
-        with hydra_state.current_job(self._config), _whitelist(allowed), configs.in_working_directory(self._config):
+        whitelist = job_context.execution_whitelist(self._context)
+        with hydra_state.current_job(self._config), whitelist, configs.in_working_directory(self._config):
             _rename_log_files(own.hydra.job_logging, self._assignment.rank)
             configure_log(own.hydra.job_logging, own.hydra.verbose)
             os.environ.update(job.env_set)  # as run_job does on rank 0
             task(configs.drop_hydra_node(own))
-
-
-def _whitelist(allowed: Any) -> Any:
-    if allowed is None:
-        return contextlib.nullcontext()
-    return hydra.utils.execution_whitelist(allowed, reset=True)  # type: ignore[attr-defined,unused-ignore]
 
 
 def _rename_log_files(job_logging: Any, rank: int) -> None:

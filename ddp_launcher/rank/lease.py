@@ -17,7 +17,7 @@ def take(assignment: Assignment) -> None:
 
 
 def warn_if_left(assignment: Assignment) -> None:
-    """Putting the lease back would be too late for a script that has asked `torch.cuda.is_available()`."""
+    """Only warns: restoring the variable has no effect once the script has called `torch.cuda.is_available()`."""
     if own_device != 0:
         return
     leased = next(assignment.environment[name] for name in DEVICE_LISTS if name in assignment.environment)

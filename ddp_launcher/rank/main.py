@@ -8,18 +8,20 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from ddp_launcher.compat.torch.group_hooks import GroupHooks
+from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
 from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.sources import CapturedSources
-from ddp_launcher.protocol.rank import Assignment
+from ddp_launcher.protocol.node import Joining
+from ddp_launcher.protocol.rank import Assignment, RankChannel
 from ddp_launcher.rank import cautions, lease, metrics
 from ddp_launcher.rank.children import Inheritance
-from ddp_launcher.rank.groups import Groups
 from ddp_launcher.rank.hydra_job import HydraJob
+from ddp_launcher.rank.listener import Listener
 from ddp_launcher.rank.pruning import Pruning
 from ddp_launcher.rank.reporter import Reporter
-from ddp_launcher.rank.store_hooks import Place, StoreHooks
 from ddp_launcher.rank.whole_script import run_whole_script
-from ddp_launcher.system import network, process
+from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.import_hook import after_import
 
@@ -32,26 +34,18 @@ def main(channel_fd: int, assignment_fd: int) -> NoReturn:
     run(assignment, Channel(channel_fd))
 
 
-def run(assignment: Assignment, channel: Channel, check_loaded: Callable[[], None] = lambda: None) -> NoReturn:
+def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[], None] = lambda: None) -> NoReturn:
     pid, last_inherited = os.getpid(), next(reversed(sys.modules))
     program, start = assignment.program, assignment.start
     attempt = f"{assignment.job.run_id}/{start.now}/{start.restart_count}"
     place = Place(start.master_addr, start.master_port, attempt, assignment.rank, assignment.world_size, pid)
-    reporter = Reporter(assignment, channel)
-    stores = StoreHooks(place, reporter.joining)
-
-    def hang_up() -> None:
-        """A peer that waits for us in gloo would otherwise learn of our end only at our exit."""
-        groups.abort_nccl()
-        network.hang_up(lambda own_port, other_port: not {own_port, other_port} & stores.ports)
-
-    def on_group_formed() -> None:
-        if assignment.job.watched_metric and groups.may_use_nccl:  # there, a peer's end wakes nobody
-            pruning.watch()
-
-    groups, pruning = Groups(assignment.job, on_group_formed), Pruning(reporter, hang_up)
+    listener = Listener(channel)
+    reporter = Reporter(assignment, channel, listener)
+    stores = StoreHooks(place, on_joining=lambda: reporter.send(Joining(assignment.rank)))
+    groups = GroupHooks(on_formed=listener.start)  # a `Stop` may come while the main thread waits in a collective
+    pruning = Pruning(assignment.rank, listener, reporter.send, groups.disconnect)
     job = HydraJob(assignment, reporter, groups, pruning)
-    metrics.current = metrics.MetricsLog(assignment, reporter, pruning)
+    metrics.current = metrics.MetricsLog(assignment, reporter, listener, pruning)
 
     def on_loaded() -> None:
         check_loaded()
@@ -61,33 +55,34 @@ def run(assignment: Assignment, channel: Channel, check_loaded: Callable[[], Non
     ending: BaseException | None = None
     try:
         _set_up_process(assignment)
-        pruning.install()
-        sys.meta_path.insert(0, CapturedSources(program.sources, lambda file: reporter.caution(cautions.edited(file))))
+        sys.meta_path.insert(0, CapturedSources(program.sources, lambda file: reporter.warn(cautions.edited(file))))
         after_import("torch.distributed", stores.patch)
         after_import("torch.distributed", groups.patch)
         Inheritance(place, program.sources).pass_on()
         lease.take(assignment)
-        script.is_loading = pruning.is_script_running = True
+        script.is_loading = True
         if program.script and program.script.is_whole:
             run_whole_script(program.script, job, reporter, on_loaded)
         else:
             task = script.load_task(program)
             on_loaded()
             job.run(task)
-        pruning.is_script_running = False
     except BaseException as error:
-        pruning.is_script_running, ending = False, error
+        ending = error
+    pruning.has_script_ended = True
     if os.getpid() != pid:  # a child that the task forked, on its way out
         os._exit(shutdown.exit_code(ending))
     ending = job.finish(ending)
 
+    def free_waiting_peers() -> None:
+        """A peer that waits for rank 0 in a collective would otherwise never end, and nor would rank 0."""
+        if not groups.may_use_nccl:  # an abort could fail this rank, which has done its work
+            groups.disconnect()
+
     def serve_slower_peers() -> None:
         """torchrun's agent keeps the store until the last rank has ended. Here, rank 0 does."""
-        if stores.server is None or assignment.world_size == 1 or reporter.failed or reporter.wait_for_peers():
-            return
-        if not groups.may_use_nccl:  # an abort would fail this rank, which has done its work
-            hang_up()
-        reporter.wait_for_peers(for_ever=True)
+        if stores.server is not None and assignment.world_size > 1 and not (reporter.has_failed or pruning.is_leaving):
+            reporter.wait_for_peers(on_overdue=free_waiting_peers)
 
     shutdown.exit_as_python(ending, last_inherited, serve_slower_peers)
 

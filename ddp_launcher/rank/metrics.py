@@ -11,13 +11,11 @@ from typing import Any
 
 from ddp_launcher.protocol.node import METRICS_FILE, Metrics
 from ddp_launcher.protocol.rank import Assignment
+from ddp_launcher.rank.listener import Listener
 from ddp_launcher.rank.pruning import Pruning
 from ddp_launcher.rank.reporter import Reporter
 
 _OWN_KEYS = ("step", "_attempt", "_time")
-# Another rank waits so long for rank 0's answer: at first, and once their calls have been seen to go together.
-_PEER_WAIT_S, _PAIRED_WAIT_S = 2, 120
-_MOST_MISSES = 3  # in a row; then it waits no more
 
 current: "MetricsLog | None" = None
 
@@ -30,38 +28,29 @@ def log(metrics: Mapping[str, Any], step: int | None) -> None:
 
 
 class MetricsLog:
-    def __init__(self, assignment: Assignment, reporter: Reporter, pruning: Pruning) -> None:
+    def __init__(self, assignment: Assignment, reporter: Reporter, listener: Listener, pruning: Pruning) -> None:
         self.pid = os.getpid()
-        self._assignment, self._reporter, self._pruning = assignment, reporter, pruning
-        self._lock = threading.RLock()
+        self._assignment, self._reporter, self._listener, self._pruning = assignment, reporter, listener, pruning
+        self._lock = threading.RLock()  # re-entrant, since a signal handler may log in the middle of another call
         self._file: int | None = None
         self._next_steps: dict[str, int] = {}
-        self._questions = 0
-        self._misses = 0
-        self._wait_s = _PEER_WAIT_S
 
     def log(self, metrics: Mapping[str, Any], step: int | None) -> None:
         with self._lock:
             is_question = isinstance(metrics, Mapping) and self._assignment.job.watched_metric in metrics
-            self._questions += is_question
-            is_rank_0 = self._assignment.rank == 0
-            if is_rank_0:
-                self._record(metrics, step, self._questions if is_question else None)
-            # Other ranks wait too, so that all leave the task at the same place.
-            if is_question and self._misses < _MOST_MISSES:
-                deadline = None if is_rank_0 else time.monotonic() + self._wait_s
-                is_answered = self._reporter.wait_for_pruner(
-                    self._questions,
-                    lambda: self._pruning.is_requested or bool(deadline and time.monotonic() > deadline),
-                )
-                self._misses, self._wait_s = (0, _PAIRED_WAIT_S) if is_answered else (self._misses + 1, _PEER_WAIT_S)
-        if self._pruning.is_requested and is_question:
-            self._pruning.leave()
+            question = self._pruning.next_question() if is_question else None
+            if self._assignment.rank == 0:
+                self._record(metrics, step, question)
+            if question:
+                self._pruning.wait_for_answer(question)
+        if self._assignment.world_size > 1:
+            self._listener.start()  # another rank may raise `optuna.TrialPruned`
+        self._pruning.leave_if_due()
 
     def _record(self, metrics: Mapping[str, Any], step: int | None, question: int | None) -> None:
         if not isinstance(metrics, Mapping):
             raise TypeError(f"log_metrics takes a dict such as {{'loss': 0.3}}, and got a {type(metrics).__name__}.")
-        values = {f"{name}_" if name in _OWN_KEYS else str(name): _number(name, item) for name, item in metrics.items()}
+        values = {_name(name): _number(name, item) for name, item in metrics.items()}
         step = max((self._next_steps.get(name, 0) for name in values), default=0) if step is None else _step(step)
         self._next_steps.update(dict.fromkeys(values, step + 1))
         start = self._assignment.start
@@ -70,13 +59,18 @@ class MetricsLog:
         )
         if not start.is_on_cluster:  # written here, a value outlasts a launcher that is killed a moment later
             self._append(line)
-        self._reporter.metrics(Metrics(step, values, line if start.is_on_cluster else None, question))
+        self._reporter.send(Metrics(step, values, line if start.is_on_cluster else None, question))
 
     def _append(self, line: bytes) -> None:
         if self._file is None:
             os.makedirs(folder := self._assignment.job.output_dir, exist_ok=True)
             self._file = os.open(os.path.join(folder, METRICS_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.write(self._file, line)
+
+
+def _name(key: object) -> str:
+    name = str(key)
+    return f"{name}_" if name in _OWN_KEYS else name
 
 
 def _number(name: object, value: Any) -> float:

@@ -1,84 +1,99 @@
-"""Leaving the task of a job that is pruned, on every rank and wherever it is."""
+"""How a rank leaves the task of a pruned job: inside `log_metrics` or inside a collective, and nowhere else.
 
-import os
-import signal
+Each call of `log_metrics` that has the pruner's metric is a question, and all ranks count their questions alike.
+The `Stop` names the question that the pruner said no to, and a rank leaves when it comes to that call. A rank that
+does not come shuts its process groups' connections, so that its current or next collective raises.
+"""
+
 import sys
-import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
 
-from ddp_launcher.rank.reporter import Reporter
-from ddp_launcher.system import process
-from ddp_launcher.system.threads import start_thread
+from ddp_launcher.compat.torch.errors import is_lost_peer
+from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.protocol import node as m
+from ddp_launcher.rank.listener import Listener, start_hidden_thread
 
-_ECHO_S = 1
+# How long ranks wait for each other at a question: before they have met at one, and after.
+_FIRST_WAIT_S, _IN_STEP_WAIT_S = 5, 120
+_MOST_MISSES = 3  # after so many questions in a row without an answer, a rank waits no more
+_OUT_OF_STEP_WAIT_S = 1  # lets a collective finish that rank 0 has completed already
+_STOP_DELAY_S = 1  # a pruned peer's exit may be noticed before this rank's `Stop` arrives
 
 
 class JobPruned(SystemExit):
-    """As `sys.exit(0)`: it passes `except Exception`, runs `finally` and `atexit`, and prints no traceback."""
+    """Like `sys.exit(0)`, it passes `except Exception`, runs `finally` and `atexit`, and prints no traceback."""
 
     def __init__(self) -> None:
         super().__init__(0)
 
 
 class Pruning:
-    def __init__(self, reporter: Reporter, hang_up: Callable[[], None]) -> None:
-        self._reporter, self._hang_up, self._pid = reporter, hang_up, os.getpid()
-        self._watcher: threading.Thread | None = None
-        self._is_leaving = False
-        self.is_requested = self.is_script_running = False
+    def __init__(
+        self, rank: int, listener: Listener, send: Callable[[m.Pruned], None], disconnect: Callable[[], None]
+    ) -> None:
+        self._rank, self._listener, self._send, self._disconnect = rank, listener, send, disconnect
+        self._questions = self._misses = 0
+        self._wait_s = _FIRST_WAIT_S
+        self.is_leaving = self._is_pruned_by_script = False
+        self.has_script_ended = False
+        listener.on_stop = self._on_stop
 
-    def install(self) -> None:
-        signal.signal(process.PRUNE, self._on_signal)
+    @property
+    def _stop(self) -> m.Stop | None:
+        stop = self._listener.stop
+        return stop if stop and stop.reason is StopReason.PRUNE else None
 
-    def leave(self) -> NoReturn:
-        self._note_leaving()
-        raise JobPruned
+    def next_question(self) -> int:
+        self._questions += 1
+        return self._questions
 
-    def explains(self, error: BaseException | None) -> bool:
-        """Whether this ends the task only because the job is pruned, as a lost peer's error then does."""
-        if isinstance(error, Exception) and not self.is_requested:
-            self.is_requested = self._reporter.is_lagging()
-        if _is_optunas(error) and not self.is_requested:
-            self._reporter.pruned()
-            # Wait for our own signal. The others then have theirs too, before they see us gone.
-            self._is_leaving, deadline = True, time.monotonic() + _ECHO_S
-            while not self.is_requested and time.monotonic() < deadline:
-                time.sleep(0.002)
-            self.is_requested = True
-        if self.is_requested:
-            self._note_leaving()
-        return self.is_requested
-
-    def watch(self) -> None:
-        """A thread, since the main one may be in a collective, where no signal handler runs."""
-        self._watcher = self._watcher or start_thread(self._hang_up_when_told)
-
-    def _hang_up_when_told(self) -> None:
-        if self._reporter.wait_for_hang_up():
-            self._hang_up()
-
-    def _note_leaving(self) -> None:
-        if not self._is_leaving:
-            self._is_leaving = True
-            self._reporter.pruned()
-        self.watch()
-
-    def _on_signal(self, _signum: int, _frame: object) -> None:
-        """It comes again and again, so a bad moment can be let pass."""
-        if os.getpid() != self._pid:
+    def wait_for_answer(self, question: int) -> None:
+        """Only rank 0 asks. The others wait too, but not for ever, since their calls may not match rank 0's."""
+        if self._misses >= _MOST_MISSES:
             return
-        self.is_requested = True
-        if self._is_leaving or self._reporter.is_busy or not self.is_script_running:
-            return
-        # With an exception under way, this may be a `finally` block, which must run to its end.
-        if (under_way := sys.exc_info()[1]) is None:
-            self.leave()
-        if _is_optunas(under_way):
-            self._note_leaving()
+        listener, timeout_s = self._listener, None if self._rank == 0 else self._wait_s
+        if listener.wait_until(lambda: listener.answered >= question or listener.stop, timeout_s):
+            self._misses, self._wait_s = 0, _IN_STEP_WAIT_S
+        else:
+            self._misses, self._wait_s = self._misses + 1, _FIRST_WAIT_S
+
+    def leave_if_due(self) -> None:
+        """For `log_metrics`. A call in a `finally` block or an exit handler does not raise a second time."""
+        is_cleaning_up = self.has_script_ended or (self.is_leaving and sys.exc_info()[1] is not None)
+        if self._stop and self._questions >= self._stop.question and not is_cleaning_up:
+            self.is_leaving = True
+            raise JobPruned
+
+    def is_pruned(self, ending: BaseException | None) -> bool:
+        """Takes the exception that ended the task or the script, if any."""
+        if is_trial_pruned(ending) and not self._is_pruned_by_script:
+            self._is_pruned_by_script = True
+            self._send(m.Pruned(self._rank))
+        elif ending is not None and is_lost_peer(ending) and not self.is_leaving:
+            self._listener.wait_until(lambda: self._listener.stop, _STOP_DELAY_S)
+        self.is_leaving = self._is_pruned_by_script or self._stop is not None
+        return self.is_leaving
+
+    def _on_stop(self, stop: m.Stop) -> None:
+        if stop.reason is StopReason.PRUNE:
+            start_hidden_thread(self._disconnect_unless_leaving, time_to_leave_s(stop, self._questions))
+
+    def _disconnect_unless_leaving(self, delay_s: float) -> None:
+        """A rank that is leaving keeps its connections, so collectives in `finally` work if all ranks get there."""
+        time.sleep(delay_s)
+        if not (self.is_leaving or self.has_script_ended):
+            self._disconnect()
 
 
-def _is_optunas(error: BaseException | None) -> bool:
+def time_to_leave_s(stop: m.Stop, questions: int) -> float:
+    """How long a rank that has asked so many questions may take to come to the one that ends the job."""
+    if 0 < questions <= stop.question:  # it has logged along with rank 0
+        return stop.grace_s / 2
+    may_still_come = stop.question == 0 or (stop.question == 1 and questions == 0)
+    return min(stop.grace_s / 2, _FIRST_WAIT_S if may_still_come else _OUT_OF_STEP_WAIT_S)
+
+
+def is_trial_pruned(error: BaseException | None) -> bool:
     exceptions = sys.modules.get("optuna.exceptions")
     return exceptions is not None and isinstance(error, exceptions.TrialPruned)

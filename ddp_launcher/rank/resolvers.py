@@ -11,13 +11,14 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.protocol.node import Resolved
 from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.reporter import Reporter
 
 _PLAIN_PACKAGES = ("builtins", "datetime", "numpy", "pathlib", "uuid")
 
 # A resolver whose arguments or code name one of these is meant to differ between ranks.
-_RANKS_OWN = re.compile(
+_NAMES_THE_RANK = re.compile(
     r"\b(RANK|(?i:(get_)?(local|global|node|group|role)_rank)|get_rank|current_device|SLURM_(PROC|LOCAL)ID)\b"
 )
 
@@ -27,8 +28,8 @@ Call = tuple[str, str, str]  # resolver, config key, arguments
 def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> None:
     """Rank 0 calls the config's custom resolvers, and all ranks answer those calls with its values.
 
-    Calls are fixed, not config values: the saved config keeps its interpolations, and one whose arguments the
-    task changes is computed again.
+    The results are kept by call, and not written into the config. So the saved config keeps its interpolations,
+    and an interpolation is computed again if the task changes its arguments.
     """
     app_keys = [key for key in config if key != "hydra"]
     used = set(re.findall(r"\$\{\s*([\w.-]+)\s*:", str([value for _, value in config.items_ex(False, app_keys)])))
@@ -47,7 +48,7 @@ def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> Non
                 return resolver(*args)
             with _names_used() as names:
                 value = resolver(*args)
-            if _is_plain(value) and not _RANKS_OWN.search(" ".join([call[2], *names])):
+            if _is_plain(value) and not _NAMES_THE_RANK.search(" ".join([call[2], *names])):
                 values[call] = value
             return value
 
@@ -60,9 +61,9 @@ def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> Non
     elif assignment.rank == 0:
         recording = True
         with hydra_state.current_job(config):
-            _touch(config, app_keys)
+            _resolve_all(config, app_keys)
         recording = False
-        reporter.resolved(pickle.dumps(values))
+        reporter.send(Resolved(pickle.dumps(values)))
     else:
         values.update(pickle.loads(reporter.wait_for_resolved()))
 
@@ -77,7 +78,7 @@ def _names_used() -> Iterator[set[str]]:
             words = (item for item in frame.f_code.co_consts if isinstance(item, str) and item.isidentifier())
             names.update(frame.f_code.co_names, frame.f_code.co_freevars, words)
 
-    if sys.getprofile():  # somebody's profiler, which could not be put back
+    if sys.getprofile():  # a profiler is running, and one written in C could not be restored
         yield names
         return
     sys.setprofile(note)
@@ -87,13 +88,13 @@ def _names_used() -> Iterator[set[str]]:
         sys.setprofile(None)
 
 
-def _touch(node: Any, keys: Any) -> None:
+def _resolve_all(node: Any, keys: Any) -> None:
     for key in keys:
         # A value that cannot be resolved yet is the task's business, if it ever reads it.
         with contextlib.suppress(Exception):
             child = node[key]
             if isinstance(child, DictConfig | ListConfig) and not OmegaConf.is_interpolation(node, key):
-                _touch(child, list(child) if isinstance(child, DictConfig) else range(len(child)))
+                _resolve_all(child, list(child) if isinstance(child, DictConfig) else range(len(child)))
 
 
 def _is_plain(value: object) -> bool:

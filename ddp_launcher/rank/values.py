@@ -6,12 +6,22 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from ddp_launcher.errors import JobError
+from ddp_launcher.program import pickling
 from ddp_launcher.protocol.node import Value
+from ddp_launcher.protocol.program import Script
 
 _LARGEST_JSON = 4096
 
 
-def describe_value(value: object, pickled: bytes) -> Value:
+def describe_value(value: object, script: Script | None) -> Value:
+    try:
+        pickled = pickling.dumps(value, script)
+    except Exception as error:
+        raise JobError(
+            f"The task's return value, a {type(value).__name__}, cannot be pickled: {error}. "
+            "Return plain data, such as a number or a dict."
+        ) from None
     exact = _json(value)
     return Value(pickled, _text(value), exact, None if exact else _plain(value))
 

@@ -23,7 +23,7 @@ def run_whole_script(script: Script, job: HydraJob, reporter: Reporter, on_loade
             first_overrides = list(args.overrides)
             on_loaded()
             if own := [override for override in args.overrides if override not in script.overrides]:
-                reporter.caution(cautions.own_overrides(own))
+                reporter.warn(cautions.own_overrides(own))
             try:
                 job.run(task)
             finally:

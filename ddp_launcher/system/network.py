@@ -11,7 +11,7 @@ LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: a machine's name may resolve to loopback there, and still be reached by others."""
+    """Looks up no name: a machine's name may resolve to loopback on that machine, and still be reached by others."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -61,7 +61,7 @@ def resolve(host: str) -> list[str]:
 
 
 def _interfaces() -> dict[str, str]:
-    import psutil  # ranks import this module, and never get here
+    import psutil  # slow to import, and ranks need this module but not this function
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     return {
@@ -90,6 +90,6 @@ def gloo_interface(address: str) -> str | None:
     if is_loopback(address):
         return LOOPBACK_INTERFACE
     own = _interfaces()
-    # Our name may resolve to 127.0.1.1 here, or be a service's in front of us.
+    # `address` may resolve to 127.0.1.1 here, or belong to a proxy in front of this machine.
     addresses = [*resolve(address), *public_addresses()]
     return next((own[ip] for ip in addresses if ip in own and not is_loopback(ip)), None)

@@ -16,7 +16,6 @@ IS_LINUX = sys.platform == "linux"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 DUMP_STACKS = signal.SIGQUIT
-PRUNE = signal.SIGURG  # no training library takes it, and it does nothing to a rank that has no handler yet
 # Blocked in fork servers and supervisors, since Slurm signals every process of a step. A rank unblocks them
 # once it has its handlers.
 HELD_SIGNALS = (*STOP_SIGNALS, *USER_SIGNALS, DUMP_STACKS)
@@ -33,14 +32,14 @@ def _prctl(option: int, argument: Any) -> None:
 
 
 def die_with_parent(parent: int) -> None:
-    """Linux ties this to the thread that started us, so that thread has to stay."""
+    """Linux kills us when the thread that started us ends, so the parent has to keep that thread alive."""
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
 
 
 def resume_at_parents_end() -> None:
-    """So that a process which somebody has stopped still sees the launcher's end, and cleans up."""
+    """Get SIGCONT when the parent ends, so that a process that was sent SIGSTOP still cleans up."""
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
 
 
@@ -49,12 +48,12 @@ def adopt_orphans() -> None:
 
 
 def set_name(name: str) -> None:
-    """What `top` shows."""
+    """Set the name that `top` shows."""
     _prctl(_PR_SET_NAME, os.fsencode(name))
 
 
 def set_title(title: str) -> None:
-    """What `ps` shows as the command. Python has its own copy of the arguments, so their memory is free for this."""
+    """Set the command that `ps` shows, by writing over the arguments. Python has its own copy of them."""
     with contextlib.suppress(OSError, ValueError), open("/proc/self/stat", "rb") as stat:
         start, end = map(int, stat.read().rpartition(b")")[2].split()[45:47])  # arg_start and arg_end in proc(5)
         if end > start > 0:
@@ -78,7 +77,7 @@ def ignore_unseen(signum: int) -> None:
 
 
 def has_handler(pid: int, signum: int) -> bool:
-    """Or has blocked the signal, to take it later. Where that cannot be seen, yes."""
+    """Whether the process catches the signal, or has blocked it to take it later. True where there is no /proc."""
     try:
         with open(f"/proc/{pid}/status", "rb") as status:
             masks = [int(line.split()[1], 16) for line in status if line.startswith((b"SigCgt:", b"SigBlk:"))]
@@ -88,8 +87,8 @@ def has_handler(pid: int, signum: int) -> bool:
 
 
 def signal_descendants(pid: int, signum: int, spared: str | None = None) -> int:
-    """All but those with the name `spared`. Returns how many were alive."""
-    import psutil  # ranks import this module, and never get here
+    """Signal all descendants except those named `spared`. Returns how many were alive."""
+    import psutil  # slow to import, and ranks need this module but not this function
 
     count = 0
     with contextlib.suppress(psutil.Error):
@@ -110,7 +109,7 @@ def resume_if_stopped(pid: int) -> None:
 
 
 def signal_for_ranks(signum: int) -> int:
-    """Scripts save on SIGTERM, and few expect a hang-up."""
+    """Ranks get SIGTERM in place of SIGHUP, since few scripts save on SIGHUP."""
     return signal.SIGTERM if signum == signal.SIGHUP else signum
 
 

@@ -23,7 +23,7 @@ def handling_signals(act: Callable[[int], None], grace_s: float) -> Iterator[Non
     Whatever the process is waiting for, it ends soon after the grace period, and within seconds of a second Ctrl-C.
     """
     if threading.current_thread() is not threading.main_thread():
-        yield  # Python has no handlers here; supervisors still clean up when the process ends
+        yield  # only the main thread may set handlers; supervisors still clean up when the process ends
         return
     stops: Inbox[int | None] = Inbox()
 
@@ -41,7 +41,7 @@ def handling_signals(act: Callable[[int], None], grace_s: float) -> Iterator[Non
                 if signum == signal.SIGINT:
                     deadline = min(deadline, time.monotonic() + _LAST_CHANCE_S)
             return
-        os._exit(128 + (first or 0))  # the supervisors see this, and kill what is left
+        os._exit(128 + (first or 0))  # the supervisors see our exit, and kill their ranks
 
     taken = [*process.STOP_SIGNALS, *process.USER_SIGNALS]
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup

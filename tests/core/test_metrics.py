@@ -3,7 +3,6 @@
 import signal
 
 import psutil
-import pytest
 
 from ddp_launcher.store.metrics import read_curves
 from harness import HYDRA_DDP, wait_until
@@ -62,75 +61,114 @@ def test_curves_survive_a_kill_and_stay_right_across_retries_and_runs(app):
     assert len((app.sweep_dir / "0/metrics.jsonl").read_text().splitlines()) == 7
 
 
-def test_a_pruned_job_ends_on_all_ranks_however_they_log(app):
-    app.write(
-        """
-        atexit.register(note, at_exit=True)
-        how = ["all", "rank 0", "rank 0, barrier", "rank 0, sleeping peer", "raise", "done"][JOB]
-        dist.init_process_group("gloo")
-        try:
-            for step in range(100 if how != "done" else 2):
-                touch(f"{JOB}-{RANK}"); wait_for(f"{JOB}-0", f"{JOB}-1")  # both are within `try`
-                if RANK and "sleeping" in how:
-                    time.sleep(100)
-                if how == "raise" and step == 1 and RANK == 1:
-                    raise optuna.TrialPruned()
-                if RANK == 0 or how == "all":
-                    log_metrics({"loss": 1}, step)
-                if "sleeping" not in how:
-                    dist.all_reduce(torch.ones(1))
-        finally:
+# Each is a job of two ranks. The pruner says no at step 2.
+WAYS_TO_LOG = """
+    import socket
+
+    def train(logs=lambda: RANK == 0, before_logging=lambda step: None):
+        for step in range(100):
             note(step=step)
-            if how in ("all", "rank 0, barrier"):
-                dist.barrier()
-                note(together=True)
-        """,
-        top=PRUNER,
-        torch=True,
-    )
+            before_logging(step)
+            if logs():
+                log_metrics({"loss": 1}, step)
+            dist.all_reduce(torch.ones(1))
+
+    def once_rank_0_has_left(action):
+        return lambda step: step == 2 and RANK == 1 and (wait_for(f"left{JOB}"), action())
+
+    def all_log(before_logging=lambda step: None):
+        try:
+            train(lambda: True, before_logging)
+        finally:
+            touch(f"left{JOB}")
+            log_metrics({"loss": 1}, 3)
+            dist.barrier()
+            note(finished="barrier")
+
+    def all_log_and_one_is_slow():
+        all_log(once_rank_0_has_left(lambda: time.sleep(1.5)))  # longer than a rank that never logs is given
+
+    def peer_writes():
+        def write_shard():
+            time.sleep(1.5)  # beyond the moment at which the group's connections are closed
+            note(finished="shard")
+        try:
+            train(before_logging=once_rank_0_has_left(write_shard))
+        finally:
+            touch(f"left{JOB}")
+
+    def both_upload():
+        with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as link:
+            try:
+                train()
+            finally:
+                touch(f"left{JOB}-{RANK}")
+                wait_for(f"left{JOB}-1")  # so rank 1 is not freed from its collective by rank 0's exit
+                link.sendall(b"x")
+                note(finished="upload")
+
+    def only_rank_0_comes_to_a_barrier():
+        try:
+            train()
+        finally:
+            dist.recv(torch.ones(1), 1 - RANK)
+
+    def peer_raises():
+        def prune(step):
+            if step == 2 and RANK == 1: raise optuna.TrialPruned
+        train(lambda: False, prune)
+
+    def save_fails():
+        try:
+            train()
+        finally:
+            if RANK == 0: raise OSError("the checkpoint could not be saved")
+
+    def is_done():
+        log_metrics({"loss": 1}, 0)
+"""
+
+
+def test_a_pruned_job_is_left_only_in_log_metrics_or_a_collective_and_can_clean_up(app):
+    finished = {
+        "all_log": ["barrier"] * 2,
+        "all_log_and_one_is_slow": ["barrier"] * 2,
+        "peer_writes": ["shard"],
+        "both_upload": ["upload"] * 2,
+        "only_rank_0_comes_to_a_barrier": [],
+        "peer_raises": [],
+        "save_fails": [],
+        "is_done": [],
+    }
+    task = f"atexit.register(note, at_exit=True); dist.init_process_group('gloo'); globals()[{[*finished]}[JOB]]()"
+    app.write(task, top=PRUNER + WAYS_TO_LOG, torch=True)
     output = app.run(
-        *SEARCH, "hydra.sweeper.n_trials=6", "+x=interval(0,1)", nproc_per_node=2, max_restarts=1, grace_s=100
+        *SEARCH, "hydra.sweeper.n_trials=8", "+x=interval(0,1)", nproc_per_node=2, n_jobs=4, max_restarts=1, grace_s=100
     )
-    assert app.statuses() == ["pruned"] * 5 + ["done"]
-    # In job 2, the barriers meet only if rank 1 happens to be stopped between two collectives.
-    assert [note["job"] for note in app.notes("together") if note["job"] != 2] == [0, 0]
-    assert app.facts("step")[:2] == [2, 2] and len(app.facts("step")) == len(app.facts("at_exit")) == 12
-    logs = "".join(path.read_text() for path in app.sweep_dir.glob("*/console/*"))
-    assert "Traceback" not in output + logs and "Error" not in output + logs
+    assert app.statuses() == ["pruned"] * 7 + ["done"]
+    for job, (way, expected) in enumerate(finished.items()):
+        assert [note["finished"] for note in app.notes("finished") if note["job"] == job] == expected, way
+        logs = "".join(path.read_text() for path in app.sweep_dir.glob(f"{job}/console/*"))
+        assert "Traceback" not in logs
+    assert app.facts("step") == [0, 1, 2] * 14
+    assert len(app.facts("at_exit")) == 16
+    assert "Traceback" not in output
     assert not list(app.sweep_dir.glob("*/failure.txt"))
 
 
-@pytest.mark.parametrize("peer", ["is slow", "waits in a collective", "sleeps"])
-def test_a_rank_that_has_logged_along_gets_time_to_come_to_the_call_that_prunes(app, peer):
+def test_a_pruned_rank_that_neither_logs_nor_communicates_is_killed_after_the_grace(app):
     app.write(
         """
-        dist.init_process_group("gloo")
         try:
-            for step in range(100):
-                if step == 2 and RANK == 1:
-                    wait_for("rank 0 has left")
-                    if cfg.peer == "waits in a collective":
-                        dist.recv(torch.ones(1), 0)
-                    time.sleep(1.5 if cfg.peer == "is slow" else 100)  # longer than a rank that never logs is given
-                    note(came=True)
-                log_metrics({"loss": 1}, step)
-                dist.all_reduce(torch.ones(1))
+            touch(str(RANK)); wait_for("0", "1")
+            time.sleep(300) if RANK else log_metrics({"loss": 1}, 2)
         finally:
-            touch("rank 0 has left")
-            note(step=step)
-            if cfg.peer == "is slow":
-                dist.barrier()
-                note(together=True)
+            note()
         """,
         top=PRUNER,
-        config=f"peer: {peer}",
-        torch=True,
     )
-    grace_s = 12 if peer == "sleeps" else 100
-    output = app.run(*SEARCH, "hydra.sweeper.n_trials=1", "+x=interval(0,1)", nproc_per_node=2, grace_s=grace_s, code=1)
-    assert (app.statuses(), app.facts("step")) == (["pruned"], [2, 2])
-    assert (len(app.notes("came")), len(app.notes("together"))) == ((1, 2) if peer == "is slow" else (0, 0))
-    assert "Traceback" not in output + "".join(path.read_text() for path in app.sweep_dir.glob("*/console/*"))
+    app.run(*SEARCH, "hydra.sweeper.n_trials=1", "+x=interval(0,1)", nproc_per_node=2, grace_s=2, code=1)
+    assert (app.statuses(), app.facts("rank")) == (["pruned"], [0])
 
 
 def test_trial_pruned_in_a_grid_is_no_failure_and_is_not_run_again(app):

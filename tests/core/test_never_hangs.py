@@ -45,6 +45,7 @@ def test_a_stalled_reader_holds_up_no_job_and_no_signal(app, stalled):
 def test_a_stalled_reader_does_not_keep_a_finished_sweep_from_exiting(app, stalled):
     app.write("print('x' * 200_000); 1 / 0", guard=f"import {console.__name__} as c; c._STALLED_S = 0.5")
     app.spawn(app.command(), **stalled).wait(1)
+    assert "ZeroDivisionError" in app.records()[0]["failure"]
 
 
 def test_a_stalled_reader_costs_bounded_memory_and_is_told_of_the_gap(app):
@@ -91,12 +92,12 @@ def test_a_stopped_supervisor_still_cleans_up_after_a_killed_launcher(app):
 
 def with_supervisors_patched(app, code):
     """A library that the fork server preloads."""
-    app.library("fault", f"import time\nfrom ddp_launcher.node.supervisor import main, output\n{code}")
+    app.library("fault", f"import time\nfrom ddp_launcher.node.supervisor import output, stopping\n{code}")
     return "import fault"
 
 
 def test_a_supervisor_that_ignores_a_stop_is_killed_with_its_ranks(app):
-    top = with_supervisors_patched(app, "main.Supervisor._stop = lambda *_: None")
+    top = with_supervisors_patched(app, "stopping.Stopping.on_stop = lambda *_: []")
     guard = "from ddp_launcher.node.supervisor import client; client._OVERDUE_S = 0"
     assert "timeout_s=1" in app.write("wait_for('never')", top=top, guard=guard).run(timeout_s=1, grace_s=0, code=1)
 
@@ -166,6 +167,7 @@ def test_short_of_descriptors_jobs_wait_and_one_line_names_the_limit(app):
     app.touch("go")
     assert run.wait().output.count("open files (ulimit -n 80)") == 1
     assert 1 < most_at_once(app) < 20
+    assert app.statuses() == ["done"] * 40
 
 
 def test_a_soft_limit_is_raised_for_the_launcher_alone(app):
@@ -189,6 +191,7 @@ def test_short_of_processes_jobs_wait_and_one_line_names_the_limit(app):
     run.wait_for_output("Jobs wait their turn")
     app.touch("go")
     assert run.wait().output.count(f"processes (ulimit -u {most})") == 1
+    assert app.statuses() == ["done"] * 30
 
 
 # Composing job 150 waits for the test, or for job 0.
@@ -229,8 +232,8 @@ def test_ctrl_c_while_composing_gives_no_traceback(app):
     assert "Traceback" not in run.wait(130).output
 
 
-@pytest.mark.parametrize("function", ["socketpair", "send_fds"])
-def test_a_descriptor_that_is_short_just_once_costs_at_most_one_job(app, function):
+@pytest.mark.parametrize("function, code", [("socketpair", 1), ("send_fds", 0)])
+def test_a_descriptor_that_is_short_just_once_costs_at_most_one_job(app, function, code):
     guard = f"""
         import errno, socket
         plain = socket.{function}
@@ -240,10 +243,13 @@ def test_a_descriptor_that_is_short_just_once_costs_at_most_one_job(app, functio
             raise OSError(errno.EMFILE, "Too many open files")
         socket.{function} = fail_once
     """
-    app.write("pass", guard=guard).run("+x=0,1,2", n_jobs=1, start_method="spawn", code=None)
-    assert (app.folder / "was short").exists() and app.statuses()[1:] == ["done", "done"]
+    output = app.write("return JOB", guard=guard).run("+x=0,1,2", n_jobs=1, start_method="spawn", code=code)
+    assert (app.folder / "was short").exists()
+    assert app.statuses() == ["failed" if code else "done", "done", "done"]
+    assert ("Too many open files" in output) == bool(code)
 
 
 def test_on_failure_stop_also_stops_the_composing(app):
     output = app.write("raise ValueError('first')").run("+x=range(50000)", on_failure="stop", n_jobs=1, code=1)
-    assert "ValueError: first" in output and len(app.records()) < 5000
+    assert "ValueError: first" in output
+    assert app.statuses()[0] == "failed" and set(app.statuses()[1:]) <= {"waiting"} and len(app.statuses()) < 5000

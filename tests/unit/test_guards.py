@@ -13,10 +13,10 @@ from omegaconf import Node
 from omegaconf.basecontainer import BaseContainer
 
 from ddp_launcher.compat.hydra import entry, hydra_state, search_path
+from ddp_launcher.compat.torch.group_hooks import GroupHooks
+from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.rank.children import Inheritance
-from ddp_launcher.rank.groups import Groups
-from ddp_launcher.rank.store_hooks import Place, StoreHooks
 
 
 def names_the_version(package):
@@ -47,7 +47,7 @@ def test_resolvers_that_are_called_in_another_way(monkeypatch):
         hydra_state.check_support()
 
 
-@pytest.mark.parametrize("hooks", [Groups(None), StoreHooks(Place("", 0, "", 0, 1, 0))])
+@pytest.mark.parametrize("hooks", [GroupHooks(), StoreHooks(Place("", 0, "", 0, 1, 0))])
 def test_torchs_process_groups(hooks):
     dist = types.SimpleNamespace(is_available=lambda: True, distributed_c10d=types.SimpleNamespace())
     with names_the_version("torch"):

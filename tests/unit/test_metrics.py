@@ -1,4 +1,4 @@
-"""`log_metrics`, and jobs that are pruned or cancelled."""
+"""`log_metrics` in a script that no sweep has started."""
 
 from ddp_launcher import log_metrics
 

@@ -1,4 +1,4 @@
-"""Logs, console lines, the table and the live view."""
+"""Cutting output into lines, and drawing the table and the live view."""
 
 import re
 from pathlib import Path

@@ -17,6 +17,6 @@ _READ_EVERY_S = 0.5
 def wait_until_superseded(stamp: Stamp) -> None:
     while True:
         time.sleep(_READ_EVERY_S)
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the folder may be this node's own
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # this node may not share the folder
             if json.loads(Path(stamp.record_file).read_bytes())["started_at"] > stamp.started_at:
                 return

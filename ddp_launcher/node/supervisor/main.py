@@ -1,11 +1,12 @@
-"""A supervisor forks one attempt's ranks on a node, relays what they say, and outlives all their descendants.
+"""A supervisor forks one attempt's ranks on a node, relays their messages, signals them, and reaps them.
 
 It is a process of its own so that it can clean up after a launcher that was killed, and so that the orphans
-it adopts belong to exactly one job.
+it adopts belong to exactly one job. Its decisions are in stopping.py.
 """
 
 import contextlib
-import dataclasses
+import functools
+import math
 import os
 import queue
 import signal
@@ -19,88 +20,96 @@ from typing import NoReturn
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.supervisor.fence import wait_until_superseded
 from ddp_launcher.node.supervisor.output import Relay
+from ddp_launcher.node.supervisor.stopping import Delivery, Stopping
+from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.rank import Assignment, HangUp, Lagging, ProvisionalResult, WaitingForPruner
-from ddp_launcher.protocol.supervisor import Started
+from ddp_launcher.protocol.rank import (
+    Assignment,
+    FromRank,
+    ProvisionalResult,
+    RankChannel,
+    Report,
+    ToRank,
+)
+from ddp_launcher.protocol.supervisor import ForkRanks, Started, SupervisorChannel, SupervisorCommand
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.inbox import Inbox
-from ddp_launcher.system.threads import start_thread
+from ddp_launcher.system.threads import Background, start_thread
 
-RunRank = Callable[[Assignment, Channel], NoReturn]
+RunRank = Callable[[Assignment, RankChannel], NoReturn]
 
-_DUMP_WAIT_S = 1  # for ranks to print their stacks
-# For the children of ranks that have ended: to end by themselves, as a tracker's service does, and then after SIGTERM.
+# How long the children of ended ranks get to end by themselves, as a tracker's service does, and then after SIGTERM.
 _LEFTOVER_WAIT_S, _LEFTOVER_GRACE_S = 3, 1
-# It frees the shared memory of the others, 2 s after the last of them has gone.
+# This process of torch's frees the others' shared memory, 2 s after the last of them has gone.
 _SHM_MANAGER, _SHM_MANAGER_WAIT_S = "torch_shm_manager", 3
-_PRUNE_EVERY_S = 0.1
-_KILL_WAIT_S = 30  # a process stuck in a driver may never die
+_KILL_WAIT_S = 30  # a process that is stuck in a driver may never die
+_KILL_NOW = m.Stop(StopReason.INTERRUPT, 0, signal.SIGKILL)
 
 
-@dataclass
-class _Rank:
-    number: int
-    pid: int
-    channel: Channel
-    own_end: Channel
-    code: int | None = None
-    reported: bool = False
-    stopped: bool = False
-    asked: int = 0  # its last question to the pruner
-    answered: int = 0
-    spared_until: float = 0  # from the signal that prunes it, unless it asks again
-
-
-def run_supervisor(node: Channel, run_rank: RunRank) -> NoReturn:
+def run_supervisor(worker: SupervisorChannel, run_rank: RunRank) -> NoReturn:
     try:
         os.setsid()
         process.set_name(process.SUPERVISOR_NAME)
         process.adopt_orphans()
         process.resume_at_parents_end()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if assignments := node.receive():
-            supervisor = Supervisor(node, assignments, run_rank)
-            threading.excepthook = lambda _: _exit_after_error(node)  # now that the ranks cannot inherit it
-            start = assignments[0].start
-            supervisor.watch(start.stamp if start.is_on_cluster else None)
-            node.send(m.Ended())
+        if isinstance(request := worker.receive(), ForkRanks):  # otherwise the launcher has gone
+            supervisor = Supervisor(worker, request, run_rank)
+            threading.excepthook = lambda _: _exit_after_error(worker)  # after the forks, or ranks would inherit it
+            supervisor.watch()
+            worker.send(m.Ended())
     except BaseException:
-        _exit_after_error(node)
+        _exit_after_error(worker)
     finally:
         os._exit(0)
 
 
-def _exit_after_error(node: Channel) -> NoReturn:
+def _exit_after_error(worker: SupervisorChannel) -> NoReturn:
     try:
-        node.send(m.Ended(f"its supervisor failed:\n{traceback.format_exc()}"))
+        worker.send(m.Ended(f"its supervisor failed:\n{traceback.format_exc()}"))
     finally:
         os._exit(1)
 
 
+@dataclass
+class _Rank:
+    number: int
+    pid: int
+    channel: Channel[ToRank, FromRank]
+    ranks_end: RankChannel  # shut at the rank's exit, since the rank's children may still hold it open
+    exit_code: int | None = None
+
+    @functools.cached_property
+    def sender(self) -> Background:
+        """A rank that does not read its messages must not hold up the supervisor."""
+        return Background(on_error=traceback.print_exception)
+
+
 class Supervisor:
-    def __init__(self, node: Channel, assignments: list[Assignment], run_rank: RunRank) -> None:
-        self._node, self._job = node, assignments[0].job.num
-        self._relay = Relay(self._job, node.send)
-        self._ranks: list[_Rank] = []
-        self._events: Inbox[object] = Inbox()
+    def __init__(self, worker: SupervisorChannel, request: ForkRanks, run_rank: RunRank) -> None:
+        self._worker = worker
+        self._job, self._start = request.assignments[0].job, request.assignments[0].start
+        self._relay = Relay(self._job.num, worker.send)
+        self._commands: Inbox[SupervisorCommand | None] = Inbox()  # None only wakes the main thread
         self._childless = threading.Event()
-        self._answer = m.ContinueTrial(0)
-        self._stopping = self._killed = False
-        self._timers: list[tuple[float, int]] = []  # when to send which signal
-        # All forks come before the first thread.
-        for assignment in assignments:
-            self._ranks.append(self._fork(assignment, run_rank))
-        node.send(Started([rank.pid for rank in self._ranks]))
+        self._ranks: dict[int, _Rank] = {}
+        for assignment in request.assignments:  # all forks come before the first thread
+            self._ranks[assignment.rank] = self._fork(assignment, run_rank)
+        self._stopping = Stopping(self._ranks, request.grace_s, time.monotonic(), self._has_handler)
+        self._deciding = threading.Lock()  # guards `_stopping`, and is never held during a send, which may block
+        # Held from a decision until its events are sent, so that `Signalled` comes before the report that it explains.
+        self._reporting = threading.Lock()
+        worker.send(Started([rank.pid for rank in self._ranks.values()]))
 
     def _fork(self, assignment: Assignment, run_rank: RunRank) -> _Rank:
-        channel, own_end = Channel.pair()
+        channel, ranks_end = Channel[ToRank, FromRank].pair()
         stdout, stderr = self._relay.open(assignment)
         supervisor = os.getpid()
         if pid := os.fork():
             os.close(stdout)
             os.close(stderr)
-            return _Rank(assignment.rank, pid, channel, own_end)
+            return _Rank(assignment.rank, pid, channel, ranks_end)
         try:
             os.setsid()
             process.die_with_parent(supervisor)
@@ -108,196 +117,165 @@ class Supervisor:
                 os.dup2(fd, target)
                 os.close(fd)
             if (terminal := assignment.job.terminal) and terminal.stdin:
-                with contextlib.suppress(OSError):  # after `su`, it is another user's
+                with contextlib.suppress(OSError):  # after `su`, the terminal belongs to another user
                     os.dup2(keyboard := os.open(terminal.stdin, os.O_RDWR | os.O_NOCTTY), 0)
                     os.close(keyboard)
             self._relay.close()
-            for other in (self._node, channel, *(end for r in self._ranks for end in (r.channel, r.own_end))):
-                other.close()
-            run_rank(assignment, own_end)
+            self._worker.close()
+            channel.close()
+            for sibling in self._ranks.values():
+                sibling.channel.close()
+                sibling.ranks_end.close()
+            run_rank(assignment, ranks_end)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
 
-    def watch(self, stamp: m.Stamp | None) -> None:
+    def watch(self) -> None:
+        """Returns when nothing of the attempt is left."""
         relay = start_thread(self._relay.run)
-        listeners = [start_thread(self._listen, rank) for rank in self._ranks]
-        for helper in (self._reap, self._take_commands, self._take_signals):
+        readers = {number: start_thread(self._read_rank, rank) for number, rank in self._ranks.items()}
+        for helper in (self._reap, self._read_worker, self._wait_for_own_signal):
             start_thread(helper)
-        if stamp:
-            start_thread(self._yield_to_successor, stamp)
-        while any(rank.code is None for rank in self._ranks) and self._step():
-            pass
-        self._end_leftovers()
-        for rank, listener in zip(self._ranks, listeners, strict=True):
-            if rank.code is not None:
-                listener.join()
+        if self._start.is_on_cluster:
+            start_thread(self._yield_to_next_attempt)
+        while self._stopping.running and not self._stopping.has_killed:
+            self._step()
+        self._end_descendants()
+        for number, reader in readers.items():
+            if self._ranks[number].exit_code is not None:
+                reader.join()
         self._relay.finish()
         relay.join()
 
-    def _step(self) -> bool:
-        """Act on one event or timer. False when there is no point in waiting any longer."""
-        try:
-            timeout = min(self._timers)[0] - time.monotonic() if self._timers else None
-            event = self._events.get(timeout=timeout)
-        except queue.Empty:
-            self._timers.remove(due := min(self._timers))
-            self._signal_stop(due[1])
-            if due[1] == process.PRUNE and self._running():  # a rank cannot leave its task at every moment
-                self._timers.append((time.monotonic() + _PRUNE_EVERY_S, process.PRUNE))
-            return due[1] != 0
-        self._act_on(event)
-        return True
+    def _step(self) -> None:
+        """Wait for one command or deadline, and act on it."""
+        wait_s = self._stopping.next_deadline - time.monotonic()
+        with contextlib.suppress(queue.Empty):
+            if command := self._commands.get(timeout=None if wait_s == math.inf else wait_s):
+                self._carry_out(command)
+        with self._deciding:
+            self._send_signals(self._stopping.due_signals(time.monotonic()))
 
-    def _act_on(self, event: object) -> None:
-        if isinstance(event, m.Stop):
-            self._stop(event)
-        elif isinstance(event, m.ContinueTrial | WaitingForPruner):
-            self._pass_on_answers(event)
-        elif isinstance(event, HangUp):
-            for rank in self._running():
-                start_thread(rank.channel.send, event)
-        elif isinstance(event, m.Signal):
-            for rank in self._running():
-                self._forward(rank, event.signum)
-        elif isinstance(event, m.Resolved | m.Release | m.Verdict):
-            for rank in self._running():
-                if (rank.number == 0) != isinstance(event, m.Resolved):  # that comes from rank 0; the others are for it
-                    # In a thread: a rank that is busy importing would hold us up with a long message.
-                    start_thread(rank.channel.send, event)
+    def _carry_out(self, command: SupervisorCommand) -> None:
+        match command:
+            case m.Signal(signum):
+                self._forward(signum)
+            case m.Stop():
+                with self._deciding:
+                    self._send_signals(self._stopping.on_stop(command, time.monotonic()))
+                self._tell_ranks(command)
+            case m.ContinueTrial() | m.Resolved() | m.Verdict() | m.Release():
+                self._tell_ranks(command)
+            case _:
+                assert_never(command)
 
-    def _pass_on_answers(self, event: m.ContinueTrial | WaitingForPruner) -> None:
-        """Only to ranks that wait: one that never logs would never read them."""
-        if isinstance(event, m.ContinueTrial):
-            self._answer = event
-        for rank in self._running():
-            if rank.answered < rank.asked <= self._answer.answered:
-                rank.answered = self._answer.answered
-                rank.channel.send(self._answer)
+    def _tell_ranks(self, message: ToRank) -> None:
+        for number in self._stopping.running:
+            self._ranks[number].sender.call(self._ranks[number].channel.send, message)
 
-    def _forward(self, rank: _Rank, signum: int) -> None:
-        """By default these signals end a process, and the sweep is meant to go on."""
-        if process.has_handler(rank.pid, signum):
-            process.send_signal(rank.pid, signum)
-        else:
-            text = f"Ignored {signal.Signals(signum).name}: the script has no handler for it.\n"
-            self._node.send(m.Output(self._job, rank.number, True, text))
+    def _send_signals(self, deliveries: list[Delivery]) -> None:
+        for number, signum in deliveries:
+            process.send_signal(self._ranks[number].pid, signum)
 
-    def _running(self) -> list[_Rank]:
-        return [rank for rank in self._ranks if rank.code is None]
+    def _has_handler(self, number: int, signum: int) -> bool:
+        return process.has_handler(self._ranks[number].pid, signum)
 
-    def _stop(self, stop: m.Stop) -> None:
-        """The one way to stop ranks: ask, wait, kill. A repeated stop can only shorten the wait."""
-        when = time.monotonic()
-        if not self._stopping:
-            self._stopping = True
-            self._events.put(m.Release())
-            if stop.reason is StopReason.TIMEOUT:
-                for rank in self._running():
-                    rank.stopped = True
-                    process.send_signal(rank.pid, process.DUMP_STACKS)
-                when += _DUMP_WAIT_S
-            self._spare_lagging(stop.question, when + stop.grace_s / 2)
-            is_warned = stop.reason is StopReason.ALLOCATION_END and self._warn()
-            self._timers.append(
-                (when + is_warned * stop.grace_s / 2, process.PRUNE if stop.reason is StopReason.PRUNE else stop.signum)
-            )
-        when += stop.grace_s + 1e-6
-        self._timers += [(when, signal.SIGKILL), (when + _KILL_WAIT_S, 0)]
+    def _forward(self, signum: int) -> None:
+        """SIGUSR1 and SIGUSR2 would end a rank that has no handler, and the sweep is meant to go on."""
+        for number in self._stopping.running:
+            if self._has_handler(number, signum):
+                self._send_signals([(number, signum)])
+            else:
+                text = f"Ignored {signal.Signals(signum).name}: the script has no handler for it.\n"
+                self._worker.send(m.Output(self._job.num, number, True, text))
 
-    def _spare_lagging(self, question: int, until: float) -> None:
-        """A rank that has gone in step with rank 0 so far is to leave its task at the same call."""
-        for rank in self._running():
-            if rank.asked == question - 1 > 0:
-                rank.spared_until = until
-                rank.channel.send(Lagging(rank.number))
-
-    def _warn(self) -> bool:
-        """submitit's users save on SIGUSR2, and Lightning on SIGUSR1. False if no rank handles either."""
-        working = [rank for rank in self._running() if not rank.reported]
-        for signum in (signal.SIGUSR2, signal.SIGUSR1):
-            if any(process.has_handler(rank.pid, signum) for rank in working):
-                for rank in working:
-                    rank.stopped = True
-                    process.send_signal(rank.pid, signum)
-                return True
-        return False
-
-    def _signal_stop(self, signum: int) -> None:
-        self._killed |= signum == signal.SIGKILL
-        for rank in self._running():
-            # One that has reported is leaving already, through its callbacks and atexit handlers.
-            is_lagging = rank.asked <= self._answer.answered and time.monotonic() < rank.spared_until
-            if signum == signal.SIGKILL or not (rank.reported or is_lagging):
-                rank.stopped = True
-                process.send_signal(rank.pid, signum)
-
-    def _end_leftovers(self) -> None:
-        """A rank's children may be the ones that train, so in a stop they have the rest of the grace."""
-        were_stopped = any(rank.stopped for rank in self._ranks)
-        if not self._childless.wait(0.01 if were_stopped else _LEFTOVER_WAIT_S):
+    def _end_descendants(self) -> None:
+        """A rank's children may be the ones that train, so in a stop they get the rest of the grace period."""
+        stop = self._stopping.stop
+        is_asked_by_signal = stop is not None and stop.reason is not StopReason.PRUNE
+        if not self._childless.wait(0.01 if is_asked_by_signal or self._stopping.has_killed else _LEFTOVER_WAIT_S):
             process.signal_descendants(os.getpid(), signal.SIGTERM, spared=_SHM_MANAGER)
-            while self._stopping and not self._killed and not self._childless.is_set():
+            while self._commands.qsize():  # if a signal from outside has ended the ranks, the `Stop` came after them
+                self._step()
+            while self._stopping.stop and not self._stopping.has_killed and not self._childless.is_set():
                 self._step()
             if not self._childless.wait(_LEFTOVER_GRACE_S):
                 process.signal_descendants(os.getpid(), signal.SIGKILL, spared=_SHM_MANAGER)
                 self._childless.wait(_SHM_MANAGER_WAIT_S)
         deadline = time.monotonic() + _KILL_WAIT_S
-        if not process.IS_LINUX:  # there we adopt no orphans, and know only the ranks' groups
-            for rank in self._ranks:
+        if not process.IS_LINUX:  # only Linux lets us adopt orphans; elsewhere we know only the ranks' process groups
+            for rank in self._ranks.values():
                 process.send_signal(-rank.pid, signal.SIGKILL)
         while not self._childless.is_set() and time.monotonic() < deadline:
             process.signal_descendants(os.getpid(), signal.SIGKILL)
             self._childless.wait(0.05)
 
+    # Each method below runs on a thread of its own, or is called by one that does.
+
     def _reap(self) -> None:
-        by_pid = {rank.pid: rank for rank in self._ranks}
+        by_pid = {rank.pid: rank for rank in self._ranks.values()}
         with contextlib.suppress(ChildProcessError):
             while True:
                 pid, status = os.wait()
                 if rank := by_pid.pop(pid, None):
-                    rank.code = os.waitstatus_to_exitcode(status)
-                    rank.own_end.hang_up()
-                    self._events.put(None)
+                    rank.exit_code = os.waitstatus_to_exitcode(status)
+                    with self._deciding:
+                        self._stopping.on_reaped(rank.number)
+                    rank.ranks_end.hang_up()
+                    self._commands.put(None)
         self._childless.set()
-        self._events.put(None)
+        self._commands.put(None)
 
-    def _listen(self, rank: _Rank) -> None:
-        result = None
-        for event in rank.channel:
-            if isinstance(event, WaitingForPruner):
-                rank.asked = event.question
-                self._events.put(event)
-                continue
-            if isinstance(event, ProvisionalResult):
-                result = event.returned
-                continue
-            if isinstance(event, m.Returned | m.Raised):
-                result = None
-            if isinstance(event, m.TaskEnded | m.Returned | m.Raised):
-                rank.reported = True
-                event = dataclasses.replace(event, stopped=rank.stopped)
-                # So that what the rank printed comes before the report.
-                self._relay.drain(rank.number, note=getattr(event, "traceback", ""))
-            self._node.send(event)
-        if rank.code == 0 and result:
-            self._node.send(dataclasses.replace(result, stopped=rank.stopped))
-        if rank.code is not None:
-            self._node.send(m.Exited(rank.number, rank.code, self._relay.drain(rank.number), rank.stopped))
+    def _read_rank(self, rank: _Rank) -> None:
+        provisional = None
+        for message in rank.channel:
+            match message:
+                case ProvisionalResult():
+                    provisional = message.returned
+                case m.TaskEnded():
+                    self._pass_on_report(rank.number, message)
+                case m.Returned() | m.Raised():
+                    provisional = None
+                    self._pass_on_report(rank.number, message)
+                case m.Pruned():
+                    with self._deciding:
+                        self._stopping.on_pruned(rank.number)
+                    self._worker.send(message)
+                case m.Joining() | m.Resolved() | m.Metrics() | m.CallingCallbacks() | m.RankWarning():
+                    self._worker.send(message)
+                case _:
+                    assert_never(message)
+        if rank.exit_code == 0 and provisional:
+            self._pass_on_report(rank.number, provisional)
+        if rank.exit_code is not None:
+            stderr_tail = self._relay.drain(rank.number)
+            self._decide(functools.partial(self._stopping.on_exit, rank.number, rank.exit_code, stderr_tail))
 
-    def _take_commands(self) -> None:
-        for command in self._node:
-            self._events.put(command)
-        # The launcher is gone, and a resumed sweep may want these folders and devices at once.
-        self._events.put(m.Stop(StopReason.INTERRUPT, 0, signal.SIGKILL))
+    def _pass_on_report(self, number: int, report: Report) -> None:
+        # First, so that what the rank has printed comes before its report.
+        self._relay.drain(number, note=report.traceback if isinstance(report, m.Raised) else "")
+        self._decide(functools.partial(self._stopping.on_report, number, report))
 
-    def _yield_to_successor(self, stamp: m.Stamp) -> None:
-        wait_until_superseded(stamp)
-        self._events.put(m.Stop(StopReason.INTERRUPT, 0, signal.SIGKILL))
+    def _decide(self, decision: Callable[[float], list[m.Event]]) -> None:
+        """Call a method of `Stopping` with the time, and send the events that it returns."""
+        with self._reporting:
+            with self._deciding:
+                events = decision(time.monotonic())
+            for event in events:
+                self._worker.send(event)
 
-    def _take_signals(self) -> None:
-        # A scheduler has signalled the whole step. What the ranks return now is not a finished job's value.
-        signal.sigwait({signal.SIGINT, signal.SIGTERM})
-        for rank in self._ranks:
-            rank.stopped = rank.stopped or not rank.reported
+    def _read_worker(self) -> None:
+        for command in self._worker:
+            assert not isinstance(command, ForkRanks)
+            self._commands.put(command)
+        self._commands.put(_KILL_NOW)  # the launcher is gone, and a resumed sweep may need the folder and the devices
+
+    def _yield_to_next_attempt(self) -> None:
+        wait_until_superseded(self._start.stamp)
+        self._commands.put(_KILL_NOW)
+
+    def _wait_for_own_signal(self) -> None:
+        signum = signal.sigwait({signal.SIGINT, signal.SIGTERM})
+        self._decide(lambda _now: self._stopping.on_own_signal(signum))

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ddp_launcher.node.supervisor.lines import LineSplitter
-from ddp_launcher.protocol.node import Output, Progress, Prompt, Terminal
+from ddp_launcher.protocol.node import Output, Printed, Progress, Prompt, Terminal
 from ddp_launcher.protocol.rank import Assignment
 
 _CHUNK = 1 << 16
@@ -22,7 +22,7 @@ _PROGRESS_EVERY_S = 0.25
 
 
 class _Log:
-    def __init__(self, assignment: Assignment, send: Callable[[object], None]) -> None:
+    def __init__(self, assignment: Assignment, send: Callable[[Printed], None]) -> None:
         self._job, self._rank = assignment.job.num, assignment.rank
         self._path = Path(assignment.job.console_log(self._rank, assignment.start.restart_count))
         self._send = send
@@ -54,7 +54,7 @@ class _Stream:
 
 
 class Relay:
-    def __init__(self, job: int, send: Callable[[object], None]) -> None:
+    def __init__(self, job: int, send: Callable[[Printed], None]) -> None:
         self._job, self._send = job, send
         self._streams: list[_Stream] = []
         self._reading = threading.Lock()
@@ -138,7 +138,7 @@ def _open_pipe(terminal: Terminal | None) -> tuple[int, int]:
     if not (terminal and terminal.size):
         return os.pipe()
     read_end, write_end = os.openpty()
-    tty.setraw(write_end)  # or it would turn each \n into \r\n
+    tty.setraw(write_end)  # otherwise the terminal would turn each \n into \r\n
     fcntl.ioctl(write_end, termios.TIOCSWINSZ, struct.pack("4H", *terminal.size, 0, 0))
     return read_end, write_end
 

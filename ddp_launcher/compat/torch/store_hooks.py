@@ -1,7 +1,4 @@
-"""Standing in for the store of torchrun's agent, and keeping the ranks of two jobs apart.
-
-torch's private name `distributed_c10d.rendezvous` is used here alone.
-"""
+"""Standing in for the store of torchrun's agent, and keeping the ranks of two jobs apart."""
 
 import collections
 import contextlib
@@ -34,11 +31,11 @@ _STORE_PARAMETERS = (
 
 @dataclass(frozen=True)
 class Place:
-    """A rank's place in its job. The rank's children have it too."""
+    """A rank's place in its job. The rank's child processes get a copy."""
 
     address: str
     port: int
-    attempt: str  # unlike any other's on this port
+    attempt: str  # an id that no other attempt on this port has
     rank: int
     world_size: int
     pid: int
@@ -49,7 +46,6 @@ class StoreHooks:
         self._place, self._on_joining = place, on_joining
         self._uses: collections.Counter[tuple[str, int]] = collections.Counter()
         self.server: object = None
-        self.ports = {place.port}  # of all stores that this process has used
 
     @property
     def _is_rank(self) -> bool:
@@ -77,7 +73,6 @@ class StoreHooks:
                 if not options.get("is_master"):
                     _wait_for_server(options["host_name"], place.port, options.get("timeout", timedelta(minutes=5)))
             construct(store, **options)
-            self.ports.add(store.port)
             if store.port != place.port and (options.get("world_size") or 0) > 1:
                 self._refuse_other_job(store)
 
@@ -87,7 +82,7 @@ class StoreHooks:
         from ddp_launcher.compat.torch import tcp_store
 
         if self.server is None:
-            with contextlib.suppress(OSError):  # a child of the script has opened it
+            with contextlib.suppress(OSError):  # a child process of the script already serves this port
                 self.server = tcp_store.serve(self._place.port, loopback=network.is_loopback(host))
 
     def _refuse_other_job(self, store: Any) -> None:
@@ -105,7 +100,7 @@ class StoreHooks:
             host, port, own_rank, size = _read_url(url, rank, world_size)
             self._note_joining(port, size)
             if self._is_fixed_by_script(url, host, port, size) and own_rank >= 0:
-                # Jobs would meet each other there, so this group meets in the job's own store.
+                # Parallel jobs would all use that address, so this group meets in the job's own store.
                 if own_rank == 0 and self._place.world_size == 1:
                     self._serve(self._place.address)
                 timeout = options.get("timeout", dist.default_pg_timeout)
@@ -130,7 +125,7 @@ class StoreHooks:
             )
 
     def _is_fixed_by_script(self, url: str, host: str | None, port: int | None, size: int) -> bool:
-        """Whether a group at an address other than the job's has only the job's own processes."""
+        """Whether the script has chosen its own address for a group that has only this job's processes."""
         if port == self._place.port or size < 1 or not (port or url.startswith("file://")):
             return False
         if self._is_rank and size == self._place.world_size:

@@ -1,0 +1,83 @@
+"""A supervisor's decisions, for a job of two ranks that started at time 0 with a grace period of 30 s."""
+
+import math
+from signal import SIGINT, SIGKILL, SIGQUIT, SIGTERM
+
+import pytest
+
+from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.node.supervisor.stopping import Stopping
+from ddp_launcher.protocol.node import Exited, Returned, Signalled, Stop, TaskEnded
+
+
+def supervising(*handlers):
+    """Takes the pairs of rank and signal that have a handler."""
+    return Stopping([0, 1], 30, 0, lambda rank, signum: (rank, signum) in handlers)
+
+
+def timeline(stopping, stop, now=100):
+    """Each signal that a stop leads to, as (seconds after the stop, rank, signal)."""
+    sent = [(0, *delivery) for delivery in stopping.on_stop(stop, now)]
+    while (due := stopping.next_deadline) < math.inf:
+        assert stopping.due_signals(due - 0.01) == []
+        sent += [(due - now, *delivery) for delivery in stopping.due_signals(due)]
+    return sent
+
+
+def to_both(*steps):
+    return [(seconds, rank, signum) for seconds, signum in steps for rank in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "stop, steps",
+    [
+        (Stop(StopReason.FAILURE, 30), [(0, SIGTERM), (30, SIGKILL)]),
+        (Stop(StopReason.CANCEL, 30), [(0, SIGTERM), (30, SIGKILL)]),
+        (Stop(StopReason.ALLOCATION_END, 30), [(0, SIGTERM), (30, SIGKILL)]),
+        (Stop(StopReason.INTERRUPT, 30, SIGINT), [(0, SIGINT), (30, SIGKILL)]),
+        (Stop(StopReason.INTERRUPT, 0), [(0, SIGTERM), (0, SIGKILL)]),
+        (Stop(StopReason.TIMEOUT, 30), [(0, SIGQUIT), (1, SIGTERM), (31, SIGKILL)]),
+        (Stop(StopReason.PRUNE, 30, question=2), [(30, SIGKILL)]),
+    ],
+)
+def test_each_stop_asks_waits_and_kills_and_nothing_after_it_counts(stop, steps):
+    stopping = supervising()
+    assert timeline(stopping, stop) == to_both(*steps)
+    assert stopping.on_report(0, Returned(0, False), 101) == [Returned(0, False, stopped=True)]
+    assert stopping.on_exit(1, -SIGTERM, "", 101) == [Exited(1, -SIGTERM, "", stopped=True)]
+
+
+@pytest.mark.parametrize("grace_s, killed_after", [(0, 0), (5, 5), (100, 20)])
+def test_a_repeated_stop_only_shortens_the_wait(grace_s, killed_after):
+    stopping = supervising()
+    stopping.on_stop(Stop(StopReason.INTERRUPT, 30), 90)
+    stopping.due_signals(90)
+    assert timeline(stopping, Stop(StopReason.CANCEL, grace_s)) == to_both((killed_after, SIGKILL))
+
+
+def test_a_rank_that_has_reported_runs_its_exit_handlers_in_peace_and_a_reaped_one_gets_nothing():
+    stopping = supervising()
+    assert stopping.on_report(0, Returned(0, False), 50) == [Returned(0, False)]
+    stopping.on_reaped(1)
+    assert timeline(stopping, Stop(StopReason.FAILURE, 30)) == [(30, 0, SIGKILL)]
+    assert stopping.on_exit(0, -SIGKILL, "", 130) == [Exited(0, -SIGKILL, "", stopped=True)]
+
+
+def test_a_stop_that_comes_after_the_task_leaves_its_result():
+    stopping = supervising()
+    stopping.on_report(0, TaskEnded(), 50)
+    stopping.on_stop(Stop(StopReason.INTERRUPT, 30), 51)
+    assert stopping.on_report(0, Returned(0, False), 52) == [Returned(0, False)]
+    assert stopping.on_exit(0, 0, "", 53) == [Exited(0, 0, "", stopped=False)]
+
+
+def test_a_signal_to_the_supervisor_interrupts_the_ranks_that_are_in_their_task():
+    stopping = supervising()
+    stopping.on_report(0, Returned(0, False), 50)
+    assert stopping.on_own_signal(SIGTERM) == [Signalled(1, SIGTERM)]
+
+
+def test_a_rank_that_prunes_its_job_is_stopped_at_once():
+    stopping = supervising()
+    stopping.on_pruned(1)
+    assert stopping.on_exit(1, 0, "", 5) == [Exited(1, 0, "", stopped=True)]
