@@ -253,6 +253,7 @@ class Raised:
     stopped: bool = False
     hint: str = ""
     frames: object = None  # as Hydra packs them
+    is_consequence: bool = False  # an exit, an interrupt or a lost peer's error, any of which a stop may cause
 
 
 @dataclass(frozen=True)

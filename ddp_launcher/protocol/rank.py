@@ -29,10 +29,25 @@ class ProvisionalResult:
     returned: m.Returned
 
 
+@dataclass(frozen=True)
+class GotSignal:
+    """The rank is about to run its handler for this signal."""
+
+    signum: int
+
+
 ToRank = m.Stop | m.ContinueTrial | m.Resolved | m.Verdict | m.Release
 # What a rank says of its task's end. The supervisor fills in `stopped`.
 Report = m.TaskEnded | m.Returned | m.Raised
 FromRank = (
-    Report | ProvisionalResult | m.Pruned | m.Joining | m.Resolved | m.Metrics | m.CallingCallbacks | m.RankWarning
+    Report
+    | ProvisionalResult
+    | GotSignal
+    | m.Pruned
+    | m.Joining
+    | m.Resolved
+    | m.Metrics
+    | m.CallingCallbacks
+    | m.RankWarning
 )
 RankChannel = Channel[FromRank, ToRank]  # the rank's end

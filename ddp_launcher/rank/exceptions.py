@@ -7,25 +7,41 @@ import traceback
 from types import TracebackType
 
 from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compat.torch.errors import is_lost_peer
 from ddp_launcher.errors import JobError
 from ddp_launcher.program import pickling
 from ddp_launcher.protocol.node import Raised
 from ddp_launcher.protocol.program import Script
 from ddp_launcher.rank import cautions
+from ddp_launcher.rank.pruning import is_trial_pruned
+from ddp_launcher.rank.values import printable
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LONGEST_SUMMARY, _LONGEST_TRACEBACK = 2000, 100_000
 
 
 def describe_exception(error: BaseException, rank: int, script: Script | None) -> Raised:
     frames = _users_frames(error)
     return Raised(
         rank,
-        _summary(error),
-        _format_traceback(error, frames),
+        printable(_summary(error), _LONGEST_SUMMARY),
+        printable(_format_traceback(error, frames), _LONGEST_TRACEBACK),
         _pickle(error, script),
         hint=_hint(error, script),
         frames=hydra_state.pack_traceback(frames),
+        is_consequence=own_error(error) is None,
     )
+
+
+def own_error(error: BaseException | None) -> BaseException | None:
+    """The latest error in this chain that does not just follow from a stop, as an exit or a lost peer's error does."""
+    seen = set()
+    while isinstance(error, Exception) and not is_trial_pruned(error) and id(error) not in seen:
+        if not is_lost_peer(error):
+            return error
+        seen.add(id(error))
+        error = error.__context__
+    return None
 
 
 def _users_frames(error: BaseException) -> TracebackType | None:
@@ -42,7 +58,10 @@ def _is_ours(frames: TracebackType) -> bool:
 def _format_traceback(error: BaseException, frames: TracebackType | None) -> str:
     if frames is None or (isinstance(error, JobError) and _is_ours(frames)):
         return ""  # our own message says it all
-    return "".join(traceback.format_exception(type(error), error, frames))
+    try:
+        return "".join(traceback.format_exception(type(error), error, frames))
+    except BaseException:
+        return "".join(["Traceback (most recent call last):\n", *traceback.format_tb(frames)])
 
 
 def _summary(error: BaseException) -> str:
@@ -72,6 +91,7 @@ def _pickle(error: BaseException, script: Script | None) -> bytes | None:
     with contextlib.suppress(BaseException):
         hydra_state.detach_job_return(error)
         pickled = pickling.dumps(error, script)
-        if str(pickle.loads(pickled)) == str(error):
+        copy = pickle.loads(pickled)
+        if str(copy) == str(error) and len("".join(traceback.format_exception_only(copy))) < _LONGEST_TRACEBACK:
             return pickled
     return None

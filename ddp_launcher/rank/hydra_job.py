@@ -25,6 +25,7 @@ from ddp_launcher.protocol.node import Returned
 from ddp_launcher.protocol.rank import Assignment, ProvisionalResult
 from ddp_launcher.rank import cautions, lease, resolvers
 from ddp_launcher.rank.callbacks import CallbacksOfRank0
+from ddp_launcher.rank.exceptions import own_error
 from ddp_launcher.rank.pruning import JobPruned, Pruning
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.values import describe_value
@@ -69,7 +70,7 @@ class HydraJob:
     def finish(self, ending: BaseException | None) -> BaseException | None:
         """At the script's end, which may be long after the task's. Returns the exception to exit with."""
         try:
-            if self._pruning.is_pruned(ending):
+            if self._is_pruned(ending):
                 if self._callbacks:
                     self._callbacks.end_job()
                 return None
@@ -123,7 +124,7 @@ class HydraJob:
         except BaseException as error:
             if os.getpid() != pid:
                 raise
-            self._ending = JobPruned() if self._pruning.is_pruned(error) else error
+            self._ending = JobPruned() if self._is_pruned(error) else error
             if isinstance(self._ending, SystemExit) and not self._ending.code:
                 return None
             # At once, not after the callbacks: peers may be waiting in a collective.
@@ -131,6 +132,13 @@ class HydraJob:
             if isinstance(error, SystemExit):
                 raise JobError(f"The task called sys.exit({error.code!r})") from error
             raise
+
+    def _is_pruned(self, ending: BaseException | None) -> bool:
+        """A pruned job stays pruned if its clean-up fails, but that error is reported."""
+        is_pruned = self._pruning.is_pruned(ending)
+        if is_pruned and (error := own_error(ending)) is not None and not self._groups.follows_from_abort(error):
+            self._reporter.raised(error)
+        return is_pruned
 
     def _pack_result(self, result: JobReturn | None) -> Returned:
         """Only rank 0 has a `result`."""

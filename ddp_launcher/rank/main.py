@@ -8,12 +8,13 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from ddp_launcher.compat.signal_hooks import watch_signals
 from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
 from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.sources import CapturedSources
 from ddp_launcher.protocol.node import Joining
-from ddp_launcher.protocol.rank import Assignment, RankChannel
+from ddp_launcher.protocol.rank import Assignment, GotSignal, RankChannel
 from ddp_launcher.rank import cautions, lease, metrics
 from ddp_launcher.rank.children import Inheritance
 from ddp_launcher.rank.hydra_job import HydraJob
@@ -55,6 +56,7 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     ending: BaseException | None = None
     try:
         _set_up_process(assignment)
+        _set_up_signals(on_signal=lambda signum: reporter.send(GotSignal(signum)))
         sys.meta_path.insert(0, CapturedSources(program.sources, lambda file: reporter.warn(cautions.edited(file))))
         after_import("torch.distributed", stores.patch)
         after_import("torch.distributed", groups.patch)
@@ -94,6 +96,9 @@ def _set_up_process(assignment: Assignment) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
+
+
+def _set_up_signals(on_signal: Callable[[int], None]) -> None:
     faulthandler.register(process.DUMP_STACKS, all_threads=True)
     # A handler that a preloaded library has set stays.
     for signum, default in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
@@ -102,4 +107,5 @@ def _set_up_process(assignment: Assignment) -> None:
     for signum in process.USER_SIGNALS:
         if not callable(signal.getsignal(signum)):
             process.ignore_unseen(signum)  # Slurm sends them to every process of a step
+    watch_signals((*process.STOP_SIGNALS, *process.USER_SIGNALS), on_signal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, process.HELD_SIGNALS)

@@ -14,8 +14,10 @@ from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.listener import Listener
 from ddp_launcher.rank.pruning import Pruning
 from ddp_launcher.rank.reporter import Reporter
+from ddp_launcher.rank.values import fitting_float, printable, short_repr
 
 _OWN_KEYS = ("step", "_attempt", "_time")
+_LARGEST_STEP = 2**53  # beyond it, neither a float nor the report page tells steps apart
 
 current: "MetricsLog | None" = None
 
@@ -69,7 +71,7 @@ class MetricsLog:
 
 
 def _name(key: object) -> str:
-    name = str(key)
+    name = printable(str(key))
     return f"{name}_" if name in _OWN_KEYS else name
 
 
@@ -78,7 +80,7 @@ def _number(name: object, value: Any) -> float:
         if isinstance(value, str | bytes):
             raise TypeError
         number = value.item() if hasattr(value, "item") else value
-        return number if type(number) is int else float(number)
+        return fitting_float(number) if type(number) is int else float(number)
     except (TypeError, ValueError, RuntimeError):
         shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
         raise TypeError(
@@ -91,6 +93,6 @@ def _step(step: Any) -> int:
         whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
     except TypeError:
         whole = -1
-    if whole < 0:
-        raise ValueError(f"log_metrics: step={step!r} is not valid. Use a whole number from 0 up.")
+    if not 0 <= whole <= _LARGEST_STEP:
+        raise ValueError(f"log_metrics: step={short_repr(step)} is not valid. Use a whole number from 0 to 2**53.")
     return whole

@@ -8,6 +8,7 @@ from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.rank import Assignment, FromRank, RankChannel
 from ddp_launcher.rank.exceptions import describe_exception
 from ddp_launcher.rank.listener import Listener
+from ddp_launcher.rank.values import printable
 
 # After its task, rank 0 waits for slower peers, which may still fail. Not for longer, as one may be waiting for it.
 _LINGER_S = 5
@@ -26,7 +27,7 @@ class Reporter:
             self._channel.send(message)
 
     def warn(self, text: str) -> None:
-        self.send(m.RankWarning(text))
+        self.send(m.RankWarning(printable(text)))
 
     def raised(self, error: BaseException) -> None:
         """Only a rank's first error is reported."""

@@ -12,7 +12,6 @@ CAUSES = {
     "exits": ("sys.exit(3)", ["rank 1 called sys.exit(3)"]),
     "vanishes": ("os._exit(4)", ["rank 1 exited with code 4"]),
     "killed": ("os.kill(os.getpid(), signal.SIGKILL)", ["rank 1 was killed by SIGKILL", "memory"]),
-    "terminated": ("os.kill(os.getpid(), signal.SIGTERM)", ["rank 1 was killed by SIGTERM"]),
     "segfault": ("import ctypes; ctypes.string_at(0)", ["rank 1 was killed by SIGSEGV", "in string_at"]),
     "unpicklable": ("import threading; raise KeyError(threading.Lock())", ["rank 1 raised KeyError"]),
     "returns": ("return", ["rank 1 ended while rank 0 was waiting for it"]),
@@ -204,6 +203,7 @@ def test_restarts_get_fresh_ranks_and_keep_earlier_logs(app):
 def test_on_failure(app, policy, code, ran, batches):
     output = app.write("note(); assert JOB != 1").run("+x=range(4)", *batches, on_failure=policy, n_jobs=1, code=code)
     assert app.facts("job") == ran
+    assert app.statuses()[: len(ran)] == ["done", "failed", "done", "done"][: len(ran)]
     assert "Failed: 1." in output
 
 

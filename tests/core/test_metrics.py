@@ -61,6 +61,49 @@ def test_curves_survive_a_kill_and_stay_right_across_retries_and_runs(app):
     assert len((app.sweep_dir / "0/metrics.jsonl").read_text().splitlines()) == 7
 
 
+def test_nothing_that_a_job_logs_returns_or_raises_harms_the_launcher(app):
+    app.write(
+        """
+        class Broken(Exception):
+            def __repr__(self): raise ValueError
+            __str__ = __repr__
+        log_metrics({"flops": 10**400, "a\\udc80": -(10**5000)})
+        if JOB == 0: log_metrics({"loss": 1}, step=10**5000)
+        if JOB == 1: raise Broken
+        if JOB == 2: raise ValueError("a\\udc80" * 10**5)
+        (cycle := []).append(cycle)
+        return [10**400, {"loss": 10**5000}, {"a\\udc80": "b\\udc80"}, Broken(), cycle][JOB - 3]
+        """,
+        top=LOG,
+    )
+    assert "8 jobs: 5 done, 3 failed" in app.run("+x=range(8)", code=1)
+    assert [record["metrics"] for record in app.records()] == [{"flops": "inf", "a\\udc80": "-inf"}] * 8
+    assert "Use a whole number from 0" in app.records()[0]["failure"]
+    assert "8 jobs: 5 done, 3 failed" in app.status()
+    app.spawn([*HYDRA_DDP, "report", app.sweep_dir]).wait()
+
+
+def test_a_signal_handler_may_log_in_the_middle_of_another_call(app):
+    app.write(
+        """
+        handled, calls = [], 0
+        def handler(*_):
+            log_metrics({"saved": 1})
+            handled.append(True)
+            signal.setitimer(signal.ITIMER_REAL, 0.001 * (len(handled) < 50))
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+        while len(handled) < 50:
+            log_metrics({"loss": 0.1})
+            calls += 1
+        return calls
+        """,
+        top=LOG,
+    ).run()
+    curves = read_curves(app.sweep_dir / "0")
+    assert ([len(curves["loss"])], len(curves["saved"])) == (app.values(), 50)
+
+
 # Each is a job of two ranks. The pruner says no at step 2.
 WAYS_TO_LOG = """
     import socket
@@ -149,10 +192,10 @@ def test_a_pruned_job_is_left_only_in_log_metrics_or_a_collective_and_can_clean_
     for job, (way, expected) in enumerate(finished.items()):
         assert [note["finished"] for note in app.notes("finished") if note["job"] == job] == expected, way
         logs = "".join(path.read_text() for path in app.sweep_dir.glob(f"{job}/console/*"))
-        assert "Traceback" not in logs
+        assert ("Traceback" in logs) == ("could not be saved" in logs) == (way == "save_fails"), logs
     assert app.facts("step") == [0, 1, 2] * 14
     assert len(app.facts("at_exit")) == 16
-    assert "Traceback" not in output
+    assert output.count("was stopping") == output.count("rank 0 raised OSError: the checkpoint could not be") == 1
     assert not list(app.sweep_dir.glob("*/failure.txt"))
 
 

@@ -1,6 +1,10 @@
+"""Signals to the launcher and to ranks: who gets them, what is left afterwards, and the status of the job."""
+
+import contextlib
 import os
 import signal
 
+import psutil
 import pytest
 
 from harness import BOTH_PATHS, free_ports, is_free, wait_until
@@ -101,9 +105,75 @@ def test_a_job_that_a_scheduler_signals_directly_is_not_done(app):
     run = app.start()
     app.wait_for_notes(1)
     (supervisor,) = app.processes("ddp-supervisor")
-    for process in (supervisor, *supervisor.children()):
-        process.terminate()
-    assert "stopped by a signal from outside" in run.wait(1).output
+    for process in (*supervisor.children(), supervisor):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    run.wait(1)
+    assert app.statuses() == ["interrupted"]
+
+
+# Each is a way to take the signal that `send` sends to the rank itself, and then to leave the task.
+ENDINGS = """
+    import asyncio
+    from signal import signal as set_handler
+
+    def returns(signum, send):
+        set_handler(signum, lambda *_: None); send()
+
+    def exits(signum, send):
+        signal.signal(signum, lambda *_: sys.exit()); send()
+
+    def vanishes(signum, send):
+        signal.signal(signum, lambda *_: os._exit(0)); send()
+
+    def fails_to_save(signum, send):
+        returns(signum, send); raise OSError("no space")
+
+    def default_action(signum, send):
+        signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL); send()
+
+    def waits(signum, send):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signum]); send(); signal.sigwait([signum])
+
+    def in_asyncio(signum, send):
+        async def train():
+            asyncio.get_running_loop().add_signal_handler(signum, (got := asyncio.Event()).set); send()
+            await got.wait()
+        asyncio.run(train())
+"""
+
+
+def test_a_rank_that_is_signalled_interrupts_its_job_however_it_leaves_and_a_resume_runs_it_again(app):
+    app.write(
+        """
+        if RANK == JOB % 2 and not (HERE / "resumed").exists():
+            signum = getattr(signal, cfg.signal)
+            globals()[cfg.how](signum, lambda: os.kill(os.getpid(), signum))
+        return JOB
+        """,
+        top=ENDINGS,
+    )
+    ways = ["returns", "exits", "vanishes", "fails_to_save", "default_action", "waits", "in_asyncio"]
+    sweep, count = ["+signal=SIGTERM,SIGINT,SIGUSR1", f"+how={','.join(ways)}"], 3 * len(ways)
+    output = app.run(*sweep, nproc_per_node=2, max_restarts=1, code=1)
+    assert [(record["status"], record["attempts"]) for record in app.records()] == [("interrupted", 1)] * count
+    assert output.count("was stopping") == output.count("raised OSError: no space") == 3
+    app.touch("resumed")
+    app.run(*sweep, nproc_per_node=2, resume=True)
+    assert app.values() == list(range(count))
+
+
+def test_a_job_that_only_saves_on_a_user_signal_and_trains_on_is_done(app):
+    app.write(
+        """
+        import psutil
+        handler = lambda *_: note(saved=True)
+        assert signal.signal(signal.SIGUSR1, handler) == signal.SIG_DFL and signal.getsignal(signal.SIGUSR1) is handler
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(2 * (time.time() - psutil.Process().parent().create_time() + 1))  # longer than it has run so far
+        """
+    ).run(grace_s=0.1)
+    assert (app.facts("saved"), app.statuses()) == ([True], ["done"])
 
 
 def test_user_signals_reach_each_rank_once_and_the_sweep_goes_on(app):
@@ -123,9 +193,9 @@ def test_user_signals_reach_each_rank_once_and_the_sweep_goes_on(app):
         app.wait_for_notes(count, "got")
     run.wait_for_output("Ignored SIGUSR2")
     app.touch("go")
-    run.wait()
+    run.wait(1)
     assert app.facts("got") == [signal.SIGUSR1, signal.SIGUSR2] * 2
-    assert app.statuses() == ["done"] * 2
+    assert app.statuses() == ["interrupted", "done"]  # the first may have returned because of the signal
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -1,13 +1,13 @@
 """A supervisor's decisions, for a job of two ranks that started at time 0 with a grace period of 30 s."""
 
 import math
-from signal import SIGINT, SIGKILL, SIGQUIT, SIGTERM
+from signal import SIGINT, SIGKILL, SIGQUIT, SIGSEGV, SIGTERM, SIGUSR1, SIGUSR2
 
 import pytest
 
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.supervisor.stopping import Stopping
-from ddp_launcher.protocol.node import Exited, Returned, Signalled, Stop, TaskEnded
+from ddp_launcher.protocol.node import Exited, Raised, Returned, Signalled, Stop, TaskEnded
 
 
 def supervising(*handlers):
@@ -43,6 +43,7 @@ def to_both(*steps):
 def test_each_stop_asks_waits_and_kills_and_nothing_after_it_counts(stop, steps):
     stopping = supervising()
     assert timeline(stopping, stop) == to_both(*steps)
+    assert stopping.on_signal(0, SIGTERM, 100) == []
     assert stopping.on_report(0, Returned(0, False), 101) == [Returned(0, False, stopped=True)]
     assert stopping.on_exit(1, -SIGTERM, "", 101) == [Exited(1, -SIGTERM, "", stopped=True)]
 
@@ -67,8 +68,26 @@ def test_a_stop_that_comes_after_the_task_leaves_its_result():
     stopping = supervising()
     stopping.on_report(0, TaskEnded(), 50)
     stopping.on_stop(Stop(StopReason.INTERRUPT, 30), 51)
+    assert stopping.on_signal(0, SIGTERM, 51) == []
     assert stopping.on_report(0, Returned(0, False), 52) == [Returned(0, False)]
     assert stopping.on_exit(0, 0, "", 53) == [Exited(0, 0, "", stopped=False)]
+
+
+def test_at_the_time_limit_ranks_are_warned_and_one_that_saves_is_not_torn():
+    sent = timeline(supervising((0, SIGUSR1)), Stop(StopReason.ALLOCATION_END, 30))
+    assert sent == [*to_both((0, SIGUSR1)), (15, 1, SIGTERM), *to_both((30, SIGKILL))]
+    stopping = supervising((0, SIGUSR1), (0, SIGUSR2), (0, SIGTERM))
+    sent = timeline(stopping, Stop(StopReason.ALLOCATION_END, 30))
+    assert sent == to_both((0, SIGUSR2), (15, SIGTERM), (30, SIGKILL))
+
+
+@pytest.mark.parametrize("signum", [SIGTERM, SIGINT])
+def test_a_signal_from_outside_interrupts_the_job_and_is_not_sent_again(signum):
+    stopping = supervising()
+    assert stopping.on_signal(1, signum, 100) == [Signalled(1, signum)]
+    assert stopping.on_signal(1, signum, 100) == []
+    assert timeline(stopping, Stop(StopReason.INTERRUPT, 30)) == [(0, 0, SIGTERM), *to_both((30, SIGKILL))]
+    assert stopping.on_report(1, Returned(1, False), 9999) == [Returned(1, False, stopped=True)]
 
 
 def test_a_signal_to_the_supervisor_interrupts_the_ranks_that_are_in_their_task():
@@ -77,7 +96,47 @@ def test_a_signal_to_the_supervisor_interrupts_the_ranks_that_are_in_their_task(
     assert stopping.on_own_signal(SIGTERM) == [Signalled(1, SIGTERM)]
 
 
+@pytest.mark.parametrize("signum, is_interrupted", [(SIGTERM, True), (SIGUSR1, True), (SIGKILL, False)])
+def test_death_by_a_signal(signum, is_interrupted):
+    events = supervising().on_exit(0, -signum, "", 100)
+    assert events == [Signalled(0, signum)] * is_interrupted + [Exited(0, -signum, "", is_interrupted)]
+
+
+@pytest.mark.parametrize(
+    "signalled_at, ended_at, is_interrupted",
+    [(1, 2, True), (1, 30, True), (1, 32, False), (600, 1100, True), (600, 1300, False)],
+)
+def test_after_a_user_signal_only_a_task_that_goes_on_for_long_is_done(signalled_at, ended_at, is_interrupted):
+    stopping, signalled = supervising(), [Signalled(0, SIGUSR1)] * is_interrupted
+    assert stopping.on_signal(0, SIGUSR1, signalled_at) == []
+    events = stopping.on_report(0, Returned(0, False), ended_at)
+    assert events == [*signalled, Returned(0, False, stopped=is_interrupted)]
+    assert stopping.on_exit(0, 0, "", ended_at) == [Exited(0, 0, "", is_interrupted)]
+
+
+@pytest.mark.parametrize("code, is_interrupted", [(0, True), (1, True), (-SIGSEGV, False)])
+def test_a_user_signal_explains_an_exit_but_no_crash(code, is_interrupted):
+    stopping = supervising()
+    stopping.on_signal(1, SIGUSR2, 5)
+    assert stopping.on_exit(1, code, "", 6)[:-1] == [Signalled(1, SIGUSR2)] * is_interrupted
+
+
+def test_a_peer_that_still_saves_after_a_user_signal_gets_the_whole_grace():
+    stopping = supervising()
+    stopping.on_signal(1, SIGUSR1, 99)
+    assert timeline(stopping, Stop(StopReason.INTERRUPT, 30)) == [(0, 0, SIGTERM), *to_both((30, SIGKILL))]
+
+
 def test_a_rank_that_prunes_its_job_is_stopped_at_once():
     stopping = supervising()
     stopping.on_pruned(1)
     assert stopping.on_exit(1, 0, "", 5) == [Exited(1, 0, "", stopped=True)]
+
+
+@pytest.mark.parametrize("reason", [None, *StopReason])
+def test_an_error_during_a_stop_is_shown_unless_the_job_has_a_failure_report(reason):
+    stopping = supervising()
+    if reason:
+        stopping.on_stop(Stop(reason, 30), 0)
+    assert stopping.would_hide(Raised(0, "", "", None)) == (reason not in (None, StopReason.FAILURE))
+    assert not stopping.would_hide(Raised(0, "", "", None, is_consequence=True))

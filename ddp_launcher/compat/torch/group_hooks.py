@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ class GroupHooks:
         # A DDP model that holds the last reference to a gloo group can deadlock when it is freed.
         self._kept: list[Any] = []
         self._opened: set[OpenFile] = set()  # while one of those groups formed
+        self._has_aborted = False
 
     @property
     def were_formed(self) -> bool:
@@ -56,11 +58,17 @@ class GroupHooks:
     def disconnect(self) -> None:
         """Make the collectives fail that this rank waits in or starts later. Any thread may call this."""
         if self.may_use_nccl:
+            self._has_aborted = True
             with contextlib.suppress(Exception):  # torch before 2.6 has no abort, so the rank is killed later
                 sys.modules[_C10D]._abort_process_group()
         for fd, _ in self._opened & _open_files():
             with contextlib.suppress(OSError):
                 _shut_down_if_gloos(fd)
+
+    def follows_from_abort(self, error: BaseException) -> bool:
+        """An abort makes torch forget all groups, so later calls complain of a missing group, not of a lost peer."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return self._has_aborted and bool(frames) and frames[-1].f_globals.get("__name__") == _C10D
 
     def trained_alone(self) -> bool:
         """Whether this rank had a group and an optimizer, and took part in no collective. False if in doubt."""

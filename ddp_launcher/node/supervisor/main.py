@@ -26,6 +26,7 @@ from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.rank import (
     Assignment,
     FromRank,
+    GotSignal,
     ProvisionalResult,
     RankChannel,
     Report,
@@ -186,7 +187,9 @@ class Supervisor:
         """SIGUSR1 and SIGUSR2 would end a rank that has no handler, and the sweep is meant to go on."""
         for number in self._stopping.running:
             if self._has_handler(number, signum):
-                self._send_signals([(number, signum)])
+                with self._deciding:
+                    self._stopping.on_signal(number, signum, time.monotonic())  # a handler in C would not tell us
+                    self._send_signals([(number, signum)])
             else:
                 text = f"Ignored {signal.Signals(signum).name}: the script has no handler for it.\n"
                 self._worker.send(m.Output(self._job.num, number, True, text))
@@ -234,6 +237,8 @@ class Supervisor:
             match message:
                 case ProvisionalResult():
                     provisional = message.returned
+                case GotSignal(signum):
+                    self._decide(functools.partial(self._stopping.on_signal, rank.number, signum))
                 case m.TaskEnded():
                     self._pass_on_report(rank.number, message)
                 case m.Returned() | m.Raised():
@@ -257,6 +262,10 @@ class Supervisor:
         # First, so that what the rank has printed comes before its report.
         self._relay.drain(number, note=report.traceback if isinstance(report, m.Raised) else "")
         self._decide(functools.partial(self._stopping.on_report, number, report))
+        if isinstance(report, m.Raised) and self._stopping.would_hide(report):
+            log = self._job.console_log(number, self._start.restart_count)
+            text = f"While job {self._job.num} was stopping, rank {number} {report.summary}\n  Log: {log}"
+            self._worker.send(m.RankWarning(text))
 
     def _decide(self, decision: Callable[[float], list[m.Event]]) -> None:
         """Call a method of `Stopping` with the time, and send the events that it returns."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.rank import Report
-from ddp_launcher.system.process import DUMP_STACKS
+from ddp_launcher.system.process import DUMP_STACKS, STOP_SIGNALS, USER_SIGNALS
 
 _DUMP_WAIT_S = 1  # for ranks to print their stacks
 
@@ -23,6 +23,9 @@ class _Rank:
     has_exited: bool = False
     has_reported: bool = False  # its task is over, and only callbacks and exit handlers are left
     is_stopped: bool = False  # whatever it reports from now on is no result and no failure
+    has_stop_signal: bool = False  # a second one could interrupt the handler that saves
+    user_signal: int = 0  # the last SIGUSR1 or SIGUSR2 that it has handled
+    may_leave_until: float = -math.inf  # an end before this time is put down to `user_signal`
 
 
 class Stopping:
@@ -31,7 +34,7 @@ class Stopping:
     ) -> None:
         """`has_handler` takes a rank and a signal."""
         self._ranks = {number: _Rank() for number in ranks}
-        self._has_handler = has_handler
+        self._grace_s, self._started_at, self._has_handler = grace_s, now, has_handler
         self.stop: m.Stop | None = None  # the first one
         self.has_killed = False
         self._ask_at = self._kill_at = math.inf
@@ -63,6 +66,9 @@ class Stopping:
                 first_signal, self._ask_at = DUMP_STACKS, now
             elif stop.reason is StopReason.ALLOCATION_END and (warning := self._time_limit_warning()):
                 first_signal, self._ask_at = warning, now + stop.grace_s / 2
+                for number in self._in_task:
+                    if self._has_handler(number, warning):
+                        self.on_signal(number, warning, now)
         self._kill_at = min(self._kill_at, now + stop.grace_s)
         if first_signal is None:
             return []
@@ -79,13 +85,30 @@ class Stopping:
         deliveries: list[Delivery] = []
         if self.stop and now >= self._ask_at:
             self._ask_at, signum = math.inf, self.stop.signum
-            deliveries += [(number, signum) for number in self._in_task]
+            deliveries += [(number, signum) for number in self._in_task if self._needs_asking(number, signum, now)]
         if now >= self._kill_at and not self.has_killed:
             self.has_killed = True
             for number in self.running:
                 self._ranks[number].is_stopped = True
                 deliveries.append((number, signal.SIGKILL))
         return deliveries
+
+    def _needs_asking(self, number: int, signum: int, now: float) -> bool:
+        rank = self._ranks[number]
+        # It may be saving because of SIGUSR1, and a signal without a handler would tear that checkpoint.
+        would_tear = now < rank.may_leave_until and not self._has_handler(number, signum)
+        return not (rank.has_stop_signal or would_tear)
+
+    def on_signal(self, number: int, signum: int, now: float) -> list[m.Event]:
+        """A rank handles a signal, whoever sent it."""
+        rank = self._ranks[number]
+        if signum in USER_SIGNALS:
+            # A script may look at its flag only once in an epoch. The time that it has run is the best bound that
+            # we have on an epoch's length, so only a task that goes on for longer than that has trained on.
+            rank.user_signal, rank.may_leave_until = signum, now + max(self._grace_s, now - self._started_at)
+            return []
+        rank.has_stop_signal = True
+        return [] if rank.has_reported else self._cut_short(number, signum)
 
     def on_own_signal(self, signum: int) -> list[m.Event]:
         """The supervisor got SIGTERM or SIGINT, as it does when a scheduler signals every process of a step."""
@@ -97,8 +120,14 @@ class Stopping:
     def on_report(self, number: int, report: Report, now: float) -> list[m.Event]:
         """The events to pass on for it."""
         rank = self._ranks[number]
+        events = self._blame_user_signal(number, now)
         rank.has_reported = True
-        return [replace(report, stopped=rank.is_stopped)]
+        return [*events, replace(report, stopped=rank.is_stopped)]
+
+    def would_hide(self, raised: m.Raised) -> bool:
+        """Whether no failure report will show this error, although it is the rank's own, as from a failed save."""
+        has_failure_report = self.stop is not None and self.stop.reason is StopReason.FAILURE
+        return self._ranks[raised.rank].is_stopped and not (raised.is_consequence or has_failure_report)
 
     def on_reaped(self, number: int) -> None:
         """Its process id may be reused from now on. Its last messages may be still to come."""
@@ -106,7 +135,16 @@ class Stopping:
 
     def on_exit(self, number: int, code: int, stderr_tail: str, now: float) -> list[m.Event]:
         """After the rank's last message."""
-        return [m.Exited(number, code, stderr_tail, self._ranks[number].is_stopped)]
+        events: list[m.Event] = []
+        if -code in (*STOP_SIGNALS, *USER_SIGNALS):
+            events = self._cut_short(number, -code)
+        elif code >= 0:
+            events = self._blame_user_signal(number, now)
+        return [*events, m.Exited(number, code, stderr_tail, self._ranks[number].is_stopped)]
+
+    def _blame_user_signal(self, number: int, now: float) -> list[m.Event]:
+        rank = self._ranks[number]
+        return self._cut_short(number, rank.user_signal) if now < rank.may_leave_until and not rank.has_reported else []
 
     def _cut_short(self, number: int, signum: int) -> list[m.Event]:
         rank = self._ranks[number]
