@@ -3,6 +3,7 @@
 import signal
 
 import psutil
+import pytest
 
 from ddp_launcher.store.metrics import read_curves
 from harness import HYDRA_DDP, wait_until
@@ -172,6 +173,7 @@ WAYS_TO_LOG = """
 """
 
 
+@pytest.mark.quick
 def test_a_pruned_job_is_left_only_in_log_metrics_or_a_collective_and_can_clean_up(app):
     finished = {
         "all_log": ["barrier"] * 2,

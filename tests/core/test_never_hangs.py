@@ -61,11 +61,11 @@ def test_a_stalled_reader_costs_bounded_memory_and_is_told_of_the_gap(app):
 
 
 def test_a_job_that_finishes_while_the_launcher_is_suspended_does_not_time_out(app):
-    run = app.write("note(); wait_for('go'); return JOB").start("+x=range(4)", n_jobs=4, timeout_s=3)
+    run = app.write("note(); wait_for('go'); return JOB").start("+x=range(4)", n_jobs=4, timeout_s=8)
     app.wait_for_notes(4)
     run.process.send_signal(signal.SIGSTOP)
     app.touch("go")
-    time.sleep(3.2)  # the suspension itself
+    time.sleep(8.2)  # the suspension itself
     run.process.send_signal(signal.SIGCONT)
     run.wait()
     assert app.values() == [0, 1, 2, 3]
@@ -73,7 +73,7 @@ def test_a_job_that_finishes_while_the_launcher_is_suspended_does_not_time_out(a
 
 @HELPERS
 def test_a_stopped_helper_does_not_stop_the_sweep(app, helper):
-    run = app.write("note(); JOB or wait_for('never')").start("+x=1,2", n_jobs=1, timeout_s=2)
+    run = app.write("note(); JOB or wait_for('never')").start("+limit=2,100", n_jobs=1, timeout_s="${limit}")
     app.wait_for_notes(1)
     for process in app.processes(helper):
         process.suspend()

@@ -101,23 +101,6 @@ def test_init_process_group_setting_and_its_hints(app):
     assert "set hydra.launcher.init_process_group=true" in (app.sweep_dir / "2/failure.txt").read_text()
 
 
-def test_groups_outlive_their_destruction(app):
-    """What keeps the gloo exit deadlock away. tests/soak runs 200 such jobs under load."""
-    app.write(
-        """
-        import gc, weakref
-        dist.init_process_group("gloo")
-        groups = [weakref.ref(dist.group.WORLD), weakref.ref(dist.new_group())]
-        dist.destroy_process_group()
-        gc.collect()
-        return [group() is not None for group in groups]
-        """,
-        torch=True,
-    )
-    assert "process group" not in app.run(nproc_per_node=2)
-    assert app.values() == [[True, True]]
-
-
 def test_ranks_that_form_no_group_draw_one_warning(app):
     assert app.write("pass").run("+x=1,2", nproc_per_node=2).count("process group") == 1
 
@@ -191,10 +174,21 @@ def test_a_child_that_the_task_forks_does_not_speak_for_it(app):
     assert app.values() == [4]
 
 
-def test_every_rank_leaves_the_group_that_the_launcher_formed(app):
-    app.write("import atexit; atexit.register(lambda: note(inside=dist.is_initialized()))", torch=True)
-    app.run(nproc_per_node=2, init_process_group=True)
-    assert app.facts("inside") == [False, False]
+def test_every_rank_leaves_the_launchers_group_and_groups_outlive_their_destruction(app):
+    """Keeping the groups avoids gloo's deadlock at exit. tests/soak runs 200 such jobs under load."""
+    app.write(
+        """
+        import atexit, gc, weakref
+        groups = [weakref.ref(dist.group.WORLD), weakref.ref(dist.new_group())]
+        def look():
+            gc.collect()
+            note(inside=dist.is_initialized(), alive=[group() is not None for group in groups])
+        atexit.register(look)
+        """,
+        torch=True,
+    )
+    assert "process group" not in app.run(nproc_per_node=2, init_process_group=True)
+    assert (app.facts("inside"), app.facts("alive")) == ([False] * 2, [[True, True]] * 2)
 
 
 @pytest.mark.skipif(not hasattr(hydra.utils, "execution_whitelist"), reason="needs Hydra 1.4")
@@ -257,11 +251,12 @@ def test_shared_memory_is_freed_however_a_rank_ends(app):
         sys.held = torch.zeros(10).share_memory_()
         note(files=[line.split()[-1] for line in open("/proc/self/maps") if "/dev/shm/torch_" in line])
         if JOB == 1: raise ValueError
-        if JOB == 2: time.sleep(100)
+        if JOB == 2: wait_for("never")
         """,
         torch=True,
-    ).run("+x=0,1,2", n_jobs=3, timeout_s=5, code=1, env={"TMPDIR": None})  # ours is too long for its socket
+    ).run("+limit=100,101,5", n_jobs=3, timeout_s="${limit}", code=1, env={"TMPDIR": None})  # too long for a socket
     files = [name for names in app.facts("files") for name in names]
+    assert app.statuses() == ["done", "failed", "failed"]
     assert len(files) == 3 and not any(map(os.path.exists, files))
 
 

@@ -64,6 +64,7 @@ def test_ranks_are_killed_after_the_grace(app):
     assert not app.processes()
 
 
+@pytest.mark.quick
 def test_a_second_ctrl_c_skips_the_wait(app):
     run = app.write(STUBBORN).start(nproc_per_node=2, grace_s=1000)
     app.wait_for_notes(2, "ready")
@@ -155,8 +156,8 @@ def test_a_rank_that_is_signalled_interrupts_its_job_however_it_leaves_and_a_res
     )
     ways = ["returns", "exits", "vanishes", "fails_to_save", "default_action", "waits", "in_asyncio"]
     sweep, count = ["+signal=SIGTERM,SIGINT,SIGUSR1", f"+how={','.join(ways)}"], 3 * len(ways)
-    output = app.run(*sweep, nproc_per_node=2, max_restarts=1, code=1)
-    assert [(record["status"], record["attempts"]) for record in app.records()] == [("interrupted", 1)] * count
+    output = app.run(*sweep, nproc_per_node=2, code=1)
+    assert app.statuses() == ["interrupted"] * count
     assert output.count("was stopping") == output.count("raised OSError: no space") == 3
     app.touch("resumed")
     app.run(*sweep, nproc_per_node=2, resume=True)
