@@ -45,7 +45,7 @@ def stubbed_side_effects() -> Iterator[None]:
             yield
         finally:
             is_over = True
-    # MLflow cannot be disabled. A run that is older than the pass is the user's own, taken up again.
+    # MLflow cannot be disabled. A run that started before the pass is one that the script has resumed, so it stays.
     if (mlflow := sys.modules.get("mlflow")) and (run := mlflow.active_run()) and run.info.start_time >= started_ms:
         mlflow.end_run()
         mlflow.delete_run(run.info.run_id)

@@ -6,7 +6,8 @@ from ddp_launcher.protocol.node import JobSpec, NodeShare, Start
 from ddp_launcher.settings import variables
 from ddp_launcher.system import network
 
-# An outer launcher's rank, and its lines to an agent or a process manager that knows nothing of our ranks.
+# Prefixes of an outer launcher's variables: its rank, and how to reach a torchrun agent or an MPI process manager
+# that knows nothing of our ranks.
 _LEFT_OVER = ("TORCHELASTIC_", "ROLE_", "PMIX_", "PMI_", "OMPI_MCA_ess", "OMPI_MCA_orte")
 
 
@@ -24,12 +25,13 @@ def per_rank_names(inherited: Mapping[str, str]) -> frozenset[str]:
 
 
 def _defaults(threads: int) -> dict[str, str]:
-    # torchrun sets the second too, so that a lost NCCL peer ends in an error and not in a hang.
+    # torchrun sets both too. With async error handling, a lost NCCL peer causes an error and not a hang.
+    # torch suggests 0 for aborting a group, but then no timeout would end a hang.
     return {"OMP_NUM_THREADS": str(threads), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
 def shared_environment(inherited: Mapping[str, str], env_set: Mapping[str, str], threads: int) -> dict[str, str]:
-    """The part of a job's environment that is equal on all its ranks, whatever it leases."""
+    """The part of a job's environment that is equal on all its ranks, whichever devices it gets."""
     environment = {**_defaults(threads), **inherited, **env_set}
     per_rank = per_rank_names(inherited)
     return {name: value for name, value in environment.items() if name not in per_rank}

@@ -47,7 +47,7 @@ def capture_program(context: HydraContext, task: TaskFunction, script: Script | 
         kind: Any = type(context.callbacks)
         pickled_context = pickling.dumps(dataclasses.replace(context, callbacks=kind), script)
     singletons = {kind: item for kind, item in hydra_state.singletons().items() if kind not in (Plugins, HydraConfig)}
-    if is_whole:  # the script makes its own again
+    if is_whole:  # each rank's run of the script creates the app's own singletons again
         singletons = {kind: item for kind, item in singletons.items() if kind.__module__.startswith("hydra.")}
     return Program(
         argv=list(sys.argv),
@@ -69,7 +69,7 @@ def capture_program(context: HydraContext, task: TaskFunction, script: Script | 
 def _pickle_each(items: dict[Key, Any], script: Script | None) -> dict[Key, bytes]:
     pickled = {}
     for key, item in items.items():
-        # What cannot travel is still there in a rank if the script's import makes it.
+        # Skip what cannot be pickled. A rank still has it if the script's top level creates it.
         with contextlib.suppress(Exception):
             pickled[key] = pickling.dumps(item, script)
     return pickled
@@ -84,7 +84,7 @@ def whole_script(path: str, module: str | None, argv: list[str], cwd: str) -> Sc
 def capture_script(is_first_launcher: bool, *, is_whole: bool) -> Script | None:
     """Ranks run the statements above the one that started the sweep, which is usually the `__main__` guard.
 
-    In a plain run, those are the ones that have run when the task starts.
+    In a plain run, those statements have run when the task starts. With `is_whole`, ranks run all of the script.
     """
     frame = _main_frame()
     if frame is None:
@@ -97,7 +97,7 @@ def capture_script(is_first_launcher: bool, *, is_whole: bool) -> Script | None:
         return None
     spec = frame.f_globals.get("__spec__")
     module, argv = spec.name if spec else None, _original_argv(path, spec is not None)
-    # Python made the path absolute at its start, which keeps the folder that it started in.
+    # Python made `__file__` absolute when it started, so it shows the working directory before any `os.chdir`.
     cwd = path.removesuffix(argv[0]) if path.endswith(os.sep + argv[0]) else os.getcwd()
     if is_whole:
         return whole_script(path, module, argv, cwd)
@@ -152,6 +152,8 @@ def _does_more_than_call(guard: ast.If) -> bool:
 
 
 class _AsImported(ast.NodeTransformer):
+    """Makes a guard's condition come out as it does in an imported module."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.copy_location(ast.Constant("__mp_main__"), node) if node.id == "__name__" else node
 

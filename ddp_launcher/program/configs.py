@@ -1,4 +1,4 @@
-"""A job's config: on its way between processes, and as the task gets it."""
+"""Sending a job's config between processes, and preparing it for the task."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from ddp_launcher.protocol.program import Script
 
 
 def pack(config: DictConfig, script: Script | None) -> bytes:
-    """A job's config is 3 KB so, and 90 KB as objects."""
+    """A packed config takes 3 KB, against 90 KB as objects."""
     return zlib.compress(pickling.dumps(config, script), 1)
 
 
@@ -24,7 +24,7 @@ def unpack(packed: bytes) -> DictConfig:
 
 
 def drop_hydra_node(config: DictConfig) -> DictConfig:
-    """Makes it the config that the task gets."""
+    """Turn a job's full config into the one that the task gets, in place."""
     with flag_override(config, ["readonly", "struct"], False):
         del config["hydra"]
     return config
@@ -38,7 +38,7 @@ def changes_directory(config: DictConfig) -> bool:
 
 @contextlib.contextmanager
 def in_working_directory(config: DictConfig) -> Iterator[None]:
-    """As `run_job` changes it around the task."""
+    """Change the working directory as `run_job` does around the task."""
     before = os.getcwd() if changes_directory(config) else None
     if before:
         os.chdir(config.hydra.runtime.output_dir)

@@ -6,6 +6,7 @@ import sys
 
 from hydra.types import TaskFunction
 
+from ddp_launcher.compat.torch.preloading import LATE_IMPORTS
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.own_code import CORE, is_library
 from ddp_launcher.protocol.program import Libraries
@@ -18,12 +19,10 @@ PRELOADED = frozenset(
     | {"transformers", "accelerate", "huggingface_hub", "tokenizers", "safetensors", "hydra_zen", "lightning_utilities"}
     | {"aiohttp", "fsspec", "networkx", "pydantic", "requests", "rich", "tqdm", "urllib3"}
 )
-# Every rank has them before its script starts.
+# Every rank has imported these before its script starts.
 _HYDRAS = frozenset({"hydra", "omegaconf", "antlr4", "yaml", "packaging", "cloudpickle", "ddp_launcher"})
-# They patch the libraries that are imported after them, so those must not be there already.
+# These patch only the libraries that are imported after them, so an app that uses one gets no preloading.
 _COME_FIRST = ("comet_ml", "unsloth", "gevent", "eventlet", "ddtrace")
-# What is imported only when a model is wrapped, an optimiser steps or a group forms.
-_TORCH_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor", "ddp_launcher.compat.torch.tcp_store")
 _LAUNCHER_ONLY = ("__main__", "__mp_main__", "optuna")
 _OUR_PLUGIN = "hydra_plugins.hydra_ddp_launcher"
 
@@ -35,14 +34,14 @@ def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: Tas
             raise LauncherError(f"hydra.launcher.preload names {name}, which is not installed.")
     loaded = {name: module for name in app_modules if (module := sys.modules.get(name))}
     own = {name for name, module in loaded.items() if _is_top(name) and not is_library(module)}
-    # The app itself may be installed, as one with a console entry point is.
+    # The app's package is its own code even in site-packages, where an app with a console entry point lives.
     own.add(_package(getattr(inspect.unwrap(task), "__module__", None) or ""))
     own.add(_package(getattr(sys.modules["__main__"], "__package__", None) or ""))
     own -= {*CORE, *_HYDRAS, *map(_package, requested), "functools", "hydra_plugins", _OUR_PLUGIN, *_LAUNCHER_ONLY}
     modules = requested
     if "auto" in preload:
         modules = [name for name in loaded if _ranks_may_need(name) and _has_own_spec(name)] + modules
-    late = list(_TORCH_LATE) if "torch" in map(_package, modules) else []
+    late = list(LATE_IMPORTS) if "torch" in map(_package, modules) else []
     return Libraries(modules, late, frozenset(own), frozenset(requested))
 
 
@@ -61,7 +60,7 @@ def _package(name: str) -> str:
 
 
 def _is_top(name: str) -> bool:
-    """Each plugin in Hydra's namespace package is installed by itself."""
+    """Whether this is a top-level package. Each plugin in `hydra_plugins` counts as one."""
     return name.count(".") == (_package(name) == "hydra_plugins")
 
 
@@ -73,6 +72,6 @@ def _ranks_may_need(name: str) -> bool:
 
 
 def _has_own_spec(name: str) -> bool:
-    """Aliases and generated modules cannot be imported by name; they come with whatever makes them."""
+    """Aliases and generated modules cannot be imported by name; the module that creates them brings them in."""
     spec = inspect.getattr_static(sys.modules[name], "__spec__", None)
     return getattr(spec, "name", None) == name and getattr(spec, "origin", None) is not None

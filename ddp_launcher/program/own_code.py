@@ -20,9 +20,9 @@ def is_library(module: ModuleType) -> bool:
 
 
 def locate(module: ModuleType) -> tuple[str, str | None]:
-    """Its top-level package, and its file or, for a namespace package, its first folder."""
+    """The module's top-level package, and its file or, for a namespace package, its first folder."""
     try:
-        # Not by attribute: that would wake a lazy module.
+        # A normal attribute access would make a lazy module load itself.
         namespace = object.__getattribute__(module, "__dict__")
     except AttributeError:
         return "", None
@@ -41,7 +41,7 @@ def is_in_python(folder: str) -> bool:
 
 @functools.cache
 def is_installed(folder: str) -> bool:
-    """In site-packages, also through a symbolic link, or where `pip install --target` has been."""
+    """Whether a folder is in site-packages, also through a symbolic link, or in a `pip install --target` folder."""
     if _is_in_site_packages(folder) or _is_in_site_packages(os.path.realpath(folder)):
         return True
     holding = [entry for entry in sys.path if entry and (folder + os.sep).startswith(os.path.join(entry, ""))]

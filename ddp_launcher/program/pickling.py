@@ -52,11 +52,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(obj, FunctionType) and self._has_shared_globals(obj):
                 return self._reduce_function(obj)
         elif (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor) and obj.is_cuda:
-            # Loading it as it is would initialise CUDA in the launcher, on another job's device.
+            # Unpickling a CUDA tensor would initialise CUDA in the launcher, on another job's device.
             return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(obj)
 
     def _is_shared(self, module: str | None) -> bool:
+        """Whether the other process has this module too."""
         if module == "__main__":
             return self._script is not None
         return module is not None and module in sys.modules and _is_importable(module.partition(".")[0])
@@ -65,7 +66,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._script.launcher_only if self._script and module == "__main__" else frozenset()
 
     def _wrappers_under_name(self, obj: type | FunctionType) -> list[Any]:
-        """What the other side finds under the object's name, then what that wraps, and so on."""
+        """The object that the other process finds under this name, then the one that it wraps, and so on."""
         module = getattr(obj, "__module__", "")
         if not self._is_shared(module) or obj.__qualname__.partition(".")[0] in self._launcher_only(module):
             return []

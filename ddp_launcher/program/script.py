@@ -15,7 +15,7 @@ from hydra.types import TaskFunction
 from ddp_launcher.program.sources import show_in_tracebacks
 from ddp_launcher.protocol.program import Program, Script
 
-# A launcher that starts while this is set was started by an import, and would sweep again in every rank.
+# True while a rank runs the script's top level. A sweep that starts then lacks a `__main__` guard, and is refused.
 is_loading = False
 
 
@@ -33,14 +33,14 @@ def load_task(program: Program) -> TaskFunction:
 
 
 def run_as_main(script: Script) -> None:
-    """Under its own name, so that classes, loggers and checkpoints are as in a plain run."""
+    """Run it under the name `__main__`, so that classes, loggers and checkpoints are as in a plain run."""
     sys.argv = list(script.argv)
     os.chdir(script.cwd)
     for entry in script.added_paths:
         with contextlib.suppress(ValueError):
             sys.path.remove(entry)
     code = marshal.loads(script.code)
-    for file in {script.path, code.co_filename}:  # they differ on a node that it was shipped to
+    for file in {script.path, code.co_filename}:  # they differ on a node that got a copy of the project
         show_in_tracebacks(file, script.source)
     module = ModuleType("__main__")
     module.__file__ = script.path

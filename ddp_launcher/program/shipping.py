@@ -15,7 +15,7 @@ def without_installed_paths(program: Program) -> Program:
 
 
 def settle_in(program: Program, spare_folder: Path, cwd: str | None) -> Program:
-    """If any of its files is missing here, all are written below `spare_folder`. `cwd` replaces its own."""
+    """Adapt the program's paths to this machine. If any source file is missing, write all below `spare_folder`."""
     script = program.script
     files = {path: zlib.decompress(source) for path, source in program.sources.items()}
     files.update({script.path: script.source} if script else {})

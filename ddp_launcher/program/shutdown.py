@@ -1,6 +1,5 @@
-"""An exit that does what a program can observe of Python's, and skips tearing torch down."""
+"""A quick exit. It does each step of Python's exit that a program can observe, and skips unloading torch."""
 
-import atexit
 import contextlib
 import gc
 import io
@@ -11,14 +10,10 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
+from ddp_launcher.compat.python import check_support as check_support
+from ddp_launcher.compat.python import join_threads_and_run_atexit
 from ddp_launcher.program.own_code import is_library
-from ddp_launcher.system.private_names import require
 from ddp_launcher.system.process import flush_c_streams
-
-
-def check_support() -> None:
-    require("Python", threading, "_shutdown")
-    require("Python", atexit, "_run_exitfuncs")
 
 
 def exit_code(ending: BaseException | None) -> int:
@@ -38,10 +33,9 @@ def exit_as_python(
             if sys.excepthook is not sys.__excepthook__:
                 with contextlib.suppress(BaseException):
                     sys.excepthook(*details)
-        threading._shutdown()  # type: ignore[attr-defined]  # joins the threads that are no daemons
-        atexit._run_exitfuncs()
+        join_threads_and_run_atexit()
         _finalize_globals(last_inherited)
-        _flush_open_files()  # first, since a cycle's files are closed in any order
+        _flush_open_files()  # before the collection, which may close a file before the buffer that writes to it
         gc.collect()
         _flush_open_files()
         last_act()
@@ -51,8 +45,8 @@ def exit_as_python(
 
 def _finalize_globals(last_inherited: str) -> None:
     """Close what the script left open in its globals, such as an archive that still lacks its index."""
-    threading.excepthook = lambda _: None  # daemon threads may miss their globals now
-    # From the end, since touching the fork server's names would copy the pages that they lie on.
+    threading.excepthook = lambda _: None  # daemon threads may fail once their globals are gone
+    # Only the modules imported since the fork: touching the fork server's would copy their memory pages.
     imported = itertools.takewhile(last_inherited.__ne__, reversed(sys.modules))
     for name in ["__main__", *imported]:
         module = sys.modules.get(name)

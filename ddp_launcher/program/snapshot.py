@@ -41,7 +41,8 @@ class Snapshot:
 
     def restore(self) -> None:
         sys.orig_argv[:], sys.path[0] = self.command, self.first_path
-        sources.freeze({**self.modules, self.script.path: zlib.compress(self.script.source)})
+        modules = {**self.modules, self.script.path: zlib.compress(self.script.source)}
+        sys.meta_path.insert(0, sources.CapturedSources(modules, lambda _: None))
         redirect_sources(self.config_folders)
 
 

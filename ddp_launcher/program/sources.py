@@ -23,23 +23,21 @@ _MOST_FOLDERS = 2000
 _MOST_ENTRIES = 2000  # of each folder; one with more holds data
 _MOST_PACKAGES = 20  # in a folder without a module; more are probably classes of images, or runs
 
-_frozen: dict[str, bytes] = {}
 
-
-def freeze(sources: dict[str, bytes]) -> None:
-    """In a launcher that starts long after these were captured. They take the place of what is on disk."""
-    _frozen.update(sources)
-    sys.meta_path.insert(0, CapturedSources(sources, lambda _: None))
+def _captured_earlier() -> dict[str, bytes]:
+    """The sources that this process imports in place of the files: in a Slurm allocation, those of the submission."""
+    return next((finder.sources for finder in sys.meta_path if isinstance(finder, CapturedSources)), {})
 
 
 def read_source(file: str) -> bytes:
-    return zlib.decompress(_frozen[file]) if file in _frozen else Path(file).read_bytes()
+    captured = _captured_earlier().get(file)
+    return zlib.decompress(captured) if captured else Path(file).read_bytes()
 
 
 def capture_sources() -> dict[str, bytes]:
-    """Those that are imported, then all that could be: a config's `_target_` is imported only in the ranks."""
-    if _frozen:
-        return _frozen
+    """The user's imported modules, then all that could be imported: only ranks import a config's `_target_`."""
+    if earlier := _captured_earlier():
+        return earlier
     own = [module for module in list(sys.modules.values()) if not own_code.is_library(module)]
     files = [location for _, location in map(own_code.locate, own) if location and location.endswith(".py")]
     packages = [os.path.dirname(file) for file in files if file.endswith("__init__.py")]  # some are not on the path
@@ -90,7 +88,7 @@ class CapturedSources:
     """A finder for sys.meta_path. It leaves alone every module whose file is still as it was."""
 
     def __init__(self, sources: dict[str, bytes], on_change: Callable[[str], None]) -> None:
-        self._sources, self._on_change = sources, on_change
+        self.sources, self._on_change = sources, on_change
         self._names = {file.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2] for file in sources}
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
@@ -106,10 +104,10 @@ class CapturedSources:
         else:  # it may have been deleted, or renamed
             tails = (f"{last}/__init__.py", f"{last}.py")
             candidates = [os.path.join(folder, tail) for folder in path or sys.path for tail in tails]
-        file = next((file for file in map(os.path.abspath, candidates) if file in self._sources), None)
+        file = next((file for file in map(os.path.abspath, candidates) if file in self.sources), None)
         if file is None:
             return spec
-        source = zlib.decompress(self._sources[file])
+        source = zlib.decompress(self.sources[file])
         with contextlib.suppress(OSError):
             if Path(file).read_bytes() == source:
                 return spec

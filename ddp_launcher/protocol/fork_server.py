@@ -1,4 +1,4 @@
-"""Between a node and its fork servers."""
+"""Between a node and its fork servers. The node sends one request at a time, and waits for the answer if it has one."""
 
 from dataclasses import dataclass
 
@@ -6,36 +6,67 @@ from ddp_launcher.protocol.program import Libraries
 
 
 @dataclass(frozen=True)
-class Preload:
-    """A fork server's orders. With `warm` off it imports nothing, and its ranks exec a new interpreter."""
+class Configure:
+    """The first message. It has no answer."""
 
-    warm: bool
+    per_rank: frozenset[str]  # variables that differ between ranks, so that no preloaded module may read them
+    open_files: int  # the soft limit that the user set, before the launcher raised its own
+    set_before: dict[str, str]  # see `Libraries`
+
+
+@dataclass(frozen=True)
+class ImportEarly:
+    """Start on some libraries before the whole list is known. It has no answer."""
+
     libraries: Libraries
-    per_rank: frozenset[str]
-    open_files: int
-    is_final: bool = True  # if not, further libraries follow; see node/fork_server/head_start.py
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Import the libraries, and get ready to fork. With None nothing is imported, and ranks start cold."""
+
+    libraries: Libraries | None
 
 
 @dataclass(frozen=True)
 class Preloaded:
-    unsafe: dict[str, str]  # module -> why ranks must import it themselves; any entry spoils the fork server
+    unsafe: dict[str, str]  # module -> why ranks must import it themselves; with any entry, the fork server is unusable
     failed: dict[str, str]  # module -> its error
 
 
 @dataclass(frozen=True)
 class DependsOn:
-    """Asks a fork server whether its imports may have read a variable."""
+    """Ask whether the imports may have read a variable."""
 
     name: str
 
 
 @dataclass(frozen=True)
+class Dependence:
+    was_read: bool
+
+
+@dataclass(frozen=True)
 class Fork:
-    """Asks a fork server for a supervisor. The supervisor's end of a connection follows."""
+    """Ask for a supervisor. The descriptor of its end of a channel follows this message."""
+
+
+@dataclass(frozen=True)
+class Forked:
+    pid_or_error: int | OSError
 
 
 @dataclass(frozen=True)
 class KillOrphans:
-    """Asks a fork server to end what a dead supervisor has left."""
+    """Kill the processes that a dead supervisor has left behind."""
 
     supervisor: int
+
+
+@dataclass(frozen=True)
+class OrphansKilled:
+    pass
+
+
+ToForkServer = Configure | ImportEarly | Preload | DependsOn | Fork | KillOrphans
+FromForkServer = Preloaded | Dependence | Forked | OrphansKilled

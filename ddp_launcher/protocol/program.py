@@ -8,15 +8,15 @@ class Script:
     """The part of `__main__` that ranks run."""
 
     path: str
-    module: str | None  # its name under `python -m`
+    module: str | None  # the module's name, if it was started with `python -m`
     source: bytes
     code: bytes  # marshalled
-    launcher_only: frozenset[str]  # names that the rest of the script binds
+    launcher_only: frozenset[str]  # global names that only the rest of the script binds, such as its guard
     argv: list[str]  # this and `cwd` are as before the script's first line
     cwd: str
     is_whole: bool = False  # with run_in_ranks=script
-    added_paths: tuple[str, ...] = ()  # what it added to sys.path in the launcher, and will add again
-    overrides: tuple[str, ...] = ()  # what it gave Hydra in the launcher
+    added_paths: tuple[str, ...] = ()  # what the script added to sys.path in the launcher, and will add again
+    overrides: tuple[str, ...] = ()  # what the script passed to Hydra in the launcher
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Libraries:
     late: list[str]  # those that a cold rank would import only during the task
     excluded: frozenset[str]  # those that only a rank may import
     requested: frozenset[str]  # named in `preload`
-    # Variables that a whole script sets before it imports the first of them, and after it has imported the last.
+    # Variables that a whole script sets before it imports the first preloaded library, and after the last.
     set_before: dict[str, str] = field(default_factory=dict)
     set_after: frozenset[str] = frozenset()
 
@@ -43,8 +43,8 @@ class Program:
     task: bytes | None  # None: a whole script brings its own
     sources: dict[str, bytes]  # the user's modules by file name, compressed
     torch_state: dict[str, str]  # seeds and settings that the launcher's process has
-    context: bytes
+    context: bytes  # this, `singletons` and `resolvers` are Hydra's state, pickled
     singletons: bytes
     resolvers: dict[str, bytes]
     libraries: Libraries
-    open_files: int  # its soft limit
+    open_files: int  # the soft limit on open files that the user set

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def gc_frozen() -> Iterator[None]:
-    """Composing makes much garbage, and each full collection would walk all of torch's objects too."""
-    if gc.get_freeze_count():  # the caller's own, which we could not tell from ours
+    """Composing makes much garbage, and each full collection would walk torch's objects too, for some 0.2 s."""
+    if gc.get_freeze_count():  # the app has frozen objects itself, and `unfreeze` would thaw those too
         yield
         return
     gc.freeze()

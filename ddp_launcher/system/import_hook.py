@@ -1,6 +1,7 @@
-"""Acting on a module without being the one who imports it."""
+"""Watching imports that other code makes."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -44,9 +45,15 @@ class _Finder:
         return spec
 
 
+def modules_being_imported() -> list[str]:
+    """The modules whose top level is running, innermost first."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "<module>"]
+    return [name for frame in frames if (name := frame.f_globals.get("__name__", "__main__")) != "__main__"]
+
+
 def is_only_a_search() -> bool:
-    """In a finder. Libraries ask `importlib.util.find_spec` whether another is installed, and import nothing by it."""
-    for frame, _ in traceback.walk_stack(None):
+    """For a finder: whether the caller only asks `importlib.util.find_spec` if a module is installed."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "_find_and_load":
             return False
         if frame.f_code.co_name == "find_spec" and frame.f_globals.get("__name__") == "importlib.util":

@@ -17,18 +17,18 @@ Item = TypeVar("Item")
 class Inbox(Generic[Item]):
     def __init__(self) -> None:
         self._items: deque[Item] = deque()
-        self._bell = threading.Lock()  # a writer releases it to wake the reader
+        self._wake_up = threading.Lock()  # a writer releases it to wake the reader
 
     def put(self, item: Item) -> None:
         self._items.append(item)
-        with contextlib.suppress(RuntimeError):  # it has rung already
-            self._bell.release()
+        with contextlib.suppress(RuntimeError):  # another writer has released it already
+            self._wake_up.release()
 
     def get(self, timeout: float | None = None) -> Item:
-        """Raises queue.Empty after the timeout. A negative one has run out already."""
+        """Raises queue.Empty after the timeout. A negative timeout counts as 0."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        while not self._items:  # the bell may have rung for an item that is taken by now
-            if not self._bell.acquire(timeout=-1 if deadline is None else max(0, deadline - time.monotonic())):
+        while not self._items:  # the last release may have been for an item that has been taken since
+            if not self._wake_up.acquire(timeout=-1 if deadline is None else max(0, deadline - time.monotonic())):
                 raise queue.Empty
         return self._items.popleft()
 

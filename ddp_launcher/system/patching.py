@@ -1,4 +1,4 @@
-"""Standing in for another library's function for a while."""
+"""Replacing another library's function for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ def replaced(owner: object, name: str, stand_in: object) -> Iterator[None]:
     try:
         yield
     finally:
-        if before is None:  # it comes from the class
+        if before is None:  # the attribute was inherited, from the object's class or a base class
             delattr(owner, name)
         else:
             setattr(owner, name, before)

@@ -31,7 +31,7 @@ class Background:
         self._calls.put(functools.partial(function, *args, **kwargs))
 
     def close(self, timeout_s: float | None = None) -> None:
-        """Wait for the calls so far. Later ones are never made."""
+        """Wait for the calls that are queued. Calls that come after this are dropped."""
         self._calls.put(None)
         self._thread.join(timeout_s)
 

@@ -1,18 +1,5 @@
 """The short cuts in composing give what Hydra and OmegaConf give without them."""
 
-import hydra
-
-
-def test_a_short_cut_that_gives_another_config_is_found_on_the_first_job(app):
-    guard = """
-        from ddp_launcher.compat.hydra.loader import SweepLoader
-        merge = SweepLoader._merge_files
-        SweepLoader._merge_files = lambda *args, **options: OmegaConf.merge(merge(*args, **options), {"lr": "wrong"})
-    """
-    output = app.write("return cfg.lr", config="lr: right", guard=guard).run("+x=1,2")
-    assert app.values() == ["right"] * 2
-    assert output.count(f"the short cuts gave another result with Hydra {hydra.__version__}") == 1
-
 
 def test_the_task_meets_no_stand_in_and_may_store_and_compose_configs(app):
     app.write(

@@ -30,13 +30,6 @@ def test_the_interpreters_flags(monkeypatch):
         process.python_command("module", [])
 
 
-@pytest.mark.parametrize("name", ["atexit._run_exitfuncs", "threading._shutdown"])
-def test_a_rank_never_skips_pythons_exit(app, name):
-    output = app.write("note()", guard=f"import atexit, threading; del {name}").run(code=1)
-    assert f"Python {platform.python_version()}, which has no {name}" in output
-    assert not app.notes()
-
-
 def test_an_excluded_module_is_not_preloaded_when_importlib_changes(app):
     app.env["PYTHONPATH"] = f"{app.folder / 'site-packages'}:{app.folder}"
     app.file(

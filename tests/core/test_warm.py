@@ -54,7 +54,7 @@ def test_one_fork_server_serves_all_batches_and_unread_variables(app, library):
     app.file("own.py", "import os\nIMPORTED_BY = os.getpid()")
     app.write("note(lib=lib.IMPORTED_BY, own=own.IMPORTED_BY)", top="import lib, own")
     app.run("+x=range(4)", "+hydra.job.env_set.UNREAD=${x}", "hydra.sweeper.max_batch_size=2", nproc_per_node=2)
-    assert len(set(app.facts("lib"))) == 1
+    assert len(app.notes()) == 8 and len(set(app.facts("lib"))) == 1
     assert app.facts("own") == app.facts("pid")
 
 
@@ -90,41 +90,31 @@ def test_a_variable_that_a_library_reads_gets_a_fork_server_for_each_value_that_
     assert output.count("LIB_MODE differs between jobs") == 1
 
 
-def test_only_a_few_fork_servers_are_kept(app):
-    app.write("if JOB == 20: note(); wait_for('counted')")
-    run = app.start("+x=range(7)", "+y=1,2,3", "+hydra.job.env_set.PYTHONHASHSEED=${x}", n_jobs=1)
-    app.wait_for_notes(1)
-    count = len(app.processes("ddp-forkserver"))
-    app.touch("counted")
-    run.wait()
-    assert count == 6  # the four, the one in use, and one that starts cold ranks
+UNSAFE = {
+    "reads RANK at import": "SEEN = os.environ.get('RANK')",
+    "reads CUDA_VISIBLE_DEVICES at import": "SEEN = os.environ.get('CUDA_VISIBLE_DEVICES')",
+    "starts a thread": "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()",
+    "imports own": "import own",
+    "reads the whole environment": "SEEN = os.environ.copy().get('RANK')",
+    "seeds or draws from a global generator": "import random\nrandom.seed(0)",
+    "draws random bytes": "import uuid\nID = uuid.uuid4()",
+    "reads its process id or makes a temporary file": "import tempfile\nFOLDER = tempfile.mkdtemp()",
+    "opens a file": "LOG = open('log', 'a')",
+}
 
 
-@pytest.mark.parametrize(
-    "code, reason",
-    [
-        ("SEEN = os.environ.get('RANK')", "reads RANK at import"),
-        ("SEEN = os.environ.get('CUDA_VISIBLE_DEVICES')", "reads CUDA_VISIBLE_DEVICES at import"),
-        ("import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()", "starts a thread"),
-        ("import own", "imports own"),
-        ("SEEN = os.environ.copy().get('RANK')", "reads the whole environment"),
-        ("import random\nrandom.seed(0)", "seeds or draws from a global generator"),
-        ("import uuid\nID = uuid.uuid4()", "draws random bytes"),
-        ("import tempfile\nFOLDER = tempfile.mkdtemp()", "reads its process id or makes a temporary file"),
-        ("LOG = open('log', 'a')", "opens a file"),
-    ],
-)
-def test_a_library_that_is_unsafe_to_fork_is_imported_in_the_rank(app, library, code, reason):
+def test_libraries_that_are_unsafe_to_fork_are_imported_in_the_rank(app, library):
     library("safe")
-    library("unsafe", f"import safe\n{code}")
-    library("user_of_it", "import unsafe")
+    for number, code in enumerate(UNSAFE.values()):
+        library(f"unsafe{number}", f"import safe\n{code}")
+        library(f"user{number}", f"import unsafe{number}")
     app.file("own.py", "")
-    app.write(
-        "note(in_rank=[m.IMPORTED_BY == os.getpid() for m in (safe, unsafe, user_of_it)])",
-        top="import user_of_it, unsafe, safe",
-    )
-    assert f"imports unsafe itself, since it {reason}" in app.run(nproc_per_node=2)
-    assert app.facts("in_rank") == [[False, True, True]] * 2
+    names = ", ".join(app.preload)
+    app.write(f"note(preloaded=[m.__name__ for m in ({names}) if m.IMPORTED_BY != os.getpid()])", top=f"import {names}")
+    output = app.run(nproc_per_node=2)
+    for number, reason in enumerate(UNSAFE):
+        assert f"imports unsafe{number} itself, since it {reason}" in output
+    assert app.facts("preloaded") == [["safe"]] * 2
 
 
 def test_a_library_may_ask_whether_a_module_for_ranks_is_installed(app, library):
@@ -215,7 +205,8 @@ def test_a_users_own_variables_need_no_further_fork_server(app):
     names = ("TAG", "SEED", "RUN_NAME", "BATCH_SIZE", "MODEL", "DEBUG", "DATA_DIR")
     app.write("import psutil; return psutil.Process().parent().ppid()", torch=True)
     assert "cold" not in app.run("+x=1,2", *(f"+hydra.job.env_set.{name}=v${{x}}" for name in names))
-    assert len(set(app.values())) == 1
+    first, second = app.values()
+    assert first == second and first is not None
 
 
 def test_dependencies_that_are_reached_through_links(app):
@@ -234,17 +225,6 @@ def test_a_fork_server_that_cannot_import_gives_way_to_a_cold_start(app, library
     output = app.write("return 1", top="import lib").run("+x=1,2")
     assert output.count("Starting ranks cold, since the fork server exited with code 7") == 1
     assert app.values() == [1, 1]
-
-
-def test_ranks_start_cold_where_a_fork_is_not_safe(app, library):
-    library("lib")
-    app.write(
-        "return lib.IMPORTED_BY == os.getpid()",
-        top="import lib",
-        guard="from ddp_launcher.system import process; process.IS_LINUX = False",
-    )
-    assert "a fork is not safe" in app.run()
-    assert app.values() == [True]
 
 
 DRIVER = """

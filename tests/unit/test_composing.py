@@ -179,7 +179,6 @@ JOB = ["model=large", "lr=2", "+seed=1"]
     [
         ("create_defaults_list", "make_defaults"),
         ("_compose_config_from_defaults_list", "_merge"),
-        ("repository", "sources"),
         ("defaults=defaults_list.defaults, repo=caching_repo", "defaults_list.defaults, caching_repo"),
     ],
 )
@@ -196,6 +195,28 @@ def test_a_hydra_whose_private_names_have_changed_composes_the_same(sweep, monke
     exec(source, vars(changed))
     ours = SweepLoader(changed.ConfigLoaderImpl(loader.get_search_path()), master)
     assert [outcome(lambda: ours.load(JOB)) for _ in range(2)] == [expected] * 2
+
+
+def test_a_short_cut_that_gives_another_config_is_found_on_the_first_job(sweep, caplog):
+    class Faulty(SweepLoader):
+        def _merge_files(self, *args, **options):
+            return OmegaConf.merge(super()._merge_files(*args, **options), {"lr": "wrong"})
+
+    loader = Faulty(*sweep)
+    assert loader.load([]).lr == "wrong"
+    assert [loader.verify([]), loader.load([]).lr, loader.verify([])] == [False, 0.1, True]
+    assert caplog.text.count(f"the short cuts gave another result with Hydra {hydra.__version__}") == 1
+
+
+def test_an_edit_to_a_file_from_the_search_path_reaches_no_later_job(sweep, tmp_path):
+    (extra := tmp_path / "added/one.yaml").parent.mkdir()
+    extra.write_text("n: 1")
+    searching = ["hydra/launcher=ddp", f"hydra.searchpath=[file://{tmp_path}]"]
+    own = config_loader_impl.ConfigLoaderImpl(sweep[0].get_search_path())
+    loader = SweepLoader(own, own.load_configuration("config", searching, RunMode.MULTIRUN))
+    assert loader.load(["+added=one"]).added.n == 1
+    extra.write_text("n: 2")
+    assert loader.load(["+added=one", "model=large"]).added.n == 1
 
 
 def test_nodes_with_an_unknown_field_are_copied_by_omegaconf(monkeypatch):

@@ -1,8 +1,11 @@
 """With a private name of another package taken away, a sweep is right or stops. test_composing.py has more."""
 
+import atexit
 import importlib.metadata
 import multiprocessing.spawn
 import platform
+import sys
+import threading
 import types
 
 import pytest
@@ -12,7 +15,9 @@ from hydra.core.utils import setup_globals
 from omegaconf import Node
 from omegaconf.basecontainer import BaseContainer
 
+from ddp_launcher.compat import python
 from ddp_launcher.compat.hydra import entry, hydra_state, search_path
+from ddp_launcher.compat.torch import preloading
 from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
 from ddp_launcher.errors import LauncherError
@@ -75,3 +80,19 @@ def test_what_multiprocessing_sends_to_a_child(monkeypatch):
     monkeypatch.delattr(multiprocessing.spawn, "get_preparation_data")
     with names_the_version("Python"):
         Inheritance(None, {}).pass_on()
+
+
+@pytest.mark.parametrize("module, name", [(atexit, "_run_exitfuncs"), (threading, "_shutdown")])
+def test_pythons_exit(monkeypatch, module, name):
+    python.check_support()
+    monkeypatch.delattr(module, name)
+    with names_the_version("Python"):
+        python.check_support()
+
+
+def test_torchs_ways_to_the_cuda_driver(monkeypatch):
+    cuda_build = types.SimpleNamespace(_cuda_getDeviceCount=None, _cuda_init=None)
+    monkeypatch.setitem(sys.modules, "torch._C", cuda_build)
+    assert [name for _, name in preloading.cuda_entry_points()] == ["_cuda_getDeviceCount", "_cuda_init"]
+    monkeypatch.setitem(sys.modules, "torch._C", types.SimpleNamespace())
+    assert not list(preloading.cuda_entry_points())

@@ -1,8 +1,14 @@
 """Choosing the launcher, kinds of apps, and what stays as under the basic launcher."""
 
+import copy
+import pickle
 from types import SimpleNamespace
 
+import cloudpickle
 import pytest
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from omegaconf.errors import ConfigAttributeError
 
 from ddp_launcher.program import sources
 
@@ -20,3 +26,16 @@ def test_modules_are_found_behind_a_large_folder_of_data(tmp_path):
         (tmp_path / name).mkdir(parents=True)
     (module := tmp_path / "src/models/nets/blocks/block.py").touch()
     assert list(sources._find_modules([str(tmp_path)])) == [str(module)]
+
+
+def test_the_configs_are_built_only_when_hydra_loads_them():
+    Plugins.instance()
+    store = ConfigStore.instance()
+    assert "node" not in vars(store.repo["hydra"]["launcher"]["ddp_ray.yaml"])
+    for copied in (store, copy.deepcopy(store), pickle.loads(cloudpickle.dumps(store))):  # as other launchers send it
+        loaded = copied.load("hydra/launcher/ddp_ray.yaml")
+        assert (loaded.provider, loaded.group) == ("hydra-ddp-launcher", "hydra/launcher")
+        assert (loaded.node.nodes_per_job, loaded.node.n_jobs, loaded.node.max_restarts) == (1, "auto", None)
+    with pytest.raises(ConfigAttributeError, match="Key 'partition' not in 'DDPRayLauncherConf'"):
+        loaded.node.partition = "gpu"
+    assert pickle.loads(pickle.dumps(loaded.node)) == loaded.node

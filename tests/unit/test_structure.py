@@ -2,11 +2,12 @@
 
 import ast
 import dataclasses
+import functools
+import graphlib
 import re
 
 import pytest
 
-import ddp_launcher
 from ddp_launcher.backends.peers.members import describe_self, form_nodes
 from ddp_launcher.backends.peers.plan import Plan, make_plan
 from ddp_launcher.coordinator.placement import Demand
@@ -65,23 +66,51 @@ def test_the_records_table_equals_the_record():
     assert documented == JobRecord(0, [], "", "").as_json().keys()
 
 
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("ddp_launcher", "hydra_plugins")
+    for path in ROOT.glob(f"{package}/**/*.py")
+}
+
+
+@functools.cache
+def imports_of(module):
+    """Our modules that this one imports anywhere: at its top, in a function or for type checking."""
+    names = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            names |= {name if (name := f"{node.module}.{each.name}") in MODULES else node.module for each in node.names}
+    # The package's public functions import what they need only when they are called, so anything may import it.
+    return names & MODULES.keys() - {"ddp_launcher"}
+
+
 def test_imports_point_one_way():
     places = [row[0].removesuffix(".py").replace("/", ".") + "." for row in table("docs/architecture.md", "Folders")]
 
     def level(module):
         """The row of the innermost place that holds it."""
-        if module.partition(".")[2] in ddp_launcher.__all__:  # they import what they need when they are called
-            return len(places)
-        return places.index(max((place for place in places if f"{module}.".startswith(place)), key=len))
+        holding = [place for place in places if f"{module}.".startswith(place)]
+        assert holding, f"{module} has no row in the table of folders"
+        return places.index(max(holding, key=len))
 
-    paths = {*ROOT.glob("ddp_launcher/**/*.py"), *ROOT.glob("hydra_plugins/**/*.py")}
-    for path in paths - {ROOT / "ddp_launcher/__init__.py"}:
-        own = level(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names = [f"{package}{alias.name}" for alias in node.names]
-                assert all(level(name) >= own for name in names if name.startswith("ddp_launcher.")), path
+    with_imports = [module for module in MODULES.keys() - {"ddp_launcher"} if imports_of(module)]
+    assert not [(module, name) for module in with_imports for name in imports_of(module) if level(name) < level(module)]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    order = list(graphlib.TopologicalSorter({module: imports_of(module) for module in MODULES}).static_order())
+    assert len(order) == len(MODULES)  # a circle raises CycleError, which names its modules
+
+
+def test_only_compat_imports_private_modules_and_names():
+    """ruff's SLF001 does the same for attributes. `_thread` is a documented module."""
+    for module, path in MODULES.items():
+        if not module.startswith("ddp_launcher.compat"):
+            statements = re.findall(r"^ *(?:from \S+ )?import [^#\n]+", path.read_text(), re.MULTILINE)
+            assert not [line for line in statements if re.search(r"[ .]_(?!thread)[a-zA-Z]", line)], module
 
 
 def test_links_in_the_manual_lead_somewhere():

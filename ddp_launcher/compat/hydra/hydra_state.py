@@ -22,7 +22,7 @@ from ddp_launcher.system.private_names import require, unsupported
 # Called as (root config, parent, node, resolved arguments, their text).
 Resolver = Callable[..., Any]
 
-# These answer alike for all jobs and ranks or, like `${oc.env:LOCAL_RANK}`, are meant to differ.
+# These resolvers give all jobs and ranks the same value or, like `${oc.env:LOCAL_RANK}`, are meant to differ.
 _BUILT_IN = re.compile(r"oc\..*|hydra(_\w*override_dirname)?|now|python_version")
 
 
@@ -93,12 +93,12 @@ def fix_now(now: datetime) -> None:
 
 
 def detach_job_return(error: Exception) -> None:
-    """Hydra 1.4 attaches the job's result, which holds the exception and pickles it without end."""
+    """Hydra 1.4 attaches the job's result, which holds the exception again, so pickling would never end."""
     vars(error).pop("_hydra_job_return_handoff", None)
 
 
 def pack_traceback(frames: TracebackType | None) -> object:
-    """Hydra 1.4 can carry frames between processes, and expects launchers to. None on any other."""
+    """Hydra 1.4 can carry frames between processes, and expects launchers to. None on Hydra 1.3."""
     pack = getattr(hydra.core.utils, "_serialize_traceback", None)
     return pack(frames) if pack else None
 
@@ -109,7 +109,7 @@ def unpack_traceback(packed: object) -> TracebackType | None:
 
 
 def lets_errors_through() -> bool:
-    """Otherwise `@hydra.main` prints a task's exception, and calls sys.exit(1)."""
+    """Whether `@hydra.main` lets a task's exception propagate. Otherwise it prints it, and calls sys.exit(1)."""
     return os.environ.get("HYDRA_FULL_ERROR") == "1" or sys.gettrace() is not None
 
 

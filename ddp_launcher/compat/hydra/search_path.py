@@ -1,9 +1,9 @@
-"""Letting Hydra read its configs from copies. A plugin could change the search path, but not what is added later."""
+"""Letting Hydra read its configs from copies. A SearchPathPlugin would miss the entries of `hydra.searchpath`."""
 
+import copy
 from typing import Any
 
 from hydra._internal.config_repository import ConfigRepository
-from hydra.core.config_search_path import SearchPathElement
 
 from ddp_launcher.system.private_names import require
 
@@ -13,24 +13,15 @@ def check_support() -> None:
 
 
 def redirect_sources(copies: dict[str, str]) -> None:
-    """`copies` has folders by the entries that they stand for, such as `file:///project/conf` or `pkg://app.conf`."""
+    """`copies` maps a search path entry to its copy's folder. An entry is `file:///conf` or `pkg://app.conf`."""
     check_support()
     initialize = ConfigRepository.initialize_sources
 
-    class Redirected:
-        def __init__(self, search_path: Any) -> None:
-            self._elements = search_path.get_path()
-
-        def get_path(self) -> list[SearchPathElement]:
-            return [SearchPathElement(each.provider, _copy_of(each.path, copies)) for each in self._elements]
-
     def with_copies(repository: Any, config_search_path: Any) -> None:
-        redirected: Any = Redirected(config_search_path)
+        redirected = copy.deepcopy(config_search_path)
+        for element in redirected.get_path():
+            if folder := copies.get(element.path if "://" in element.path else f"file://{element.path}"):
+                element.path = f"file://{folder}"
         initialize(repository, redirected)
 
     ConfigRepository.initialize_sources = with_copies  # type: ignore[method-assign,assignment]
-
-
-def _copy_of(entry: str, copies: dict[str, str]) -> str:
-    copy = copies.get(entry if "://" in entry else f"file://{entry}")
-    return f"file://{copy}" if copy else entry

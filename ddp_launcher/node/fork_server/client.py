@@ -4,36 +4,51 @@ import os
 import signal
 import subprocess
 import threading
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.protocol.fork_server import DependsOn, Fork, KillOrphans, Preload, Preloaded
+from ddp_launcher.protocol import fork_server as m
+from ddp_launcher.protocol.program import Libraries
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.threads import start_thread
 
+Answer = TypeVar("Answer", bound=m.FromForkServer)
+
+
+@dataclass(frozen=True)
+class ProcessSetup:
+    """All that is fixed about a fork server before its first import."""
+
+    environment: dict[str, str]
+    path: list[str]
+    cwd: str
+    configure: m.Configure
+
 
 class ForkServer:
-    def __init__(self, environment: dict[str, str], path: list[str], cwd: str) -> None:
-        self._channel, theirs = Channel.pair()
+    def __init__(self, setup: ProcessSetup) -> None:
+        self._channel, theirs = Channel[m.ToForkServer, m.FromForkServer].pair()
         self._requesting = threading.Lock()
-        self._answers: dict[str, bool] = {}
+        self._depends_on: dict[str, bool] = {}
         self._process: subprocess.Popen[bytes] | None = None
         self._spawned = threading.Event()
-        self._last_words = ""
+        self._cause_of_death = ""
         self.is_alive = True
-        command = process.python_command("ddp_launcher.node.fork_server.main", path)
-        command += [str(theirs.fileno()), str(os.getpid())]
-        self._parent = start_thread(self._run, command, environment, cwd, theirs)
+        command = process.python_command("ddp_launcher.node.fork_server.main", setup.path)
+        self._parent = start_thread(self._run, [*command, str(theirs.fileno()), str(os.getpid())], setup, theirs)
         self._spawned.wait()
+        self._channel.send(setup.configure)
 
-    def _run(self, command: list[str], environment: dict[str, str], cwd: str, theirs: Channel) -> None:
-        """The fork server dies with this thread, so it lasts until the fork server's end."""
+    def _run(self, command: list[str], setup: ProcessSetup, theirs: Channel[Any, Any]) -> None:
+        """Linux kills the fork server when the thread that started it ends, so this thread waits for its exit."""
         try:
-            # Its output is a pipe, as its ranks' will be: they inherit its sys.stdout.
+            # Ranks inherit the fork server's sys.stdout, so it has to be set up for a pipe, like their own output.
             self._process = subprocess.Popen(
                 command,
-                env=environment,
-                cwd=cwd,
+                env=setup.environment,
+                cwd=setup.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -41,7 +56,7 @@ class ForkServer:
                 start_new_session=True,
             )
         except OSError as error:
-            self._last_words = f"could not start: {error}"
+            self._cause_of_death = f"could not start: {error}"
             self.is_alive = False
             return
         finally:
@@ -52,50 +67,52 @@ class ForkServer:
             for line in self._process.stdout or ():
                 last_line = line.strip() or last_line
             self.is_alive = False
-        self._last_words = f"{process.describe_exit(self._process.returncode)} {last_line.decode(errors='replace')}"
+        self._cause_of_death = f"{process.describe_exit(self._process.returncode)} {last_line.decode(errors='replace')}"
 
-    def give_orders(self, orders: Preload) -> None:
-        self._channel.send(orders)
+    def import_early(self, libraries: Libraries) -> None:
+        self._channel.send(m.ImportEarly(libraries))
 
-    def preload(self, orders: Preload) -> Preloaded | str:
-        """Wait for the imports. Gives their report, or how the fork server died."""
-        with self._requesting:
-            self.give_orders(orders)
-            report: Preloaded | None = self._channel.receive()
-        if report is None:
-            self.close()
-        return report or self._last_words.strip()
+    def preload(self, libraries: Libraries | None) -> m.Preloaded | str:
+        """Wait for the imports. Returns their report, or how the fork server died."""
+        return self._ask(m.Preload(libraries), m.Preloaded) or self._cause_of_death.strip()
 
     def depends_on(self, name: str) -> bool:
-        with self._requesting:
-            if name not in self._answers:
-                self._channel.send(DependsOn(name))
-                self._answers[name] = self._channel.receive() is not False
-            return self._answers[name]
+        if name not in self._depends_on:
+            answer = self._ask(m.DependsOn(name), m.Dependence)
+            self._depends_on[name] = answer is None or answer.was_read
+        return self._depends_on[name]
 
-    def fork_supervisor(self) -> tuple[int, Channel] | None:
-        """Its process id and a connection to it, or None if the fork server is dead."""
-        with self._requesting:
-            ours, theirs = Channel.pair()
-            self._channel.send(Fork())
-            self._channel.send_channel(theirs)
-            theirs.close()
-            answer = self._channel.receive()
-        if isinstance(answer, int):
-            return answer, ours
+    def fork_supervisor(self) -> tuple[int, Channel[Any, Any]] | None:
+        """The supervisor's process id and a channel to it, or None if the fork server is dead."""
+        ours, theirs = Channel[Any, Any].pair()
+        answer = self._ask(m.Fork(), m.Forked, attached=theirs)
+        if answer and isinstance(answer.pid_or_error, int):
+            return answer.pid_or_error, ours
         ours.close()
-        if answer is not None:
+        if answer:
             raise LauncherError(
-                f"no process could be started for it: {answer.strerror}. "
+                f"no process could be started for it: {answer.pid_or_error}. "
                 "Check `ulimit -u` and free memory, or lower hydra.launcher.n_jobs."
             )
-        self.close()
         return None
 
     def kill_orphans(self, supervisor: int) -> None:
+        self._ask(m.KillOrphans(supervisor), m.OrphansKilled)
+
+    def _ask(
+        self, request: m.ToForkServer, kind: type[Answer], attached: Channel[Any, Any] | None = None
+    ) -> Answer | None:
+        """None if the fork server is dead."""
         with self._requesting:
-            self._channel.send(KillOrphans(supervisor))
-            self._channel.receive()
+            self._channel.send(request)
+            if attached:
+                self._channel.send_channel(attached)
+                attached.close()
+            answer = self._channel.receive()
+        if answer is None:
+            self.close()
+        assert answer is None or isinstance(answer, kind), answer
+        return answer
 
     def resume_if_stopped(self) -> None:
         if self._process and self.is_alive:

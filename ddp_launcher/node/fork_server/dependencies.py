@@ -1,6 +1,7 @@
-"""What a fork server's imports took from their process: variables and seeds. In doubt, a variable was read."""
+"""The variables that a fork server's imports read and wrote. When in doubt, a variable counts as read."""
 
 import contextlib
+import inspect
 import mmap
 import os
 import random
@@ -16,7 +17,8 @@ from ddp_launcher.settings.variables import is_read_early
 # Libraries that walk the whole environment, with the prefix that they look for.
 _KNOWN_WALKERS = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
 
-# The known libraries hold thousands of strings such as SEED and BATCH_SIZE. Their variables begin like this.
+# The known libraries' native code holds thousands of strings, such as SEED and BATCH_SIZE, that are no variables.
+# So it is searched only for names with one of these prefixes.
 _OF_KNOWN_LIBRARIES = re.compile(
     r"(TORCH\w*|PYTORCH|ATEN|C10|CAFFE2|THP|LRU|KINETO|FBGEMM|MIMALLOC|TRITON|NUMPY|ARROW|JE_ARROW|RAYON|TOKENIZERS"
     r"|CUDA|CUBLAS\w*|CUDNN|CUFILE|NVIDIA|NVSHMEM|NCCL|HIP|ROCM|ROCBLAS|HSA|AMD|GPU|GLOO|UCC|UCX)_.*"
@@ -31,12 +33,12 @@ class Dependencies:
         self._prefixes: set[str] = set()
         self._unknown_native_code: set[bytes] = set()
         self.written: dict[str, str | None] = {}
-        self.read_late: set[str] = set()
+        self.read_late: set[str] = set()  # read by the late imports alone
         self.unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def late_imports(self) -> Iterator[None]:
-        """A cold rank has not made these imports when its task starts, so it has none of their variables."""
+        """A cold rank has not made these imports when its task starts, so ranks do not get the variables they set."""
         read, written = set(self._read), dict(self.written)
         yield
         self.read_late |= self._read - read
@@ -55,7 +57,7 @@ class Dependencies:
         self.written[name] = value
 
     def note_walk(self) -> None:
-        for frame, _ in traceback.walk_stack(None):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
             if package in ("subprocess", "ctypes", "platform", "uuid"):  # a copy for a child process
                 return
@@ -64,6 +66,7 @@ class Dependencies:
                 return
 
     def includes(self, name: str) -> bool:
+        """Whether the imports may have read this variable."""
         if name in self._read or is_read_early(name) or name.startswith(tuple(self._prefixes)):
             return True
         # C's getenv cannot be watched, so look for the name among the strings of the loaded libraries.
@@ -71,9 +74,9 @@ class Dependencies:
         return any(_holds_string(path, os.fsencode(name)) for path in files)
 
     def is_stale(self, name: str, value: str | None) -> bool:
-        """Whether a rank that sets this value before its imports would see them act on another."""
+        """Whether the imports read this variable with another value than the one that a rank's script now sets."""
         seen = (self._at_start.get(name), self.written.get(name, self._at_start.get(name)))
-        is_too_late_anyway = name.startswith(("PYTHON", "LD_"))  # read before the script's first line
+        is_too_late_anyway = name.startswith(("PYTHON", "LD_"))  # even a cold rank reads these before the script runs
         return name not in self._per_rank and not is_too_late_anyway and value not in seen and self.includes(name)
 
 
@@ -98,7 +101,7 @@ def _holds_string(path: bytes, name: bytes) -> bool:
 
 
 def _string_section(image: mmap.mmap) -> tuple[int, int]:
-    """The span of .rodata in a 64-bit little-endian ELF file, else the whole file."""
+    """The span of .rodata in a 64-bit little-endian ELF file, else the whole file. CUDA's libraries are gigabytes."""
     if image[:6] == b"\x7fELF\x02\x01":
         (table,) = struct.unpack_from("<Q", image, 0x28)
         entry_size, count, names_index = struct.unpack_from("<HHH", image, 0x3A)

@@ -14,7 +14,7 @@ def watching_environ(
 ) -> Iterator[None]:
     """Call back before a write or deletion, on a read by name, and on a walk over all variables."""
     plain: Any = type(os.environ)
-    # A walk reads every value with the key objects that it got from us; those are not reads by name.
+    # Code that iterates reads each value with the very key object that it got. Such a read is not a read by name.
     walked: dict[int, object] = {}
 
     class Watched(plain):  # type: ignore[misc]

@@ -1,12 +1,21 @@
 """Making a forked process equal to a new interpreter, before it becomes a rank."""
 
+import contextlib
+import encodings.idna  # noqa: F401  # each rank's first connection needs it: 2 ms
+import functools
+import inspect
 import itertools
 import os
 import sys
 import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from ddp_launcher.node.fork_server import fixed_ranks
+from omegaconf import OmegaConf
+
+import ddp_launcher.settings.configs  # noqa: F401  # each job's pickled config refers to it
+from ddp_launcher.compat import lightning
+from ddp_launcher.compat.hydra import config_copy, entry
+from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.fork_server.dependencies import Dependencies
 from ddp_launcher.node.fork_server.environ_watch import watching_environ
 from ddp_launcher.program import script
@@ -16,11 +25,24 @@ from ddp_launcher.rank.main import run
 from ddp_launcher.system.channel import Channel
 
 
-def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel) -> NoReturn:
+@functools.cache
+def fill_caches() -> None:
+    """Work that the fork server does once, and that would cost each rank 17 ms."""
+    config_copy.is_safe()
+    with contextlib.suppress(LauncherError):  # only a whole script needs the patch, and its launcher has checked
+        entry.install()
+    # The interpolation parser builds its tables as it goes, and YAML compiles its patterns.
+    hydra = {"runtime": {"output_dir": "folder"}, "job": {"name": "train"}}
+    log_file = "${hydra.runtime.output_dir}/${hydra.job.name}.log"
+    config = OmegaConf.create({"hydra": hydra, "file": log_file, "call": "${oc.select:hydra.job.num,1}", "list": [1.5]})
+    OmegaConf.to_yaml(config, resolve=True)
+
+
+def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel[Any, Any]) -> NoReturn:
     libraries, pid = assignment.program.libraries, os.getpid()
 
     def start_cold_if_stale(name: str, value: str | None) -> None:
-        is_other_rank = name in fixed_ranks.variables_read() and value != assignment.environment[name]
+        is_other_rank = name in lightning.loaded_readers().values() and value != assignment.environment[name]
         if is_other_rank or imports.is_stale(name, value):
             advice = f"Export {name} or put it in hydra.job.env_set for a quicker start."
             print(
@@ -30,7 +52,7 @@ def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel) 
             exec_cold(assignment, channel)
 
     def check_loaded() -> None:
-        for name in libraries.set_before:  # the fork server expected the script to set these
+        for name in libraries.set_before:  # the fork server imported with these, expecting the script to set them too
             start_cold_if_stale(name, os.environ.get(name))
 
     def check_write(name: str, value: str | None) -> None:
@@ -47,7 +69,7 @@ def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel) 
             )
 
     _set_environment({**assignment.environment, **imports.written})
-    fixed_ranks.set_own()
+    lightning.set_own_rank()
     # The `random` module's own generator reseeds itself at a fork.
     for generator in list(imports.unseeded):
         generator.seed()
@@ -70,5 +92,5 @@ def _set_environment(wanted: dict[str, str | None]) -> None:
 def _is_torch_calling() -> bool:
     return any(
         frame.f_globals.get("__name__", "").startswith("torch.")
-        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 5)
+        for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 5)
     )

@@ -10,35 +10,35 @@ from dataclasses import dataclass, field, replace
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment as environments
-from ddp_launcher.node.fork_server.client import ForkServer
+from ddp_launcher.node.fork_server.client import ForkServer, ProcessSetup
 from ddp_launcher.node.fork_server.head_start import HeadStart
-from ddp_launcher.protocol.fork_server import Preload
-from ddp_launcher.protocol.program import Program
+from ddp_launcher.protocol.fork_server import Configure
+from ddp_launcher.protocol.program import Libraries, Program
 from ddp_launcher.settings.variables import is_read_early
 from ddp_launcher.system import process
 from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
 
-_KEPT = 4
+_MOST_KEPT = 4
 _JOBS_FOR_A_FORK_SERVER = 3  # with the same variables; for fewer, a cold start costs less
 _MOST_STARTS = 5  # each start may find more modules to leave out
 
 
 class Cancelled(Exception):
-    pass
+    """The attempt was stopped while it waited to start."""
 
 
 @dataclass(eq=False)
 class _Slot:
+    """The fork server for one environment. Its process is replaced when an import proves unsafe."""
+
     environment: dict[str, str]
     warm: bool
     fork_server: ForkServer | None = None
     loaded: threading.Event = field(default_factory=threading.Event)
     problem: str | None = None
     users: int = 0
-    is_first: bool = False
-    jobs: int = 0  # that it has served
 
     @property
     def is_dead(self) -> bool:
@@ -53,12 +53,11 @@ class ForkServerPool:
         self._head_start = head_start
         self._libraries = program.libraries
         self._inherited = inherited
-        self._excluded = program.libraries.excluded
         self._slots: list[_Slot] = []  # the least recently used first
         self._lock = threading.RLock()
-        self._read_at_import: set[str] = set()  # variables in which jobs have differed
-        self._cold_starts: Counter[tuple[str | None, ...]] = Counter()  # by the values of those
-        self._said: set[str] = set()
+        self._read_at_import: set[str] = set()  # variables that imports read and in which jobs have differed
+        self._cold_starts: Counter[tuple[str | None, ...]] = Counter()  # by the values of those variables
+        self._logged: set[str] = set()
         self._closed = False
         self._warm = start_method == "warm" and process.IS_LINUX
         if start_method == "warm" and not self._warm:
@@ -79,17 +78,16 @@ class ForkServerPool:
                 continue
             try:
                 if slot.fork_server and not slot.problem:
-                    slot.jobs += 1
                     yield slot.fork_server
                     return
             finally:
                 self._give_back(slot)
             if warm:
-                self._say(f"Starting ranks cold, since the fork server {slot.problem}")
+                self._log_once(f"Starting ranks cold, since the fork server {slot.problem}")
         raise LauncherError(f"the process that starts ranks {slot and slot.problem}")
 
     def resume_stopped(self) -> None:
-        for slot in list(self._slots):  # without the lock, whose holder may be waiting for a stopped fork server
+        for slot in list(self._slots):  # without the lock: its holder may be waiting for a stopped fork server
             if slot.fork_server:
                 slot.fork_server.resume_if_stopped()
 
@@ -102,18 +100,18 @@ class ForkServerPool:
                 slot.fork_server.close()
 
     def _find(self, environment: dict[str, str], warm: bool, is_cancelled: Callable[[], bool]) -> _Slot | None:
-        while slot := self._likeliest(environment, warm):
+        while slot := self._best_candidate(environment, warm):
             while not slot.loaded.wait(0.05):
                 if is_cancelled():
                     self._give_back(slot)
                     raise Cancelled
-            # Only now is it known what its imports read.
+            # Which variables its imports read is known only now.
             if not _conflict(slot, environment):
                 return slot
             self._give_back(slot)
         return None
 
-    def _likeliest(self, environment: dict[str, str], warm: bool) -> _Slot | None:
+    def _best_candidate(self, environment: dict[str, str], warm: bool) -> _Slot | None:
         with self._lock:
             if self._closed:
                 raise Cancelled
@@ -121,7 +119,7 @@ class ForkServerPool:
                 log.warning("A fork server has died; starting another.")
                 self._drop(dead)
             conflicts = {slot: _conflict(slot, environment) for slot in self._slots if slot.warm == warm}
-            # What one fork server read, the next will read too: no need to wait for it to find that out.
+            # A fork server that is still importing will read the same variables as the others did.
             known = self._read_at_import = self._read_at_import.union(filter(None, conflicts.values()))
             usable = [s for s, name in conflicts.items() if not name and not known & _differences(s, environment)]
             if warm and known and not usable and not self._is_worth_a_fork_server(environment):
@@ -134,10 +132,9 @@ class ForkServerPool:
 
     def _is_worth_a_fork_server(self, environment: dict[str, str]) -> bool:
         names = sorted(self._read_at_import)
-        self._say(f"{names[0]} differs between jobs and is read at import, so ranks start cold until a value repeats.")
-        for idle in [slot for slot in self._slots if slot.warm and not slot.users]:
-            if idle.jobs == 1 and idle.is_first:  # it was started on the chance that all jobs would be alike
-                self._drop(idle)
+        self._log_once(
+            f"{names[0]} differs between jobs and is read at import, so ranks start cold until a value repeats."
+        )
         values = tuple(environment.get(name) for name in names)
         self._cold_starts[values] += 1
         if self._cold_starts[values] < _JOBS_FOR_A_FORK_SERVER:
@@ -148,7 +145,7 @@ class ForkServerPool:
     def _give_back(self, slot: _Slot) -> None:
         with self._lock:
             slot.users -= 1
-            for old in [each for each in self._slots if each.warm][:-_KEPT]:
+            for old in [each for each in self._slots if each.warm][:-_MOST_KEPT]:
                 if not old.users and old.loaded.is_set():
                     self._drop(old)
 
@@ -158,21 +155,22 @@ class ForkServerPool:
             slot.fork_server.close()
 
     def _add(self, environment: dict[str, str], *, warm: bool) -> _Slot:
-        slot = _Slot(environment, warm, is_first=not self._read_at_import)
-        self._spawn(slot)  # first, since other jobs would wait for ever on a slot that failed here
+        slot = _Slot(environment, warm)
+        self._spawn(slot)  # before the slot is listed: if this raises, other jobs must not wait for the slot
         self._slots.append(slot)
         start_thread(self._load, slot)
         return slot
 
-    def _orders(self, slot: _Slot) -> Preload:
-        libraries = replace(self._libraries, excluded=self._excluded)
-        return Preload(slot.warm, libraries, environments.per_rank_names(self._inherited), self._program.open_files)
+    def _libraries_for(self, slot: _Slot) -> Libraries | None:
+        return self._libraries if slot.warm else None
 
     def _spawn(self, slot: _Slot) -> None:
         path = environments.module_path(self._program.path, self._inherited, slot.environment)
-        arguments = slot.environment, path, self._program.cwd
-        started_early = self._head_start.take(self._orders(slot), *arguments) if self._head_start else None
-        slot.fork_server = started_early or ForkServer(*arguments)
+        per_rank = environments.per_rank_names(self._inherited)
+        configure = Configure(per_rank, self._program.open_files, self._libraries.set_before)
+        setup = ProcessSetup(slot.environment, path, self._program.cwd, configure)
+        started_early = self._head_start.take(setup, self._libraries_for(slot)) if self._head_start else None
+        slot.fork_server = started_early or ForkServer(setup)
 
     def _load(self, slot: _Slot) -> None:
         try:
@@ -186,17 +184,17 @@ class ForkServerPool:
         deaths = 0
         for starts_left in reversed(range(_MOST_STARTS)):
             assert slot.fork_server
-            report = slot.fork_server.preload(self._orders(slot))
+            report = slot.fork_server.preload(self._libraries_for(slot))
             if isinstance(report, str):
                 deaths += 1
-                if deaths == 2:  # once may be the out-of-memory killer; twice is the imports
+                if deaths == 2:  # one death may be the out-of-memory killer's doing; two point to the imports
                     return report
             elif not report.unsafe:
                 for name in self._libraries.requested & report.failed.keys():
-                    self._say(f"hydra.launcher.preload: {name} could not be imported: {report.failed[name]}")
+                    self._log_once(f"hydra.launcher.preload: {name} could not be imported: {report.failed[name]}")
                 return None
             else:
-                # An import that was cut short leaves traces, so this fork server cannot serve.
+                # An aborted import leaves half-initialised modules behind, so start a new process.
                 slot.fork_server.close()
                 self._leave_to_ranks(report.unsafe)
             with self._lock:
@@ -207,14 +205,14 @@ class ForkServerPool:
 
     def _leave_to_ranks(self, unsafe: dict[str, str]) -> None:
         with self._lock:
-            self._excluded |= unsafe.keys()
+            self._libraries = replace(self._libraries, excluded=self._libraries.excluded.union(unsafe))
         first_by_package = {name.partition(".")[0]: name for name in sorted(unsafe, key=len, reverse=True)}
         for name in first_by_package.values():
-            self._say(f"Each rank imports {name} itself, since it {unsafe[name]}.")
+            self._log_once(f"Each rank imports {name} itself, since it {unsafe[name]}.")
 
-    def _say(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def _log_once(self, text: str) -> None:
+        if text not in self._logged:
+            self._logged.add(text)
             log.info(text)
 
 
@@ -223,7 +221,7 @@ def _differences(slot: _Slot, environment: Mapping[str, str]) -> set[str]:
 
 
 def _conflict(slot: _Slot, environment: Mapping[str, str]) -> str | None:
-    """A variable that rules the slot out, as far as can be told now."""
+    """A variable that differs from the slot's and that its imports read, as far as is known yet."""
     for name in sorted(_differences(slot, environment)):
         if is_read_early(name):
             return name

@@ -1,4 +1,4 @@
-"""Importing libraries, and finding those that must be imported in the rank instead."""
+"""Importing libraries in a fork server, and finding those that each rank must import itself."""
 
 import contextlib
 import ctypes
@@ -7,19 +7,20 @@ import os
 import pickle
 import random
 import sys
-import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ddp_launcher.node.fork_server import fixed_ranks
+from ddp_launcher.compat import lightning
+from ddp_launcher.compat.torch import preloading
 from ddp_launcher.node.fork_server.dependencies import Dependencies
 from ddp_launcher.node.fork_server.environ_watch import watching_environ
-from ddp_launcher.node.fork_server.rehearsal import rehearse, skip_operator_teardown
+from ddp_launcher.node.fork_server.forked import fill_caches
 from ddp_launcher.program.libraries import is_known
-from ddp_launcher.protocol.fork_server import Preload, Preloaded
-from ddp_launcher.system.import_hook import is_only_a_search
+from ddp_launcher.protocol.fork_server import Preloaded
+from ddp_launcher.protocol.program import Libraries
+from ddp_launcher.system.import_hook import is_only_a_search, modules_being_imported
 from ddp_launcher.system.patching import replaced
 from ddp_launcher.system.process import flush_c_streams
 
@@ -29,68 +30,68 @@ class _Unsafe(BaseException):
 
 
 class Preloader:
-    def __init__(self, orders: Preload, dependencies: Dependencies) -> None:
-        self._orders, self._per_rank = orders.libraries, orders.per_rank
-        self._is_final, self._dependencies = orders.is_final, dependencies
-        self._at_start = set(sys.modules)
-        self._report = Preloaded(unsafe={}, failed={})
-        self._not_yet_loaded = set(orders.libraries.excluded - sys.modules.keys())
-        self._threads = 1
-        self._is_importing = True  # a module may keep one of the guards under a name of its own
-        self._cuda_initialised = False
-        self._patches = contextlib.ExitStack()
+    """From its construction until `finish`, it watches what imports do to this process."""
 
-    def run(self, next_orders: Callable[[], Preload]) -> Preloaded:
-        with self._patches:
-            self._patches.enter_context(watching_environ(self._dependencies.note_write, self._on_read, self._on_walk))
-            sys.meta_path.insert(0, self)
-            self._patches.callback(sys.meta_path.remove, self)
-            self._guard_ctypes()
-            self._guard_process_state()
-            self._find_unseeded_generators()
-            self._import_ordered()
-            while not self._is_final:
-                self._take_further(next_orders())
-            self._report.unsafe.update(dict.fromkeys(fixed_ranks.changed_packages(), "fixes its rank at import"))
-        self._is_importing = False
-        skip_operator_teardown()
-        # Or every rank would print it again.
-        sys.stdout.flush()
+    def __init__(self, per_rank: frozenset[str]) -> None:
+        self.dependencies = Dependencies(per_rank)
+        self._per_rank = per_rank
+        self._report = Preloaded(unsafe={}, failed={})
+        self._excluded: frozenset[str] = frozenset()
+        self._accounted_for = set(sys.modules)  # loaded modules that are not to be reported, even if excluded
+        self._threads = 1
+        self._has_cuda = False
+        self._is_finished = False
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(watching_environ(self.dependencies.note_write, self._on_read, self._on_walk))
+        sys.meta_path.insert(0, self)
+        self._patches.callback(sys.meta_path.remove, self)
+        self._guard_ctypes()
+        self._guard(os, "getpid", "reads its process id or makes a temporary file at import")
+        self._guard(os, "urandom", "draws random bytes at import")
+        self._guard(random.SystemRandom, "getrandbits", "draws random numbers at import")
+        self._guard(random.SystemRandom, "randbytes", "draws random bytes at import")
+        self._track_unseeded_generators()
+
+    def load(self, libraries: Libraries) -> None:
+        self._excluded = libraries.excluded
+        for name in self._newly_loaded_excluded():  # imported early, before the app's own modules were known
+            self._report.unsafe.setdefault(name, "is the app's own")
+        self._import_all(libraries.modules)
+        fill_caches()
+        with self.dependencies.late_imports():
+            self._import_all(libraries.late)
+
+    def finish(self) -> Preloaded:
+        self._patches.close()
+        self._is_finished = True
+        self._report.unsafe.update(dict.fromkeys(lightning.unsupported_packages(), "fixes its rank at import"))
+        preloading.skip_operator_teardown()
+        sys.stdout.flush()  # or every rank would print the buffered text again
         flush_c_streams()
         return self._report
 
-    def _take_further(self, orders: Preload) -> None:
-        self._orders, self._is_final = orders.libraries, orders.is_final
-        self._not_yet_loaded = set(self._orders.excluded - sys.modules.keys())
-        for name in self._orders.excluded & sys.modules.keys() - self._at_start:
-            self._report.unsafe.setdefault(name, "is the app's own")
-        self._import_ordered()
-
-    def _import_ordered(self) -> None:
-        self._import_all(self._orders.modules)
-        if self._is_final or self._orders.late:
-            rehearse()
-            with self._dependencies.late_imports():
-                self._import_all(self._orders.late)
-
     def _import_all(self, names: list[str]) -> None:
         for name in _with_parents(names):
-            if name not in sys.modules and not self._is_excluded(name):
+            if name in sys.modules or any(map(self._is_left_out, _with_parents([name]))):
+                continue
+            with contextlib.nullcontext() if is_known(name) else self._checking_side_effects(name):
                 self._import(name)
 
-    def _import(self, name: str) -> None:
-        if is_known(name):
-            self._import_known(name)
-            return
+    def _is_left_out(self, name: str) -> bool:
+        return name in self._excluded or name in self._report.unsafe or name in self._report.failed
+
+    @contextlib.contextmanager
+    def _checking_side_effects(self, name: str) -> Iterator[None]:
+        """The checks that are too slow for the thousands of modules in the known libraries."""
         generators, files = _generator_states(), _open_files()
-        with self._dependencies.unknown_import():
-            self._import_known(name)
+        with self.dependencies.unknown_import():
+            yield
         if not generators.items() <= _generator_states().items():
             self._report.unsafe.setdefault(name, "seeds or draws from a global generator at import")
         if _open_files() - files:
             self._report.unsafe.setdefault(name, "opens a file or socket at import")
 
-    def _import_known(self, name: str) -> None:
+    def _import(self, name: str) -> None:
         try:
             importlib.import_module(name)
         except _Unsafe:
@@ -99,85 +100,69 @@ class Preloader:
             self._report.failed[name] = f"{type(error).__name__}: {error}"
             if any(each.startswith(name + ".") for each in sys.modules):
                 self._report.unsafe.setdefault(name, "failed half way through its import")
-        # In case `find_spec` took an import for a search.
-        if loaded := [each for each in self._not_yet_loaded if each in sys.modules]:
-            self._not_yet_loaded -= set(loaded)
-            self._report.unsafe.setdefault(name, f"imports {loaded[0]}")
+        for loaded in self._newly_loaded_excluded():  # `find_spec` has mistaken an import for a search
+            self._report.unsafe.setdefault(name, f"imports {loaded}")
         if self._started_thread():
             self._report.unsafe.setdefault(name, "starts a thread at import")
-        if not self._cuda_initialised and _cuda_is_initialised():
-            self._cuda_initialised = True
+        if not self._has_cuda and _cuda_is_initialised():
+            self._has_cuda = True
             self._report.unsafe.setdefault(name, "initialises CUDA at import")
 
-    def _is_excluded(self, name: str) -> bool:
-        return any(
-            parent in self._orders.excluded or parent in self._report.unsafe or parent in self._report.failed
-            for parent in _with_parents([name])
-        )
+    def _newly_loaded_excluded(self) -> set[str]:
+        loaded = {name for name in self._excluded if name in sys.modules} - self._accounted_for
+        self._accounted_for |= loaded
+        return loaded
 
     def _abort(self, reason: str) -> NoReturn:
-        """Every module that is being imported at this moment is left to the ranks."""
-        for frame, _ in traceback.walk_stack(None):
-            name = frame.f_globals.get("__name__", "__main__")
-            if frame.f_code.co_name == "<module>" and name != "__main__" and name in sys.modules:
+        """Leave every module that is being imported at this moment to the ranks."""
+        for name in modules_being_imported():
+            if name in sys.modules:
                 self._report.unsafe.setdefault(name, reason)
         raise _Unsafe
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """We are first on sys.meta_path."""
-        if name in self._orders.excluded or name in self._report.unsafe:
+        """Python calls this for each import, since we are first on sys.meta_path."""
+        if name in self._excluded or name in self._report.unsafe:
             if not is_only_a_search():
                 self._abort(f"imports {name}")
         elif name == "torch.cuda":
-            self._guard_torch()
+            for owner, function in preloading.cuda_entry_points():
+                self._replace(owner, function, lambda: self._abort("uses CUDA at import"))
 
     def _on_read(self, name: str) -> None:
-        if name in self._per_rank and not fixed_ranks.is_one_reading():
+        if name in self._per_rank and lightning.RANK_READERS.keys().isdisjoint(modules_being_imported()[:1]):
             self._abort(f"reads {name} at import")
-        self._dependencies.note_read(name)
+        self.dependencies.note_read(name)
 
     def _on_walk(self) -> None:
         if _is_unknown_importing():
             self._abort("reads the whole environment at import")
-        self._dependencies.note_walk()
-
-    def _guard_process_state(self) -> None:
-        """What an import takes from these would be the same in all ranks."""
-
-        def guard(owner: object, name: str, reason: str) -> None:
-            plain = getattr(owner, name)
-
-            def guarded(*args: Any, **kwargs: Any) -> Any:
-                if self._is_importing and _is_unknown_importing():
-                    self._abort(reason)
-                return plain(*args, **kwargs)
-
-            self._replace(owner, name, guarded)
-
-        guard(os, "getpid", "reads its process id or makes a temporary file at import")
-        guard(os, "urandom", "draws random bytes at import")
-        guard(random.SystemRandom, "getrandbits", "draws random numbers at import")
-        guard(random.SystemRandom, "randbytes", "draws random bytes at import")
+        self.dependencies.note_walk()
 
     def _replace(self, owner: object, name: str, replacement: object) -> None:
         self._patches.enter_context(replaced(owner, name, replacement))
 
-    def _find_unseeded_generators(self) -> None:
-        """A library's own unseeded `random.Random` would give every rank the same numbers."""
-        seed = random.Random.seed
+    def _guard(self, owner: object, name: str, reason: str) -> None:
+        """Keep unknown libraries from calling a function at import whose result must differ between ranks."""
+        original = getattr(owner, name)
 
-        def noting(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            unseeded = self._dependencies.unseeded
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            # After `from os import getpid`, a module keeps this function even when the patch is undone.
+            if not self._is_finished and _is_unknown_importing():
+                self._abort(reason)
+            return original(*args, **kwargs)
+
+        self._replace(owner, name, guarded)
+
+    def _track_unseeded_generators(self) -> None:
+        """A library's own unseeded `random.Random` would give every rank the same numbers."""
+        seed, unseeded = random.Random.seed, self.dependencies.unseeded
+
+        def tracked(generator: random.Random, a: Any = None, version: int = 2) -> None:
             unseeded.add(generator) if a is None else unseeded.discard(generator)
             seed(generator, a, version)
 
-        self._replace(random.Random, "seed", noting)
-
-    def _guard_torch(self) -> None:
-        """All of torch.cuda reaches the driver through these two, which a CPU build lacks."""
-        for name in ("_cuda_getDeviceCount", "_cuda_init"):
-            if hasattr(sys.modules.get("torch._C"), name):
-                self._replace(sys.modules["torch._C"], name, lambda: self._abort("uses CUDA at import"))
+        self._replace(random.Random, "seed", tracked)
 
     def _guard_ctypes(self) -> None:
         look_up = ctypes.CDLL.__getitem__
@@ -192,7 +177,7 @@ class Preloader:
     def _started_thread(self) -> bool:
         if _count_threads() <= self._threads:
             return False
-        # BLAS libraries end their pool at a fork and start it again when needed; those threads are harmless.
+        # BLAS libraries end their threads at a fork and start them again when needed. So fork once, and count again.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             if (child := os.fork()) == 0:
@@ -211,8 +196,7 @@ def _with_parents(names: list[str]) -> Iterator[str]:
 
 def _is_unknown_importing() -> bool:
     """Whether an import is under way that no known library has asked for."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
-    names = [name for frame in frames if (name := frame.f_globals.get("__name__", "__main__")) != "__main__"]
+    names = modules_being_imported()
     return bool(names) and not any(map(is_known, names))
 
 
@@ -233,7 +217,7 @@ def _count_threads() -> int:
     count = 0
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
-            # pyarrow's allocator has a thread, and mends itself after a fork.
+            # pyarrow's allocator has a background thread, and is safe to fork anyway.
             count += not (task / "comm").read_bytes().startswith(b"jemalloc_bg")
     return count
 
