@@ -66,8 +66,9 @@ SEED ?= 0
 faults: .venv/ready
 	FAULT_JOBS=$(JOBS) FAULT_SEED=$(SEED) $(BIN)/python -m pytest -s tests/soak/test_fault_run.py
 
+# Beside other tools, or with BASE=COMMIT beside that commit of this project.
 bench: .venv-full/ready
-	$(FULL)/python benchmarks/compare.py $(ONLY)
+	$(FULL)/python $(if $(BASE),benchmarks/beside.py '$(BASE)',benchmarks/compare.py) $(ONLY)
 
 bench-scale: .venv-full/ready
 	$(FULL)/python benchmarks/scale.py $(ONLY)

@@ -14,6 +14,7 @@ from measure import CORES, ENVIRONMENT, HERE, TORCHRUN, alternate, run_sweep, sp
 APP = HERE / "contenders/ddp.py"
 TWO_RANKS = "hydra.launcher.nproc_per_node=2"
 AT_ONCE = f"hydra.launcher.n_jobs={CORES}"
+SLOTS = 4
 
 
 def further_ms(seconds, name, few, many):
@@ -39,15 +40,25 @@ def one_job():
     print(f"One job: hydra-ddp run {spread(ours)}, torchrun {spread(theirs)}, {median(ours) / median(theirs):.2f}")
 
 
-def slots():
-    options = ["hydra.sweeper.n_trials=40", "hydra.sweeper.n_jobs=4", "hydra.launcher.n_jobs=4"]
+def sleeping_search(sweeper, trials):
+    """Python's arguments for a search whose trials sleep for 1 to 10 s."""
+    options = [f"hydra.sweeper.n_trials={trials}", f"hydra.sweeper.n_jobs={SLOTS}", f"hydra.launcher.n_jobs={SLOTS}"]
     options += ["hydra/sweeper/sampler=random", "hydra.sweeper.sampler.seed=0", "+seconds=tag(log,interval(1,10))"]
+    return [HERE / "probes/sleeper.py", "-m", "hydra/launcher=ddp", f"hydra/sweeper={sweeper}", *options]
+
+
+def busy_share(results):
+    """The share of the slots' time in which trials ran, until the last trial started."""
+    spans = [list(map(float, text.split())) for text in results.values()]
+    first, last = min(spans)[0], max(spans)[0]
+    return sum(min(end, last) - start for start, end in spans) / (SLOTS * (last - first))
+
+
+def slots():
     for sweeper in ("ddp_optuna", "optuna"):
-        command = [sys.executable, HERE / "probes/sleeper.py", "-m", "hydra/launcher=ddp", f"hydra/sweeper={sweeper}"]
-        spans = [list(map(float, text.split())) for text in timed([*command, *options])[1].values()]
-        first, last = min(spans)[0], max(spans)[0]
-        busy = sum(min(end, last) - start for start, end in spans) / (4 * (last - first))
-        print(f"{len(spans)} trials on 4 slots, {sweeper}: {busy:.1%} busy until the last one starts")
+        _, results = timed([sys.executable, *sleeping_search(sweeper, 40)])
+        busy = busy_share(results)
+        print(f"{len(results)} trials on {SLOTS} slots, {sweeper}: {busy:.1%} busy until the last one starts")
 
 
 def search():
