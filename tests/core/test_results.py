@@ -25,10 +25,6 @@ def jobs_in(table):
     return [int(job) for job in re.findall(r"^[* ]*(\d+)  ", table, re.MULTILINE)]
 
 
-def best_in(sweep_dir):
-    return [row["job"] for row in load_results(sweep_dir) if row["best"]]
-
-
 def read_csv(app, *options):
     """From bytes, so that line ends within a cell stay as they are."""
     output = subprocess.check_output([*HYDRA_DDP, "status", app.sweep_dir, "--csv", *options])
@@ -74,46 +70,11 @@ def test_a_running_or_killed_job_shows_what_it_logged_last(app):
     assert [(row["status"], row["loss"]) for row in load_results(app.sweep_dir)] == [("killed", 0.5)]
 
 
-@pytest.mark.parametrize(("direction", "order"), [("maximize", range(99, 70, -1)), ("minimize", range(1, 30))])
-def test_a_long_table_shows_the_best_jobs_and_the_failed(app, direction, order):
-    jobs = [{"overrides": [f"x={job}", "y=1"], "value": job / 100} for job in range(100)]
-    jobs[0] = {"overrides": ["x=0", "y=1"], "plain_value": "NaN"}
-    jobs[50] = {"overrides": ["x=50", "y=1"], "status": "failed", "failure": "rank 0 raised KeyError"}
-    write_sweep(app.sweep_dir, jobs, [direction])
-    table, best = app.status(), order[0]
-    assert jobs_in(table) == [*order, 50]
-    assert re.findall(r"^ *\* (\d+)", table, re.MULTILINE) == [str(best)]
-    assert re.search(rf"Best: job {best}, with the \w+est value, {best / 100}: x={best}\n", table)
-    assert "70 more" in table and "no plain number: 0." in table
-    assert jobs_in(app.status("--all")) == list(range(100))
-
-
-def test_pruned_jobs_are_ranked_after_the_rest_and_are_never_best(app):
-    jobs = [{"status": "pruned", "metrics": {"accuracy": job}} for job in range(40)]
-    write_sweep(app.sweep_dir, [*jobs, {"value": {"accuracy": -1}}], ["maximize"], ["accuracy"])
-    assert jobs_in(app.status()) == list(range(40, 10, -1))
-    assert best_in(app.sweep_dir) == [40]
-
-
-@pytest.mark.parametrize(
-    ("values", "front"),
-    [([[1, 1], [2, 3], [2, 2], [3, 3], [1, 1]], [0, 1, 4]), ([[1, 5, 5], [2, 1, 1], [3, 4, 6], [3, 6, 9]], [0, 1, 3])],
-)
-def test_several_objectives_mark_the_pareto_front(app, values, front):
-    directions = ["minimize", "maximize", "minimize"][: len(values[0])]
-    write_sweep(app.sweep_dir, [{"value": value} for value in values], directions)
-    assert best_in(app.sweep_dir) == front
-    assert "Pareto front (lowest value.0, highest value.1" in app.status()
-
-
-@pytest.mark.parametrize(("search", "shown", "best"), [("new", [0], (0, 2)), ("old", [0, 1], (1, 1))])
-def test_an_earlier_runs_trial_is_best_only_if_its_search_was_continued(app, search, shown, best):
+def test_status_shows_an_earlier_searchs_trials_only_with_all(app):
     earlier = [{"value": value, "trial": {"search": "old"}} for value in (1, 2)]
-    write_sweep(app.sweep_dir, [*earlier, {"job": 0, "run": 2, "value": 3, "trial": {"search": search}}], ["minimize"])
-    assert jobs_in(app.status()) == shown and f"Best: job {best[0]}," in app.status()
-    assert [(row["job"], row["run"]) for row in load_results(app.sweep_dir) if row["best"]] == [best]
-    table = app.status("--all")
-    assert table.split()[:3] == ["job", "run", "folder"] and "Not ranked" not in table
+    write_sweep(app.sweep_dir, [*earlier, {"job": 0, "run": 2, "value": 3, "trial": {"search": "new"}}], ["minimize"])
+    assert jobs_in(app.status()) == [0]
+    assert jobs_in(app.status("--all")) == [0, 0, 1]
 
 
 def test_an_export_that_cannot_be_written_fails_but_a_reader_may_leave(app):
@@ -130,7 +91,6 @@ def test_sort(app):
     values = ["10", "NaN", "9", '"text"', "null", "-Infinity"]
     jobs = [{"overrides": [f"x={-job}"], "plain_value": value} for job, value in enumerate(values)]
     write_sweep(app.sweep_dir, jobs)
-    assert jobs_in(app.status("--sort", "value")) == [5, 2, 0, 3, 1, 4]
     assert jobs_in(app.status("--sort", "value", "--descending")) == [0, 2, 5, 3, 1, 4]
     assert [row["job"] for row in read_csv(app, "--sort", "x")] == list("543210")
     assert [job["job"] for job in json.loads(app.status("--json", "--sort", "x"))["jobs"]] == [5, 4, 3, 2, 1, 0]
@@ -148,13 +108,6 @@ def test_text_stays_text(app):
     assert [row["=name"] for row in load_results(app.sweep_dir)] == formulas + odd
     table = app.status()
     assert all(text in table for text in (r"two\nlines", "[bold]é日本[/bold]", r"\x1b[2J"))
-
-
-def test_a_table_too_wide_names_the_columns_that_it_leaves_out(app):
-    write_sweep(app.sweep_dir, [{"metrics": {f"metric_{n}": n for n in range(50)}}], ["minimize"], ["metric_49"])
-    table = app.status()
-    assert "metric_49" in table.splitlines()[0] and len(table.splitlines()[1]) <= 200
-    assert re.search(r"No room for metric_\d+, .*--csv", table)
 
 
 def test_nothing_is_unpickled_unless_asked(app):

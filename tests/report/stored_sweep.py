@@ -2,6 +2,7 @@
 
 import json
 
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.metrics import for_record
 from ddp_launcher.store.records import JobRecord, jobs_dir
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
@@ -14,6 +15,7 @@ def write_sweep(sweep_dir, jobs, directions=(), metrics=()):
     for number, job in enumerate(jobs):
         usual = {"job": number, "overrides": [], "fingerprint": "", "folder": str(number), "status": "done"}
         fields = {**usual, "attempts": 1, "started_at": 1e9 + number, "seconds": 1.0, **job}
+        fields["status"] = JobStatus(fields["status"])
         if curves := fields.pop("curves", None):
             fields["metrics"] = {name: for_record(values[-1]) for name, values in curves.items()}
             steps = enumerate(zip(*curves.values(), strict=True))

@@ -1,0 +1,111 @@
+"""The table of a sweep's jobs and the rows under it, from stored records."""
+
+import math
+import re
+
+import pytest
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.report.table import render_table
+from ddp_launcher.results.rows import load_results
+from ddp_launcher.store.records import current_jobs, read_sweep
+from report.stored_sweep import write_sweep
+
+
+def table_of(sweep_dir, *, is_live=False, **options):
+    return render_table(read_sweep(sweep_dir), sweep_dir, is_live=is_live, **options)
+
+
+def jobs_in(table):
+    return [int(job) for job in re.findall(r"^[* ]*(\d+)  ", table, re.MULTILINE)]
+
+
+def best_in(sweep_dir):
+    return [row["job"] for row in load_results(sweep_dir, is_live=False) if row["best"]]
+
+
+def test_overrides_that_differ_returned_values_and_metrics_have_columns(tmp_path):
+    done = {"overrides": ["lr=0.25", "net=mlp"], "value": {"test": {"accuracy": 0.75}}, "metrics": {"loss": 0.5}}
+    failed = {"overrides": ["lr=2", "net=mlp"], "status": "failed", "failure": "too high", "seconds": 75}
+    write_sweep(tmp_path, [done, failed])
+    head, _, *lines = (" ".join(line.split()) for line in table_of(tmp_path).splitlines())
+    assert head == "job lr status time test.accuracy loss"
+    assert lines == [
+        "0 0.25 done 1.0s 0.75 0.5",
+        "1 2 failed 1m15s too high",
+        "2 jobs: 1 done, 1 failed",
+        "In all jobs: net=mlp",
+        "Failed: 1. See failure.txt in each job's folder.",
+    ]
+
+
+@pytest.mark.parametrize("is_live, statuses", [(True, ["running", "waiting"]), (False, ["killed", "not run"])])
+def test_unfinished_jobs_show_whether_their_sweep_lives(tmp_path, is_live, statuses):
+    write_sweep(tmp_path, [{"status": "running", "curves": {"loss": [9, 0.5]}}, {"status": "waiting", "attempts": 0}])
+    rows = load_results(tmp_path, is_live=is_live)
+    assert [row["status"] for row in rows] == statuses and [row["loss"] for row in rows] == [0.5, None]
+    assert f"2 jobs: 1 {statuses[0]}, 1 {statuses[1]}\n" in table_of(tmp_path, is_live=is_live)
+
+
+@pytest.mark.parametrize("direction, order", [("maximize", range(99, 70, -1)), ("minimize", range(1, 30))])
+def test_a_long_table_shows_the_best_jobs_and_the_failed(tmp_path, direction, order):
+    jobs = [{"overrides": [f"x={job}", "y=1"], "value": job / 100} for job in range(100)]
+    jobs[0] = {"overrides": ["x=0", "y=1"], "plain_value": "NaN"}
+    jobs[50] = {"overrides": ["x=50", "y=1"], "status": "failed", "failure": "rank 0 raised KeyError"}
+    write_sweep(tmp_path, jobs, [direction])
+    table, best = table_of(tmp_path), order[0]
+    goal = "highest" if direction == "maximize" else "lowest"
+    assert jobs_in(table) == [*order, 50]
+    assert re.findall(r"^ *\* (\d+)", table, re.MULTILINE) == [str(best)]
+    assert f"Best: job {best}, with the {goal} value, {best / 100}: x={best}\n" in table
+    assert "\n70 more" in table and "no plain number: 0." in table
+    assert jobs_in(table_of(tmp_path, every_job=True)) == list(range(100))
+
+
+def test_pruned_jobs_are_ranked_after_the_rest_and_are_never_best(tmp_path):
+    jobs = [{"status": "pruned", "metrics": {"accuracy": job}} for job in range(40)]
+    write_sweep(tmp_path, [*jobs, {"value": {"accuracy": -1}}], ["maximize"], ["accuracy"])
+    assert jobs_in(table_of(tmp_path)) == list(range(40, 10, -1))
+    assert best_in(tmp_path) == [40]
+
+
+@pytest.mark.parametrize(
+    "values, front",
+    [([[1, 1], [2, 3], [2, 2], [3, 3], [1, 1]], [0, 1, 4]), ([[1, 5, 5], [2, 1, 1], [3, 4, 6], [3, 6, 9]], [0, 1, 3])],
+)
+def test_several_objectives_mark_the_pareto_front(tmp_path, values, front):
+    directions = ["minimize", "maximize", "minimize"][: len(values[0])]
+    write_sweep(tmp_path, [{"value": value} for value in values], directions)
+    assert best_in(tmp_path) == front
+    assert re.search(rf"Pareto front \(lowest value.0, highest value.1.*\): 0-1, {front[2]}\n", table_of(tmp_path))
+
+
+@pytest.mark.parametrize("search, shown, best", [("new", [0], (0, 2)), ("old", [0, 1], (1, 1))])
+def test_an_earlier_runs_trial_is_best_only_if_its_search_was_continued(tmp_path, search, shown, best):
+    earlier = [{"value": value, "trial": {"search": "old"}} for value in (1, 2)]
+    write_sweep(tmp_path, [*earlier, {"job": 0, "run": 2, "value": 3, "trial": {"search": search}}], ["minimize"])
+    current = render_table(current_jobs(read_sweep(tmp_path)), tmp_path, is_live=False)
+    assert jobs_in(current) == shown and f"Best: job {best[0]}," in current
+    assert [(row["job"], row["run"]) for row in load_results(tmp_path, is_live=False) if row["best"]] == [best]
+    table = table_of(tmp_path, every_job=True)
+    assert table.split()[:3] == ["job", "run", "folder"] and "Not ranked" not in table
+
+
+def test_sorting_puts_numbers_before_text_and_nan_last_in_both_directions(tmp_path):
+    values = ["10", "NaN", "9", '"text"', "null", "-Infinity"]
+    write_sweep(tmp_path, [{"overrides": [f"x={-job}"], "plain_value": value} for job, value in enumerate(values)])
+    assert jobs_in(table_of(tmp_path, sort="value")) == [5, 2, 0, 3, 1, 4]
+    assert jobs_in(table_of(tmp_path, sort="value", descending=True)) == [0, 2, 5, 3, 1, 4]
+    assert jobs_in(table_of(tmp_path, sort="x")) == [5, 4, 3, 2, 1, 0]
+    assert load_results(tmp_path, is_live=False)[5]["value"] == -math.inf
+    with pytest.raises(LauncherError, match="no job has that\\. The columns are: job, status, best, x, value,"):
+        table_of(tmp_path, sort="y")
+
+
+def test_a_table_too_wide_keeps_the_objective_and_names_the_columns_that_it_leaves_out(tmp_path):
+    write_sweep(tmp_path, [{"metrics": {f"metric_{n}": n for n in range(50)}}], ["minimize"], ["metric_49"])
+    table = table_of(tmp_path)
+    head, rule, *_ = table.splitlines()
+    first_left_out = int(re.search(r"No room for metric_(\d+), .*--csv", table)[1])
+    assert head.split()[3:] == [f"metric_{n}" for n in (49, *range(first_left_out))]
+    assert len(rule) <= 200
