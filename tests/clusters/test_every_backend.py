@@ -41,7 +41,7 @@ def test_variables_ports_retries_limits_and_resume(app, start):
         note(own=OWN, port=os.environ["MASTER_PORT"])
         if not (HERE / "mended").exists():
             assert not (RANK == 1 and (cfg.x == 1 and ATTEMPT == 0 or cfg.x == 2)), "planned"
-            cfg.x == 3 and time.sleep(100)
+            cfg.x == 3 and wait_for("never")
         return cfg.x
     """
     top = """
@@ -85,4 +85,4 @@ def test_pruning_cancelling_and_the_report(app, backend, start):
     assert [json.loads(line)["loss"] for line in lines] == [2, 3, 4]
     assert "best_value: 3.0" in (app.sweep_dir / "optimization_results.yaml").read_text()
     hydra_ddp(app, backend, "report")
-    assert "pruned" in (app.sweep_dir / "report.html").read_text()
+    assert '"counts":[["done",1],["pruned",1],["cancelled",1]]' in (app.sweep_dir / "report.html").read_text()

@@ -1,14 +1,9 @@
-"""A short error that names the cause, before anything starts."""
+"""A short error that names the cause, before anything starts: a case for each place that refuses.
+
+tests/unit has the other messages.
+"""
 
 import pytest
-
-from harness import settings
-
-
-def assert_refused(app, output, *words):
-    assert all(word in output for word in words), output
-    assert "Traceback" not in output
-    assert not app.notes()
 
 
 @pytest.mark.parametrize(
@@ -20,19 +15,10 @@ def assert_refused(app, output, *words):
         (["+a=range(1000)", "+b=range(1000)"], ["more jobs than hydra.launcher.max_jobs=100000"]),
         (["+a=range(1000000000000)", "hydra.launcher.max_jobs=9"], ["hydra.launcher.max_jobs=9"]),
         (["hydra.launcher.preload=[nowhere]"], ["preload names nowhere"]),
-        (["hydra.launcher.nodes_per_job=2"], ["nodes_per_job=2", "has 1"]),
-        (["+hydra.job.env_set.WORLD_SIZE=2"], ["env_set.WORLD_SIZE", "Use hydra.launcher.nproc_per_node"]),
-        (["+hydra.job.env_set={2X:1}"], ["'2X' is no variable name"]),
-        (["+hydra.job.env_set.MASTER_PORT=80a"], ["MASTER_PORT=80a", "1024 to 65535"]),
-        (["+hydra.job.env_set.X=${nowhere}"], ["env_set.X has no value", "nowhere"]),
+        (["hydra.launcher.nodes_per_job=2"], ["nodes_per_job=2", "the sweep has 1."]),
         (["+env=fine,copying"], ["Job 1 (+env=copying)", "env_copy names NOT_SET, which is not set"]),
         (["hydra.job.env_copy=[DDP_LAUNCHER_KEY]"], ["DDP_LAUNCHER_KEY must not be"]),
-        (
-            ["+hydra.job.env_set.CUDA_VISIBLE_DEVICES=7", *settings(nproc_per_node=2, init_process_group=True)],
-            ["names 1 device(s) (7)", "needs 2 for 2 ranks"],
-        ),
         (["hydra.sweep.dir=app.py/sweep"], ["hydra.sweep.dir=app.py/sweep cannot be written"]),
-        (["hydra.sweep.subdir=../app.py/0"], ["app.py is not a writable folder"]),
     ],
     ids=lambda value: value[0],
 )
@@ -40,7 +26,10 @@ def test_refused(app, overrides, words):
     app.write("note()", config="n: 1")
     app.file("env/fine.yaml", "{}")
     app.file("env/copying.yaml", "# @package _global_\nhydra: {job: {env_copy: [NOT_SET]}}")
-    assert_refused(app, app.run(*overrides, code=1), *words)
+    output = app.run(*overrides, code=1)
+    assert all(word in output for word in words), output
+    assert "Traceback" not in output
+    assert not app.notes()
 
 
 def test_a_return_value_that_cannot_be_pickled(app):
@@ -54,17 +43,6 @@ def test_a_return_value_that_cannot_be_unpickled(app):
     app.write("return Bomb()", top="class Bomb:\n    def __reduce__(self): return int, ('x',)")
     assert "return value cannot be unpickled" in app.run(code=1)
     assert app.statuses() == ["failed"]
-
-
-@pytest.mark.parametrize("value", ["[0-3]", "[cuda:0,cuda:1]", "['0 1']", "[gpu0]", "[all]"])
-def test_devices_that_cuda_would_misread(app, value):
-    assert "each by its number or UUID" in app.write("note()").run(devices=value, code=1)
-
-
-def test_the_same_in_env_set(app):
-    assert "CUDA_VISIBLE_DEVICES=0-3 is not valid" in app.write("note()").run(
-        "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=0-3", code=1
-    )
 
 
 def test_settings_that_cannot_take_effect_are_named(app):

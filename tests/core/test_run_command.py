@@ -65,6 +65,7 @@ def test_the_launchers_pass_ends_as_python_would(app):
     assert (app.folder / "left-open.txt").read_text() == "unflushed"
 
 
+@pytest.mark.quick
 def test_what_follows_the_task_counts(app):
     app.write(
         "return JOB",

@@ -3,13 +3,11 @@
 import json
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
 from harness import BOTH_PATHS, settings
 
-BIN = Path(sys.executable).parent
 LIGHTNING = """
 import lightning
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -108,7 +106,7 @@ def test_an_interrupted_lightning_job_continues_from_its_checkpoint(app):
     first = app.start(nproc_per_node=2)
     app.wait_for_notes(2, "paused")
     first.process.send_signal(signal.SIGTERM)
-    assert first.wait(code=None).process.returncode != 0
+    first.wait(128 + signal.SIGTERM)
     assert app.statuses() == ["interrupted"], first.output
     assert app.facts("epoch") == [0, 1, 2] * 2
 
@@ -132,7 +130,7 @@ def test_coverage_measures_the_lines_of_each_rank(app, form, start_method):
             never_reached()
         note(warm="ddp_launcher.node.fork_server.forked" in sys.modules)
         """,
-        torch=True,
+        torch=start_method == "warm",  # a forked rank ends differently once torch is preloaded
     )
     app.file(".coveragerc", "[run]\nsource = .\npatch = subprocess\n")
     if form == "plugin":
