@@ -1,4 +1,4 @@
-"""An empty job. The leader leaves its CPU time and its store traffic, from the sweep's start to its end."""
+"""An empty job. The leader saves the CPU time and the traffic of its `launch()`, with heartbeats counted in."""
 
 import json
 import os
@@ -16,10 +16,10 @@ def main(cfg):
 
 
 def count(function):
-    def counting(key, place, data):
+    def counting(key, context, data):
         COUNTS["messages"] += 1
         COUNTS["bytes"] += len(data)
-        return function(key, place, data)
+        return function(key, context, data)
 
     return counting
 
@@ -36,9 +36,10 @@ def measured(launch):
 
 
 if __name__ == "__main__":
-    from ddp_launcher.app.sweep import Sweep
-
+    from ddp_launcher.app.launch import HydraSweep
     from ddp_launcher.backends.peers.key import Key
 
-    Key.seal, Key.open, Sweep.launch = count(Key.seal), count(Key.open), measured(Sweep.launch)
+    # Each message is sealed by its sender and opened by its receiver.
+    Key.seal, Key.open = count(Key.seal), count(Key.open)
+    HydraSweep.launch = measured(HydraSweep.launch)
     main()
