@@ -18,9 +18,10 @@ def run(*command, **options):
 @pytest.mark.parametrize("way", ["wheel", "git", "editable"])
 def test_the_plugin_is_found_and_runs_a_console_entry_point(app, way):
     source, env = app.folder / "source", app.folder / "env"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "multirun", "outputs", "*.egg-info"))
+    generated = shutil.ignore_patterns(".*", "__pycache__", "build", "multirun", "outputs", "*.egg-info")
+    shutil.copytree(ROOT, source, ignore=generated)
     venv.create(env, symlinks=True)
-    # A path in a .pth file is not searched for further ones, so this checkout's own install stays out.
+    # Python reads no .pth file in a folder that is added in this way, so this checkout's own install stays out.
     next(env.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
     install = [env / "bin/python", "-m", "pip", "install", "-q", "--no-deps", "--ignore-installed"]
     if way == "wheel":
