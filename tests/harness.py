@@ -134,6 +134,9 @@ class App:
         self.env.update(PYTHONWARNINGS="ignore:The version_base parameter")  # which Hydra 1.3 needs, and 1.4 warns of
         self.env.update(LSB_JOBID=self.mark)  # device locks are per allocation, so tests do not share theirs
         self.env.update(DDP_LAUNCHER_KEY=f"secret-{uuid.uuid4().hex}")
+        # A library that cannot be loaded hides this machine's NVIDIA driver, which would refuse made-up devices.
+        libraries = [str(self.file("no-driver/libnvidia-ml.so.1", "").parent), os.environ.get("LD_LIBRARY_PATH")]
+        self.env.update(LD_LIBRARY_PATH=":".join(filter(None, libraries)))
 
     def file(self, name, text):
         path = self.folder / name
