@@ -77,7 +77,7 @@ def as_exception(outcome: Outcome) -> Exception:
         return JobError(f"{title} was not run, since another job failed and on_failure=stop.")
     error: Exception = JobError(f"{title} {outcome.status}: {failure.summary}")
     if failure.raised and failure.raised.pickled:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception, SystemExit):
             frames = hydra_state.unpack_traceback(failure.raised.frames)
             error = pickle.loads(failure.raised.pickled).with_traceback(frames)
     if failure.detail:

@@ -103,6 +103,6 @@ def open_folder(setup: Setup, cwd: str) -> SweepFolder:
     queue.refuse_if_queued(sweep_dir)
     folder = SweepFolder(sweep_dir, setup.settings.resume)
     queue.forget(folder.dir)
-    requests.withdraw_all(folder.dir)  # they were meant for an earlier run
+    requests.withdraw_stale(folder.dir)
     folder.info = SweepInfo([sys.executable, *sys.orig_argv[1:]], cwd, directions, metrics, time.time(), subdir)
     return folder

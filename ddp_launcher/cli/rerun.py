@@ -37,7 +37,8 @@ def execute(arguments: argparse.Namespace) -> None:
     folders = (sweep_dir / "reruns" / f"{record.job}-{count}" for count in itertools.count(1))
     folder = next(folder for folder in folders if not folder.exists())
     folder.mkdir(parents=True)
-    rerun = Rerun(record.job, record.overrides, str(saved_config), str(folder), record.world_size, record.resolved)
+    folders_and_config = str(saved_config), str((sweep_dir / record.folder).resolve()), str(folder)
+    rerun = Rerun(record.job, record.overrides, *folders_and_config, record.world_size, record.resolved)
     environ = {**os.environ, **rerun.as_variables()}
     if record.threads:
         environ["OMP_NUM_THREADS"] = str(record.threads)

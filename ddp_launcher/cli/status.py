@@ -14,7 +14,7 @@ from ddp_launcher.report import text
 from ddp_launcher.report.console import is_terminal
 from ddp_launcher.report.table import render_table
 from ddp_launcher.results.rows import tabulate
-from ddp_launcher.store.records import FORMAT, JobRecord, current_jobs, read_sweep
+from ddp_launcher.store.records import FORMAT, JobRecord, current_jobs, damaged_records, read_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,9 @@ def execute(arguments: argparse.Namespace) -> None:
     is_live = queue.is_live(arguments.dir)  # first, or a sweep that ends in between would seem to have been killed
     render = _as_json if arguments.json else _as_csv if arguments.csv else _as_table
     output = render(read_sweep(arguments.dir), is_live, arguments)
+    if arguments.json or arguments.csv:  # the table names them itself
+        for path in damaged_records(arguments.dir):
+            print(f"{path} is damaged, so its job is missing here, and may be the best.", file=sys.stderr)
     # A reader such as `head` may leave early. Any other error, as from a full disk, fails the command.
     with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
         stdout.write(output.encode(sys.stdout.encoding, "replace"))

@@ -20,7 +20,7 @@ def objective_values(outcome: Outcome, metrics: list[str], count: int) -> list[f
     try:
         is_single = count == 1 and not isinstance(value, list | tuple)
         numbers = [float(item) for item in ([value] if is_single else value)]
-    except (TypeError, ValueError, RuntimeError):
+    except Exception:  # the value is the user's, and may fail in any way
         numbers = []
     if len(numbers) != count or (isinstance(value, Mapping) and not metrics):
         wanted = "a number" if count == 1 else f"{count} numbers"

@@ -22,7 +22,7 @@ from ddp_launcher.protocol import assert_never
 from ddp_launcher.search.objective import objective_values
 from ddp_launcher.search.settings import SearchSettings
 from ddp_launcher.search.space import SearchSpace
-from ddp_launcher.search.study import has_result, open_study, save_results
+from ddp_launcher.search.study import has_result, move_old_results_aside, open_study, save_results
 from ddp_launcher.store.metrics import Curve, read_curves
 from ddp_launcher.store.records import JobRecord, latest_search
 from ddp_launcher.sweep.sweep import Event, Outcome, Sweep
@@ -85,6 +85,8 @@ class Search:
             self._on_event(event)
 
     def save_results(self) -> None:
+        if self._latest_job and not self._earlier:
+            move_old_results_aside(self._sweep.folder.dir, self._sweep.folder.run)
         if has_result(self._study):
             save_results(self._study, self._id, self._space, self._sweep.folder.dir)
 
@@ -225,7 +227,10 @@ class Search:
             curve = self._saved_curve(record) if is_unchanged else []
             kept = self._submit(job)
             kept_count += kept is not None
-            if not (kept and record.job in (in_storage if kept.status is JobStatus.FAILED else with_result)):
+            if not (
+                kept
+                and record.job in (with_result if kept.status in (JobStatus.DONE, JobStatus.PRUNED) else in_storage)
+            ):
                 self._follow(_Running(self._ask_for(record.trial["params"]), curve), record.job, kept)
         if self._earlier:
             log.info(f"Resuming: {kept_count} trials are finished already")

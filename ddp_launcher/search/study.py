@@ -10,8 +10,11 @@ from omegaconf import OmegaConf
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.search.settings import SearchSettings, build_sampler
 from ddp_launcher.search.space import SearchSpace
+from ddp_launcher.store.aside import EARLIER
 
 log = logging.getLogger(__name__)
+
+_RESULTS_FILE = "optimization_results.yaml"
 
 
 def open_study(settings: SearchSettings, default_name: str, trials_before: int) -> optuna.Study:
@@ -41,6 +44,12 @@ def has_result(study: optuna.Study) -> bool:
     return bool(study.get_trials(deepcopy=False, states=(optuna.trial.TrialState.COMPLETE,)))
 
 
+def move_old_results_aside(sweep_dir: Path, run: int) -> None:
+    if (old := sweep_dir / _RESULTS_FILE).exists():
+        (sweep_dir / EARLIER).mkdir(exist_ok=True)
+        old.rename(sweep_dir / EARLIER / f"before-run-{run}-{_RESULTS_FILE}")
+
+
 def save_results(study: optuna.Study, search_id: str, space: SearchSpace, sweep_dir: Path) -> None:
     """In the form that Hydra's Optuna sweeper uses."""
     results: dict[str, Any] = {"name": "optuna"}
@@ -51,4 +60,4 @@ def save_results(study: optuna.Study, search_id: str, space: SearchSpace, sweep_
         log.info(f"Best trial: {own}, with {best.value:g}: {' '.join(space.overrides(best.params))}")
     else:
         results["solutions"] = [{"params": best.params, "values": best.values} for best in study.best_trials]
-    OmegaConf.save(OmegaConf.create(results), sweep_dir / "optimization_results.yaml")
+    OmegaConf.save(OmegaConf.create(results), sweep_dir / _RESULTS_FILE)

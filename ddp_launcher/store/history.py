@@ -32,48 +32,54 @@ class Displaced:
 
     same_config: list[Entry]  # in whichever folder
     same_folder: list[Entry]
+    must_move: bool = False  # the folder holds only other configs; the same config stays, with its checkpoint
 
 
 class History:
     def __init__(self, earlier: Iterable[Entry], folder_exists: Callable[[str], bool]) -> None:
         self._folder_exists = folder_exists
         self._names: set[str] = set()
-        self._by_fingerprint: dict[str, list[Entry]] = defaultdict(list)  # those that no new job has continued yet
+        # By `_key`. An entry leaves when a new job continues or displaces it.
+        self._by_config: dict[str, list[Entry]] = defaultdict(list)
         self._by_folder: dict[str, list[Entry]] = defaultdict(list)
         for entry in earlier:
             self._names.add(entry.name)
-            self._by_fingerprint[entry.record.fingerprint].append(entry)
+            self._by_config[_key(entry.record.fingerprint)].append(entry)
             self._by_folder[entry.record.folder].append(entry)
 
     def resumable_records(self) -> list[JobRecord]:
-        return [old.record for olds in self._by_fingerprint.values() for old in olds if not old.record.replaced]
+        return [old.record for olds in self._by_config.values() for old in olds if not old.record.replaced]
 
     def resume(self, job: Job, folder: str) -> Entry:
         """An earlier job with the same config, or else a new entry. That never gets an earlier job's folder."""
         if earlier := self._same_config(job.fingerprint, job.resolved):
             entry = min(earlier, key=lambda old: _reluctance(old.record, job.num))
-            self._by_fingerprint[job.fingerprint].remove(entry)
-            entry.record.job, entry.record.overrides = job.num, job.overrides
+            for old in earlier:  # with the records that it has replaced in its folder, which no other job may get
+                if old is entry or (old.record.replaced and old.record.folder == entry.record.folder):
+                    self._by_config[_key(job.fingerprint)].remove(old)
+            entry.record.job, entry.record.overrides, entry.record.fingerprint = job.num, job.overrides, job.fingerprint
             return entry
         return self.new_entry(job, self._unused_folder(job, folder) if folder in self._by_folder else folder)
 
     def new_entry(self, job: Job, folder: str) -> Entry:
-        stem = f"{job.num}-{job.fingerprint[:12]}"
+        stem = f"{job.num}-{_key(job.fingerprint)}"
         names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         self._names.add(name := next(name for name in names if name not in self._names))
         return Entry(name, JobRecord(job.num, job.overrides, job.fingerprint, folder))
 
     def displace(self, record: JobRecord) -> Displaced:
-        displaced = Displaced(
-            self._same_config(record.fingerprint, record.resolved), self._by_folder.pop(record.folder, [])
-        )
-        for old in {*displaced.same_config, *displaced.same_folder}:
-            if old in self._by_fingerprint[old.record.fingerprint]:
-                self._by_fingerprint[old.record.fingerprint].remove(old)
-        return displaced
+        same_config = self._same_config(record.fingerprint, record.resolved)
+        for old in same_config:
+            self._by_config[_key(record.fingerprint)].remove(old)
+        same_folder = self._by_folder.pop(record.folder, [])
+        is_own = any(_has_config(old.record, record.fingerprint, record.resolved) for old in same_folder)
+        return Displaced(same_config, same_folder, must_move=bool(same_folder) and not is_own)
+
+    def folders(self) -> list[str]:
+        return list(self._by_folder)
 
     def _same_config(self, fingerprint: str, resolved: str | None) -> list[Entry]:
-        return [old for old in self._by_fingerprint.get(fingerprint, ()) if old.record.resolved in (None, resolved)]
+        return [old for old in self._by_config[_key(fingerprint)] if _has_config(old.record, fingerprint, resolved)]
 
     def _unused_folder(self, job: Job, taken: str) -> str:
         names = (f"{'job' if taken == '.' else taken}-{n}" for n in itertools.count(2))
@@ -84,6 +90,23 @@ class History:
         )
         self._by_folder[folder] = []
         return folder
+
+
+def stand_in_for_damaged(name: str) -> Entry | None:
+    """A record's name still tells the job's config and, by its number, its likely folder. That must not be reused."""
+    num, _, key = name.partition("-")
+    if not num.isdecimal():
+        return None
+    return Entry(name, JobRecord(int(num), [], _key(key), num, JobStatus.INTERRUPTED, run=0, attempts=1))
+
+
+def _key(fingerprint: str) -> str:
+    """The part of a fingerprint that is in the name of the record's file."""
+    return fingerprint[:12]
+
+
+def _has_config(record: JobRecord, fingerprint: str, resolved: str | None) -> bool:
+    return _key(record.fingerprint) == _key(fingerprint) and record.resolved in (None, resolved)
 
 
 def _reluctance(record: JobRecord, num: int) -> tuple[bool, ...]:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,10 +19,10 @@ from ddp_launcher.coordinator.inputs import StartRecorded
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol import assert_never
-from ddp_launcher.protocol.node import Metrics, Stamp, Value
+from ddp_launcher.protocol.node import METRICS_FILE, Metrics, Stamp, Value
 from ddp_launcher.store.history import Entry
 from ddp_launcher.store.lanes import Lanes
-from ddp_launcher.store.metrics import append_line, for_record, forget_attempts, read_curves
+from ddp_launcher.store.metrics import append_line, for_record, has_lines, read_curves
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_folder import SweepFolder
 
@@ -78,20 +79,22 @@ class JobStore:
         record.threads, record.versions = event.threads, event.versions
         record.seconds = record.failure = record.value = record.value_text = record.value_file = None
         record.plain_value, record.replaced, record.attempts = None, False, record.attempts + 1
-        record.metrics = {} if is_first_attempt else record.metrics
+        if is_first_attempt:
+            record.metrics, record.first_started_at = {}, record.started_at
         stamp = Stamp(str(self.folder.record_file(entry.name)), record.started_at, record.attempts)
         displaced, started = self.folder.displace(record), replace(record)
+        folder = Path(event.job.spec.output_dir)
 
         def write_start() -> None:
-            self.folder.make_room(record, displaced)
-            _file_away_report(event.job)
-            if is_first_attempt:  # the folder may hold the metrics of another run
-                forget_attempts(event.job.spec.output_dir)
+            if started.attempts == 1:
+                record.found_files = started.found_files = self.folder.make_room(record, displaced)
+            if is_first_attempt:
+                if has_lines(str(folder)):  # from an earlier run of the same config
+                    _file_away(folder / METRICS_FILE, "earlier_metrics.jsonl")
             else:  # a launcher that was killed has not put the last values into the record
-                last = {
-                    name: for_record(curve[-1][1]) for name, curve in read_curves(event.job.spec.output_dir).items()
-                }
+                last = {name: for_record(curve[-1][1]) for name, curve in read_curves(folder).items()}
                 record.metrics = started.metrics = {**record.metrics, **last}
+            _file_away(_report_file(event.job), "earlier_failures.txt")
             self.folder.save(entry.name, started)
             self._post(StartRecorded(event.attempt_id, stamp))
 
@@ -135,11 +138,11 @@ def _write_report(job: Job, report: str) -> None:
         _report_file(job).write_text(report, errors="backslashreplace")
 
 
-def _file_away_report(job: Job) -> None:
-    earlier = Path(job.spec.output_dir, "console", "earlier_failures.txt")
-    with contextlib.suppress(OSError):
-        text = _report_file(job).read_bytes()
-        earlier.parent.mkdir(exist_ok=True)
-        with earlier.open("ab") as file:
-            file.write(text + b"\n")
-        _report_file(job).unlink()
+def _file_away(path: Path, name: str) -> None:
+    """Moves a file's content to the end of a file in the job's console folder."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        (path.parent / "console").mkdir(exist_ok=True)
+        with (path.parent / "console" / name).open("ab") as earlier:
+            shutil.copyfileobj(file, earlier)
+            earlier.write(b"\n")
+        path.unlink()

@@ -1,7 +1,6 @@
 """The lock that a running sweep holds on its folder. The kernel drops it with its process."""
 
 import contextlib
-import errno
 import fcntl
 import logging
 import os
@@ -32,10 +31,8 @@ def take_lock(fd: int, sweep_dir: Path) -> None:
                     "Wait for it, or choose another hydra.sweep.dir."
                 ) from None
             time.sleep(0.02)
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-            log.warning(f"{sweep_dir} cannot be locked ({error.strerror}): start no second sweep in it.")
+        except OSError as error:  # network file systems without locks say so by many different codes
+            log.warning(f"{sweep_dir} cannot be locked ({error}): start no second sweep in it.")
             break
     with contextlib.suppress(OSError):
         os.ftruncate(fd, 0)

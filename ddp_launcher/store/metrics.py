@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ddp_launcher.protocol.node import METRICS_FILE
 
@@ -17,13 +16,11 @@ def read_curves(folder: str | Path) -> dict[str, Curve]:
     """By metric. A later attempt takes the place of the earlier ones from the step at which it begins."""
     curves: dict[str, Curve] = {}
     attempts: dict[str, object] = {}
-    for line in _read_lines(folder):
-        step, attempt = line.pop("step"), line.pop("_attempt")
-        for name, value in line.items():
-            if name != "_time":
-                if attempts.setdefault(name, attempt) != attempt:
-                    attempts[name], curves[name] = attempt, [point for point in curves[name] if point[0] < step]
-                curves.setdefault(name, []).append((step, value))
+    for step, attempt, values in _read_lines(folder):
+        for name, value in values.items():
+            if attempts.setdefault(name, attempt) != attempt:
+                attempts[name], curves[name] = attempt, [point for point in curves[name] if point[0] < step]
+            curves.setdefault(name, []).append((step, value))
     return curves
 
 
@@ -34,10 +31,8 @@ def append_line(folder: str, line: bytes) -> None:
             file.write(line)
 
 
-def forget_attempts(folder: str) -> None:
-    if next(_read_lines(folder), None):
-        with contextlib.suppress(OSError):
-            os.unlink(os.path.join(folder, METRICS_FILE))
+def has_lines(folder: str) -> bool:
+    return next(_read_lines(folder), None) is not None
 
 
 def for_record(value: float) -> float | str:
@@ -45,13 +40,19 @@ def for_record(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
 
 
-def _read_lines(folder: str | Path) -> Iterator[dict[str, Any]]:
+def _read_lines(folder: str | Path) -> Iterator[tuple[int, object, dict[str, float]]]:
+    """The step, attempt and values of each line that `log_metrics` has written whole."""
     with contextlib.suppress(OSError), open(os.path.join(folder, METRICS_FILE), "rb") as file:
         for text in file:
             try:
-                line = json.loads(text)
-            except ValueError:  # torn by a full disk
-                continue
-            # The script may keep lines of its own in a file of this name.
-            if isinstance(line, dict) and line.keys() >= {"step", "_attempt"}:
-                yield line
+                line = json.loads(text, parse_int=_parse_int)
+                step, attempt, _ = line.pop("step"), line.pop("_attempt"), line.pop("_time", None)
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                continue  # torn by a full disk, or a line that the script has written to a file of the same name
+            if type(step) is int:
+                yield step, attempt, {name: value for name, value in line.items() if isinstance(value, int | float)}
+
+
+def _parse_int(text: str) -> float:
+    """A number that is too large for a float becomes infinity, so that nothing overflows later."""
+    return int(text) if len(text) < 300 else float(text)

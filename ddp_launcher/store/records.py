@@ -1,14 +1,16 @@
 """The stored state of a sweep. docs/failures.md describes the format, which is a promise to users."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.store.files import read_latest
 
 FORMAT = 1
 
@@ -40,22 +42,44 @@ class JobRecord:
     plain_value: str | None = None  # JSON text, in which NaN may stand
     metrics: dict[str, float | str] = field(default_factory=dict)  # "nan", "inf" and "-inf" are text
     trial: dict[str, Any] | None = None
+    first_started_at: float | None = None
+    found_files: list[str] = field(default_factory=list)  # what its folder held before its first start
 
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}, "status": self.status.value}
 
 
 _REQUIRED = frozenset(itertools.takewhile("resolved".__ne__, (f.name for f in fields(JobRecord))))
+_KINDS = {
+    "job": int,
+    "overrides": list,
+    "fingerprint": str,
+    "folder": str,
+    "attempts": int,
+    "run": int,
+    "metrics": dict,
+}
 
 
 def jobs_dir(sweep_dir: Path) -> Path:
     return sweep_dir / ".ddp" / "jobs"
 
 
+def scan_records(sweep_dir: Path) -> Iterator[tuple[Path, JobRecord | None]]:
+    """Each record's file, with None if that is damaged."""
+    for path in sorted(jobs_dir(sweep_dir).glob("*.json")):
+        with contextlib.suppress(FileNotFoundError):  # a sweep that starts removes the records of jobs that never ran
+            yield path, read_record(path)
+
+
 def read_records(sweep_dir: Path) -> dict[Path, JobRecord]:
     """All whole records, in job order."""
-    found = {path: record for path in jobs_dir(sweep_dir).glob("*.json") if (record := _read(path))}
-    return dict(sorted(found.items(), key=lambda item: (item[1].job, item[0])))
+    whole = [(path, record) for path, record in scan_records(sweep_dir) if record]
+    return dict(sorted(whole, key=lambda item: item[1].job))
+
+
+def damaged_records(sweep_dir: Path) -> list[Path]:
+    return [path for path, record in scan_records(sweep_dir) if record is None]
 
 
 def read_sweep(sweep_dir: Path) -> list[JobRecord]:
@@ -79,9 +103,10 @@ def latest_search(records: Sequence[JobRecord]) -> list[JobRecord]:
     return [by_job[job] for job in sorted(by_job)]
 
 
-def _read(path: Path) -> JobRecord | None:
+def read_record(path: Path) -> JobRecord | None:
+    """None if it is damaged."""
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(read_latest(path))
         if data["format"] > FORMAT:
             raise LauncherError(
                 f"{path} has format {data['format']}, and this hydra-ddp-launcher reads up to format {FORMAT}. "
@@ -89,8 +114,8 @@ def _read(path: Path) -> JobRecord | None:
             )
         record = JobRecord(**{f.name: data[f.name] for f in fields(JobRecord) if f.name in data or f.name in _REQUIRED})
         record.status = JobStatus(record.status)
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except FileNotFoundError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
         return None
-    kinds = {"job": int, "overrides": list, "fingerprint": str, "folder": str, "attempts": int, "run": int}
-    whole = all(isinstance(data[name], kind) for name, kind in kinds.items())
-    return record if whole else None
+    return record if all(isinstance(getattr(record, name), kind) for name, kind in _KINDS.items()) else None

@@ -6,15 +6,16 @@ has a further name, with which its batch script warns the leader of the time lim
 
 import contextlib
 import os
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from ddp_launcher.store.lock import lock_file
 from ddp_launcher.system.threads import start_thread
 
 ALL = "all"
 _LOOK_EVERY_S = 0.25
+_STALE_S = 2
 
 
 def send(sweep_dir: Path, name: str) -> Path:
@@ -33,8 +34,22 @@ def withdraw(sweep_dir: Path, name: str) -> None:
     (_folder(sweep_dir) / name).unlink(missing_ok=True)
 
 
-def withdraw_all(sweep_dir: Path) -> None:
-    shutil.rmtree(_folder(sweep_dir), ignore_errors=True)
+def withdraw_stale(sweep_dir: Path) -> None:
+    """Removes the requests for an earlier run. A `hydra-ddp cancel` that still waits keeps its request fresh."""
+    with contextlib.suppress(OSError):
+        now = lock_file(sweep_dir).stat().st_mtime  # we have just written it, and a file server has its own clock
+        for path in _folder(sweep_dir).iterdir():
+            if path.stat().st_mtime < now - _STALE_S:
+                path.unlink()
+
+
+def is_waiting(request: Path) -> bool:
+    """Whether no leader has taken the request yet. If so, it is kept fresh."""
+    try:
+        os.utime(request)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -5,15 +5,21 @@ import json
 import logging
 import os
 import pickle
+import shutil
+import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
+from ddp_launcher.protocol.node import METRICS_FILE
+from ddp_launcher.store import aside
 from ddp_launcher.store import records as stored
-from ddp_launcher.store.files import write_atomically
-from ddp_launcher.store.history import Displaced, Entry, History
+from ddp_launcher.store.files import read_latest, write_atomically
+from ddp_launcher.store.history import Displaced, Entry, History, stand_in_for_damaged
 from ddp_launcher.store.lock import lock_file, take_lock
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
@@ -22,9 +28,11 @@ log = logging.getLogger(__name__)
 
 
 class SweepFolder:
-    final_statuses: tuple[JobStatus, ...] = (JobStatus.DONE, JobStatus.PRUNED)  # a resume does not run these again
-
-    def __init__(self, sweep_dir: str, resume: bool) -> None:
+    def __init__(self, sweep_dir: str, resume: bool, *, is_requeued: bool = False) -> None:
+        # A job with one of these statuses does not run again. After a requeue it is still the same run of the sweep.
+        self.final_statuses = {JobStatus.DONE, JobStatus.PRUNED}
+        if is_requeued:
+            self.final_statuses |= {JobStatus.FAILED, JobStatus.CANCELLED}
         self.dir = Path(os.path.abspath(sweep_dir))
         self.info: SweepInfo | None = None  # None where another process has written it
         self._jobs_dir, self._resume = stored.jobs_dir(self.dir), resume
@@ -33,9 +41,10 @@ class SweepFolder:
         self._replacing_file = self._jobs_dir.parent / "replacing"
         self._must_note_replacing = self._is_info_saved = self._has_warned_of_disk = False
         self._owners: dict[str, int] | None = {}  # this run's job in each folder, until two have shared one
+        self._amending = threading.Lock()
+        self._on_disk: dict[str, JobRecord] = {}  # by name, to write them again if a task deletes them
         try:
-            self._jobs_dir.mkdir(parents=True, exist_ok=True)
-            self._lock = lock_file(self.dir).open("a+b", buffering=0)
+            self._make_files()
         except OSError as error:
             raise LauncherError(
                 f"hydra.sweep.dir={sweep_dir} cannot be written: {error.strerror}. Choose another folder."
@@ -46,13 +55,18 @@ class SweepFolder:
             self.close()
             raise
 
+    def _make_files(self) -> None:
+        self._jobs_dir.mkdir(parents=True, exist_ok=True)
+        self._lock = lock_file(self.dir).open("a+b", buffering=0)
+
     def _open(self) -> Iterator[Entry]:
         """Takes the lock, sets `run`, and yields the earlier jobs that have started."""
         take_lock(self._lock.fileno(), self.dir)
-        records = stored.read_records(self.dir)
+        found = dict(stored.scan_records(self.dir))
+        records = {path: record for path, record in found.items() if record}
         self.run = 1 + max((record.run for record in records.values()), default=0)
         for unfinished in self._jobs_dir.glob("*.tmp"):
-            unfinished.unlink()
+            unfinished.unlink(missing_ok=True)
         replacing_run = int(self._replacing_file.read_text() or self.run) if self._replacing_file.exists() else 0
         for path, record in records.items():
             if not record.attempts:
@@ -63,9 +77,17 @@ class SweepFolder:
             record.replaced |= record.run < replacing_run
             if before != (record.status, record.replaced):
                 self.save(path.stem, record)
-            self._must_note_replacing = not self._resume
+            self._must_note_replacing, self._on_disk[path.stem] = not self._resume, record
             yield Entry(path.stem, record)
         self._replacing_file.unlink(missing_ok=True)
+        owned = {record.folder for record in self._on_disk.values()}
+        for path in sorted(found.keys() - records.keys()):
+            log.warning(f"{path} is damaged, so its job counts as not done. A copy is kept as {path.stem}.damaged.")
+            with contextlib.suppress(OSError):
+                shutil.copyfile(path, path.with_suffix(".damaged"))
+            entry = stand_in_for_damaged(path.stem)
+            if entry and entry.record.folder not in owned and (self.dir / entry.record.folder).is_dir():
+                yield entry
 
     def close(self) -> None:
         self._lock.close()
@@ -105,24 +127,38 @@ class SweepFolder:
         """Decides in memory which earlier jobs give way to this one. `make_room` then changes the disk."""
         return Displaced([], []) if self._resume else self._history.displace(record)
 
-    def make_room(self, record: JobRecord, displaced: Displaced) -> None:
-        """Without `resume`, a job writes over an earlier run's folder, as under any launcher."""
+    def make_room(self, record: JobRecord, displaced: Displaced) -> list[str]:
+        """Before a job's first start. Returns the files in its folder that no job has made."""
         if self._must_note_replacing:
-            self._must_note_replacing = False
             with contextlib.suppress(OSError):
                 write_atomically(self._replacing_file, str(self.run).encode())
+            self._must_note_replacing = False
         for old in displaced.same_config:
-            old.record.replaced = True
-            self.save(old.name, old.record)
-        for old in displaced.same_folder:
-            if old.record.status is JobStatus.DONE:
-                log.warning(
-                    f"Job {record.job} writes over a finished job in {self.job_folder(old.record)}. "
-                    "hydra.launcher.resume=true would keep it."
-                )
-            for suffix in (".json", ".pkl"):
-                with contextlib.suppress(OSError):
-                    (self._jobs_dir / (old.name + suffix)).unlink()
+            if not old.record.replaced:
+                self._amend(old, replaced=True)
+        if displaced.must_move:
+            self._move_aside(record, displaced.same_folder)
+        elif displaced.same_folder:
+            return displaced.same_folder[-1].record.found_files
+        return aside.list_files(self.job_folder(record))
+
+    def _move_aside(self, record: JobRecord, occupants: list[Entry]) -> None:
+        folder, latest = Path(self.job_folder(record)), max(occupants, key=lambda old: old.record.run)
+        target = os.path.join(aside.EARLIER, latest.name)
+        staying = set(latest.record.found_files)
+        if record.folder == ".":
+            staying.update(Path(other).parts[0] for other in self._history.folders())
+        if Path.cwd().is_relative_to(folder.resolve()):  # as with hydra.run.dir=. ; the project itself must not move
+            staying.update(set(aside.list_files(str(folder))) - {".hydra", "console", METRICS_FILE, "failure.txt"})
+        aside.move_aside(folder, self.dir / target, staying, is_sweep_dir=record.folder == ".")
+        for old in occupants:
+            self._amend(old, folder=target, found_files=[])
+        log.info(f"Job {record.job} has another config than the earlier job in {folder}, which is now in {target}.")
+
+    def _amend(self, old: Entry, **changes: Any) -> None:
+        """Starts from the disk, since the start of another job, perhaps in another allocation, may have changed it."""
+        with self._amending, contextlib.suppress(FileNotFoundError):
+            self.save(old.name, replace(stored.read_record(self.record_file(old.name)) or old.record, **changes))
 
     def note_all_started(self) -> None:
         """Each job of this run has replaced its own earlier record, so the other earlier jobs still count."""
@@ -130,7 +166,10 @@ class SweepFolder:
             self._replacing_file.unlink()
 
     def save(self, name: str, record: JobRecord, pickled_value: bytes | None = None) -> None:
+        self._on_disk[name] = record
         try:
+            if not self._jobs_dir.is_dir():
+                self._restore()
             if pickled_value and record.value_file:
                 write_atomically(self._jobs_dir / record.value_file, pickled_value)
             write_atomically(self.record_file(name), json.dumps(record.as_json()).encode())
@@ -138,6 +177,16 @@ class SweepFolder:
             if not self._has_warned_of_disk:
                 self._has_warned_of_disk = True
                 log.warning(f"Cannot record jobs in {self._jobs_dir}: {error.strerror}. A resume would repeat them.")
+
+    def _restore(self) -> None:
+        """A single job may have the sweep's folder as its own, and its task may have emptied that."""
+        self._lock.close()
+        self._make_files()
+        take_lock(self._lock.fileno(), self.dir)
+        if self.info:
+            write_info(self.dir, self.info)
+        for name, record in list(self._on_disk.items()):
+            write_atomically(self.record_file(name), json.dumps(record.as_json()).encode())
 
     def saved_value(self, record: JobRecord) -> object:
         """Raises LauncherError, with the reason, if the job has to run again."""
@@ -149,6 +198,6 @@ class SweepFolder:
         if record.value_file is None:
             return record.value
         try:
-            return pickle.loads((self._jobs_dir / record.value_file).read_bytes())
-        except Exception as error:
-            raise LauncherError(f"its saved value cannot be read: {error}") from None
+            return pickle.loads(read_latest(self._jobs_dir / record.value_file))
+        except (Exception, SystemExit) as error:  # unpickling runs the user's code
+            raise LauncherError(f"its saved value cannot be read: {type(error).__name__}") from None

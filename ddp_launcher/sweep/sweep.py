@@ -7,6 +7,7 @@ user's code. The methods that stop jobs only post a message, so any thread or si
 import logging
 import pickle
 import signal
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -142,9 +143,9 @@ class Sweep:
         if ended.result and ended.result.value:
             try:
                 value = pickle.loads(ended.result.value.pickled)
-            except Exception as error:
+            except (Exception, SystemExit) as error:  # unpickling runs the user's code
                 status = next_status(status, StopReason.FAILURE)
-                failure = Failure(f"its return value cannot be unpickled in the launcher: {error!r}")
+                failure = Failure(f"its return value cannot be unpickled in the launcher: {_describe(error)}")
                 self._loop.post(inputs.RejectValue(job, failure))
             else:
                 log.info(f"{job.title} done in {record.seconds:.1f} s: {ended.result.value.text}")
@@ -174,3 +175,8 @@ class Sweep:
         if outcome.failure and is_first and self.settings.on_failure != "ignore":
             self.first_failure = outcome
         return outcome
+
+
+def _describe(error: BaseException) -> str:
+    """`traceback` copes with an exception whose own __str__ raises."""
+    return traceback.format_exception_only(error)[-1].strip()

@@ -23,9 +23,7 @@ class DDPLauncher(Launcher):
             raise CompactHydraException(
                 f"hydra/launcher=ddp runs on Linux and macOS, and this system is {sys.platform}. On Windows, use WSL."
             )
-        app_modules = list(
-            sys.modules
-        )  # first, so that the list holds what the app imported and nothing of ours
+        app_modules = list(sys.modules)  # first, so that the list holds what the app imported and nothing of ours
 
         from ddp_launcher.app.setup import read_setup
         from ddp_launcher.settings import backends

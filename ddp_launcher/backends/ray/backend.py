@@ -106,9 +106,7 @@ class RayCluster:
                 if (review := self._reviews.get()) is None:
                     return
                 for name in {part.node for grant in granted for part in grant.lease} - review.nodes:
-                    start_thread(
-                        self._agents.end, name
-                    )  # the coordinator gave it up; a new grant gets a new agent
+                    start_thread(self._agents.end, name)  # the coordinator gave it up; a new grant gets a new agent
                 self._adjust_requests(review)
         except BaseException as error:
             self._loop.crash(error)

@@ -13,12 +13,9 @@ from ddp_launcher.store.sweep_folder import SweepFolder
 
 
 class SubmittedFolder(SweepFolder):
-    # After a requeue it is still the same run, so a job that has ended stays as it is.
-    final_statuses = (JobStatus.DONE, JobStatus.PRUNED, JobStatus.FAILED, JobStatus.CANCELLED)
-
     def __init__(self, sweep_dir: str, run: int, jobs: Container[int]) -> None:
         self.run, self._jobs = run, jobs
-        super().__init__(sweep_dir, resume=True)
+        super().__init__(sweep_dir, resume=True, is_requeued=True)
 
     def _open(self) -> Iterator[Entry]:
         with contextlib.suppress(OSError):  # Slurm's queue shows too that the folder is taken
