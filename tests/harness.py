@@ -208,7 +208,7 @@ class App:
         (self.folder / name).touch()
 
     def records(self):
-        return [record.as_json() for record in read_records(self.sweep_dir).values()]
+        return [record.as_json() for record in read_records(self.sweep_dir).values() if not record.replaced]
 
     def statuses(self):
         return [record["status"] for record in self.records()]

@@ -22,6 +22,15 @@ def test_rerun_has_the_jobs_config_size_and_threads(app, form):
     assert "No job 7 has run" in app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "7"]).wait(1).output
 
 
+def test_rerun_never_writes_into_the_original_folder(app):
+    config = "{out: exp, run: '${hydra:run.dir}', hydra: {run: {dir: '${out}'}}}"
+    app.write("for folder in (cfg.out, cfg.run): Path(folder, 'model').write_text(str(os.getpid()))", config=config)
+    app.spawn([*HYDRA_DDP, "run", app.script]).wait()
+    original = (app.folder / "exp/model").read_text()
+    app.spawn([*HYDRA_DDP, "rerun", "exp", "0"]).wait()
+    assert (app.folder / "exp/model").read_text() == original != (app.folder / "exp/reruns/0-1/model").read_text()
+
+
 def test_rerun_says_that_a_resolver_may_answer_differently(app):
     app.write("pass", top="OmegaConf.register_new_resolver('draw', time.time)", config="seed: ${draw:}").run()
     assert "calls the resolver draw" in app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "0"]).wait().output

@@ -1,4 +1,4 @@
-"""Records, resume and the folder's lock."""
+"""Records, resume and the folder's lock, in real sweeps. tests/unit has the rules for matching jobs."""
 
 import json
 import re
@@ -24,11 +24,14 @@ def swept(app):
     return app
 
 
+@pytest.mark.quick
 def test_only_unfinished_jobs_run_again(app):
     app.write(TASK, config=CONFIG).run("x=1,bad,3", code=1)
     app.forget_notes()
     app.touch("mended")
-    app.run("x=1,bad,3", resume=True, n_jobs=1, grace_s=5, nproc_per_node=2)
+    app.sweep_dir = app.sweep_dir.rename(app.folder / "moved")
+    output = app.run("x=1,bad,3", resume=True, n_jobs=1, grace_s=5, nproc_per_node=2)
+    assert "its world size was 1 and would now be 2" in output
     assert app.facts("x") == ["bad", "bad"]
     assert app.values() == [1, "bad", 3]
 
@@ -65,55 +68,19 @@ def test_a_new_job_never_takes_a_finished_jobs_folder(swept):
     assert [(record["value"], record["folder"]) for record in swept.records()] == [(5, "0-2"), (1, "0"), (2, "1")]
 
 
-@pytest.mark.parametrize("change", ["yaml", "env_set", "oc.env"])
-def test_what_makes_a_job_new(swept, change):
-    if change == "yaml":
-        swept.file("config.yaml", CONFIG.replace("{x: 0", "{depth: 2, x: 0"))
-    overrides = ["+hydra.job.env_set.MODE=fast"] * (change == "env_set")
-    swept.run("x=1,2", *overrides, resume=True, env={"DATA": "other"} if change == "oc.env" else {})
-    assert swept.facts("folder") == ["0-2", "1-2"]
-
-
-@pytest.mark.parametrize(
-    "config, second",
-    [
-        ("x: ${hydra:runtime.choices.data}", ["+data=b"]),
-        ("x: ${oc.env:SLURM_ARRAY_TASK_ID}", ["+data=a"]),
-        ("x: ${hydra:job.num}", ["+data=b,a"]),
-    ],
-)
-def test_what_a_config_reads_from_outside_makes_a_job_new(app, config, second):
-    for name in "ab":
-        app.file(f"data/{name}.yaml", "{}")
-    app.write(TASK, config=config).run("+data=a", env={"SLURM_ARRAY_TASK_ID": "1"})
-    assert "done already" not in app.run(*second, resume=True, env={"SLURM_ARRAY_TASK_ID": "2"})
-
-
-def test_status_sets_earlier_runs_jobs_apart_and_unreached_jobs_keep_their_cause(app):
-    app.write(TASK, config=CONFIG).run("x=bad", "+y=1,2", code=1)
-    app.run("x=bad", "+y=1,2", resume=True, on_failure="stop", n_jobs=1, code=1)
-    assert [(record["attempts"], record["failure"][:6]) for record in app.records()] == [(2, "rank 0"), (1, "rank 0")]
-    app.run("x=1", resume=True)
-    assert app.status().endswith("1 job: 1 done\n2 more from earlier runs in this folder: add --all.\n")
-
-
-def test_equal_jobs_are_counted(app):
-    app.write(TASK, config=CONFIG).run("x=1,1")
-    app.run("x=1,1,1", resume=True)
-    assert app.facts("folder") == ["0", "1", "2"]
-
-
-def test_without_resume_overwriting_is_said_and_the_old_record_goes(swept):
-    assert "writes over a finished job" in swept.run("x=7")
+def test_without_resume_another_configs_folder_moves_aside_and_still_resumes(swept):
+    assert "which is now in earlier/0-" in swept.run("x=7")
+    assert swept.status().endswith("1 job: 1 done\n2 more from earlier runs in this folder: add --all.\n")
+    (earlier,) = swept.sweep_dir.glob("earlier/*/.hydra/config.yaml")
+    assert "x: 1" in earlier.read_text() and "x: 7" in (swept.sweep_dir / "0/.hydra/config.yaml").read_text()
     swept.run("x=1,2", resume=True)
-    assert sorted(swept.facts("x")) == ["1", "7"]
+    assert swept.facts("x") == ["7"]
 
 
-@pytest.mark.parametrize("torn", ["", '{"format": 1, "job": 0, "sta', "[]", '{"format": 1}'])
-def test_a_torn_record_means_not_done(swept, torn):
-    next(swept.sweep_dir.glob(".ddp/jobs/0-*.json")).write_text(torn)
-    swept.run("x=1,2", resume=True)
-    assert swept.facts("folder") == ["0"]
+def test_status_names_a_damaged_record_in_every_format(swept):
+    (path := next(swept.sweep_dir.glob(".ddp/jobs/0-*.json"))).write_text('{"format": 1, "job": 0, "sta')
+    for options in ([], ["--csv"], ["--json"]):
+        assert path.name in swept.status(*options)
 
 
 def test_a_newer_format_is_refused_by_name(swept):
@@ -124,6 +91,7 @@ def test_a_newer_format_is_refused_by_name(swept):
     assert not swept.notes()
 
 
+@pytest.mark.quick
 def test_format_1_opens_and_resumes(app):
     """These files stand for every sweep that users have stored. Never change them."""
     shutil.copytree(Path(__file__).parent / "format_1", app.sweep_dir / ".ddp/jobs")
@@ -161,42 +129,9 @@ def test_a_moved_jobs_variables_and_subdir_follow_it(app):
     assert app.values() == [[str(app.sweep_dir / name)] * 2 for name in ("0-2", "0")]
 
 
-@pytest.mark.parametrize(
-    "config, variable",
-    [
-        ("x: ${oc.env:MASTER_SEED}", "MASTER_SEED"),
-        ("x: ${oc.env:PET_DATA_DIR}", "PET_DATA_DIR"),
-        ("x: ${oc.env:'SEED'}", "SEED"),
-        ("{name: SEED, x: '${oc.decode:${oc.env:${name}}}'}", "SEED"),
-        ("{x: '${oc.env:MASTER_SEED}', hydra: {job: {env_copy: [MASTER_SEED]}}}", "MASTER_SEED"),
-        ("x: ${oc.env:WORLD_SIZE}", "PET_NPROC_PER_NODE"),
-        ("{x: '${hydra:launcher.nproc_per_node}', hydra: {launcher: {nproc_per_node: '${oc.env:N}'}}}", "N"),
-    ],
-)
-def test_a_reference_counts_however_it_is_spelled(app, config, variable):
-    app.write("return int(cfg.x)", config=config)
-    for value in "12":
-        app.run(resume=True, env={variable: value})
-    assert sorted(app.values()) == [1, 2]
-
-
-def test_where_a_job_runs_and_what_a_resolver_draws_do_not_count(app):
-    references = ["oc.env:SLURM_JOB_ID", "oc.env:MASTER_PORT,0", "hydra:runtime.output_dir", "draw:", "now:%f"]
-    app.write(
-        "note()",
-        top="OmegaConf.register_new_resolver('draw', time.time)",
-        config=json.dumps({"x": [f"${{{reference}}}" for reference in references]}),
-    ).run("+y=1", env={"SLURM_JOB_ID": "1"})
-    app.sweep_dir = app.sweep_dir.rename(app.folder / "moved")
-    output = app.run("+y=1", resume=True, nproc_per_node=2, env={"SLURM_JOB_ID": "2", "MASTER_PORT": "5"})
-    assert len(app.notes()) == 1
-    assert "its world size was 1 and would now be 2" in output
-
-
-@pytest.mark.parametrize("batch", [2, 4])
-def test_a_run_without_resume_replaces_the_earlier_one_even_if_it_is_cut_short(app, batch):
+def test_a_run_without_resume_replaces_the_earlier_one_even_if_it_is_cut_short(app):
     task = "note(); VERSION == 'fixed' and JOB == 1 and wait_for('go'); return VERSION"
-    overrides = "+x=range(4)", f"hydra.sweeper.max_batch_size={batch}"
+    overrides = "+x=range(4)", "hydra.sweeper.max_batch_size=2"
     app.write(task, top="VERSION = 'buggy'").run(*overrides)
     run = app.write(task, top="VERSION = 'fixed'").start(*overrides, n_jobs=1)
     app.wait_for_notes(6)
@@ -205,15 +140,6 @@ def test_a_run_without_resume_replaces_the_earlier_one_even_if_it_is_cut_short(a
     app.touch("go")
     app.run(*overrides, resume=True)
     assert app.values() == ["fixed"] * 4
-
-
-def test_a_job_whose_folder_is_gone_runs_again_unless_that_was_never_here(swept):
-    path = next(swept.sweep_dir.glob(".ddp/jobs/1-*.json"))
-    path.write_text(json.dumps({**json.loads(path.read_text()), "folder_seen": False}))
-    for job in "01":
-        shutil.rmtree(swept.sweep_dir / job)
-    assert "Job 0 runs again, since its folder" in swept.run("x=1,2", resume=True)
-    assert swept.facts("folder") == ["0"]
 
 
 def test_records_say_how_a_job_ran_and_tables_where(swept):

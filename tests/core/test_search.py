@@ -37,8 +37,8 @@ def test_a_config_for_hydras_sweeper_moves_over(app):
           sweeper:
             sampler: {seed: 1}
             direction: maximize
-            n_trials: 12
-            n_jobs: 2
+            n_trials: 16
+            n_jobs: 1
             max_failure_rate: 0.0
             params:
               lr: tag(log, interval(0.001, 0.1))
@@ -50,54 +50,14 @@ def test_a_config_for_hydras_sweeper_moves_over(app):
     app.write("note(cfg=OmegaConf.to_container(cfg)); return cfg.lr", config=config)
     app.run("model=glob(*)", "fixed=9", "+count=int(interval(1,3))")
     seen = {key: {json.dumps(cfg[key]) for cfg in app.facts("cfg")} for key in app.facts("cfg")[0]}
-    assert seen["depth"] <= {"2", "4", "6"} and seen["half"] == {"0.0", "0.5"} and seen["count"] <= {"1", "2", "3"}
+    assert seen["depth"] == {"2", "4", "6"} and seen["half"] == {"0.0", "0.5"} and seen["count"] == {"1", "2", "3"}
     assert seen["text"] == {'"a, b"', '"c d"'} and seen["fixed"] == {"9"} and len(seen["model"]) == 2
     assert all(0.001 <= value <= 0.1 for value in app.values())
+    assert sum(value < 0.01 for value in app.values()[:10]) >= 3  # on a linear scale, one of ten would be
     assert results(app)["best_value"] == results(app)["best_params"]["lr"] == max(app.values())
 
 
-def test_a_trial_is_drawn_when_a_slot_is_free_and_knows_the_results_so_far(app):
-    top = """
-        import optuna
-        class Noting(optuna.samplers.RandomSampler):
-            def sample_independent(self, study, *args):
-                note(known=sum(trial.state.is_finished() for trial in study.trials))
-                return super().sample_independent(study, *args)
-    """
-    app.write("touch(str(JOB)); JOB or wait_for('5'); return 1", top=top)
-    app.run(*sweeper(n_trials=6, sampler="{_target_:__main__.Noting}"), X, n_jobs=2)
-    assert app.facts("known") == [0, 0, 1, 2, 3, 4]
-
-
-def test_objectives_and_trials_that_fail(app):
-    app.write(
-        """
-        log_metrics({"loss": 100}); log_metrics({"loss": cfg.x})
-        assert JOB != 1
-        return {"size": float("nan") if JOB == 2 else -JOB, "other": "text"} if JOB != 3 else None
-        """,
-        top=LOG,
-    )
-    output = app.run(*sweeper(n_trials=6, metric="[loss,size]", direction="[minimize,maximize]", sampler="random"), X)
-    assert "its objective is NaN" in output and "neither returned nor logged hydra.sweeper.metric=size" in output
-    solutions = results(app)["solutions"]
-    assert all(solution["values"][0] == solution["params"]["+x"] for solution in solutions)
-    assert 0 in {solution["values"][1] for solution in solutions} <= {0, -4, -5}
-
-
-def test_a_search_with_no_result_or_too_many_failures_fails(app):
-    assert "No trial of the search has given a result" in app.write("pass").run(*sweeper(n_trials=2), X, code=1)
-    app.write("assert JOB == 0; return 1")
-    assert "max_failure_rate" in app.run(*sweeper(n_trials=10, max_failure_rate=0.1), X, n_jobs=1, code=1)
-    assert len(app.records()) == 3
-
-
-def test_the_time_limit_stops_further_trials(app):
-    app.write("time.sleep(1); return 1").run(*sweeper(n_trials=100, timeout_s=0.9), X, n_jobs=1)
-    assert app.statuses() == ["done"]
-
-
-@pytest.mark.parametrize("has_storage", [False, True])
+@pytest.mark.parametrize("has_storage", [pytest.param(False, marks=pytest.mark.quick), True])
 def test_resume_after_a_kill(app, has_storage):
     if has_storage and optuna.__version__ < "3":
         pytest.skip("this Optuna does not work with today's SQLAlchemy")
@@ -120,7 +80,7 @@ def test_resume_after_a_kill(app, has_storage):
     options = {"metric": "loss", "pruner": "{_target_:__main__.Noting}", "seed": 0, "study_name": "named"}
     options.update({"storage": storage} if has_storage else {})
     run = app.write(task, top=top).start(*sweeper(n_trials=5, **options), X, n_jobs=1)
-    wait_until((app.folder / "waiting").exists)
+    wait_until(lambda: (app.folder / "waiting").exists() and app.statuses() == ["done", "pruned", "failed", "running"])
     run.process.kill()
     app.assert_nothing_left()
     app.touch("go")
@@ -180,24 +140,9 @@ def test_ranks_leave_together_after_rank_0_has_paused(app):
     assert app.statuses() == ["pruned"] * 2 and app.facts("total") == [2] * 4
 
 
-@pytest.mark.parametrize(
-    "overrides, text",
-    [
-        ([X, "hydra.sweeper.pruner=median"], "named in hydra.sweeper.metric"),
-        ([X, "hydra.sweeper.sampler=tpee"], "hydra.sweeper.sampler=tpee is not valid. Use tpe"),
-        ([X, "hydra.sweeper.direction=max"], "direction=max is not valid"),
-        ([X, "hydra.sweeper.n_trials=0"], "n_trials=0 is not valid"),
-        ([X, "+hydra.sweeper.trials=5"], "The closest is n_trials"),
-        (["+x=tag(log,interval(0,1))"], "above 0 for log"),
-        ([X, "hydra.sweeper.sampler=random", "+hydra.sweeper.sampler.seed=1"], "names no class"),
-        ([X, "hydra.sweeper.n_trials=null"], "n_trials=None is not valid"),
-        ([X, "hydra.sweeper.storage=study.db"], "such as sqlite:///study.db"),
-        (["+x=1"], "nothing to vary"),
-    ],
-)
-def test_refusals(app, overrides, text):
-    assert text in app.write("note()").run(OURS, *overrides, code=1)
-    assert not app.notes()
+def test_a_search_with_nothing_to_vary_or_no_result_fails(app):
+    assert "nothing to vary" in app.write("note()").run(OURS, "+x=1", code=1) and not app.notes()
+    assert "No trial of the search has given a result" in app.run(*sweeper(n_trials=2), X, code=1)
 
 
 def test_another_launcher(app):

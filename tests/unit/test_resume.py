@@ -1,0 +1,208 @@
+"""Which earlier job a new one continues, and what becomes of the earlier jobs' records and files."""
+
+import errno
+import fcntl
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.store import requests
+from ddp_launcher.store.lock import lock_file
+from ddp_launcher.store.metrics import read_curves
+from ddp_launcher.store.records import damaged_records, jobs_dir, read_sweep
+from ddp_launcher.store.sweep_folder import SweepFolder
+from fake_sweep import HANG, fake_sweep, make_job
+from harness import wait_until
+
+
+def task(config, folder):
+    """Returns the checkpoint that it has found."""
+    checkpoint = Path(folder, "checkpoint")
+    found = checkpoint.read_text() if checkpoint.exists() else None
+    checkpoint.parent.mkdir(exist_ok=True)
+    checkpoint.write_text(config["x"])
+    yield 0, {"loss": 1}
+    assert config["x"] != "bad"
+    return found
+
+
+def run(sweep_dir, *values, task=task, subdir=None, **settings):
+    """For each job that ran: its x, its folder, and the checkpoint that it found."""
+    with fake_sweep(sweep_dir, task, **settings) as sweep:
+        for num, value in enumerate(values):
+            sweep.submit(make_job(sweep_dir, [f"x={value}"], num, subdir))
+        ran = [(each.job.overrides[0][2:], each.record.folder, each.value) for each in iter(sweep.next_event, None)]
+    sweep.folder.note_all_started()
+    return ran
+
+
+def checkpoints(sweep_dir):
+    """Of each record that counts, by its x."""
+    records = [record for record in read_sweep(sweep_dir) if not record.replaced]
+    return {record.overrides[0][2:]: (sweep_dir / record.folder / "checkpoint").read_text() for record in records}
+
+
+def test_jobs_are_matched_by_config_and_only_unfinished_ones_run(tmp_path):
+    run(tmp_path, "a", "bad", "b")
+    assert [job[:2] for job in run(tmp_path, "new", "b", "bad", "a", resume=True)] == [("new", "0-2"), ("bad", "1")]
+    assert [(record.job, record.folder) for record in read_sweep(tmp_path)] == [
+        (0, "0-2"),
+        (1, "2"),
+        (2, "1"),
+        (3, "0"),
+    ]
+
+
+def test_equal_jobs_are_counted_and_never_share_a_folder(tmp_path):
+    for _ in range(2):
+        ran = run(tmp_path, "a", "a")
+    assert ran == [("a", "0", "a"), ("a", "1", "a")]
+    assert run(tmp_path, "a", "a", "a", resume=True) == [("a", "2", None)]
+
+
+def test_a_job_that_the_sweep_does_not_reach_keeps_its_failure(tmp_path):
+    run(tmp_path, "bad", "bad")
+    run(tmp_path, "bad", "bad", resume=True, on_failure="stop")
+    assert [(record.attempts, record.status) for record in read_sweep(tmp_path)] == [(2, "failed"), (1, "failed")]
+
+
+def test_another_config_gets_an_empty_folder_and_the_earlier_job_stays_whole(tmp_path):
+    run(tmp_path, "a", "b")
+    assert run(tmp_path, "c") == [("c", "0", None)]
+    assert checkpoints(tmp_path) == {"a": "a", "b": "b", "c": "c"}
+    assert run(tmp_path, "a", "b", "c", resume=True) == []
+
+
+def test_swapped_configs_find_no_checkpoint_of_each_other(tmp_path):
+    run(tmp_path, "a", "b")
+    assert sorted(run(tmp_path, "b", "a", n_jobs=2)) == [("a", "1", None), ("b", "0", None)]
+    old = [record for record in read_sweep(tmp_path) if record.run == 1]
+    assert [(record.replaced, (tmp_path / record.folder / "checkpoint").read_text()) for record in old] == [
+        (True, "a"),
+        (True, "b"),
+    ]
+
+
+def test_the_same_config_keeps_its_folder_and_its_earlier_record_and_metrics(tmp_path):
+    run(tmp_path, "a")
+    assert run(tmp_path, "a") == [("a", "0", "a")]
+    assert sorted((record.run, record.replaced) for record in read_sweep(tmp_path)) == [(1, True), (2, False)]
+    assert read_curves(tmp_path / "0") == {"loss": [(0, 1)]}
+    assert '"loss": 1' in (tmp_path / "0/console/earlier_metrics.jsonl").read_text()
+
+
+def test_in_the_sweeps_own_folder_only_the_jobs_files_move(tmp_path):
+    (tmp_path / "tokenizer").write_text("the user's input")
+    run(tmp_path, "a", subdir=".")
+    run(tmp_path, "a", subdir=".")
+    run(tmp_path, "grid")
+    assert run(tmp_path, "b", subdir=".") == [("b", ".", None)]
+    assert checkpoints(tmp_path) == {"a": "a", "grid": "grid", "b": "b"}
+    assert (tmp_path / "tokenizer").exists() and (tmp_path / "0/checkpoint").exists()
+
+
+def test_the_project_does_not_move_when_it_is_the_jobs_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(tmp_path, "a", subdir=".")
+    (tmp_path / "model.py").touch()
+    run(tmp_path, "b", subdir=".")
+    assert (tmp_path / "model.py").exists() and len(list(tmp_path.glob("earlier/*/metrics.jsonl"))) == 1
+
+
+def test_no_job_starts_in_a_folder_that_cannot_be_cleared(tmp_path):
+    run(tmp_path, "a")
+    (tmp_path / "earlier").write_text("a file is in the way")
+    with pytest.raises(LauncherError, match="cannot be moved"):
+        run(tmp_path, "b")
+    assert (tmp_path / "0/checkpoint").read_text() == "a"
+
+
+def test_a_run_without_resume_replaces_the_earlier_run_even_if_it_is_cut_short(tmp_path):
+    run(tmp_path, "a", "b", "c")
+    with fake_sweep(tmp_path, lambda *_: iter([HANG])) as sweep:
+        sweep.submit(make_job(tmp_path, ["x=a"], 0))
+        wait_until(lambda: sweep.node.started)
+        sweep.stop(StopReason.INTERRUPT, "The test")
+    assert [job[0] for job in run(tmp_path, "a", "b", "c", resume=True)] == ["a", "b", "c"]
+
+
+def test_a_job_whose_folder_is_gone_runs_again_unless_the_leader_never_saw_it(tmp_path):
+    run(tmp_path, "a", "b")
+    path = next(jobs_dir(tmp_path).glob("1-*.json"))
+    path.write_text(path.read_text().replace('"folder_seen": true', '"folder_seen": false'))
+    for folder in "01":
+        shutil.rmtree(tmp_path / folder)
+    assert run(tmp_path, "a", "b", resume=True) == [("a", "0", None)]
+
+
+def test_records_come_back_after_a_task_has_emptied_the_sweeps_folder(tmp_path):
+    def tidy(config, folder):
+        shutil.rmtree(folder)
+        os.mkdir(folder)
+        yield from ()
+
+    run(tmp_path, "a")
+    run(tmp_path, "b", task=tidy, subdir=".")
+    assert sorted((record.overrides, record.status) for record in read_sweep(tmp_path)) == [
+        (["x=a"], "done"),
+        (["x=b"], "done"),
+    ]
+
+
+@pytest.mark.parametrize("damage", ["", '{"format": 1, "job": 0, "sta', "[]", '{"format": 1}'])
+def test_a_damaged_record_is_named_and_kept_and_its_folder_stays_its_own(tmp_path, caplog, damage):
+    run(tmp_path, "a", "b")
+    (path := next(jobs_dir(tmp_path).glob("0-*.json"))).write_text(damage)
+    assert damaged_records(tmp_path) == [path]
+    assert run(tmp_path, "c", "b", "a", resume=True) == [("c", "0-2", None), ("a", "0", "a")]
+    assert f"{path} is damaged" in caplog.text and path.with_suffix(".damaged").read_text() == damage
+    assert damaged_records(tmp_path) == [] and run(tmp_path, "a", resume=True) == []
+
+
+def test_a_network_file_system_without_locks_and_with_stale_handles(tmp_path, monkeypatch, caplog):
+    run(tmp_path, "a")
+    read_bytes, stale = Path.read_bytes, set()
+
+    def stale_once(path):
+        if path not in stale:
+            stale.add(path)
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return read_bytes(path)
+
+    def no_lock(*_):
+        raise OSError(524, "Unknown error 524")
+
+    monkeypatch.setattr(Path, "read_bytes", stale_once)
+    monkeypatch.setattr(fcntl, "flock", no_lock)
+    assert run(tmp_path, "a", "b", resume=True) == [("b", "1", None)]
+    assert "cannot be locked" in caplog.text
+
+
+def test_a_record_is_synced_before_it_replaces_the_old_one(tmp_path, monkeypatch):
+    synced, replaced, rename = set(), [], os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.add(os.readlink(f"/proc/self/fd/{fd}")))
+    monkeypatch.setattr(os, "replace", lambda old, new: (replaced.append(str(old) in synced), rename(old, new)))
+    run(tmp_path, "a")
+    assert replaced and all(replaced)
+
+
+def test_a_starting_sweep_drops_old_requests_but_not_one_that_is_waiting(tmp_path):
+    run(tmp_path, "a")
+    old, waiting = requests.send(tmp_path, "0"), requests.send(tmp_path, requests.ALL)
+    for request in (old, waiting):
+        os.utime(request, (0, lock_file(tmp_path).stat().st_mtime - 60))
+    assert requests.is_waiting(waiting)
+    SweepFolder(str(tmp_path), resume=False).close()
+    requests.withdraw_stale(tmp_path)
+    assert (old.exists(), waiting.exists()) == (False, True)
+
+
+def test_lines_that_are_not_ours_or_too_large_cannot_break_a_curve(tmp_path):
+    lines = ["[1]", "7", "{", '{"step": "x", "_attempt": 1, "a": 1}', '{"step": 0, "a": 1}', "[" * 100_000]
+    lines.append(f'{{"step": 0, "_attempt": 1, "a": {10**400}, "b": "text"}}')
+    (tmp_path / "metrics.jsonl").write_text("\n".join(lines))
+    assert read_curves(tmp_path) == {"a": [(0, float("inf"))]}
