@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from ddp_launcher.protocol.node import Output, Printed, Prompt, Terminal
 from ddp_launcher.report.writer import Writer, is_same_file
+from ddp_launcher.report.writer import is_terminal as is_terminal
 from ddp_launcher.store.records import JobRecord
 
 if TYPE_CHECKING:
@@ -26,11 +27,11 @@ _STALLED_S = 10  # at the sweep's end, a reader that takes nothing for this long
 
 
 class Console:
-    """No method waits long for whoever reads the output."""
+    """Output is written in the background, so a pager or a full pipe blocks no caller for long."""
 
     def __init__(self) -> None:
         self._writer = Writer()
-        # One for each file: lines in it keep their order, and a reader that stalls does not hold up the other.
+        # One writer for each file: a file's lines keep their order, and a stalled stdout does not hold up stderr.
         self._error_writer = self._writer if is_same_file(sys.stdout, sys.stderr) else Writer()
         self._lock = threading.RLock()
         self._live: LiveView | None = None
@@ -40,7 +41,7 @@ class Console:
         self._is_skipping = False
 
     def __enter__(self) -> "Console":
-        """Take over the log's lines. Hydra's handler holds the stream itself, and would wait for the reader."""
+        """Route log records through our writers. Hydra's handler writes directly, and would block on a full pipe."""
         self._flush()
         handlers: list[Any] = [h for h in logging.getLogger().handlers if isinstance(h, logging.StreamHandler)]
         self._streams = {h: h.stream for h in handlers if h.stream in (sys.stdout, sys.stderr)}
@@ -74,7 +75,7 @@ class Console:
                 self._progress.get(event.job, {}).pop(event.rank, None)
             self.write(prefix + event.text[:-1].replace("\n", "\n" + prefix) + "\n", is_stderr=event.is_stderr)
         elif isinstance(event, Prompt):
-            self._live_until.close()  # it would draw over the prompt, and over what the user types
+            self._live_until.close()  # the live view would draw over the prompt, and over what the user types
             self.write(prefix + event.text)
         elif self._live:
             self._progress.setdefault(event.job, {})[event.rank] = event.text
@@ -96,7 +97,7 @@ class Console:
         return has_room
 
     def terminal(self, progress: str, jobs: int) -> Terminal | None:
-        """Libraries draw their progress bars only on a terminal, and a debugger needs the keyboard."""
+        """What ranks get of our terminal: libraries draw progress bars only on one, and pdb needs the keyboard."""
         size = None
         if _can_show_live(progress):
             columns, rows = shutil.get_terminal_size()
@@ -106,7 +107,7 @@ class Console:
 
     @contextlib.contextmanager
     def showing(self, records: Sequence[JobRecord], count: int, progress: str) -> Iterator[None]:
-        """Around a batch of up to this many jobs."""
+        """Shows the live view, if the terminal allows it, while a batch of up to `count` jobs runs."""
         with contextlib.ExitStack() as outer:
             outer.callback(self._flush)
             stack = outer.enter_context(self._live_until)
@@ -146,7 +147,7 @@ class _Stream:
         self.encoding = getattr(like, "encoding", None)
 
     def flush(self) -> None:
-        """The writer does that."""
+        """The Writer flushes after each write."""
 
     def isatty(self) -> bool:
         return is_terminal(self._like)
@@ -154,7 +155,3 @@ class _Stream:
 
 def _can_show_live(progress: str) -> bool:
     return progress != "plain" and is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb"
-
-
-def is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and not stream.closed and stream.isatty()

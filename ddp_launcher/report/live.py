@@ -11,7 +11,9 @@ from rich.live import Live
 from rich.segment import Segment, Segments
 from rich.text import Text
 
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
+from ddp_launcher.results.rows import elapsed, shared_overrides
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.system.threads import start_thread
 
@@ -39,7 +41,6 @@ class LiveView:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self._shared: tuple[int, list[str]] = (0, [])
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
@@ -53,7 +54,7 @@ class LiveView:
                     self._live.update(view, refresh=True)
 
         self._live.start()
-        self._console.show_cursor()  # a launcher that is killed could not bring it back
+        self._console.show_cursor()  # rich hides it, and it would stay hidden if the launcher were killed
         thread = start_thread(keep_fresh)
         try:
             yield
@@ -64,43 +65,42 @@ class LiveView:
                 self._live.stop()
 
     def print(self, lines: str) -> None:
-        """Above the view, and as they are: rich would wrap and style them, slowly."""
+        """Prints above the view. As a raw segment, the text skips rich's slow wrapping and styling."""
         self._console.print(Segments([Segment(lines)]), end="", crop=False)
 
     def _render(self) -> Group:
         records = list(self._records)
-        running = [record for record in records if record.status == "running"]
-        if self._shared[0] != len(records):
-            self._shared = len(records), text.shared_overrides(records)
+        running = [record for record in records if record.status == JobStatus.RUNNING]
+        shared = shared_overrides(records)
         head = text.counts(records, is_live=True)
         if (left_s := estimate_left_s(records, self._total)) is not None:
             head.append(f"; about {text.duration(left_s)} left")
         lines = [Text("─" * self._console.width, "dim"), head]
         most = max(1, min(_MOST_JOBS, (self._console.height - 6) // 3))
         for record in running[:most]:
-            lines += self._rows(record)
+            lines += self._rows(record, shared)
         if len(running) > most:
             lines.append(Text(f"and {len(running) - most} more running", "dim"))
         for line in lines:
             line.no_wrap, line.overflow = True, "ellipsis"
         return Group(*lines)
 
-    def _rows(self, record: JobRecord) -> list[Text]:
-        row = Text(f"job {record.job:<4} {text.duration(text.elapsed(record, is_live=True)):>7}  ")
+    def _rows(self, record: JobRecord, shared: list[str]) -> list[Text]:
+        row = Text(f"job {record.job:<4} {text.duration(elapsed(record, is_live=True)):>7}  ")
         row += text.literal(f"devices {','.join(record.devices)}  " if record.devices else "", "cyan")
-        row += text.literal(" ".join(override for override in record.overrides if override not in self._shared[1]))
+        row += text.literal(" ".join(override for override in record.overrides if override not in shared))
         row += text.literal("".join(f"  {name}={float(value):.4g}" for name, value in record.metrics.items()), "green")
         bars = dict(self._progress.get(record.job, {}))
         return [row, Text(f"  rank {min(bars)}: ", "dim") + Text.from_ansi(bars[min(bars)])] if bars else [row]
 
 
 def estimate_left_s(records: Sequence[JobRecord], total: int) -> float | None:
-    """If the jobs to come take as long as the finished ones, and run as many at once as now."""
-    finished = [each.seconds for each in records if each.status in ("done", "pruned") and each.seconds is not None]
-    spent = [text.elapsed(record, is_live=True) or 0 for record in records if record.status == "running"]
+    """Assumes that the remaining jobs take as long as the finished jobs did, with as many at once as now."""
+    finished = [each.seconds or 0 for each in records if each.status in (JobStatus.DONE, JobStatus.PRUNED)]
+    spent = [elapsed(record, is_live=True) or 0 for record in records if record.status == JobStatus.RUNNING]
     if not finished or not spent:
         return None
     typical = statistics.fmean(finished)
     remaining = [max(0.0, typical - seconds) for seconds in spent]
-    waiting = sum(record.status == "waiting" for record in records) + total - len(records)
+    waiting = sum(record.status == JobStatus.WAITING for record in records) + total - len(records)
     return max(*remaining, (sum(remaining) + waiting * typical) / len(spent))

@@ -14,18 +14,20 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
-from ddp_launcher.report.console import is_terminal
-from ddp_launcher.results.rows import Results, Row, is_number, tabulate
+from ddp_launcher.report.writer import is_terminal
+from ddp_launcher.results.rows import Results, Row, is_number, shared_overrides, tabulate
 from ddp_launcher.store.records import JobRecord
 
 _MOST_ROWS = 30
-_MOST_URGENT_ROWS = 10  # where they compete with the best jobs
+_MOST_URGENT_ROWS = 10  # kept for urgent jobs, even if the best jobs would fill the table
 _MOST_COLUMNS = 40
 _MOST_LISTED = 20
 _PIPE_WIDTH = 200
 _GAP = "  "
-_URGENCY = {"failed": 0, "running": 1, "interrupted": 2, "done": 3, "pruned": 4, "cancelled": 5, "waiting": 6}
+_URGENT = (JobStatus.FAILED, JobStatus.RUNNING, JobStatus.INTERRUPTED)
+_BY_URGENCY = (*_URGENT, JobStatus.DONE, JobStatus.PRUNED, JobStatus.CANCELLED, JobStatus.WAITING)
 # A float's digits and a column's greatest width, tried in turn until the table fits. Each width holds any float.
 _SQUEEZES = ((6, 120), (6, 40), (6, 24), (4, 16), (4, 11))
 
@@ -33,7 +35,7 @@ _SQUEEZES = ((6, 120), (6, 40), (6, 24), (4, 16), (4, 11))
 @dataclass(frozen=True)
 class _Column:
     name: str
-    head: list[str]  # its lines
+    head: list[str]  # the heading's lines
     cells: list[str]
     width: int
     is_numeric: bool
@@ -60,12 +62,12 @@ def render_table(
     else:
         rows = _choose_rows(results, len(records) if every_job else _MOST_ROWS)
     columns, hidden = _fit_columns(results, rows, sort, console.width)
-    shared = text.shared_overrides(records)
+    shared = shared_overrides(records)
     notes = [f"In all jobs: {' '.join(shared)}"] if shared else []
     notes += _best_notes(results, shared)
     if unranked := results.unranked():
         notes.append(f"Not ranked, since their objective is no plain number: {_some(_ranges(unranked))}.")
-    if failed := [record.job for record in records if record.status == "failed"]:
+    if failed := [record.job for record in records if record.status == JobStatus.FAILED]:
         notes.append(f"Failed: {_some(_ranges(failed))}. See failure.txt in each job's folder.")
     folder = shlex.quote(str(sweep_dir))
     if hidden:
@@ -82,22 +84,21 @@ def render_table(
 def _choose_rows(results: Results, most: int) -> list[Row]:
     if len(results.rows) <= most:
         return sorted(results.rows, key=lambda row: row.record.job)
-    by_urgency = sorted(results.rows, key=lambda row: _URGENCY[row.record.status])
-    ranked = results.ranked()
-    urgent = [row for row in by_urgency[:_MOST_URGENT_ROWS] if _URGENCY[row.record.status] < _URGENCY["done"]]
-    best = ranked[: most - len(urgent)]
+    by_urgency = sorted(results.rows, key=lambda row: _BY_URGENCY.index(row.record.status))
+    urgent = [row for row in by_urgency[:_MOST_URGENT_ROWS] if row.record.status in _URGENT]
+    best = results.ranked()[: most - len(urgent)]
     others = [row for row in by_urgency if row not in best][: most - len(best)]
     return best + sorted(others, key=lambda row: row.record.job)
 
 
 def _fit_columns(results: Results, rows: list[Row], sort: str | None, width: int) -> tuple[list[_Column], list[str]]:
-    """The columns that fit, and the names of those that do not."""
+    """The columns that fit, and the names of the columns that are left out."""
     outputs = results.objectives_first
     names = ["job", *results.swept, *results.places, "status", "seconds", *outputs]
     if sort and sort not in (*names, "best", "failure"):
         names.append(sort)
     needed = {"job", *results.places, "status", "seconds", sort, *results.objectives, *outputs[:1]}
-    spare = [name for name in names if name not in needed]  # the last is the first to go
+    spare = [name for name in names if name not in needed]  # dropped from the right if the table is too wide
     kept = needed.union(spare[:_MOST_COLUMNS])
     for digits, most_width in _SQUEEZES:
         columns = {name: _make_column(name, rows, digits, most_width) for name in names if name in kept}
@@ -126,7 +127,7 @@ def _make_column(name: str, rows: list[Row], digits: int, most_width: int) -> _C
 
 
 def _shorten(cell: str, width: int) -> str:
-    """In the middle, since paths and names often differ only at their ends."""
+    """Cuts out the middle, since paths and names often differ only at their ends."""
     if cell_len(cell) <= width:
         return cell
     half = (width - 1) // 2
@@ -180,7 +181,7 @@ def _best_notes(results: Results, shared: list[str]) -> list[str]:
     if len(goals) > 1:
         return [f"* Pareto front ({', '.join(goals)}): {_some(_ranges([row.record.job for row in best]))}"]
     record, (score,) = best[0].record, best[0].scores
-    # In full, so that they can be pasted into a command.
+    # The overrides are not shortened, so that they can be pasted into a command.
     overrides = shlex.join(override for override in record.overrides if override not in shared)
     return [
         f"* Best: job {record.job}, with the {goals[0]}, {text.cell(score, 6)}" + f": {overrides}" * bool(overrides)

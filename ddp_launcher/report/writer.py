@@ -8,7 +8,6 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import TextIO
 
 from ddp_launcher.system.threads import start_thread
@@ -22,7 +21,7 @@ class Writer:
         self._queued: list[tuple[TextIO, str]] = []
         self._changed = threading.Condition()
         self._closed = False
-        self._stream: TextIO | None = None  # the one that is being written
+        self._stream: TextIO | None = None  # the stream that is being written to
         self._last_progress = 0.0
         start_thread(self._run)
 
@@ -35,7 +34,7 @@ class Writer:
             self._changed.notify_all()
 
     def wait(self, stalled_s: float, most_s: float = math.inf) -> bool:
-        """Until all is written. False if the reader takes nothing for `stalled_s`, or needs more than `most_s`."""
+        """Waits until all is written. False if the reader stalls for `stalled_s`, or needs more than `most_s`."""
         deadline = time.monotonic() + most_s
         with self._changed:
             while self.backlog and (left_s := min(deadline, self._last_progress + stalled_s) - time.monotonic()) > 0:
@@ -43,7 +42,7 @@ class Writer:
             return not self.backlog
 
     def close(self) -> None:
-        """Drop what is left. A stream that is stuck is given up, or the process would hang in its last lines."""
+        """Drops unwritten text. A stuck stream is redirected to /dev/null, or Python's last flush would hang."""
         with self._changed:
             self._closed, self._queued = True, []
             self._changed.notify_all()
@@ -64,30 +63,33 @@ class Writer:
                 return
             for stream, entries in itertools.groupby(queued, key=lambda entry: entry[0]):
                 self._stream, text = stream, "".join(entry[1] for entry in entries)
-                write_now(stream, text, self._note_progress)
+                self._write_now(stream, text)
                 with self._changed:
                     self.backlog -= len(text)
                     self._changed.notify_all()
 
+    def _write_now(self, stream: TextIO, text: str) -> None:
+        """Never raises: a sweep outlives its console, and all output is in files too."""
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        try:
+            data = memoryview(text.encode(encoding, "replace"))
+            if stream not in (sys.__stdout__, sys.__stderr__):  # the script has replaced sys.stdout or sys.stderr
+                stream.write(str(data, encoding))
+                stream.flush()
+                return
+            # Bypass Python's buffer: a thread that is stuck with the buffer's lock makes Python abort at exit.
+            while data:
+                try:
+                    data = data[os.write(stream.fileno(), data[:_PIECE]) :]
+                except BlockingIOError:
+                    select.select([], [stream], [])
+                self._note_progress()
+        except Exception:
+            _discard(stream)
 
-def write_now(stream: TextIO, text: str, on_progress: Callable[[], None] = lambda: None) -> None:
-    """Never raises: a sweep outlives its console, and everything is in files too."""
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    try:
-        data = memoryview(text.encode(encoding, "replace"))
-        if stream not in (sys.__stdout__, sys.__stderr__):  # somebody has put their own in its place
-            stream.write(str(data, encoding))
-            stream.flush()
-            return
-        # Past Python's buffer: a thread that is stuck with the buffer's lock makes Python abort at exit.
-        while data:
-            try:
-                data = data[os.write(stream.fileno(), data[:_PIECE]) :]
-            except BlockingIOError:
-                select.select([], [stream], [])
-            on_progress()
-    except Exception:
-        _discard(stream)
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and not stream.closed and stream.isatty()
 
 
 def is_same_file(one: TextIO, other: TextIO) -> bool:
@@ -98,6 +100,6 @@ def is_same_file(one: TextIO, other: TextIO) -> bool:
 
 
 def _discard(stream: TextIO) -> None:
-    """Otherwise Python's last flush would fail too, and change the exit code."""
+    """Redirects the stream to /dev/null. Otherwise Python's last flush would fail, and change the exit code."""
     with contextlib.suppress(OSError, ValueError, AttributeError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

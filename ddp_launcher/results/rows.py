@@ -5,6 +5,7 @@ import json
 import operator
 import pickle
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,14 +15,17 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.report import text
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store import records as stored
 from ddp_launcher.store.metrics import read_curves
 from ddp_launcher.store.records import JobRecord, current_jobs, read_sweep
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 
+# Shown in place of `running` and `waiting` once the sweep's launcher is gone. No record holds these words.
+KILLED, NOT_RUN = "killed", "not run"
+
 _FIRST, _LAST = ("job", "status", "best"), ("seconds", "run", "folder", "failure")
-# Where a value can come from. Of two that want one name, the earlier gets it, and the later has its origin in front.
+# Where a column's values come from. If two columns have one name, the later origin adds a prefix: `logged.loss`.
 _ORIGINS = ("override", "returned", "logged")
 _PLAIN_NUMBER = re.compile(r"\+{0,2}([\w.]+)=(-?(?:0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?)", re.ASCII)
 
@@ -31,9 +35,9 @@ _Source = tuple[Any, ...]  # an origin, and the keys that lead to the value ther
 @dataclass(eq=False, slots=True)
 class Row:
     record: JobRecord
-    cells: dict[str, Any]  # by column; only those that this job has
+    cells: dict[str, Any]  # by column name; a column in which this job has no value is left out
     scores: list[float | None] = field(default_factory=list)  # for each objective, whatever the job's status
-    competes: bool = False  # not if it is left from an earlier sweep in the folder
+    competes: bool = False  # False for a job of an earlier sweep in the same folder
     loss: tuple[float, ...] | None = None  # the scores, signed so that lower is better; only if done or pruned
 
 
@@ -41,14 +45,14 @@ class Row:
 class Results:
     rows: list[Row]
     keys: list[str]  # the columns of all overrides
-    swept: list[str]  # those of them that tell jobs apart
+    swept: list[str]  # the keys whose values differ between jobs
     outputs: list[str]  # the columns of returned and logged values that some job has
     objectives: list[str]  # a column for each direction
     directions: list[str]
 
     @property
     def places(self) -> list[str]:
-        """The columns that it takes, beyond its number, to find a job."""
+        """The `run` and `folder` columns, where a job's number alone does not lead to the job."""
         has_own_folders = any(row.record.folder not in (str(row.record.job), ".") for row in self.rows)
         return ["run"] * (len({row.record.run for row in self.rows}) > 1) + ["folder"] * has_own_folders
 
@@ -63,20 +67,21 @@ class Results:
     def ranked(self) -> list[Row]:
         """From the best down. Pruned jobs come last, since their scores are from an earlier step."""
         scored = (row for row in self.rows if row.loss)
-        return sorted(scored, key=lambda row: (not row.cells["best"], row.record.status == "pruned", row.loss))
+        return sorted(scored, key=lambda row: (not row.cells["best"], row.record.status == JobStatus.PRUNED, row.loss))
 
     def unranked(self) -> list[int]:
         """The jobs that are done, but whose objective is missing, NaN, or readable only by unpickling."""
-        done = (row for row in self.rows if row.record.status == "done" and row.competes)
+        done = (row for row in self.rows if row.record.status == JobStatus.DONE and row.competes)
         return [row.record.job for row in done if self.directions and not row.loss]
 
     def sorted_by(self, column: str, descending: bool) -> list[Row]:
         """Numbers, then text, and in either direction NaN and empty cells last."""
         # Until a job is done, nothing tells whether jobs return a value or log their objective.
-        awaited = [] if any(row.record.status == "done" for row in self.rows) else ["value", *self.objectives]
+        awaited = [] if any(row.record.status == JobStatus.DONE for row in self.rows) else ["value", *self.objectives]
         known = dict.fromkeys([*_FIRST, *self.keys, *self.outputs, *awaited, *_LAST])
         if column not in known:
-            raise LauncherError(f"--sort {column}: no job has that. The columns are: {text.escape(', '.join(known))}.")
+            names = ", ".join(name if name.isprintable() else repr(name) for name in known)
+            raise LauncherError(f"--sort {column}: no job has that. The columns are: {names}.")
         numbers, words, empty = [], [], []
         for row in self.rows:
             cell = row.cells.get(column)
@@ -87,7 +92,7 @@ class Results:
             else:
                 words.append(row)
         numbers.sort(key=lambda row: row.cells[column], reverse=descending)
-        words.sort(key=lambda row: text.cell(row.cells[column]), reverse=descending)
+        words.sort(key=lambda row: str(row.cells[column]), reverse=descending)
         return numbers + words + empty
 
 
@@ -101,14 +106,14 @@ def load_results(sweep_dir: Path, *, is_live: bool, unpickle: bool = False) -> l
 def tabulate(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, unpickle: bool = False) -> Results:
     info = read_info(sweep_dir)
     parse = functools.cache(functools.partial(_parse_override, OverridesParser.create()))
-    shared = set(text.shared_overrides(records))
+    shared = set(shared_overrides(records))
     current = set(map(id, current_jobs(records)))
     rows, found = [], []
     swept: set[_Source] = set()
     for record in records:
         value, logged = _plain_value(record), _last_metrics(record, sweep_dir)
         row = Row(record, _fixed_cells(record, is_live), _scores(value, logged, info), id(record) in current)
-        if unpickle and record.status == "done" and record.value_file:
+        if unpickle and record.status == JobStatus.DONE and record.value_file:
             value = _unpickle(record, stored.jobs_dir(sweep_dir) / record.value_file)
         cells = dict(map(parse, record.overrides))
         swept.update(parse(override)[0] for override in record.overrides if override not in shared)
@@ -130,6 +135,25 @@ def tabulate(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, un
     )
 
 
+def shown_status(record: JobRecord, is_live: bool) -> str:
+    without_launcher = {JobStatus.RUNNING: KILLED, JobStatus.WAITING: NOT_RUN}
+    return str(record.status if is_live else without_launcher.get(record.status, record.status))
+
+
+def elapsed(record: JobRecord, is_live: bool) -> float | None:
+    if record.status == JobStatus.RUNNING and is_live and record.started_at:
+        return max(0.0, time.time() - record.started_at)
+    return record.seconds
+
+
+def shared_overrides(records: Sequence[JobRecord]) -> list[str]:
+    """The overrides that all jobs have. Tables show them once, to leave room for the overrides that differ."""
+    if len(records) < 2:
+        return []
+    shared = set(records[0].overrides).intersection(*(record.overrides for record in records))
+    return [override for override in records[0].overrides if override in shared]
+
+
 def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
@@ -137,17 +161,17 @@ def is_number(value: object) -> TypeGuard[float]:
 def _fixed_cells(record: JobRecord, is_live: bool) -> dict[str, Any]:
     return {
         "job": record.job,
-        "status": text.shown_status(record, is_live),
+        "status": shown_status(record, is_live),
         "best": False,
-        "seconds": text.elapsed(record, is_live),
+        "seconds": elapsed(record, is_live),
         "run": record.run,
         "folder": record.folder,
-        "failure": record.failure if record.status == "failed" else None,
+        "failure": record.failure if record.status == JobStatus.FAILED else None,
     }
 
 
 def _parse_override(parser: OverridesParser, override: str) -> tuple[_Source, Any]:
-    # A search draws new numbers for every job, so the cache cannot spare them Hydra's slow parser.
+    # A search draws new numbers for every job, so the cache cannot help, and Hydra's parser takes 0.4 ms for each.
     if number := _PLAIN_NUMBER.fullmatch(override):
         return ("override", number[1]), float(number[2]) if number[3] or number[4] else int(number[2])
     key, has_value, written = override.partition("=")
@@ -162,7 +186,7 @@ def _parse_override(parser: OverridesParser, override: str) -> tuple[_Source, An
 
 
 def _plain_value(record: JobRecord) -> Any:
-    if record.status != "done":
+    if record.status != JobStatus.DONE:
         return None
     if record.plain_value is not None:
         return json.loads(record.plain_value)
@@ -181,7 +205,7 @@ def _unpickle(record: JobRecord, path: Path) -> Any:
 
 def _last_metrics(record: JobRecord, sweep_dir: Path) -> dict[str, float]:
     # A record gets its metrics at the job's end, which a killed job never reached.
-    if record.status == "running" or (record.attempts and record.status in ("waiting", "interrupted")):
+    if record.attempts and record.status in (JobStatus.RUNNING, JobStatus.WAITING, JobStatus.INTERRUPTED):
         return {name: float(curve[-1][1]) for name, curve in read_curves(sweep_dir / record.folder).items()}
     return {name: float(last) for name, last in record.metrics.items()}
 
@@ -240,14 +264,14 @@ def _mark_best(rows: list[Row], directions: list[str]) -> None:
     ranked = []
     for row in rows:
         scores = [score for score in row.scores if score is not None]
-        if row.record.status in ("done", "pruned") and row.competes and 0 < len(scores) == len(signs):
+        if row.record.status in (JobStatus.DONE, JobStatus.PRUNED) and row.competes and 0 < len(scores) == len(signs):
             row.loss = tuple(map(operator.mul, signs, scores))
-            if row.record.status == "done":
+            if row.record.status == JobStatus.DONE:
                 ranked.append((row.loss, row))
     ranked.sort(key=operator.itemgetter(0))
     front: list[tuple[float, ...]] = []
     for loss, row in ranked[:1] if len(signs) == 1 else ranked:
-        # In this order, only an earlier job can beat this one. With two objectives, the front's last does if any does.
+        # After sorting, only an earlier job can beat this job. With two objectives, the front's last job decides that.
         rivals = front[-1:] if len(signs) == 2 else front
         if not any(rival != loss and all(map(operator.le, rival, loss)) for rival in rivals):
             front.append(loss)

@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.html.timeline import make_timeline
-from ddp_launcher.results.rows import Results, Row, is_number, tabulate
+from ddp_launcher.results.rows import Results, Row, is_number, shared_overrides, tabulate
 from ddp_launcher.store.metrics import Curve, read_curves
 from ddp_launcher.store.records import read_sweep
 
@@ -30,7 +31,7 @@ def collect(sweep_dir: Path, is_live: bool) -> dict[str, Any]:
         "written": time.strftime("%Y-%m-%d %H:%M %Z"),
         "isLive": is_live,
         "counts": [(status, counts[status]) for status in text.STYLES if counts[status]],
-        "shared": text.shared_overrides(records),
+        "shared": shared_overrides(records),
         "columns": columns,
         "swept": results.swept,
         "outputs": outputs,
@@ -90,10 +91,10 @@ def _thin(curve: Curve, most: int) -> Curve:
 
 
 def _failures(rows: list[Row], sweep_dir: Path) -> list[dict[str, Any]]:
-    """By cause, the commonest first, with the report of the first job that it hit."""
+    """The failed jobs grouped by cause, the commonest cause first. Each group has the report of its first job."""
     causes = defaultdict(list)
     for number, row in enumerate(rows):
-        if row.record.status == "failed":
+        if row.record.status == JobStatus.FAILED:
             causes[row.record.failure or "No cause was recorded"].append(number)
     failures: list[dict[str, Any]] = []
     for cause, numbers in sorted(causes.items(), key=lambda item: -len(item[1])):

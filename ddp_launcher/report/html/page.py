@@ -13,7 +13,7 @@ from ddp_launcher.report.html.data import collect
 
 def render_page(sweep_dir: Path, *, is_live: bool) -> str:
     scripts = {"plotly": _plotly_script(), "script": _read("plots.js") + _read("page.js")}
-    # Users' text enters the page only here. Without a `<`, none of it can end the element that holds it.
+    # Users' text enters the page only here. With each `<` escaped, it cannot close its <script> element.
     data = json.dumps(collect(sweep_dir, is_live), allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
     # The browser is told to run these two scripts alone, and to fetch nothing.
     hashes = " ".join(map(_hash, scripts.values()))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ddp_launcher.protocol.node import METRICS_FILE
 from ddp_launcher.report import text
+from ddp_launcher.results.rows import elapsed
 from ddp_launcher.store.records import JobRecord
 
 _SLACK_S = 0.005  # a start and a duration come from two clocks, so a job may seem to overlap the next
@@ -51,7 +52,7 @@ def make_timeline(records: Sequence[JobRecord], sweep_dir: Path, is_live: bool) 
 
 
 def _end(record: JobRecord, start: float, sweep_dir: Path, is_live: bool) -> float:
-    if (seconds := text.elapsed(record, is_live)) is not None:
+    if (seconds := elapsed(record, is_live)) is not None:
         return start + seconds
     try:  # a killed job has no recorded end, but it lived until it last logged
         return max(start, (sweep_dir / record.folder / METRICS_FILE).stat().st_mtime)
@@ -60,7 +61,7 @@ def _end(record: JobRecord, start: float, sweep_dir: Path, is_live: bool) -> flo
 
 
 def _places(spans: list[_Span], records: Sequence[JobRecord]) -> dict[str, list[_Span]]:
-    """By device. Jobs without one get as many slots as ever ran at once on their host."""
+    """The spans on each device. CPU jobs are put into numbered slots, as many as ran at once on their host."""
     places, on_cpu = defaultdict(list), defaultdict(list)
     for span in spans:
         record = records[span.row]
@@ -76,7 +77,7 @@ def _places(spans: list[_Span], records: Sequence[JobRecord]) -> dict[str, list[
 
 
 def _tracks(spans: list[_Span]) -> list[list[_Span]]:
-    """The fewest lists in which no two overlap."""
+    """Deals the spans into as few tracks as possible, so that no two spans in a track overlap."""
     tracks: list[list[_Span]] = []
     for span in spans:
         free = next((track for track in tracks if track[-1].end <= span.start + _SLACK_S), None)
