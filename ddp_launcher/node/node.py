@@ -41,9 +41,7 @@ class Node:
         self._fork_servers = ForkServerPool(program, inherited, settings.start_method, head_start)
         is_locking = settings.lock_devices and IS_LINUX and JOB_NUM not in environ  # an outer sweep has the locks
         locks = DeviceLocks(info.devices, settings.jobs_per_device, inherited) if is_locking else None
-        self._context = NodeContext(
-            info, program, inherited, self._fork_servers, locks, settings.console_ranks, settings.grace_s, _versions()
-        )
+        self._context = NodeContext(info, program, inherited, self._fork_servers, locks, settings, _versions())
         self._emit = emit
         self._tasks: dict[int, AttemptTask] = {}
         self._last_signal: dict[int, tuple[float, bool]] = {}

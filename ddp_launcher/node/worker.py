@@ -17,7 +17,7 @@ from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.protocol.supervisor import ForkRanks, SupervisorCommand
-from ddp_launcher.settings.parsers import ShownRanks
+from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.settings.variables import DEVICE_LISTS
 from ddp_launcher.system import network, process
 
@@ -31,8 +31,7 @@ class NodeContext:
     inherited: dict[str, str]  # the launcher's variables that ranks get too
     fork_servers: ForkServerPool
     device_locks: DeviceLocks | None
-    console_ranks: ShownRanks | None
-    grace_s: float
+    settings: SweepSettings
     versions: dict[str, str]
 
 
@@ -70,7 +69,7 @@ class AttemptTask:
                 start = self._wait_for_start(port, shared["OMP_NUM_THREADS"])
                 # 4. Start the ranks, each with env_set and the variables of torch.distributed's rendezvous.
                 # 5. Pass on their events until the last of them has ended.
-                request = ForkRanks(self._assignments(start), self._node.grace_s)
+                request = ForkRanks(self._assignments(start), self._node.settings.grace_s)
                 if ended := self.supervisor.run(fork_server, request, self._emit):
                     return ended
         return m.Ended("the process that was to start its ranks died three times")
@@ -141,7 +140,7 @@ class AttemptTask:
     def _assignments(self, start: m.Start) -> list[Assignment]:
         node, share = self._node, self._share
         interface = network.gloo_interface(network.LOOPBACK if self._is_alone else node.info.address)
-        assignments, shown = [], node.console_ranks
+        assignments, shown = [], node.settings.console_ranks
         for rank in share.ranks:
             variables = environment.rank_environment(node.inherited, self._job, share, start, rank, interface)
             path = environment.module_path(node.program.path, node.inherited, variables)

@@ -15,16 +15,11 @@ TRAINED_ALONE = (
     "causes: a model that is not wrapped in DistributedDataParallel; Accelerator() on the CPU without cpu=True; "
     "transformers' Trainer without use_cpu=True."
 )
-_PER_RANK_VALUES = "Jobs get the launcher's. In the config, ${oc.env:LOCAL_RANK} or WORLD_SIZE gives a rank's own."
+PER_RANK_VALUES = "Jobs get the launcher's. In the config, ${oc.env:LOCAL_RANK} or WORLD_SIZE gives a rank's own."
 
 
 def edited(file: str) -> str:
     return f"{file} has changed since the sweep began. Jobs go on running it as it was."
-
-
-def own_overrides(overrides: list[str]) -> str:
-    keys = ", ".join(override.partition("=")[0] for override in overrides)
-    return f"The script gives Hydra another {keys} in a rank than in the launcher. {_PER_RANK_VALUES}"
 
 
 def lacking_state(launchers: dict[str, str]) -> Iterator[str]:
@@ -42,7 +37,7 @@ def other_stored_configs(own: dict[str, Any], launchers: dict[str, Any], group: 
         elif isinstance(ours, ConfigNode) and isinstance(theirs, ConfigNode) and _text(ours) != _text(theirs):
             yield (
                 f"The script stores the config {group}{os.path.splitext(name)[0]} with other values in a rank than in "
-                f"the launcher. {_PER_RANK_VALUES}"
+                f"the launcher. {PER_RANK_VALUES}"
             )
 
 

@@ -16,8 +16,9 @@ from hydra.core.utils import JobReturn, configure_log, run_job
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.compat.hydra import hydra_state, job_context
+from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.config_copy import quick_copies
+from ddp_launcher.compat.hydra.whitelist import execution_whitelist
 from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.errors import JobError
 from ddp_launcher.program import configs, shutdown
@@ -164,10 +165,10 @@ class HydraJob:
 
     def _run_as_owner(self, task: TaskFunction) -> JobReturn:
         if isinstance(self._context.callbacks, type):  # the launcher could not pickle them, and sent their class
-            job_context.replace_callbacks(self._context, self._context.callbacks(self._config))
+            self._context.callbacks = self._context.callbacks(self._config)
         if hydra_state.has_callbacks(self._context.callbacks):
             self._callbacks = CallbacksOfRank0(self._context.callbacks, self._reporter)
-            job_context.replace_callbacks(self._context, self._callbacks)
+            self._context.callbacks = cast(Any, self._callbacks)
         return run_job(
             task_function=task,
             config=self._config,
@@ -181,7 +182,7 @@ class HydraJob:
         os.makedirs(job.output_dir, exist_ok=True)
         own = copy.deepcopy(self._config)
         OmegaConf.set_readonly(self._config.hydra, True)
-        whitelist = job_context.execution_whitelist(self._context)
+        whitelist = execution_whitelist(self._context)
         with hydra_state.current_job(self._config), whitelist, configs.in_working_directory(self._config):
             _rename_log_files(own.hydra.job_logging, self._assignment.rank)
             configure_log(own.hydra.job_logging, own.hydra.verbose)

@@ -22,8 +22,9 @@ def run_whole_script(script: Script, job: HydraJob, reporter: Reporter, on_loade
         if first_overrides is None:
             first_overrides = list(args.overrides)
             on_loaded()
-            if own := [override for override in args.overrides if override not in script.overrides]:
-                reporter.warn(cautions.own_overrides(own))
+            if keys := ", ".join(each.partition("=")[0] for each in args.overrides if each not in script.overrides):
+                difference = f"The script gives Hydra another {keys} in a rank than in the launcher."
+                reporter.warn(f"{difference} {cautions.PER_RANK_VALUES}")
             try:
                 job.run(task)
             finally:

@@ -8,15 +8,10 @@ import struct
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
-if TYPE_CHECKING:
-    import typing_extensions
-
-    Sent = typing_extensions.TypeVar("Sent", default=Any)
-    Received = typing_extensions.TypeVar("Received", default=Any)
-else:
-    Sent, Received = TypeVar("Sent"), TypeVar("Received")
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 
 # Linux writes a piece of this size to a local socket whole or not at all. So a signal handler can neither put its own
 # message into the middle of a piece, nor leave half a piece behind when it raises.

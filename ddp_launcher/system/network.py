@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import socket
 import sys
-from collections.abc import Callable
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
@@ -38,19 +37,6 @@ def own_address_towards(host: str, port: int, timeout_s: float = 2) -> str | Non
     with contextlib.suppress(OSError), socket.create_connection((host, port), timeout_s) as probe:
         return str(probe.getsockname()[0])
     return None
-
-
-def hang_up(is_meant: Callable[[int, int], bool]) -> None:
-    """Shut down this process's TCP connections for which `is_meant(own port, other port)`.
-
-    torch has no call that makes a waiting store client or gloo peer give up.
-    """
-    import psutil  # slow, and most ranks never get here
-
-    for connection in psutil.Process().net_connections("tcp"):
-        if connection.laddr and connection.raddr and is_meant(connection.laddr.port, connection.raddr.port):
-            with contextlib.suppress(OSError), socket.fromfd(connection.fd, connection.family, connection.type) as own:
-                own.shutdown(socket.SHUT_RDWR)
 
 
 def resolve(host: str) -> list[str]:

@@ -6,6 +6,7 @@ it adopts belong to exactly one job. Its decisions are in stopping.py.
 
 import contextlib
 import functools
+import json
 import math
 import os
 import queue
@@ -15,10 +16,10 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from ddp_launcher.lifecycle import StopReason
-from ddp_launcher.node.supervisor.fence import wait_until_superseded
 from ddp_launcher.node.supervisor.output import Relay
 from ddp_launcher.node.supervisor.stopping import Delivery, Stopping
 from ddp_launcher.protocol import assert_never
@@ -45,6 +46,7 @@ _LEFTOVER_WAIT_S, _LEFTOVER_GRACE_S = 3, 1
 # This process of torch's frees the others' shared memory, 2 s after the last of them has gone.
 _SHM_MANAGER, _SHM_MANAGER_WAIT_S = "torch_shm_manager", 3
 _KILL_WAIT_S = 30  # a process that is stuck in a driver may never die
+_READ_RECORD_EVERY_S = 0.5
 _KILL_NOW = m.Stop(StopReason.INTERRUPT, 0, signal.SIGKILL)
 
 
@@ -282,7 +284,15 @@ class Supervisor:
         self._commands.put(_KILL_NOW)  # the launcher is gone, and a resumed sweep may need the folder and the devices
 
     def _yield_to_next_attempt(self) -> None:
-        wait_until_superseded(self._start.stamp)
+        """The leader cannot stop ranks on a node that it has lost, and two attempts must not share a folder.
+
+        If these ranks can write to the job's folder, we can read its record, which shows a new attempt in advance.
+        """
+        stamp, is_superseded = self._start.stamp, False
+        while not is_superseded:
+            time.sleep(_READ_RECORD_EVERY_S)
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # this node may not share the folder
+                is_superseded = json.loads(Path(stamp.record_file).read_bytes())["started_at"] > stamp.started_at
         self._commands.put(_KILL_NOW)
 
     def _wait_for_own_signal(self) -> None:
