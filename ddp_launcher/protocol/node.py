@@ -13,23 +13,23 @@ METRICS_FILE = "metrics.jsonl"
 
 @dataclass(frozen=True)
 class NodeInfo:
-    name: str  # its id: unique in the sweep
+    name: str  # the node's id, unique in the sweep
     devices: tuple[str, ...]
     cores: int
-    tasks: int  # launchers that the engine started on it
-    address: str  # where other nodes reach it
-    chose_devices: bool = False  # by the `devices` setting, so that an empty pool hides those that it has
-    most_ranks: int = sys.maxsize  # at once, under `limit`
-    limit: str = ""
-    is_real: bool = True  # else it only stands for those that an engine is to grant
+    tasks: int  # how many launchers the engine has started on this node
+    address: str  # where other nodes reach this one
+    chose_devices: bool = False  # `hydra.launcher.devices` is set, so an empty list hides the node's GPUs
+    most_ranks: int = sys.maxsize  # how many ranks the ulimits let it run at once
+    limit: str = ""  # names the ulimit behind `most_ranks`
+    is_real: bool = True  # False for a placeholder for nodes that an engine has yet to grant
 
 
 @dataclass(frozen=True)
 class Terminal:
     """What ranks get of the launcher's terminal."""
 
-    size: tuple[int, int] | None  # rows and columns; with it, their output is a terminal too
-    stdin: str | None  # the device that they may read
+    size: tuple[int, int] | None  # rows and columns; if set, the ranks write to a terminal too
+    stdin: str | None  # the path of the terminal device that ranks may read
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class JobSpec:
     devices_per_rank: int
     max_restarts: int
     terminal: Terminal | None = None
-    watched_metric: str | None = None  # a pruner answers each value of it
+    watched_metric: str | None = None  # the pruner's metric: `log_metrics` waits for an answer to each value
 
     def console_log(self, rank: int, restart_count: int) -> str:
         attempt = f".restart{restart_count}" if restart_count else ""
@@ -63,7 +63,7 @@ class NodeShare:
     world_size: int
     devices: tuple[str, ...] | None  # None where there are no devices to lease or to hide
     threads: int
-    waits_for_turn: bool = False  # before it locks its devices; see `Locked`
+    waits_for_turn: bool = False  # the node locks its devices only after a `Locked` command
 
 
 # Commands, from the coordinator to a node.
@@ -103,7 +103,7 @@ class Start:
     now: datetime  # what `${now:}` shows
     resolved: bytes | None  # an earlier attempt's `Resolved.values`
     stamp: Stamp
-    is_on_cluster: bool  # so a node may be lost, and may not see the leader's files
+    is_on_cluster: bool  # if so, a node may be lost, and may not see the leader's files
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Stop:
 
     reason: StopReason
     grace_s: float
-    signum: int = signal.SIGTERM  # what asks the ranks to leave; pruning sends no signal
+    signum: int = signal.SIGTERM  # the signal that asks the ranks to leave; pruning sends no signal
     question: int = 0  # `Metrics.question` of the `log_metrics` call that caused the pruning; 0 if no call did
 
 
@@ -209,7 +209,10 @@ class Pruned:
 
 @dataclass(frozen=True)
 class Signalled:
-    """A signal that was not part of a `Stop` has cut this rank's task short. It comes before the rank's own report."""
+    """A signal that was not part of a `Stop` has cut this rank's task short. It comes before the rank's own report.
+
+    If the signal kills the rank in its exit handlers, this comes after that report, and before `Exited`.
+    """
 
     rank: int
     signum: int
@@ -241,7 +244,7 @@ class Returned:
     formed_group: bool
     value: Value | None = None  # this and `config` come from rank 0 alone
     config: bytes | None = None  # with the task's own changes
-    stopped: bool = False  # set by the supervisor: the rank had been asked to stop
+    stopped: bool = False  # set by the supervisor: a `Stop` or a signal came before the task's end
 
 
 @dataclass(frozen=True)
