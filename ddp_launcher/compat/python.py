@@ -11,7 +11,10 @@ def check_support() -> None:
     require("Python", atexit, "_run_exitfuncs")
 
 
-def join_threads_and_run_atexit() -> None:
-    """The first two steps of the interpreter's exit. Daemon threads are not joined."""
+def join_threads() -> None:
+    """The first step of the interpreter's exit. Daemon threads are not joined."""
     threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_atexit() -> None:
     atexit._run_exitfuncs()

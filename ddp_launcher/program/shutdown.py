@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ddp_launcher.compat.python import check_support as check_support
-from ddp_launcher.compat.python import join_threads_and_run_atexit
+from ddp_launcher.compat.python import join_threads, run_atexit
 from ddp_launcher.program.own_code import is_library
 from ddp_launcher.system.process import flush_c_streams
 
@@ -33,7 +33,8 @@ def exit_as_python(
             if sys.excepthook is not sys.__excepthook__:
                 with contextlib.suppress(BaseException):
                     sys.excepthook(*details)
-        join_threads_and_run_atexit()
+        join_threads()
+        run_atexit()
         _finalize_globals(last_inherited)
         _flush_open_files()  # before the collection, which may close a file before the buffer that writes to it
         gc.collect()

@@ -11,6 +11,7 @@ from hydra.core.plugins import Plugins
 from omegaconf.errors import ConfigAttributeError
 
 from ddp_launcher.program import sources
+from ddp_launcher.settings.schema import SweepSettings, without_effect
 
 
 def test_an_unsupported_system_is_told_so(monkeypatch):
@@ -39,3 +40,11 @@ def test_the_configs_are_built_only_when_hydra_loads_them():
     with pytest.raises(ConfigAttributeError, match="Key 'partition' not in 'DDPRayLauncherConf'"):
         loaded.node.partition = "gpu"
     assert pickle.loads(pickle.dumps(loaded.node)) == loaded.node
+
+
+def test_a_setting_that_another_one_cancels_is_named():
+    assert without_effect(SweepSettings(failure_value=0, on_failure="ignore", preload=("numpy",))) == []
+    assert without_effect(SweepSettings(failure_value=0, preload=("numpy",), start_method="spawn")) == [
+        "hydra.launcher.failure_value has no effect without hydra.launcher.on_failure=ignore.",
+        "hydra.launcher.preload has no effect without hydra.launcher.start_method=warm.",
+    ]
