@@ -3,29 +3,27 @@
 import contextlib
 import os
 import sys
-import threading
 import traceback
 from argparse import Namespace
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from hydra.types import TaskFunction
 
 from ddp_launcher.app.invocation import Invocation, InvokedTask, RunCommand
+from ddp_launcher.app.script_exit import ScriptExit
 from ddp_launcher.backends.base import Allocation
 from ddp_launcher.compat.hydra import entry
 from ddp_launcher.compat.stub_side_effects import stubbed_side_effects
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment
 from ddp_launcher.node.fork_server.head_start import HeadStart, is_worth_it
-from ddp_launcher.program import shutdown
 from ddp_launcher.program.libraries import PRELOADED, choose_libraries
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol.program import Script
 from ddp_launcher.system import network
 from ddp_launcher.system.import_hook import is_only_a_search
 
-_SLOW_S = 60
 _WHY = "hydra-ddp runs the script once by itself, with WORLD_SIZE=1, up to where it calls its @hydra.main function."
 
 
@@ -40,8 +38,6 @@ class LauncherPass:
         self._at_imports: list[dict[str, str]] = []  # the variables at the import of each preloaded library
         self._head_start: HeadStart | None = None
         self._until_entry = contextlib.ExitStack()
-        self._entered = threading.Event()
-        self._exit_code: Any = 1
 
     def run(self) -> NoReturn:
         entry.intercept(self._enter)
@@ -50,21 +46,12 @@ class LauncherPass:
         _set_variables(self._environ, self._world)
         self._until_entry.enter_context(stubbed_side_effects())
         sys.meta_path.insert(0, self)
-        reminder = threading.Timer(_SLOW_S, self._remind)
-        reminder.daemon = True
-        reminder.start()
-        last_module = next(reversed(sys.modules))
         try:
-            run_as_main(self._script)
+            run_as_main(self._script)  # if the script enters Hydra, `_enter` ends the process
         except SystemExit as leaving:
-            if self._entered.is_set() and not leaving.code:  # Python would take a second or two to unload torch
-                shutdown.check_support()
-                shutdown.exit_as_python(None, last_module)
-            if self._entered.is_set() or leaving.code or {"-h", "--help"} & set(self._script.argv):
+            if leaving.code or {"-h", "--help"} & set(self._script.argv):
                 raise
         except Exception as error:
-            if self._entered.is_set():
-                raise
             frames = error.__traceback__
             while frames and frames.tb_frame.f_code.co_filename != self._script.path:
                 frames = frames.tb_next
@@ -72,13 +59,11 @@ class LauncherPass:
             raise LauncherError(
                 f"No job was started. {_WHY} Move what needs the other ranks into that function."
             ) from None
-        if self._entered.is_set():  # the script has caught the SystemExit at the sweep's end
-            sys.exit(self._exit_code)
         raise LauncherError(f"{self._script.argv[0]} ended without entering Hydra, so no job was started. {_WHY}")
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """This object is on sys.meta_path to see which libraries the script imports. It finds nothing itself."""
-        if name in PRELOADED and not self._entered.is_set():
+        if name in PRELOADED:
             self._at_imports.append(dict(os.environ))
             if len(self._at_imports) == 1:
                 self._set_before = {key: text for key, text in os.environ.items() if text != self._world.get(key)}
@@ -93,15 +78,18 @@ class LauncherPass:
         sizes = [option.rpartition("=")[2] for option in self._options if ".nproc_per_node=" in option]
         return int(sizes[0]) if sizes and sizes[0].isdecimal() else None if sizes else 1
 
-    def _remind(self) -> None:
-        if not self._entered.is_set():
-            print(f"No job has started after {_SLOW_S} s. {_WHY}", file=sys.stderr)
+    def _enter(self, args: Namespace, task: TaskFunction, run_hydra: entry.RunHydra) -> NoReturn:
+        script_exit = ScriptExit()
+        try:
+            run_hydra(InvokedTask(task, Invocation(self._prepare_sweep(args, task), self._allocation)))
+        except BaseException as error:
+            script_exit.leave(error)
+        script_exit.leave(None)
 
-    def _enter(self, args: Namespace, task: TaskFunction, run_hydra: entry.RunHydra) -> None:
-        if self._entered.is_set():
-            sys.exit(self._exit_code)
-        self._entered.set()
+    def _prepare_sweep(self, args: Namespace, task: TaskFunction) -> RunCommand:
+        """Ends the world of one, and changes Hydra's arguments so that it starts our launcher."""
         self._until_entry.close()
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
         set_after = self._variables_set_after_imports()
         _set_variables(self._world, self._environ)  # the script's own variables stay, since the config may read them
         added_paths = list(sys.path)
@@ -131,12 +119,7 @@ class LauncherPass:
         if not (args.help or args.hydra_help or args.cfg or args.info or args.shell_completion):
             args.run, args.multirun = False, True
             args.overrides.append("hydra.mode=MULTIRUN")
-        try:
-            run_hydra(InvokedTask(task, Invocation(command, self._allocation)))
-            self._exit_code = 0
-        except SystemExit as leaving:
-            self._exit_code = leaving.code
-        sys.exit(self._exit_code)
+        return command
 
     def _variables_set_after_imports(self) -> frozenset[str]:
         last = (self._at_imports or [self._world])[-1]

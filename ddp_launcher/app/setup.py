@@ -1,6 +1,5 @@
 """What a launcher does first in `Launcher.setup()`, whether it will run the jobs or submit them to a scheduler."""
 
-import logging
 import os
 import sys
 import time
@@ -30,8 +29,6 @@ from ddp_launcher.store import requests
 from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.store.sweep_info import SweepInfo
 from ddp_launcher.system.guest import fill_standard_descriptors
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -90,8 +87,6 @@ def capture(setup: Setup, *, is_first_launcher: bool) -> tuple[Program, Mapping[
         return capture_program(context, task, capture_script(is_first_launcher, is_whole=False), libraries), os.environ
     whole, libraries, environ = whole_script.capture(libraries, run_command)
     program = capture_program(context, task, whole, libraries)
-    if not run_command:
-        whole_script.stop_after_sweep(context)
     return program, {name: text for name, text in environ.items() if name != RERUN_VARIABLE}
 
 

@@ -1,7 +1,6 @@
 """What `run_in_ranks=script` changes in the launcher, under `hydra-ddp run` and in the plugin form."""
 
 import contextlib
-import functools
 import logging
 import re
 import sys
@@ -55,20 +54,6 @@ def refuse_hidden_launcher(context: HydraContext, config: DictConfig, run_comman
         name = str(defaults.overrides.known_choices.get("hydra/launcher"))
         if name.startswith("ddp_"):
             sys.exit(f"The config chooses {name}. Under `hydra-ddp run`, add hydra/launcher={name} to the command.")
-
-
-def stop_after_sweep(context: HydraContext) -> None:
-    """Only ranks may run what follows the script's call of Hydra. Call this after the program is captured."""
-    callbacks: Any = context.callbacks
-    tell_callbacks = callbacks.on_multirun_end
-
-    @functools.wraps(tell_callbacks)
-    def tell_and_exit(*args: Any, **kwargs: Any) -> None:
-        tell_callbacks(*args, **kwargs)
-        if sys.exc_info()[1] is None:  # Hydra 1.4 also calls it while an error is on its way
-            raise SystemExit(0)
-
-    callbacks.on_multirun_end = tell_and_exit
 
 
 def choose_folder(config: DictConfig, invocation: Invocation) -> None:

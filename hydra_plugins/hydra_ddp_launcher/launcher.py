@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 
 class DDPLauncher(Launcher):
-    backend_settings: str | None = None  # the name of a class in ddp_launcher.settings.backends
+    name = "ddp"
 
     def __init__(self, **_settings: Any) -> None:
         """Settings are read in `setup`, where an error reaches the user unwrapped."""
@@ -25,30 +25,17 @@ class DDPLauncher(Launcher):
             )
         app_modules = list(sys.modules)  # first, so that the list holds what the app imported and nothing of ours
 
-        from ddp_launcher.app.setup import read_setup
-        from ddp_launcher.settings import backends
+        from ddp_launcher.app.entry import set_up
 
-        backend_kind = getattr(backends, self.backend_settings) if self.backend_settings else None
-        self.sweep = self._start(read_setup(hydra_context, task_function, config, app_modules, backend_kind))
+        self.sweep = set_up(self.name, hydra_context, task_function, config, app_modules)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        results: Sequence[JobReturn] = self.sweep.launch(job_overrides, initial_job_idx)
-        return results
-
-    def _start(self, setup: Any) -> Any:
-        from ddp_launcher.app.start import start_sweep
-
-        return start_sweep(setup)
+        return self.sweep.launch(job_overrides, initial_job_idx)
 
 
 class DDPSlurmLauncher(DDPLauncher):
-    backend_settings = "SlurmSettings"
-
-    def _start(self, setup: Any) -> Any:
-        from ddp_launcher.app.submit import SweepToSubmit
-
-        return super()._start(setup) if setup.invocation.allocation else SweepToSubmit(setup)
+    name = "ddp_slurm"
 
 
 class DDPRayLauncher(DDPLauncher):
-    backend_settings = "RaySettings"
+    name = "ddp_ray"

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import zipfile
 
 import pytest
 
@@ -48,24 +47,37 @@ def test_the_launchers_pass_is_a_world_of_one_that_needs_no_gpu(app):
     assert app.facts("seen") == ["0", "0"]
 
 
-def test_the_launchers_pass_ends_as_python_would(app):
+@pytest.mark.parametrize("form, fails", [("command", False), ("command", True), ("plugin", False), ("plugin", True)])
+def test_the_launcher_runs_none_of_its_callers_exit_code(app, form, fails):
     guard = """
-        if JOB < 0:
-            import atexit, threading, zipfile
-            atexit.register(note, ended="atexit")
-            threading.Thread(target=lambda: (threading.main_thread().join(), note(ended="thread"))).start()
-            archive = zipfile.ZipFile("left-open.zip", "w")
-            cycle = [open("left-open.txt", "w")]
-            cycle.append(cycle)
-            cycle[0].write("unflushed")
+        import atexit, contextlib, subprocess
+        atexit.register(note, ended="atexit")
+        atexit.register(Path("by-library").write_text, str(JOB))
+        left_open = open("left-open", "a"); left_open.write(str(JOB))
+        server = subprocess.Popen(["sleep", "1000"])
+        run = main
+        def main():
+            with contextlib.ExitStack() as stack:
+                stack.callback(note, ended="with")
+                stack.callback(server.kill)
+                try:
+                    run()
+                finally:
+                    note(ended="finally")
     """
-    app.spawn(app.write("pass", guard=guard).run_command("")).wait()
-    assert app.facts("ended") == ["thread", "atexit"]
-    assert zipfile.is_zipfile(app.folder / "left-open.zip")
-    assert (app.folder / "left-open.txt").read_text() == "unflushed"
+    top = """
+        from hydra.experimental.callback import Callback
+        class Heard(Callback):
+            def on_multirun_end(self, config, **_): print("the multirun has ended")
+    """
+    app.write(f"assert not {fails}", top=top, guard=guard, config="hydra: {callbacks: {a: {_target_: __main__.Heard}}}")
+    command = app.run_command("") if form == "command" else app.command(run_in_ranks="script")
+    output = app.spawn(command).wait(int(fails)).output
+    assert [(note["job"], note["ended"]) for note in app.notes()] == [(0, "finally"), (0, "with"), (0, "atexit")]
+    assert [(app.folder / name).read_text() for name in ("by-library", "left-open")] == ["0", "0"]
+    assert ("Error executing job" if fails else "the multirun has ended") in output
 
 
-@pytest.mark.quick
 def test_what_follows_the_task_counts(app):
     app.write(
         "return JOB",

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import hydra
 from hydra.core.override_parser.types import Override
 from hydra.plugins.sweeper import Sweeper
 
@@ -30,6 +31,27 @@ def wrap_sweep(sweeper: Any, wrapper: Callable[[list[str], Callable[[list[str]],
     """`wrapper` gets the arguments, and the sweeper's own `sweep`."""
     sweep = sweeper.sweep
     sweeper.sweep = functools.wraps(sweep)(lambda arguments: wrapper(arguments, sweep))
+
+
+def after_multirun(sweeper: Any, callbacks: Any, then: Callable[[BaseException | None], None]) -> None:
+    """Calls `then` with the sweep's error, if any, when Hydra has nothing left to do but return to the script."""
+    tell_callbacks, errors = callbacks.on_multirun_end, []
+
+    def note_error(arguments: list[str], sweep: Callable[[list[str]], Any]) -> Any:
+        try:
+            return sweep(arguments)
+        except BaseException as error:
+            if hydra.__version__.startswith("1.3."):  # later versions call `on_multirun_end` after an error too
+                then(error)
+            errors.append(error)
+            raise
+
+    def on_multirun_end(*args: Any, **kwargs: Any) -> None:
+        tell_callbacks(*args, **kwargs)
+        then(errors[0] if errors else None)
+
+    wrap_sweep(sweeper, note_error)
+    callbacks.on_multirun_end = on_multirun_end
 
 
 def adapt_if_basic(sweeper: Any, max_jobs: int, check_size: Callable[[int, int], None]) -> None:

@@ -1,0 +1,43 @@
+"""`Launcher.setup()`, for all three launchers."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from hydra.core.utils import JobReturn
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from ddp_launcher.app.script_exit import ScriptExit
+from ddp_launcher.app.setup import Setup, read_setup
+from ddp_launcher.app.start import start_sweep
+from ddp_launcher.compat.hydra import sweeper as sweepers
+from ddp_launcher.settings.backends import RaySettings, SlurmSettings
+
+_BACKEND_SETTINGS = {"ddp": None, "ddp_slurm": SlurmSettings, "ddp_ray": RaySettings}
+
+
+class Launches(Protocol):
+    def launch(self, batch: Sequence[Sequence[str]], first_num: int) -> Sequence[JobReturn]: ...
+
+
+def set_up(
+    name: str, context: HydraContext, task: TaskFunction, config: DictConfig, app_modules: list[str]
+) -> Launches:
+    setup = read_setup(context, task, config, app_modules, _BACKEND_SETTINGS[name])
+    if setup.settings.run_in_ranks == "task" or setup.invocation.run_command:
+        return _start(name, setup)
+    # With run_in_ranks=script under `python`, Hydra must not return to the script. `hydra-ddp run` sees to that itself.
+    try:
+        sweep = _start(name, setup)
+    except SystemExit as follower_is_done:
+        ScriptExit().leave(follower_is_done)
+    sweepers.after_multirun(sweepers.find_sweeper(), context.callbacks, ScriptExit().leave)
+    return sweep
+
+
+def _start(name: str, setup: Setup) -> Launches:
+    if name == "ddp_slurm" and not setup.invocation.allocation:
+        from ddp_launcher.app.submit import SweepToSubmit  # only a login node needs these slow imports
+
+        return SweepToSubmit(setup)
+    return start_sweep(setup)

@@ -1,0 +1,54 @@
+"""Ending a launcher whose ranks have run the whole script.
+
+The launcher has run that script only up to Hydra's entry. Its `finally` blocks, `with` blocks and exit handlers would
+now save a state in which nothing was trained, perhaps over the ranks' results. So the launcher leaves without them.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+import psutil
+from hydra.errors import CompactHydraException
+
+from ddp_launcher.compat import python
+from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.program import shutdown
+
+# Their exit handlers only tidy up: they flush logs, and remove temporary folders and semaphores.
+_HOUSEKEEPING = ("logging", "weakref", "multiprocessing", "coverage")
+
+
+class _AnyHandlerOfTheScript:
+    """atexit cannot list its handlers, but `unregister` removes each one that compares equal to its argument."""
+
+    def __eq__(self, handler: object) -> bool:
+        return str(getattr(handler, "__module__", "")).partition(".")[0] not in _HOUSEKEEPING
+
+
+class ScriptExit:
+    def __init__(self) -> None:
+        """Make it when the script has entered Hydra. Exit handlers that are registered later still run."""
+        atexit.unregister(_AnyHandlerOfTheScript())  # type: ignore[arg-type]
+        self._children = psutil.Process().children()
+
+    def leave(self, error: BaseException | None) -> NoReturn:
+        try:
+            if isinstance(error, SystemExit):
+                if not isinstance(error.code, int | None):
+                    print(error.code, file=sys.stderr)
+            elif isinstance(error, CompactHydraException) and not hydra_state.lets_errors_through():
+                print(error, file=sys.stderr)  # as Hydra would
+            elif error:
+                traceback.print_exception(error)
+            for child in self._children:  # the code that we skip might have ended them
+                with contextlib.suppress(psutil.Error):
+                    child.terminate()
+            python.run_atexit()
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(shutdown.exit_code(error))
