@@ -67,7 +67,7 @@ class Report:
     event: m.AttemptEvent
 
 
-AttemptInput = Report | StartRecorded | PrunerAnswer | m.Stop | Timer
+AttemptInput = Report | StartRecorded | PrunerAnswer | m.Stop | Failure | Timer
 
 
 class Attempt:
@@ -107,6 +107,8 @@ class Attempt:
                 effects = list(self._on_pruner_answer(question, prune))
             case m.Stop():
                 effects = list(self._stop(event))
+            case Failure():
+                effects = list(self._fail(event))
             case Timer():
                 effects = list(self._on_timer(event))
             case _:

@@ -17,6 +17,7 @@ from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.grants import GrantPlacer
 from ddp_launcher.coordinator.job import Job, JobState
 from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.coordinator.shared_files import SharedFiles
 from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
@@ -49,6 +50,7 @@ class Coordinator:
         self._cancelled_jobs: set[int] = set()
         self._batch_size = 1  # the largest so far, so that a short last batch keeps its thread count
         self._is_halted = self._is_stopped = self._is_staggering = False
+        self._shared_files = SharedFiles()
         self._warned_of: set[str] = set()
 
     @property
@@ -175,6 +177,12 @@ class Coordinator:
                 self._publish(event)
             case m.Metrics():
                 self._publish(events.MetricsLogged(attempt.state.job, attempt.id, event))
+            case m.FileUsed():
+                finding = self._shared_files.note(attempt.state.job.num, node, event)
+                if isinstance(finding, Failure):
+                    self._tell(attempt.id, finding)
+                elif finding:
+                    self._publish(events.Notice(finding))
             case m.RankWarning(text):
                 self._warn_once(text, text)
             case _:

@@ -5,6 +5,7 @@ import signal
 import sys
 from dataclasses import dataclass, field
 from datetime import datetime
+from enum import Enum, auto
 
 from ddp_launcher.lifecycle import StopReason
 
@@ -183,6 +184,21 @@ class RankWarning:
     text: str
 
 
+class FileUse(Enum):
+    READ = auto()
+    WRITE = auto()
+    REMOVE = auto()
+    CACHE = auto()  # written in a way that is safe to share
+
+
+@dataclass(frozen=True)
+class FileUsed:
+    use: FileUse
+    path: str
+    is_on_shared_disk: bool  # on the file system of the sweep's folder, so the path means one file on all nodes
+    digest: str | None = None  # of the content, if the file was written elsewhere and then renamed to this path
+
+
 @dataclass(frozen=True)
 class Joining:
     """A rank waits for all the others to form a group."""
@@ -317,7 +333,7 @@ AttemptEvent = (
     | Exited
     | Ended
 )
-Event = AttemptEvent | RankWarning | Metrics | Printed
+Event = AttemptEvent | RankWarning | FileUsed | Metrics | Printed
 
 
 @dataclass(frozen=True)

@@ -49,5 +49,6 @@ FromRank = (
     | m.Metrics
     | m.CallingCallbacks
     | m.RankWarning
+    | m.FileUsed
 )
 RankChannel = Channel[FromRank, ToRank]  # the rank's end

@@ -17,6 +17,7 @@ from ddp_launcher.protocol.node import Joining
 from ddp_launcher.protocol.rank import Assignment, GotSignal, RankChannel
 from ddp_launcher.rank import cautions, lease, metrics
 from ddp_launcher.rank.children import Inheritance
+from ddp_launcher.rank.file_watch import FileWatch
 from ddp_launcher.rank.hydra_job import HydraJob
 from ddp_launcher.rank.listener import Listener
 from ddp_launcher.rank.pruning import Pruning
@@ -61,6 +62,7 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
         after_import("torch.distributed", stores.patch)
         after_import("torch.distributed", groups.patch)
         Inheritance(place, program.sources).pass_on()
+        FileWatch(start.stamp, reporter.send).install()
         lease.take(assignment)
         script.is_loading = True
         if program.script and program.script.is_whole:

@@ -58,11 +58,23 @@ def test_a_store_on_a_fixed_port_takes_no_other_jobs_rank(app):
         assert "MASTER_PORT" in (app.sweep_dir / job / "failure.txt").read_text()
 
 
-def test_jobs_that_write_into_the_working_directory_draw_one_warning(app):
-    app.write("os.makedirs('models', exist_ok=True); Path('models/best.pt').write_text(str(JOB))")
-    assert app.run("+x=1,2,3").count("models/best.pt was written in the working directory") == 1
-    assert "working directory" not in app.run("+x=1,2", "hydra.job.chdir=true")
-    assert "working directory" not in app.run("+x=1")
+def test_a_job_that_reads_back_another_jobs_file_fails_and_other_shared_files_are_named_once(app):
+    task = """
+        os.makedirs("outputs/resnet", exist_ok=True)
+        Path(HydraConfig.get().runtime.output_dir, "own").write_text("unshared")
+        with open("all.log", "a") as log_of_all: log_of_all.write("appended")
+        JOB and wait_for(f"saved{JOB - 1}")
+        torch.save(JOB, "outputs/resnet/best.pt")
+        touch(f"saved{JOB}")
+        while "Jobs 0 and 1 both write" not in os.popen("cat output-*").read(): time.sleep(0.01)
+        return torch.load("outputs/resnet/best.pt")
+    """
+    app.write(task, torch=True)
+    output = app.run("+x=0,1", n_jobs=2, code=1)
+    assert list(zip(app.statuses(), app.values(), strict=True)) == [("failed", None), ("done", 1)]
+    report = (app.sweep_dir / "0/failure.txt").read_text()
+    assert f"{app.folder}/outputs/resnet/best.pt" in report and "hydra.job.chdir=true" in report
+    assert output.count("both write") == 1 and "all.log" not in output and "which job" not in output
 
 
 def test_waiting_jobs_run_the_modules_as_they_were(app):

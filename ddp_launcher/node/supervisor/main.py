@@ -250,7 +250,7 @@ class Supervisor:
                     with self._deciding:
                         self._stopping.on_pruned(rank.number)
                     self._worker.send(message)
-                case m.Joining() | m.Resolved() | m.Metrics() | m.CallingCallbacks() | m.RankWarning():
+                case m.Joining() | m.Resolved() | m.Metrics() | m.CallingCallbacks() | m.RankWarning() | m.FileUsed():
                     self._worker.send(message)
                 case _:
                     assert_never(message)

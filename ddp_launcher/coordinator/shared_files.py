@@ -1,0 +1,75 @@
+"""Finding files that several jobs use, from what their ranks report. Pure, like the rest of the coordinator.
+
+A job that reads back its own file after another job has replaced it would compute a wrong result, so it fails. Any
+other file that two jobs write, or that one writes and another reads, is named once. A cache is no such file: it is
+written under a lock, or renamed into place with the same content by whoever comes first.
+"""
+
+from dataclasses import dataclass, field
+
+from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.protocol import assert_never
+from ddp_launcher.protocol.node import FileUse, FileUsed
+
+_MOST_FILES = 100_000  # beyond this, the oldest are forgotten
+_MOST_NAMED = 10
+_CURE = (
+    "Keep each job's files in its own folder, ${hydra:runtime.output_dir}. "
+    "With hydra.job.chdir=true, relative paths lead there."
+)
+
+
+@dataclass(slots=True)
+class _File:
+    # By job, with the latest writer last. A version has a digest only if it was renamed into place.
+    versions: dict[int, str | None] = field(default_factory=dict)
+    reader: int | None = None  # the latest job that has read it
+    is_cache: bool = False
+    is_named: bool = False
+
+
+class SharedFiles:
+    def __init__(self) -> None:
+        self._files: dict[tuple[str, str], _File] = {}  # by node and path; the node is empty on a shared file system
+        self._named = 0
+
+    def note(self, job: int, node: str, used: FileUsed) -> Failure | str | None:
+        """Returns the job's failure, a warning for the user, or None."""
+        file = self._files.setdefault(("" if used.is_on_shared_disk else node, used.path), _File())
+        if len(self._files) > _MOST_FILES:
+            del self._files[next(iter(self._files))]
+        if file.is_cache:
+            return None
+        writer, digest = next(reversed(file.versions.items()), (job, None))
+        match used.use:
+            case FileUse.WRITE:
+                file.versions.pop(job, None)
+                file.versions[job] = used.digest
+                if writer != job and (digest is None or digest != used.digest):
+                    return self._name(file, f"Jobs {writer} and {job} both write {used.path}.")
+                if file.reader not in (None, job) and used.digest is None:
+                    return self._name(file, f"Job {job} writes {used.path}, which job {file.reader} has read.")
+            case FileUse.READ:
+                file.reader = job
+                if writer != job and job in file.versions and (digest is None or digest != file.versions[job]):
+                    return Failure(
+                        f"it has written {used.path}, and read it back after job {writer} had replaced it", hint=_CURE
+                    )
+                if writer != job and digest is None:
+                    return self._name(file, f"Job {job} reads {used.path}, which job {writer} has written.")
+            case FileUse.REMOVE:
+                file.versions.pop(job, None)
+                file.reader = None
+            case FileUse.CACHE:
+                file.is_cache = True
+            case _:
+                assert_never(used.use)
+        return None
+
+    def _name(self, file: _File, finding: str) -> str | None:
+        if file.is_named or self._named == _MOST_NAMED:
+            return None
+        file.is_named, self._named = True, self._named + 1
+        if self._named == _MOST_NAMED:
+            return f"{finding} No further shared file will be named."
+        return f"{finding} {_CURE}" if self._named == 1 else finding

@@ -1,0 +1,143 @@
+"""Telling the coordinator which files this rank writes and reads, so that it can find jobs that share one.
+
+Python's audit events show every `open`, whichever library calls it. See coordinator/shared_files.py for the rules.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import stat
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ddp_launcher.compat.torch.file_hooks import watch_native_io
+from ddp_launcher.protocol.node import FileUse, FileUsed, Stamp
+
+# Code, the kernel's files, Hydra's saved config, and the folders of trackers that keep their runs apart by themselves.
+_IGNORED = re.compile(r"^/(proc|sys)/|/((site|dist)-packages|__pycache__|\.hydra|wandb|ml(runs|artifacts))/|\.py$")
+_LOCK_NAME = re.compile(r"[/._-](lock|lck)$", re.IGNORECASE)
+_CACHE_NAME = re.compile(r"cache|torchinductor|/\.", re.IGNORECASE)  # libraries keep their state in hidden folders
+# Lightning's loggers take the next free number, and jobs that start together take the same one.
+_RUN_FOLDER = re.compile(r".*/version_\d+(?=/)")
+# A data set may have millions of files. Beyond the first number, only those written during this job are reported.
+_MOST_OLD_FILES, _MOST_FILES = 1000, 10_000
+_SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
+
+
+class FileWatch:
+    def __init__(self, stamp: Stamp, send: Callable[[FileUsed], None]) -> None:
+        self._send, self._started_at, self._pid = send, stamp.started_at, os.getpid()
+        self._reported: dict[str, int | None] = {}  # by path: the time of change at which we last reported a read
+        self._locks: dict[int, int] = {}  # each locked descriptor's inode
+        self._lock_files: set[str] = set()  # for locks that consist in a file's existence
+        self._busy_threads: set[int] = set()  # in which the hook is running, and must not hear its own calls
+        record = _stat(stamp.record_file)
+        self._shared_device = record.st_dev if record else None  # the leader has written the record
+        self._handlers: dict[str, Callable[..., None]] = {
+            "open": self._on_open,
+            "os.rename": self._on_rename,
+            "os.remove": self._on_remove,
+            "fcntl.flock": self._on_lock,
+            "fcntl.lockf": self._on_lock,
+        }
+
+    def install(self) -> None:
+        handlers, on_event = self._handlers, self.on_event
+
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:  # Python calls it very often, so it stays this short
+            if event in handlers:
+                on_event(event, arguments)
+
+        sys.addaudithook(hook)
+        watch_native_io(lambda path, flags: on_event("open", (path, None, flags)))
+
+    def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        thread = threading.get_ident()
+        if thread not in self._busy_threads and os.getpid() == self._pid:
+            self._busy_threads.add(thread)
+            try:
+                with contextlib.suppress(OSError, TypeError, ValueError):  # the user's call reports a bad path itself
+                    self._handlers[event](*arguments)
+            finally:
+                self._busy_threads.discard(thread)
+
+    def _on_open(self, name: Any, _mode: object, flags: int) -> None:
+        if isinstance(name, int) or flags & os.O_APPEND or _IGNORED.search(path := _absolute(name)):
+            return
+        found = _stat(path)
+        if found and not stat.S_ISREG(found.st_mode):
+            return
+        if _LOCK_NAME.search(path):
+            if flags & os.O_EXCL and not found:
+                self._lock_files.add(path)
+        elif flags & os.O_TRUNC or (flags & os.O_EXCL and not found):
+            self._report(FileUse.CACHE if self._holds_lock() else FileUse.WRITE, path)
+        elif found and flags & os.O_ACCMODE == os.O_RDONLY and self._reported.get(path) != found.st_mtime_ns:
+            is_new = found.st_mtime >= self._started_at
+            if is_new or len(self._reported) < _MOST_OLD_FILES:
+                self._report(FileUse.READ, path, changed_at=found.st_mtime_ns)
+
+    def _on_rename(self, old_name: Any, new_name: Any, old_dir_fd: int, new_dir_fd: int) -> None:
+        old, new = _absolute(old_name, old_dir_fd), _absolute(new_name, new_dir_fd)
+        if _IGNORED.search(new):
+            return
+        if os.path.isfile(old):
+            is_cache = self._holds_lock() or _CACHE_NAME.search(new.removeprefix(os.getcwd()))
+            self._report(*(FileUse.CACHE, new) if is_cache else (FileUse.WRITE, new, _digest(old)))
+        moved = [path for path in list(self._reported) if path.startswith(old + "/")] if os.path.isdir(old) else [old]
+        for path in moved:
+            self._on_remove(path, -1)
+
+    def _on_remove(self, name: Any, dir_fd: int) -> None:
+        self._lock_files.discard(path := _absolute(name, dir_fd))
+        if path in self._reported:
+            self._report(FileUse.REMOVE, path)
+            del self._reported[path]
+
+    def _on_lock(self, fd: int, operation: int, *_: object) -> None:
+        if operation & fcntl.LOCK_EX:
+            self._locks[fd] = os.fstat(fd).st_ino
+            if (path := _absolute("", fd)) in self._reported:
+                self._report(FileUse.CACHE, path)
+        else:
+            self._locks.pop(fd, None)
+
+    def _holds_lock(self) -> bool:
+        """Closing a descriptor releases its lock too, and has no audit event."""
+        still_open = (found.st_ino == inode for fd, inode in list(self._locks.items()) if (found := _stat(fd)))
+        return bool(self._lock_files) or any(still_open)
+
+    def _report(self, use: FileUse, path: str, digest: str | None = None, changed_at: int | None = None) -> None:
+        if path in self._reported or len(self._reported) < _MOST_FILES:
+            self._reported[path] = changed_at
+            real = os.path.realpath(path)
+            is_on_shared_disk = os.stat(os.path.dirname(real)).st_dev == self._shared_device
+            if use is FileUse.WRITE and (run_folder := _RUN_FOLDER.match(real)):
+                self._send(FileUsed(use, run_folder[0], is_on_shared_disk))
+            self._send(FileUsed(use, real, is_on_shared_disk, digest))
+
+
+def _absolute(name: Any, dir_fd: int = -1) -> str:
+    folder = os.readlink(f"/proc/self/fd/{dir_fd}") if dir_fd >= 0 else ""
+    return os.path.abspath(os.path.join(folder, os.fsdecode(name)))
+
+
+def _stat(file: str | int) -> os.stat_result | None:
+    try:
+        return os.stat(file)
+    except OSError:
+        return None
+
+
+def _digest(path: str) -> str:
+    """Of a small file's whole content. Of a large file, of its size and of pieces from its start to its end."""
+    size = os.path.getsize(path)
+    digest = hashlib.sha256(str(size).encode())
+    with open(path, "rb") as file:
+        for start in [*range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)), max(0, size - _SAMPLE_BYTES)]:
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+    return digest.hexdigest()
