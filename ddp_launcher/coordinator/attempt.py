@@ -35,11 +35,11 @@ from ddp_launcher.protocol import node as m
 
 # A rank's error about a lost peer can arrive before the report of what happened to that peer.
 _CAUSE_WAIT_S = 1
-# For an earlier attempt on a lost node to see the new attempt's record, and end. See node/supervisor/fence.py.
+# The time that an earlier attempt on a lost node needs to see the new record and end. See node/supervisor/fence.py.
 _FENCE_WAIT_S = 3
-# A rank that has returned may still fail as it exits. But its exit may also be waiting for rank 0's.
+# How long rank 0's verdict waits for peers that have returned. They may fail as they exit, or be waiting for rank 0.
 _PEER_EXIT_WAIT_S = 1
-# Added to the grace period. A node that works has killed the ranks, or given up on them, well before.
+# A node counts as lost if it has not sent `Ended` so long after the grace period, or after its ranks have exited.
 _END_WAIT_S = 120
 
 Effects = Iterator[Effect]
@@ -81,9 +81,11 @@ class Attempt:
         self._layout, self._grace_s = layout, grace_s
         self._prepared: dict[str, m.Prepared] = {}
         self._start: m.Start | None = None
-        # A failure that counts only if no cause turns up, and the first rank that had returned before it.
+        # The first `Failure.is_symptom`, which counts only if no cause turns up, and a rank that had returned by then.
         self._symptom: tuple[Failure, int | None] | None = None
-        self._task_ended: m.TaskEnded | None = None  # until rank 0 has its verdict
+        # A rank's signal is reported only at the end, since the same signal may be ending its node or the whole sweep.
+        self._interruption: Failure | None = None
+        self._task_ended: m.TaskEnded | None = None  # set while rank 0 waits for its `Verdict`
         self._are_peers_trusted = False
 
     def admit(self) -> JobStarting:
@@ -106,6 +108,7 @@ class Attempt:
             case PrunerAnswer(_, question, prune):
                 effects = list(self._on_pruner_answer(question, prune))
             case m.Stop():
+                self._interruption = None
                 effects = list(self._stop(event))
             case Failure():
                 effects = list(self._fail(event))
@@ -121,7 +124,7 @@ class Attempt:
                 self._prepared[node] = event
                 if len(self._prepared) == len(self._layout.shares):
                     yield ReadyToStart()
-            case m.Locked():
+            case m.Locked():  # it is the next node's turn to lock its devices
                 if later := [name for name, share in self._layout.shares.items() if share.devices and name > node]:
                     yield Send(min(later), event)
             case m.Resolved():
@@ -133,7 +136,9 @@ class Attempt:
             case m.Pruned():
                 yield from self._on_pruner_answer(question=0, prune=True)
             case m.Signalled():
-                yield from self._fail(failures.from_signal(event, self._layout.where(node)), StopReason.INTERRUPT)
+                if self.status is JobStatus.RUNNING:
+                    self._interruption = failures.from_signal(event, self._layout.where(node))
+                    yield from self._stop(m.Stop(StopReason.INTERRUPT, self._grace_s))
             case m.TaskEnded():
                 self._task_ended = event
             case m.CallingCallbacks():
@@ -218,11 +223,13 @@ class Attempt:
         has_finished = set(self._layout.shares[node].ranks) <= set(self.ranks.finished)
         if event.node_lost:
             if not has_finished:
-                yield from self._fail(Failure(f"node {node} {event.problem}", node_lost=True))
+                loss = Failure(f"node {node} {event.problem}", node_lost=True)
+                self._interruption = loss if self._interruption else None
+                yield from self._fail(loss)
         elif event.problem or not self.has_started:
             problem = event.problem or "it was stopped before its ranks started"
             yield from self._fail(Failure(f"{problem}{self._layout.where(node)}"))
-        elif not has_finished:
+        elif not has_finished:  # ranks on other nodes would wait for this node's ranks for ever
             yield SetTimer(Timer.NO_CAUSE_FOUND, _CAUSE_WAIT_S)
         if not self.active_nodes:
             yield from self._end()
@@ -230,9 +237,12 @@ class Attempt:
     def _end(self) -> Effects:
         if self.ranks.all_finished and not self.failure:
             self.status = next_status(self.status, Step.FINISH)
+        elif self._interruption:
+            self.failure = self._interruption
+            yield ReportFailure(self.failure)
         elif self._symptom:
             yield from self._stop_for(self.ranks.explain(*self._symptom), StopReason.FAILURE)
-        else:  # this has no effect if the attempt was stopped for a reason that we know
+        else:  # no effect if the attempt has been stopped already
             yield from self._stop_for(Failure("a node stopped its ranks by itself", rank=0), StopReason.INTERRUPT)
         yield EndAttempt()
 
@@ -270,7 +280,7 @@ class Attempt:
     def _verdict(self, task_ended: m.TaskEnded) -> m.Verdict | None:
         """What rank 0 may tell Hydra's `on_job_end`. None while the other ranks can still change that."""
         title, rank_0_finished = self.state.job.title, not task_ended.stopped and 0 not in self.ranks.raised
-        if self.state.callbacks_ran or (self._symptom and self.status is JobStatus.RUNNING):
+        if self.state.callbacks_ran or self._interruption or (self._symptom and self.status is JobStatus.RUNNING):
             return m.Verdict(is_final=False)
         if self.failure:
             return m.Verdict(True, f"{title} {self.status}: {self.failure.summary}")

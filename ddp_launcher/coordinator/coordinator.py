@@ -24,7 +24,7 @@ from ddp_launcher.protocol import node as m
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.network import LOOPBACK
 
-_MOST_NODES_LOST = 10  # while one job ran on them; that job may be what brings them down
+_MOST_NODES_LOST = 10  # under one job. After that it is not retried, since it may be what brings them down
 _NO_GROUP = (
     "Job {num} had several ranks, but none formed a process group, so each probably trained a model of its own. "
     "The usual causes: no call to init_process_group(); Lightning without strategy='ddp' and devices equal to "
@@ -48,8 +48,9 @@ class Coordinator:
         self._ready: deque[Attempt] = deque()  # prepared, and held back by `stagger_s`
         self._requested_slot: Demand | None = None
         self._cancelled_jobs: set[int] = set()
-        self._batch_size = 1  # the largest so far, so that a short last batch keeps its thread count
-        self._is_halted = self._is_stopped = self._is_staggering = False
+        self._batch_size = 1  # the largest so far, so that the jobs of a short last batch get no more threads
+        self._is_halted = self._is_stopped = False  # see `Halt` and `StopSweep`
+        self._is_staggering = False  # less than `stagger_s` has passed since the last start
         self._shared_files = SharedFiles()
         self._warned_of: set[str] = set()
 
@@ -118,7 +119,7 @@ class Coordinator:
 
     def _submit(self, job: Job, last_status: JobStatus) -> None:
         state = self._jobs[job.num] = JobState(job, job.spec.max_restarts, last_status)
-        state.may_still_run = last_status is JobStatus.INTERRUPTED
+        state.may_still_run = last_status is not JobStatus.WAITING  # an earlier run may have lost its node
         self._publish(events.JobQueued(job))
         if job.num in self._cancelled_jobs:
             self._end_queued(state, StopReason.CANCEL)
@@ -191,7 +192,7 @@ class Coordinator:
                 self._tell(attempt.id, Report(node, event))
 
     def _tell(self, attempt_id: int, event: AttemptInput) -> None:
-        """Give an attempt an event, and carry out the effects. An attempt that has ended needs no telling."""
+        """Give an attempt an event, and carry out the effects. Events for an attempt that has ended are dropped."""
         if attempt := self._attempts.get(attempt_id):
             for effect in attempt.handle(event):
                 self._carry_out(attempt, effect)
@@ -256,11 +257,11 @@ class Coordinator:
         job, has_log = attempt.state.job, failure.rank is not None and attempt.has_started
         log_path = job.spec.console_log(failure.rank or 0, attempt.state.starts - 1) if has_log else None
         self._publish(events.FailureFound(job, failures.report(job.title, failure, log_path, attempt.status)))
-        if not self._will_retry(attempt):
+        if not self._will_retry(attempt):  # at once, since the job's ranks may take long to stop
             self._apply_failure_policy()
 
     def _apply_failure_policy(self) -> None:
-        if self._settings.on_failure == "stop":
+        if self._settings.on_failure == "stop" and not self._is_halted:
             self._halt()
 
     def _will_retry(self, attempt: Attempt) -> bool:
@@ -275,8 +276,9 @@ class Coordinator:
         del self._attempts[attempt.id]
         self._placer.release(state)
         state.attempt_id = None
-        if failure and self._will_retry(attempt):
+        if attempt.has_started or failure:
             state.last_status, state.last_failure = attempt.status, failure
+        if failure and self._will_retry(attempt):
             if failure.node_lost:  # that is seldom the job's fault, so it costs no restart
                 state.nodes_lost += 1
             else:
@@ -287,10 +289,8 @@ class Coordinator:
             if attempt.ranks.formed_no_group:
                 self._warn_once("no group", _NO_GROUP.format(num=state.job.num))
             self._end(state, attempt.status, result=attempt.ranks.returned[0])
-        elif attempt.has_started:
-            self._end(state, attempt.status, failure)
         else:
-            self._end_unstarted(state, attempt.status, failure)
+            self._end(state, attempt.status, failure)
         self._place_jobs()
 
     def _end_stranded(self, state: JobState) -> None:
@@ -299,19 +299,18 @@ class Coordinator:
         self._end_queued(state, StopReason.FAILURE, failure)
 
     def _end_queued(self, state: JobState, reason: StopReason, failure: Failure | None = None) -> None:
-        self._end_unstarted(state, next_status(JobStatus.WAITING, reason), failure)
-
-    def _end_unstarted(self, state: JobState, status: JobStatus, failure: Failure | None) -> None:
-        if status is JobStatus.INTERRUPTED:  # nothing was cut short, so the job stays as its latest attempt left it
-            status, failure = state.last_status, state.last_failure
-        self._end(state, status, failure)
+        self._end(state, next_status(JobStatus.WAITING, reason), failure)
 
     def _end(
         self, state: JobState, status: JobStatus, failure: Failure | None = None, result: m.Returned | None = None
     ) -> None:
         del self._jobs[state.job.num]
+        if status is JobStatus.INTERRUPTED:  # a job that had not started stays as its latest attempt left it
+            status, failure = state.last_status, state.last_failure
         failure = None if status is JobStatus.CANCELLED else failure
         self._publish(events.JobEnded(state.job, status, result, failure, state.starts, state.callbacks_ran))
+        if failure:
+            self._apply_failure_policy()
         if self.is_idle:
             self._offer_slot()
 

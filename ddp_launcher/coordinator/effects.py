@@ -10,9 +10,9 @@ from ddp_launcher.protocol.node import Command, Verdict
 class Timer(Enum):
     FENCE_PASSED = auto()  # an earlier attempt on a lost node has had the time to end
     TIMEOUT = auto()
-    NO_CAUSE_FOUND = auto()
+    NO_CAUSE_FOUND = auto()  # a rank has lost a peer, and no report says why
     PEERS_TRUSTED = auto()  # the other ranks have returned, and are not expected to fail any more
-    END_OVERDUE = auto()
+    END_OVERDUE = auto()  # all nodes should have sent `Ended` by now
 
 
 @dataclass(frozen=True)

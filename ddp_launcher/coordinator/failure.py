@@ -4,16 +4,11 @@ import re
 import signal
 from dataclasses import dataclass
 
+from ddp_launcher.compat.torch.errors import LOST_PEER
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol import node as m
 from ddp_launcher.system.process import describe_exit
 
-# What gloo, NCCL and the store say when the other side has gone.
-_LOST_PEER = re.compile(
-    r"(Dist\w*Error: |RuntimeError: .*(gloo|NCCL|c10d)).*(Connection (closed|reset|refused)|Broken pipe"
-    r"|[Ss]ocket (closed|unexpectedly)|Failed to recv|(Read|[Ww]rite|writev) (error )?\[|remote process exited"
-    r"|communicator was aborted)"
-)
 _GROUP_TWICE = "initialize the default process group twice"
 _NO_GROUP = "Default process group has not been initialized"
 _HINTS = (
@@ -42,7 +37,7 @@ class Failure:
     hint: str = ""
     raised: m.Raised | None = None
     node_lost: bool = False
-    # Such as a lost connection: it only shows that another rank or node has failed, whose own report may still come.
+    # A symptom, such as a lost connection, only shows that another rank or node has failed. Its report may still come.
     is_symptom: bool = False
 
 
@@ -58,7 +53,7 @@ def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
         detail=raised.traceback,
         hint=hint,
         raised=raised,
-        is_symptom=bool(_LOST_PEER.search(raised.traceback)),
+        is_symptom=bool(LOST_PEER.search(raised.traceback)),
     )
 
 
@@ -90,7 +85,7 @@ def from_timeout(timeout_s: float, rank: int) -> Failure:
 
 def from_signal(signalled: m.Signalled, where: str) -> Failure:
     name = signal.Signals(signalled.signum).name
-    return Failure(f"rank {signalled.rank}{where} got {name} before the end of its task", signalled.rank)
+    return Failure(f"rank {signalled.rank}{where} got {name} before it had finished", signalled.rank)
 
 
 def from_early_end(ended: int, waiting: int) -> Failure:

@@ -1,4 +1,4 @@
-"""Placing jobs where an engine such as Ray grants resources on request. Pure, like the placer that it extends."""
+"""Placing jobs where an engine such as Ray grants resources on request. It has no threads or clock."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ddp_launcher.coordinator.placement import LOOK_AHEAD, Demand, Lease, Placer, Ticket
 from ddp_launcher.protocol.node import NodeInfo
 
-_KEPT_IDLE_S = 2  # an idle grant is kept so long, since a sweeper's next job usually comes sooner
+_KEPT_IDLE_S = 2  # how long an idle grant is kept for the sweeper's next job
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Shape:
 class Grant:
     shape: Shape
     lease: Lease
+    jobs: int = 0  # that run in it
     idle_since: float | None = None
 
 
@@ -37,7 +38,6 @@ class GrantPlacer(Placer[Ticket]):
         self.is_cluster = True
         self._threads, self._shape_of = max(1, math.floor(cpus_per_rank)), shape_of
         self._grants: list[Grant] = []
-        self._jobs_in: Counter[int] = Counter()  # by the id of a grant's lease, since two leases may compare equal
 
     def jobs_per_grant(self, shape: Shape) -> int:
         return self._jobs_per_device if shape.devices else 1
@@ -52,14 +52,14 @@ class GrantPlacer(Placer[Ticket]):
         most = self._n_jobs - len(self._running) if self._n_jobs else sys.maxsize
         places = Counter({shape: min(count, most) for shape, count in jobs.items()})
         for grant in filter(self._is_whole, self._grants):
-            places[grant.shape] -= self.jobs_per_grant(grant.shape) - self._jobs_in[id(grant.lease)]
+            places[grant.shape] -= self.jobs_per_grant(grant.shape) - grant.jobs
         return +Counter({shape: math.ceil(count / self.jobs_per_grant(shape)) for shape, count in places.items()})
 
     def take_spare(self, now: float) -> list[Grant]:
         """Removes the grants that can go back to the engine: idle for a while, or idle and short of a node."""
         spare = []
         for grant in self._grants:
-            if not self._jobs_in[id(grant.lease)]:
+            if not grant.jobs:
                 grant.idle_since = now if grant.idle_since is None else grant.idle_since
                 if now - grant.idle_since > _KEPT_IDLE_S or not self._is_whole(grant):
                     spare.append(grant)
@@ -82,11 +82,9 @@ class GrantPlacer(Placer[Ticket]):
     def _fit(self, demand: Demand) -> Lease | None:
         shape = self._shape_of(demand)
         fitting = [grant for grant in self._grants if grant.shape == shape and self._is_whole(grant)]
-        best = min(fitting, key=lambda grant: self._jobs_in[id(grant.lease)], default=None)
-        return best.lease if best and self._jobs_in[id(best.lease)] < self.jobs_per_grant(shape) else None
+        best = min(fitting, key=lambda grant: grant.jobs, default=None)
+        return best.lease if best and best.jobs < self.jobs_per_grant(shape) else None
 
     def _count(self, demand: Demand, lease: Lease, step: int) -> None:
-        self._jobs_in[id(lease)] += step
-        for grant in self._grants:
-            if grant.lease is lease:
-                grant.idle_since = None
+        grant = next(grant for grant in self._grants if grant.lease is lease)  # two grants may have equal leases
+        grant.jobs, grant.idle_since = grant.jobs + step, None

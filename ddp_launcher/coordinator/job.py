@@ -17,7 +17,7 @@ _LONGEST_TITLE = 80
 class Job:
     spec: JobSpec
     given: Sequence[str]  # the sweeper's overrides
-    overrides: list[str]  # as shown
+    overrides: list[str]  # as the log and the table show them
     demand: Demand
     timeout_s: float | None
     fingerprint: str
@@ -50,7 +50,7 @@ class JobState:
     first_start: datetime | None = None
     resolved: bytes | None = None  # see `protocol.node.Resolved`
     may_still_run: bool = False  # ranks of an earlier attempt may be alive, on a node that we cannot reach
-    callbacks_ran: bool = False  # a rank 0 has called Hydra's `on_job_end`
+    callbacks_ran: bool = False  # rank 0 of some attempt has called Hydra's `on_job_end`
 
 
 def describe(num: int, overrides: Sequence[str], shared: Container[str] = ()) -> str:

@@ -1,4 +1,4 @@
-"""Which waiting job gets which nodes, devices and port. Pure: no threads, clocks or processes."""
+"""Which waiting job gets which nodes, devices and port. It has no threads, clock or processes."""
 
 import itertools
 from collections import Counter, deque
@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from ddp_launcher.protocol.node import NodeInfo, NodeShare
 
-Ticket = TypeVar("Ticket", bound=Hashable)
+Ticket = TypeVar("Ticket", bound=Hashable)  # whatever stands for a job; the placer only hands it back
 
 LOOK_AHEAD = 256  # waiting jobs that one decision looks at; this keeps its cost flat in a long sweep
 
@@ -75,7 +75,7 @@ class Placer(Generic[Ticket]):
         self._ports: Counter[int | None] = Counter()
 
     def width(self, demand: Demand) -> int:
-        """How many nodes the job spans. "All" leaves out a node that came later and is too small for it."""
+        """How many nodes the job spans. A job for all nodes skips a late node that is too small for it."""
         return demand.nodes or max(sum(map(demand.can_run_on, self.nodes.values())), self._fewest_nodes, 1)
 
     def can_ever_run(self, demand: Demand) -> bool:
@@ -114,6 +114,7 @@ class Placer(Generic[Ticket]):
         return shares
 
     def _places(self, demand: Demand, node: NodeInfo) -> int:
+        """How many such jobs fit on the empty node."""
         if needed := demand.devices_on(node):
             return max(len(node.devices), needed) * self._jobs_per_device // needed
         return self._n_jobs or max(1, node.cores // demand.ranks_on(node))

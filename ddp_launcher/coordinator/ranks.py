@@ -33,8 +33,9 @@ class Ranks:
         return self.world_size > 1 and not any(returned.formed_group for returned in self.returned.values())
 
     def is_clean(self, exited: Exited) -> bool:
-        """Only rank 0 has to leave a result. The other ranks may end with os._exit(0)."""
-        return exited.code == 0 and (exited.rank in self.returned or (exited.rank != 0 and not exited.stopped))
+        """All ranks but rank 0 may end with os._exit(0). Code 0 is not enough, since a script may catch errors."""
+        has_done_its_work = exited.rank in self.returned or (exited.rank != 0 and not exited.stopped)
+        return has_done_its_work and exited.code == 0 and exited.rank not in self.raised
 
     def slowest(self) -> int:
         """The rank to blame for a timeout: if possible, one that is still in its task."""
@@ -42,7 +43,7 @@ class Ranks:
         return min(running, key=lambda rank: (rank in self.returned, rank), default=0)
 
     def find_hopeless_join(self) -> Failure | None:
-        """A rank that waits to form a group with a rank that has ended would wait for torch's half hour."""
+        """A rank that waits to form a group with a rank that has ended would wait for torch's 30-minute timeout."""
         if (ended := [*self.finished, *self.returned]) and self.joins:
             waiting, most_joins = self.joins.most_common(1)[0]
             missing = min(ended, key=self.joins.__getitem__)
@@ -51,7 +52,7 @@ class Ranks:
         return None
 
     def explain(self, lost_peer: Failure, returned_before: int | None) -> Failure:
-        """If no rank has failed, a connection error is the fault of a rank that left without a word, or too early."""
+        """If no rank has failed, a connection error is blamed on a rank that called os._exit, or returned early."""
         left = next((rank for rank in self.finished if rank not in self.returned), returned_before)
         if left is None or lost_peer.raised is None:
             return lost_peer
