@@ -25,7 +25,7 @@ from ddp_launcher.program.snapshot import take_snapshot
 
 
 class SweepToSubmit:
-    """Stands where a `HydraSweep` would. Its `launch` only collects a grid's jobs."""
+    """Takes the place of `HydraSweep` in the launcher. Its `launch` only collects a grid's jobs."""
 
     def __init__(self, setup: Setup) -> None:
         run_command, rerun = setup.invocation.run_command, setup.invocation.rerun
@@ -38,7 +38,7 @@ class SweepToSubmit:
         search = None if sweepers.is_basic(sweeper) else type(sweeper).__name__
         self._submitter = Submitter(setup.backend_settings, on_one_node=rerun is not None, search=search)
         whole_script.choose_folder(setup.config, setup.invocation)
-        # Now, so that a task which cannot be sent to its ranks is not found out hours later.
+        # A task that cannot be sent to its ranks must be refused now, and not hours later in the allocation.
         program, _ = capture(setup, is_first_launcher=True)
         loader, nodes_for = SweepLoader(setup.context.config_loader, setup.config), self._submitter.nodes_for
         self._composer = Composer(
@@ -60,7 +60,7 @@ class SweepToSubmit:
 
     def _submit_and_exit(self, arguments: list[str], sweep: Callable[[list[str]], Any]) -> NoReturn:
         run_command, rerun = self._setup.invocation.run_command, self._setup.invocation.rerun
-        # As they were before the script's first line, which runs again in the allocation.
+        # The variables as they were before the script's first line, since the script runs again in the allocation.
         environ = {**psutil.Process().environ(), **(rerun.as_variables() if rerun else {})}
         options = run_command.options if run_command else None
         freeze_project = functools.partial(take_snapshot, self._script, options, self._setup.config)

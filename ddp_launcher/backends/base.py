@@ -1,6 +1,6 @@
 """What a sweep needs from a backend, and from the scheduler's allocation that it may run in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,13 +29,10 @@ class Allocation(Protocol):
     sweep_dir: Path
     jobs: dict[int, list[str]] | None  # its part of a grid, as overrides by job number; None if the sweeper runs here
     time_limit_request: str  # the request with which the batch script warns the leader; see store/requests.py
-    time_to_save_s: float  # what ranks have after that warning
-
-    @property
-    def shell_setup(self) -> Sequence[str]:
-        """The user's lines in the batch script."""
+    time_to_save_s: float  # the ranks' grace period after that warning
+    shell_setup: tuple[str, ...]  # the user's lines in the batch script
 
     def open_folder(self, resume: bool) -> SweepFolder: ...
 
     def is_cancelled(self) -> bool:
-        """By `hydra-ddp cancel`."""
+        """Whether `hydra-ddp cancel` has told the scheduler to end the sweep."""

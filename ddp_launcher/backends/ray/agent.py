@@ -1,4 +1,4 @@
-"""The actor that makes a Ray node one of ours. It holds no resources: its jobs run in placement groups."""
+"""The actor that runs our `Node` on a Ray node. It reserves nothing itself: placement groups reserve for its jobs."""
 
 import os
 import queue
@@ -7,66 +7,68 @@ from pathlib import Path
 
 import ray
 
-from ddp_launcher.backends.ray.logs import LogPiece, LogSender
+from ddp_launcher.backends.ray.files import FileSender
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.node import Node
 from ddp_launcher.program.shipping import settle_in
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.agent import FromAgent, ToAgent
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 from ddp_launcher.system.inbox import Inbox
 
-_MOST_AT_ONCE = 256
+_MOST_EVENTS_PER_CALL = 256
 _LONGEST_WAIT_S = 5
 
 
 @dataclass(frozen=True)
-class Orders:
+class AgentSetup:
     program: Program
     settings: SweepSettings
     sweep_dir: Path
-    info: SweepInfo | None  # as the driver has written it there
+    sweep_info: SweepInfo | None  # a node that reads the same from `sweep_dir` shares the driver's disk
     has_working_dir: bool
 
 
 class Agent:
-    def __init__(self, orders: Orders, info: m.NodeInfo) -> None:
-        self._grace_s = orders.settings.grace_s
-        self._news: Inbox[m.FromNode | LogPiece | BaseException] = Inbox()
-        self._logs = None if read_info(orders.sweep_dir) == orders.info else LogSender(self._news.put)
-        orders.sweep_dir.mkdir(parents=True, exist_ok=True)
-        cwd = os.getcwd() if orders.has_working_dir else None
-        program = settle_in(orders.program, orders.sweep_dir / ".ddp" / "project" / info.name, cwd)
+    def __init__(self, setup: AgentSetup, info: m.NodeInfo) -> None:
+        self._grace_s = setup.settings.grace_s
+        self._outbox: Inbox[FromAgent | BaseException] = Inbox()
+        self._files = None if read_info(setup.sweep_dir) == setup.sweep_info else FileSender(self._outbox.put)
+        setup.sweep_dir.mkdir(parents=True, exist_ok=True)
+        cwd = os.getcwd() if setup.has_working_dir else None
+        program = settle_in(setup.program, setup.sweep_dir / ".ddp" / "project" / info.name, cwd)
         environ = dict(os.environ)
         if "OMP_NUM_THREADS" not in ray.get_runtime_context().runtime_env.get("env_vars", {}):
-            environ.pop("OMP_NUM_THREADS", None)  # Ray's own, for an actor without CPUs
-        self._node = Node(program, orders.settings, environ, info, self._emit, self._news.put)
+            environ.pop("OMP_NUM_THREADS", None)  # Ray has set it for this actor, and not for the ranks
+        self._node = Node(program, setup.settings, environ, info, self._emit, self._outbox.put)
 
     def sees_sweep_folder(self) -> bool:
-        return self._logs is None
+        return self._files is None
 
-    def send(self, commands: list[m.ToNode]) -> None:
+    def send(self, commands: list[ToAgent]) -> None:
         for envelope in commands:
-            if self._logs and isinstance(envelope.command, m.Prepare):
-                self._logs.watch(envelope.attempt_id, envelope.command.job.output_dir)
+            if self._files and isinstance(envelope.command, m.Prepare):
+                self._files.watch(envelope.attempt_id, envelope.command.job.output_dir)
             self._node.send(envelope)
 
-    def events(self) -> list[m.FromNode | LogPiece]:
+    def events(self) -> list[FromAgent]:
+        """Waits a while for the first event."""
         try:
-            batch = [self._news.get(timeout=_LONGEST_WAIT_S)]
+            batch = [self._outbox.get(timeout=_LONGEST_WAIT_S)]
         except queue.Empty:
             return []
-        batch += [self._news.get() for _ in range(min(self._news.qsize(), _MOST_AT_ONCE))]
-        for news in batch:
-            if isinstance(news, BaseException):  # a fault in the node's own code
-                raise news
-        return [news for news in batch if not isinstance(news, BaseException)]
+        batch += [self._outbox.get() for _ in range(min(self._outbox.qsize(), _MOST_EVENTS_PER_CALL))]
+        for event in batch:
+            if isinstance(event, BaseException):  # a fault in the node's own code
+                raise event
+        return [event for event in batch if not isinstance(event, BaseException)]
 
     def close(self) -> None:
         self._node.close(m.Stop(StopReason.INTERRUPT, self._grace_s))
 
     def _emit(self, envelope: m.FromNode) -> None:
-        if self._logs and isinstance(envelope.event, m.Ended):
-            self._logs.finish(envelope.attempt_id)
-        self._news.put(envelope)
+        if self._files and isinstance(envelope.event, m.Ended):
+            self._files.finish(envelope.attempt_id)
+        self._outbox.put(envelope)

@@ -1,4 +1,4 @@
-"""The driver's handles on its agents: one actor on each Ray node where the sweep holds something."""
+"""The driver's links to its agents. Each Ray node that holds part of a placement group has one agent."""
 
 import contextlib
 import logging
@@ -11,12 +11,14 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ddp_launcher.backends.ray.agent import Agent, Orders
-from ddp_launcher.backends.ray.logs import LogPiece
+from ddp_launcher.backends.ray.agent import Agent, AgentSetup
+from ddp_launcher.backends.ray.files import save_piece
 from ddp_launcher.coordinator.inputs import NodeAdded, NodeDropped, NodeEvent, NodeLost, WarnOnce
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.shipping import without_installed_paths
+from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.agent import FilePiece, FromAgent, ToAgent
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_folder import SweepFolder
@@ -26,8 +28,8 @@ from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
 
-_KEPT_IDLE_S = 20  # an agent holds no resources, but it keeps the autoscaler from taking its node away
-_CLOSING_S = 10
+_KEPT_IDLE_S = 20  # an agent holds no resources, but the autoscaler does not remove a node that has one
+_CLOSING_S = 10  # for an agent to close, on top of the ranks' grace period
 
 
 class NodeGone(Exception):
@@ -37,10 +39,10 @@ class NodeGone(Exception):
 class _Link:
     def __init__(self, actor: Any, info: m.NodeInfo) -> None:
         self.actor, self.info = actor, info
-        self.outbox: Inbox[m.ToNode | None] = Inbox()
-        self.started = threading.Event()  # or has failed to
+        self.outbox: Inbox[ToAgent | None] = Inbox()  # None ends the writing thread
+        self.started = threading.Event()  # also set if the agent has failed to start
         self.is_gone = False
-        self.users = self.uses = 0
+        self.groups = self.groups_ever = 0  # the placement groups that use it
 
 
 class Agents:
@@ -50,8 +52,8 @@ class Agents:
         if has_working_dir:
             log.warning(_IN_RAYS_COPY)
         settings = replace(settings, lock_devices=False)  # Ray keeps sweeps apart
-        orders = Orders(without_installed_paths(program), settings, folder.dir, folder.info, has_working_dir)
-        self._orders = ray.put(orders)
+        program = without_installed_paths(program)
+        self._setup = ray.put(AgentSetup(program, settings, folder.dir, folder.info, has_working_dir))
         self._links: dict[str, _Link] = {}  # by Ray's node id
         self._names: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -59,14 +61,14 @@ class Agents:
 
     @contextlib.contextmanager
     def serving(self, node_id: str) -> Iterator[str]:
-        """Gives the node's name, once the coordinator has it."""
+        """Keeps an agent on the node. Yields the node's name, once the coordinator has been told of it."""
         with self._lock:
             if self._is_closed:
                 raise NodeGone
             if node_id not in self._links or self._links[node_id].is_gone:
                 self._links[node_id] = self._start(node_id)
             link = self._links[node_id]
-            link.users, link.uses = link.users + 1, link.uses + 1
+            link.groups, link.groups_ever = link.groups + 1, link.groups_ever + 1
         try:
             link.started.wait()
             if link.is_gone:
@@ -74,13 +76,13 @@ class Agents:
             yield link.info.name
         finally:
             with self._lock:
-                link.users -= 1
-                timer = threading.Timer(_KEPT_IDLE_S, self._end_if_idle, (link, link.uses))
+                link.groups -= 1
+                timer = threading.Timer(_KEPT_IDLE_S, self._end_if_idle, (link, link.groups_ever))
             timer.daemon = True
             timer.start()
 
     def end(self, name: str | None = None) -> None:
-        """Without a name, all of them."""
+        """Ends the agent of the named node, or all agents."""
         with self._lock:
             links = [link for link in self._links.values() if name in (None, link.info.name) and not link.is_gone]
             for link in links:
@@ -104,7 +106,7 @@ class Agents:
         actor = ray.remote(num_cpus=0, max_concurrency=2)(Agent).options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)
         )
-        link = _Link(actor.remote(self._orders, info), info)
+        link = _Link(actor.remote(self._setup, info), info)
         start_thread(self._read, link, node_id)
         return link
 
@@ -117,11 +119,8 @@ class Agents:
             link.started.set()
             start_thread(self._write, link)
             while True:
-                for news in ray.get(link.actor.events.remote()):
-                    if isinstance(news, LogPiece):
-                        news.save()
-                    else:
-                        self._loop.post(NodeEvent(name, news))
+                for event in ray.get(link.actor.events.remote()):
+                    self._receive(name, event)
         except Exception as error:
             was_ended, link.is_gone = link.is_gone, True
             if was_ended:
@@ -135,17 +134,26 @@ class Agents:
             link.started.set()
             link.outbox.put(None)
 
+    def _receive(self, name: str, event: FromAgent) -> None:
+        match event:
+            case m.FromNode():
+                self._loop.post(NodeEvent(name, event))
+            case FilePiece():
+                save_piece(event)
+            case _:
+                assert_never(event)
+
     def _write(self, link: _Link) -> None:
-        """One call at a time, which keeps the order."""
-        with contextlib.suppress(ray.exceptions.RayError):  # the reader reports it
+        """Makes one call at a time, so that the commands arrive in order."""
+        with contextlib.suppress(ray.exceptions.RayError):  # `_read` gets the same error, and reports it
             while batch := [link.outbox.get(), *(link.outbox.get() for _ in range(link.outbox.qsize()))]:
                 if None in batch:
                     return
                 ray.get(link.actor.send.remote(batch))
 
-    def _end_if_idle(self, link: _Link, uses: int) -> None:
+    def _end_if_idle(self, link: _Link, groups_ever: int) -> None:
         with self._lock:
-            if link.users or link.uses != uses or link.is_gone:
+            if link.groups or link.groups_ever != groups_ever or link.is_gone:
                 return
             link.is_gone = True
         self._loop.post(NodeDropped(link.info.name))

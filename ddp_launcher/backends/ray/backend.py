@@ -1,4 +1,4 @@
-"""The driver's side: asking Ray for what waiting jobs need, and giving back what none does."""
+"""The driver's side: asking Ray for the placement groups that waiting jobs need, and giving back idle groups."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from ddp_launcher.backends.ray.agents import Agents
-from ddp_launcher.backends.ray.request import Request, count_fitting, node_totals
+from ddp_launcher.backends.ray.group import GroupRequest, count_fitting, node_totals
 from ddp_launcher.coordinator.events import GrantsReviewed
 from ddp_launcher.coordinator.grants import Grant, GrantPlacer, Shape
 from ddp_launcher.coordinator.inputs import ReviewGrants, WarnOnce
@@ -34,7 +34,7 @@ from ddp_launcher.system.threads import start_thread
 log = logging.getLogger(__name__)
 
 _REVIEW_EVERY_S = 0.05
-_MOST_PENDING = 64  # for each shape. The autoscaler sees more as these are granted.
+_MOST_PENDING = 64  # placement groups of each shape; further groups are requested as these are granted
 _HAVE_SETTINGS = {"CPU": "hydra.launcher.cpus_per_rank", "GPU": "hydra.launcher.devices_per_rank and jobs_per_device"}
 
 
@@ -51,8 +51,8 @@ class RayCluster:
             raise LauncherError(f"hydra.launcher.resources may not name {name}. Use {_HAVE_SETTINGS[name]}.")
         self._own, self._settings, self._program, self._resources = own, settings, program, resources
         _connect(own, resources)
-        totals = node_totals()
-        self._totals, self._shape = totals, functools.cache(self._work_out_shape)
+        self._totals = totals = node_totals()
+        self._shape = functools.cache(self._work_out_shape)
         self._gpus, self._cpus = (int(max(total.get(name, 0) for total in totals)) for name in ("GPU", "CPU"))
         sums = (f"{sum(total.get(name, 0) for total in totals):g} {name}s" for name in ("CPU", "GPU"))
         log.info(f"Connected to Ray: {len(totals)} node(s) with {' and '.join(sums)}")
@@ -65,10 +65,11 @@ class RayCluster:
         }
         self._grants = GrantPlacer[JobState](settings.n_jobs, settings.jobs_per_device, own.cpus_per_rank, self._shape)
         self.placer: Placer[JobState] = self._grants
-        # The requests' threads send their news to the thread that reviews. Only that thread uses the next two fields.
-        self._news: Inbox[tuple[Request, Grant | str | None]] = Inbox()  # granted, delayed for this reason, or over
-        self._pending: list[Request] = []
-        self._granted: dict[Grant, Request] = {}
+        # Each request has a thread, which puts Ray's grant here, and None at its end.
+        self._answers: Inbox[tuple[GroupRequest, Grant | None]] = Inbox()
+        # Only the thread of `_keep_reviewing` changes the next three fields.
+        self._pending: list[GroupRequest] = []
+        self._granted: dict[Grant, GroupRequest] = {}
         self._threads: list[threading.Thread] = []
         self._reviews: Inbox[GrantsReviewed | None] = Inbox()
 
@@ -80,7 +81,7 @@ class RayCluster:
         return Shape(demand.nodes or count_fitting(self._totals, needs) or 1, ranks, devices)
 
     def nodes_for(self, demand: Demand) -> list[NodeInfo]:
-        """Made to fit, since the cluster may grow."""
+        """Made-up nodes that fit the job exactly, since the cluster may grow."""
         if demand.devices is not None:
             raise LauncherError(
                 "hydra.job.env_set may name no devices under hydra/launcher=ddp_ray, where Ray picks the GPUs. "
@@ -99,32 +100,31 @@ class RayCluster:
         self._resources.callback(self._close, start_thread(self._keep_reviewing))
 
     def _keep_reviewing(self) -> None:
+        """Tells the coordinator what Ray has granted, and learns in return which groups are missing or spare."""
         try:
             while True:
-                granted = self._take_news()
+                granted = self._take_grants()
                 self._loop.post(ReviewGrants(granted))
                 if (review := self._reviews.get()) is None:
                     return
+                # If the coordinator has given up a node, end its agent, so that the next grant there gets a new one.
                 for name in {part.node for grant in granted for part in grant.lease} - review.nodes:
-                    start_thread(self._agents.end, name)  # the coordinator gave it up; a new grant gets a new agent
+                    start_thread(self._agents.end, name)
                 self._adjust_requests(review)
         except BaseException as error:
             self._loop.crash(error)
 
-    def _take_news(self) -> list[Grant]:
-        """Waits a moment for news of the pending requests. Returns what Ray has granted."""
+    def _take_grants(self) -> list[Grant]:
+        """Waits a moment for Ray to grant a pending request."""
         granted: list[Grant] = []
         with contextlib.suppress(queue.Empty):
             while True:
-                request, news = self._news.get(timeout=0 if granted else _REVIEW_EVERY_S)
-                if isinstance(news, str):
-                    if not any(grant.shape == request.shape for grant in self._granted):  # else our own jobs hold it up
-                        self._loop.post(WarnOnce(news, news))
-                elif request in self._pending:
+                request, grant = self._answers.get(timeout=0 if granted else _REVIEW_EVERY_S)
+                if request in self._pending:
                     self._pending.remove(request)  # without a grant, its node was lost, and the review asks again
-                    if news:
-                        self._granted[news] = request
-                        granted.append(news)
+                    if grant:
+                        self._granted[grant] = request
+                        granted.append(grant)
         return granted
 
     def _adjust_requests(self, review: GrantsReviewed) -> None:
@@ -138,7 +138,7 @@ class RayCluster:
                 request.give_back()
         for shape, count in (+missing).items():
             for _ in range(min(count, _MOST_PENDING - sum(request.shape == shape for request in self._pending))):
-                self._pending.append(request := Request(shape, self._bundle(shape), self._agents))
+                self._pending.append(request := GroupRequest(shape, self._bundle(shape), self._agents))
                 self._threads = [thread for thread in self._threads if thread.is_alive()]
                 self._threads.append(start_thread(self._hold, request))
 
@@ -148,22 +148,24 @@ class RayCluster:
         bundle = {"GPU": shape.devices, **{name: amount * ranks for name, amount in each.items()}}
         return {name: amount for name, amount in sorted(bundle.items()) if amount}
 
-    def _hold(self, request: Request) -> None:
-        """On a thread of its own, for as long as the request lives."""
+    def _hold(self, request: GroupRequest) -> None:
+        def explain_delay(text: str) -> None:
+            if all(grant.shape != request.shape for grant in list(self._granted)):  # else it waits for our own jobs
+                self._loop.post(WarnOnce(text, text))
+
         try:
-            request.hold(lambda news: self._news.put((request, news)))
+            request.hold(explain_delay, lambda grant: self._answers.put((request, grant)))
         except BaseException as error:
             self._loop.crash(error)
-        self._news.put((request, None))
+        self._answers.put((request, None))
 
     def _close(self, reviewer: threading.Thread) -> None:
-        """After the coordinator's end."""
         self._reviews.put(None)
         reviewer.join()
         self._agents.close()
         for request in [*self._pending, *self._granted.values()]:
             request.give_back()
-        deadline = time.monotonic() + 5  # Ray frees all of it at the driver's end anyway
+        deadline = time.monotonic() + 5  # Ray frees the groups when the driver exits anyway
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 

@@ -1,1 +1,1 @@
-"""`hydra/launcher=ddp_slurm`: asking Slurm for allocations. Inside one, launchers are peers under srun as ever."""
+"""`hydra/launcher=ddp_slurm`: asking Slurm for allocations. Inside each, srun starts the launchers as peers."""

@@ -23,7 +23,7 @@ def run_batch_step(allocation: SlurmAllocation) -> int:
     signals: set[int] = set()
 
     def on_signal(signum: int, _frame: object) -> None:
-        """SIGTERM reaches the launchers from Slurm, and we stay until they have ended."""
+        """Slurm sends SIGTERM to the launchers too, so this process only waits for them."""
         signals.add(signum)
         if signum == signal.SIGUSR2:
             requests.send(allocation.sweep_dir, allocation.time_limit_request)
@@ -40,7 +40,7 @@ def run_batch_step(allocation: SlurmAllocation) -> int:
     return code
 
 
-def _patiently(ask: Callable[..., T], *words: str) -> T:
+def _with_retries(ask: Callable[..., T], *words: str) -> T:
     """A busy controller times out now and then."""
     for _ in range(_TRIES - 1):
         try:
@@ -54,7 +54,7 @@ def _patiently(ask: Callable[..., T], *words: str) -> T:
 def _comes_back(allocation: SlurmAllocation, signals: set[int]) -> bool:
     """True also where only Slurm can tell, later."""
     job_id, most = os.environ["SLURM_JOB_ID"], allocation.sweep.settings.max_num_timeout
-    entry = next((entry for entry in _patiently(commands.look_up, job_id) if entry.index == allocation.index), None)
+    entry = next((entry for entry in _with_retries(commands.look_up, job_id) if entry.index == allocation.index), None)
     if entry is None or entry.state != "RUNNING":  # somebody has ended or requeued it: Slurm, the user or a framework
         return True
     if not (signal.SIGUSR2 in signals or entry.is_preempted):
@@ -68,5 +68,5 @@ def _comes_back(allocation: SlurmAllocation, signals: set[int]) -> bool:
     print(f"Requeueing the allocation: time {allocation.restarts + 1} of up to {most}.", flush=True)
     # The last task of an array has the array's own id, which would name all its tasks.
     array = os.environ.get("SLURM_ARRAY_JOB_ID")
-    _patiently(commands.call, "scontrol", "requeue", f"{array}_{allocation.index}" if array else job_id)
+    _with_retries(commands.call, "scontrol", "requeue", f"{array}_{allocation.index}" if array else job_id)
     return True

@@ -1,4 +1,4 @@
-"""A grid's records as one Slurm allocation sees them. The login node has made them, and others have the rest."""
+"""The records of one allocation's part of a grid. The login node has created them."""
 
 import contextlib
 import fcntl
@@ -18,7 +18,7 @@ class SubmittedFolder(SweepFolder):
         super().__init__(sweep_dir, resume=True, is_requeued=True)
 
     def _open(self) -> Iterator[Entry]:
-        with contextlib.suppress(OSError):  # Slurm's queue shows too that the folder is taken
+        with contextlib.suppress(OSError):  # without the lock, Slurm's queue still shows that the folder is in use
             fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         self._entries = {
             record.job: Entry(path.stem, record)

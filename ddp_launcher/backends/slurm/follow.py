@@ -22,13 +22,13 @@ from ddp_launcher.system import process
 
 log = logging.getLogger(__name__)
 
-_LONGEST_PAUSE_S = 60  # between two questions to Slurm
+_LONGEST_PAUSE_S = 60  # between two calls of squeue
 _LOG_LINES = 20
 _MOST_LOGS = 3
 
 
-class _News:
-    """Says each thing once, until it changes."""
+class _Updates:
+    """Logs a topic's line only when it has changed."""
 
     def __init__(self) -> None:
         self._said: dict[object, str] = {}
@@ -45,7 +45,7 @@ class _News:
 
 
 def follow(submission: Submission, first_run: int) -> int:
-    """Gives the sweep's exit code."""
+    """Waits for the sweep's end, and returns its exit code."""
 
     def leave(signum: int, _frame: object) -> None:
         with contextlib.suppress(OSError):  # the terminal may be gone
@@ -55,13 +55,13 @@ def follow(submission: Submission, first_run: int) -> int:
     for signum in process.STOP_SIGNALS:
         if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
             signal.signal(signum, leave)
-    news = _News()
-    _wait(submission, first_run, news)
+    updates = _Updates()
+    _wait(submission, first_run, updates)
     for folder in (files_of(submission.dir), jobs_dir(submission.dir)):
-        with contextlib.suppress(OSError):  # a change of our own makes NFS drop its old listing
+        with contextlib.suppress(OSError):  # creating a file makes NFS drop its cached listing of the folder
             tempfile.NamedTemporaryFile(dir=folder).close()
     records = _records(submission.dir, first_run)
-    news.say_failures(records)  # those since the last look
+    updates.say_failures(records)  # of the jobs that ended last
     if any(record.attempts for record in records):
         print(render_table(records, submission.dir, is_live=False), end="")
     if is_cancelled(submission.dir):
@@ -93,7 +93,7 @@ def _describe_queue(submission: Submission, entries: list[commands.QueueEntry]) 
 
 
 def _describe_bad_ends(submission: Submission, records: Sequence[JobRecord]) -> str:
-    """With the end of each one's log, unless failed jobs explain them. Call it when none is in the queue any more."""
+    """The end of each failed allocation's log, unless failed jobs explain it. All allocations must have ended."""
     statuses = {record.status for record in records}
     if JobStatus.FAILED in statuses and statuses.isdisjoint(
         {JobStatus.WAITING, JobStatus.RUNNING, JobStatus.INTERRUPTED}
@@ -113,7 +113,7 @@ def _describe_bad_ends(submission: Submission, records: Sequence[JobRecord]) -> 
     return "".join(f"{line}\n" for line in lines)
 
 
-def _wait(submission: Submission, first_run: int, news: _News) -> None:
+def _wait(submission: Submission, first_run: int, updates: _Updates) -> None:
     ask_at, pause_s = 0.0, 1.0
     while len(submission.exit_codes()) < submission.allocations:
         started = time.monotonic()
@@ -123,14 +123,14 @@ def _wait(submission: Submission, first_run: int, news: _News) -> None:
             try:
                 if not (entries := submission.in_queue()):
                     return
-                news.say("queue", _describe_queue(submission, entries))
+                updates.say("queue", _describe_queue(submission, entries))
             except commands.SlurmError as error:  # a busy controller answers again later
-                news.say("queue", f"Slurm does not answer: {error}")
+                updates.say("queue", f"Slurm does not answer: {error}")
         records = _records(submission.dir, first_run)
-        news.say_failures(records)
+        updates.say_failures(records)
         if any(record.attempts for record in records):
-            news.say("progress", text.counts(records, is_live=True).plain)
-        time.sleep(max(0.5, 10 * (time.monotonic() - started)))  # reading many records is no light work
+            updates.say("progress", text.counts(records, is_live=True).plain)
+        time.sleep(max(0.5, 10 * (time.monotonic() - started)))  # reading many records is slow, so rest in proportion
 
 
 def _records(sweep_dir: Path, first_run: int) -> list[JobRecord]:

@@ -1,4 +1,4 @@
-"""What a sweep asks of Slurm. No override is in it: those reach the allocation in a file."""
+"""The options of sbatch and srun. The user's overrides never pass through a shell: they travel in a file."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _OURS = {
     **dict.fromkeys(("output", "error", "open-mode"), _LOG),
     **dict.fromkeys(("cluster", "clusters"), "the variable SLURM_CLUSTERS, which `status` and `cancel` see too"),
 }
-# They describe an allocation that the user submits from, and srun would take them for the new one's.
+# If the user submits from inside an allocation, srun would mistake its variables for those of the new allocation.
 _OF_OUTER_JOB = re.compile(r"(SLURM|SLURMD|SRUN|PMI|PMIX)_(?!CONF|CLUSTERS|JWT).*")
 
 
@@ -46,18 +46,18 @@ def check_request(settings: SlurmSettings) -> None:
 
 
 def requested_nodes(settings: SlurmSettings, demand: Demand) -> list[NodeInfo]:
-    """As far as the request tells, for checking jobs on the login node."""
+    """The nodes as far as the settings describe them, so that jobs can be checked on the login node."""
     tasks = settings.tasks_per_node
     gres = sum(map(_count, re.findall(r"(?:^|,)(gpu\b[^,]*)", settings.gres or "")))
     gpus = _count(settings.gpus_per_node) or _count(settings.gpus_per_task) * tasks or gres
-    if not gpus and demand.nproc == "gpu" and settings.additional_parameters:  # they may bring some
+    if not gpus and demand.nproc == "gpu" and settings.additional_parameters:  # those may ask for GPUs
         gpus = demand.devices_per_rank
     cores = (settings.cpus_per_task or 0) * tasks or (settings.cpus_per_gpu or 0) * gpus or tasks
     nodes = settings.nodes if "nodes" not in _extra_options(settings) else demand.nodes or 1
     return [NodeInfo("each requested node", tuple(map(str, range(gpus))), cores, tasks, "", is_real=False)] * nodes
 
 
-def try_out(settings: SlurmSettings, sweep_dir: Path, allocations: int, environ: Mapping[str, str]) -> None:
+def dry_run(settings: SlurmSettings, sweep_dir: Path, allocations: int, environ: Mapping[str, str]) -> None:
     _sbatch(settings, sweep_dir, allocations, environ, "--test-only", "--wrap=true")
 
 
@@ -67,7 +67,13 @@ def submit(
     os.chdir(cwd)  # the allocation starts where sbatch is called
     script = files_of(sweep_dir) / "batch.sh"
     step = [sys.executable, "-m", "ddp_launcher.cli.allocation", "batch", str(sweep_dir)]
-    lines = ["#!/bin/bash", "trap '' USR2  # until Python takes it", *settings.setup, f"exec {shlex.join(step)}", ""]
+    lines = [
+        "#!/bin/bash",
+        "trap '' USR2  # until Python sets its handler",
+        *settings.setup,
+        f"exec {shlex.join(step)}",
+        "",
+    ]
     script.write_bytes(os.fsencode("\n".join(lines)))
     answer = _sbatch(settings, sweep_dir, allocations, environ, "--parsable", str(script))
     submission = Submission(sweep_dir, answer.split()[-1].partition(";")[0], allocations)
@@ -85,7 +91,7 @@ def _sbatch(settings: SlurmSettings, sweep_dir: Path, allocations: int, environ:
         "array": f"0-{allocations - 1}%{settings.array_parallelism}" if allocations > 1 else None,
         "output": f"{str(sweep_dir).replace('%', '%%')}/slurm-{'%A_%a' if allocations > 1 else '%j'}.log",
         "open-mode": "append",
-        # To the batch step alone. A rank that got it first might return early, and count as done.
+        # `B:` signals the batch step alone, which tells the leader, so that no job starts while others stop.
         "signal": f"B:USR2@{settings.signal_delay_s}",
         "requeue": True,
         "export": "ALL",
@@ -113,6 +119,6 @@ def _extra_options(settings: SlurmSettings) -> dict[str, Any]:
 
 
 def _count(text: str | None) -> int:
-    """Of `2`, `a100:2`, `gpu:a100:2` or `gpu`."""
+    """The number of GPUs in `2`, `a100:2`, `gpu:a100:2` or `gpu`."""
     last = (text or "0").rpartition(":")[2]
     return int(last) if last.isdecimal() else 1

@@ -32,7 +32,7 @@ class Submission:
         return self.dir / f"slurm-{self.job_id}{f'_{index}' * (self.allocations > 1)}.log"
 
     def exit_codes(self) -> dict[int, int]:
-        """Of the allocations that have ended for good, as far as they could say so."""
+        """By index, of the allocations that have ended for good. One that was killed has left no code."""
         return {int(path.stem): int(path.read_text()) for path in files_of(self.dir).glob("*.exit")}
 
     def in_queue(self) -> list[commands.QueueEntry]:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 class Submitter:
     def __init__(self, settings: SlurmSettings, *, on_one_node: bool, search: str | None) -> None:
-        """`search` names the sweeper, unless that makes a grid."""
+        """`search` is the sweeper's name, or None for a grid."""
         self._settings = replace(settings, nodes=1, tasks_per_node=1) if on_one_node else settings
         self.shell_setup = settings.setup
         request.check_request(self._settings)
@@ -53,7 +53,7 @@ class Submitter:
         settings = self._settings
         with contextlib.closing(folder):  # the allocation takes the lock next
             # Whatever may be refused comes before the records, which replace those of an earlier run.
-            request.try_out(
+            request.dry_run(
                 settings, folder.dir, math.ceil(len(grid) / (settings.jobs_per_allocation or math.inf)), environ
             )
             files_of(folder.dir).mkdir()

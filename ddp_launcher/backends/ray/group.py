@@ -13,11 +13,11 @@ from ddp_launcher.backends.ray.agents import Agents, NodeGone
 from ddp_launcher.coordinator.grants import Grant, Shape
 from ddp_launcher.coordinator.placement import Part
 
-_LOOK_EVERY_S = 0.2
-_PATIENCE_S = 2
+_POLL_S = 0.2
+_EXPLAIN_WAIT_AFTER_S = 2
 
 
-class Request:
+class GroupRequest:
     def __init__(self, shape: Shape, bundle: dict[str, float], agents: Agents) -> None:
         self.shape, self._bundle, self._agents = shape, bundle, agents
         self._is_over = threading.Event()
@@ -25,12 +25,12 @@ class Request:
     def give_back(self) -> None:
         self._is_over.set()
 
-    def hold(self, tell: Callable[[Grant | str], None]) -> None:
-        """Tells why the grant is delayed, and then the grant. Returns after `give_back`, or if a node is lost first."""
+    def hold(self, on_delay: Callable[[str], None], on_grant: Callable[[Grant], None]) -> None:
+        """Asks Ray for the group, and keeps it until `give_back`. Returns early if a node is lost before the grant."""
         with contextlib.suppress(NodeGone), contextlib.ExitStack() as held:
             group = ray.util.placement_group([self._bundle] * self.shape.nodes, strategy="STRICT_SPREAD")
             held.callback(ray.util.remove_placement_group, group)
-            if not self._wait([group.ready()], lambda: tell(self._describe_wait())):
+            if not self._wait([group.ready()], lambda: on_delay(self._describe_wait())):
                 return
             by_bundle = ray.util.placement_group_table(group)["bundles_to_node_id"]
             node_ids = [by_bundle[index] for index in range(self.shape.nodes)]
@@ -43,9 +43,9 @@ class Request:
             except (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError):
                 return
             if [node_id for node_id, _ in found] != node_ids:
-                return  # Ray has moved it off a node that died
+                return  # Ray has moved the group off a node that died
             parts = (Part(name, self.shape.ranks, tuple(ids)) for name, (_, ids) in zip(names, found, strict=True))
-            tell(Grant(self.shape, tuple(parts)))
+            on_grant(Grant(self.shape, tuple(parts)))
             self._is_over.wait()
 
     def _probe(self, group: Any, index: int) -> Any:
@@ -54,12 +54,13 @@ class Request:
         return _probe_task.options(num_gpus=self.shape.devices, scheduling_strategy=strategy).remote()
 
     def _wait(self, references: list[Any], on_delay: Callable[[], None]) -> bool:
-        impatient_at = time.monotonic() + _PATIENCE_S
-        while references and ray.wait(references, num_returns=len(references), timeout=_LOOK_EVERY_S)[1]:
+        """Returns False if the group is given back first."""
+        explain_at = time.monotonic() + _EXPLAIN_WAIT_AFTER_S
+        while references and ray.wait(references, num_returns=len(references), timeout=_POLL_S)[1]:
             if self._is_over.is_set():
                 break
-            if time.monotonic() > impatient_at:
-                impatient_at += 30
+            if time.monotonic() > explain_at:
+                explain_at += 30
                 on_delay()
         return not self._is_over.is_set()
 
@@ -73,7 +74,7 @@ class Request:
 
 
 def node_totals() -> list[dict[str, float]]:
-    """The resources of each node that lives."""
+    """The resources of each live node."""
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
