@@ -13,7 +13,7 @@ from rich.text import Text
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
-from ddp_launcher.results.rows import elapsed, shared_overrides
+from ddp_launcher.results.rows import as_float, elapsed, shared_overrides
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.system.threads import start_thread
 
@@ -49,7 +49,7 @@ class LiveView:
         def keep_fresh() -> None:
             wait_s = 0.1
             while not over.wait(wait_s):
-                view, wait_s = self._render(), _REFRESH_S
+                view, wait_s = self.render(), _REFRESH_S
                 with self._lock:
                     self._live.update(view, refresh=True)
 
@@ -68,7 +68,7 @@ class LiveView:
         """Prints above the view. As a raw segment, the text skips rich's slow wrapping and styling."""
         self._console.print(Segments([Segment(lines)]), end="", crop=False)
 
-    def _render(self) -> Group:
+    def render(self) -> Group:
         records = list(self._records)
         running = [record for record in records if record.status == JobStatus.RUNNING]
         shared = shared_overrides(records)
@@ -89,9 +89,17 @@ class LiveView:
         row = Text(f"job {record.job:<4} {text.duration(elapsed(record, is_live=True)):>7}  ")
         row += text.literal(f"devices {','.join(record.devices)}  " if record.devices else "", "cyan")
         row += text.literal(" ".join(override for override in record.overrides if override not in shared))
-        row += text.literal("".join(f"  {name}={float(value):.4g}" for name, value in record.metrics.items()), "green")
+        metrics = (f"  {name}={as_float(value):.4g}" for name, value in record.metrics.items())
+        row += text.literal("".join(metrics), "green")
         bars = dict(self._progress.get(record.job, {}))
-        return [row, Text(f"  rank {min(bars)}: ", "dim") + Text.from_ansi(bars[min(bars)])] if bars else [row]
+        return [row, Text(f"  rank {min(bars)}: ", "dim") + _coloured(bars[min(bars)])] if bars else [row]
+
+
+def _coloured(bar: str) -> Text:
+    try:
+        return Text.from_ansi(bar)
+    except ValueError:  # rich cannot read one of its colour codes
+        return text.literal(bar)
 
 
 def estimate_left_s(records: Sequence[JobRecord], total: int) -> float | None:

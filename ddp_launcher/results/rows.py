@@ -1,7 +1,10 @@
 """A sweep's records as rows of typed values. The table, the CSV, the page and `load_results` all start here."""
 
+import contextlib
+import copy
 import functools
 import json
+import math
 import operator
 import pickle
 import re
@@ -154,6 +157,14 @@ def shared_overrides(records: Sequence[JobRecord]) -> list[str]:
     return [override for override in records[0].overrides if override in shared]
 
 
+def as_float(metric: float | str) -> float:
+    """A record's metric. An integer that is too large for a float is infinite."""
+    try:
+        return float(metric)
+    except OverflowError:
+        return math.inf if int(metric) > 0 else -math.inf
+
+
 def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
@@ -189,7 +200,9 @@ def _plain_value(record: JobRecord) -> Any:
     if record.status != JobStatus.DONE:
         return None
     if record.plain_value is not None:
-        return json.loads(record.plain_value)
+        # Earlier releases stored values of any depth. One that is too deep to copy would also be too deep to show.
+        with contextlib.suppress(ValueError, RecursionError):
+            return copy.deepcopy(json.loads(record.plain_value))
     return record.value_text if record.value_file else record.value
 
 
@@ -207,7 +220,7 @@ def _last_metrics(record: JobRecord, sweep_dir: Path) -> dict[str, float]:
     # A record gets its metrics at the job's end, which a killed job never reached.
     if record.attempts and record.status in (JobStatus.RUNNING, JobStatus.WAITING, JobStatus.INTERRUPTED):
         return {name: float(curve[-1][1]) for name, curve in read_curves(sweep_dir / record.folder).items()}
-    return {name: float(last) for name, last in record.metrics.items()}
+    return {name: as_float(last) for name, last in record.metrics.items()}
 
 
 def _returned_cells(value: Any, info: SweepInfo) -> Iterable[tuple[_Source, Any]]:
