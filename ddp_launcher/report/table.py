@@ -17,7 +17,7 @@ from rich.style import Style
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.writer import is_terminal
-from ddp_launcher.results.rows import Results, Row, is_number, shared_overrides, tabulate
+from ddp_launcher.results.rows import Results, Row, describe_damage, is_number, shared_overrides, tabulate
 from ddp_launcher.store.records import JobRecord
 
 _MOST_ROWS = 30
@@ -64,7 +64,8 @@ def render_table(
     columns, hidden = _fit_columns(results, rows, sort, console.width)
     shared = shared_overrides(records)
     notes = [f"In all jobs: {' '.join(shared)}"] if shared else []
-    notes += _best_notes(results, shared)
+    damage = describe_damage(sweep_dir)
+    notes += _best_notes(results, shared, " among the readable jobs" if damage else "") + damage
     if unranked := results.unranked():
         notes.append(f"Not ranked, since their objective is no plain number: {_some(_ranges(unranked))}.")
     if failed := [record.job for record in records if record.status == JobStatus.FAILED]:
@@ -170,7 +171,7 @@ def _place_failure(failure: str, used: int, width: int) -> str:
     return "".join(f"\n     {line}" for line in textwrap.wrap(cause, max(20, width - 5)))
 
 
-def _best_notes(results: Results, shared: list[str]) -> list[str]:
+def _best_notes(results: Results, shared: list[str], among: str) -> list[str]:
     best = [row for row in results.rows if row.cells["best"]]
     if not best:
         return []
@@ -179,13 +180,12 @@ def _best_notes(results: Results, shared: list[str]) -> list[str]:
         for name, direction in zip(results.objectives, results.directions, strict=True)
     ]
     if len(goals) > 1:
-        return [f"* Pareto front ({', '.join(goals)}): {_some(_ranges([row.record.job for row in best]))}"]
+        return [f"* Pareto front{among} ({', '.join(goals)}): {_some(_ranges([row.record.job for row in best]))}"]
     record, (score,) = best[0].record, best[0].scores
     # The overrides are not shortened, so that they can be pasted into a command.
     overrides = shlex.join(override for override in record.overrides if override not in shared)
-    return [
-        f"* Best: job {record.job}, with the {goals[0]}, {text.cell(score, 6)}" + f": {overrides}" * bool(overrides)
-    ]
+    note = f"* Best{among}: job {record.job}, with the {goals[0]}, {text.cell(score, 6)}"
+    return [f"{note}: {overrides}" if overrides else note]
 
 
 def _some(items: list[str]) -> str:

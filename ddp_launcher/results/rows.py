@@ -9,6 +9,7 @@ import operator
 import pickle
 import re
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +22,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store import records as stored
 from ddp_launcher.store.metrics import read_curves
-from ddp_launcher.store.records import JobRecord, current_jobs, read_sweep
+from ddp_launcher.store.records import JobRecord, current_jobs, damaged_records, read_sweep
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 
 # Shown in place of `running` and `waiting` once the sweep's launcher is gone. No record holds these words.
@@ -102,6 +103,8 @@ class Results:
 def load_results(sweep_dir: Path, *, is_live: bool, unpickle: bool = False) -> list[dict[str, Any]]:
     records = [record for record in read_sweep(sweep_dir) if not record.replaced]
     results = tabulate(records, sweep_dir, is_live=is_live, unpickle=unpickle)
+    for note in describe_damage(sweep_dir):
+        warnings.warn(note, stacklevel=3)  # the caller of `ddp_launcher.load_results`
     empty = dict.fromkeys(results.columns)
     return [empty | row.cells for row in results.rows]
 
@@ -136,6 +139,13 @@ def tabulate(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, un
         objectives=_objective_columns(names, info),
         directions=info.directions,
     )
+
+
+def describe_damage(sweep_dir: Path) -> list[str]:
+    """A sentence for each record that cannot be read."""
+    return [
+        f"{path} is damaged, so its job is missing here, and may be the best." for path in damaged_records(sweep_dir)
+    ]
 
 
 def shown_status(record: JobRecord, is_live: bool) -> str:

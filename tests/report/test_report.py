@@ -128,6 +128,16 @@ def test_other_sweeps_open(app, browser, kind):
     assert browser.texts("tr.best td:first-child") == (list("01") if kind == "two objectives" else [])
 
 
+def test_a_damaged_record_is_named_and_odd_values_are_shown(app, browser):
+    odd = {"value": 10**400, "curves": {"\ud800": [1, 2]}}
+    write_sweep(app.sweep_dir, [{"value": 1}, {"value": 2}, odd], ["minimize"])
+    (damaged := app.sweep_dir / ".ddp/jobs/0.json").write_text("{")
+    show(app, browser)
+    assert browser.texts("#damage p") == [f"{damaged} is damaged, so its job is missing here, and may be the best."]
+    assert browser.texts(".card")[0].startswith("Best among the readable jobs: job 1,")
+    assert column(browser, "value") == ["2", str(10**400)]
+
+
 def test_a_long_curve_is_thinned_and_keeps_its_spike(app, browser):
     write_sweep(app.sweep_dir, [{"curves": {"loss": [99 if step == 7777 else 1 for step in range(20_000)]}}])
     show(app, browser)

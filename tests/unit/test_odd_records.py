@@ -9,11 +9,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import ddp_launcher
 from ddp_launcher.report.html.data import collect
 from ddp_launcher.report.live import LiveView
 from ddp_launcher.report.table import render_table
 from ddp_launcher.results.rows import load_results
-from ddp_launcher.store.records import read_sweep
+from ddp_launcher.store.records import jobs_dir, read_sweep
 from report.stored_sweep import write_sweep
 
 HUGE, SURROGATE = 10**400, "\ud800"
@@ -69,7 +70,7 @@ def test_a_value_that_python_cannot_read_back_is_shown_as_its_text(tmp_path, pla
 @pytest.mark.parametrize("depth", [300, 470, 960])
 def test_a_deeply_nested_value_can_be_shown(tmp_path, depth):
     nested = ['{"a":' * depth + "1" + "}" * depth, "[" * depth + "]" * depth]
-    write_sweep(tmp_path, [{"plain_value": plain} for plain in nested])
+    write_sweep(tmp_path, [{"plain_value": plain, "value_file": "0.pkl", "value_text": "odd"} for plain in nested])
     assert "2 jobs: 2 done" in table_of(tmp_path, sort="value")
     assert len(collect(tmp_path, False)["rows"]) == 2
 
@@ -77,3 +78,29 @@ def test_a_deeply_nested_value_can_be_shown(tmp_path, depth):
 def test_a_progress_bar_with_a_broken_colour_code_is_shown(tmp_path):
     write_sweep(tmp_path, [{"status": "running"}])
     assert "rank 0: 50%" in live_view_of(tmp_path, f"50%\x1b[{'1' * 5000}m")
+
+
+@pytest.mark.parametrize(
+    "values, winner",
+    [
+        ([1, 2, 3], "Best among the readable jobs: job 2,"),
+        ([[1, 1], [2, 2], [3, 3]], "front among the readable jobs ("),
+    ],
+)
+def test_damaged_records_are_named_wherever_a_winner_is(tmp_path, values, winner):
+    write_sweep(tmp_path, [{"value": value} for value in values], ["minimize"] * (1 if values[0] == 1 else 2))
+    assert "readable" not in table_of(tmp_path) and "damaged" not in table_of(tmp_path)
+    damaged = [jobs_dir(tmp_path) / name for name in ("0.json", "1.json")]
+    damaged[0].write_text("")
+    damaged[1].write_text('{"format": 1, "job": 1')
+    table = table_of(tmp_path)
+    assert winner in table and all(f"{path} is damaged" in table for path in damaged)
+    with pytest.warns(UserWarning, match="may be the best") as caught:
+        assert [row["job"] for row in ddp_launcher.load_results(tmp_path)] == [2]
+    assert [(str(each.message).split()[0], each.filename) for each in caught] == [(str(p), __file__) for p in damaged]
+
+
+def test_a_sweep_whose_records_are_all_damaged_says_so(tmp_path):
+    write_sweep(tmp_path, [{"value": 1}], ["minimize"])
+    (jobs_dir(tmp_path) / "0.json").write_bytes(bytes(100))
+    assert "0.json is damaged" in table_of(tmp_path)

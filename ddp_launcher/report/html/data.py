@@ -9,7 +9,7 @@ from typing import Any
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.html.timeline import make_timeline
-from ddp_launcher.results.rows import Results, Row, is_number, shared_overrides, tabulate
+from ddp_launcher.results.rows import Results, Row, describe_damage, is_number, shared_overrides, tabulate
 from ddp_launcher.store.metrics import Curve, read_curves
 from ddp_launcher.store.records import read_sweep
 
@@ -40,6 +40,7 @@ def collect(sweep_dir: Path, is_live: bool) -> dict[str, Any]:
         "rows": [_row(row, columns) for row in results.rows],
         "ranked": [index[row] for row in results.ranked()],
         "unranked": len(results.unranked()),
+        "damage": describe_damage(sweep_dir),
         "curves": _curves(results, sweep_dir),
         "timeline": make_timeline(records, sweep_dir, is_live),
         "failures": _failures(results.rows, sweep_dir),

@@ -29,15 +29,17 @@ function showHeading() {
     ...data.shared.length ? [`in all jobs: ${data.shared.join(" ")}`] : [],
     ...data.unranked ? [`not ranked, since the objective is no plain number: ${plural(data.unranked, "job")}`] : [],
   ].join(" · ");
+  find("#damage").append(...data.damage.map((sentence) => element("p", {}, sentence)));
+  const among = data.damage.length ? " among the readable jobs" : "";
   const note = (...parts) => element("span", { className: "note" }, ...parts);
   const card = (label, figure, ...detail) =>
     find("#cards").append(element("div", { className: "card" }, note(label), element("strong", {}, figure), note(...detail)));
   const goals = data.objectives.map((name, at) => `${data.directions[at] === "maximize" ? "highest" : "lowest"} ${name}`);
   const best = allJobs.filter((job) => data.rows[job].isBest);
   if (best.length && goals.length > 1) {
-    card("Pareto front", plural(best.length, "job"), goals.join(", "));
+    card(`Pareto front${among}`, plural(best.length, "job"), goals.join(", "));
   } else if (best.length) {
-    card(`Best: job ${cellOf(best[0], "job")}, with the ${goals[0]}`, format(data.rows[best[0]].scores[0]), overridesOf(best[0]));
+    card(`Best${among}: job ${cellOf(best[0], "job")}, with the ${goals[0]}`, format(data.rows[best[0]].scores[0]), overridesOf(best[0]));
   }
   card("Jobs", allJobs.length.toLocaleString("en"), ...data.counts.map(([status, count]) => statusLabel(status, `${count} ${status}`)));
   if (data.timeline?.busy != null) {
