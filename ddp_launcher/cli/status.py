@@ -11,10 +11,10 @@ from pathlib import Path
 
 from ddp_launcher.backends import queue
 from ddp_launcher.report import text
-from ddp_launcher.report.console import is_terminal
 from ddp_launcher.report.table import render_table
-from ddp_launcher.results.rows import tabulate
-from ddp_launcher.store.records import FORMAT, JobRecord, current_jobs, damaged_records, read_sweep
+from ddp_launcher.report.writer import is_terminal
+from ddp_launcher.results.rows import describe_damage, shown_status, tabulate
+from ddp_launcher.store.records import FORMAT, JobRecord, current_jobs, read_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +34,8 @@ def execute(arguments: argparse.Namespace) -> None:
     render = _as_json if arguments.json else _as_csv if arguments.csv else _as_table
     output = render(read_sweep(arguments.dir), is_live, arguments)
     if arguments.json or arguments.csv:  # the table names them itself
-        for path in damaged_records(arguments.dir):
-            print(f"{path} is damaged, so its job is missing here, and may be the best.", file=sys.stderr)
+        for note in describe_damage(arguments.dir):
+            print(note, file=sys.stderr)
     # A reader such as `head` may leave early. Any other error, as from a full disk, fails the command.
     with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
         stdout.write(output.encode(sys.stdout.encoding, "replace"))
@@ -54,7 +54,7 @@ def _as_json(records: list[JobRecord], is_live: bool, arguments: argparse.Namesp
     if arguments.sort:
         results = tabulate(records, arguments.dir, is_live=is_live)
         records = [row.record for row in results.sorted_by(arguments.sort, arguments.descending)]
-    jobs = [{**record.as_json(), "status": text.shown_status(record, is_live)} for record in records]
+    jobs = [{**record.as_json(), "status": shown_status(record, is_live)} for record in records]
     return json.dumps({"format": FORMAT, "live": is_live, "jobs": jobs}, indent=2) + "\n"
 
 

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ddp_launcher.protocol.node import Output, Printed, Prompt, Terminal
-from ddp_launcher.report.writer import Writer, is_same_file
-from ddp_launcher.report.writer import is_terminal as is_terminal
+from ddp_launcher.report.writer import Writer, is_same_file, is_terminal
 from ddp_launcher.store.records import JobRecord
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.results.rows import KILLED, NOT_RUN
-from ddp_launcher.results.rows import shown_status as shown_status
+from ddp_launcher.results.rows import KILLED, NOT_RUN, shown_status
 from ddp_launcher.store.records import JobRecord
 
 # The colour of each status that is shown, in the order in which they are counted.
