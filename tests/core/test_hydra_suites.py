@@ -2,13 +2,21 @@
 
 import pytest
 from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
 from hydra.plugins.launcher import Launcher
 from hydra.test_utils import launcher_common_tests as common
+from hydra.version import VersionBase
 
 
 @pytest.fixture(autouse=True)
 def no_devices(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True)
+def no_version_base(monkeypatch):
+    """On Hydra 1.3 the suites expect none, and an earlier test that composed a config has left its own behind."""
+    monkeypatch.delitem(Singleton._instances, VersionBase, raising=False)
 
 
 def test_discovery():
