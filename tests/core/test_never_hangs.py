@@ -73,7 +73,8 @@ def test_a_job_that_finishes_while_the_launcher_is_suspended_does_not_time_out(a
 
 @HELPERS
 def test_a_stopped_helper_does_not_stop_the_sweep(app, helper):
-    run = app.write("note(); JOB or wait_for('never')").start("+limit=2,100", n_jobs=1, timeout_s="${limit}")
+    app.write("note(); JOB or wait_for('never')", config="limit: 1")
+    run = app.start("limit=2,100", n_jobs=1, timeout_s="${limit}")
     app.wait_for_notes(1)
     for process in app.processes(helper):
         process.suspend()
