@@ -9,23 +9,30 @@ import pytest
 
 from harness import ROOT, settings, wait_until
 
+TOP = "X, SIZE = os.environ.get('X'), int(os.environ.get('WORLD_SIZE', 0))"
 ALL_REDUCE = """
+    dist.is_initialized() or dist.init_process_group("gloo")
+    tensor = torch.tensor(cfg.x * (RANK + 1))
+    dist.all_reduce(tensor)
+    total = tensor.item()
+"""
+NOTE_PLACE = """
     import socket
-    dist.init_process_group("gloo")
-    total = torch.tensor(cfg.x * (RANK + 1))
-    dist.all_reduce(total)
     for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"):
         assert int(os.environ.get(name, RANK)) == RANK, name
     for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"):
-        assert int(os.environ.get(name, dist.get_world_size())) == dist.get_world_size(), name
-    note(total=total.item(), host=socket.gethostname(), folder=HydraConfig.get().runtime.output_dir, x=X)
+        assert int(os.environ.get(name, SIZE)) == SIZE, name
+    note(total=total, host=socket.gethostname(), folder=HydraConfig.get().runtime.output_dir, x=X,
+         store=[socket.gethostbyname(os.environ["MASTER_ADDR"]), os.environ["MASTER_PORT"]])
 """
 TWO_HOSTS = ["node1", "node1", "node2", "node2"]
 SINGLE_RUN = [sys.executable, ROOT / "examples/clusters/single_run.py"]
 
 
-def sweep(app, **launcher_settings):
-    app.write(ALL_REDUCE, top="X = os.environ.get('X')", torch=True)
+def sweep(app, forms_group=True, **launcher_settings):
+    """A group costs each node another import of torch, so only one test of each engine forms one."""
+    task = (ALL_REDUCE if forms_group else "\n    total = cfg.x * sum(range(SIZE + 1))") + NOTE_PLACE
+    app.write(task, top=TOP, torch=forms_group)
     return app.command("+x=1,10", "+hydra.job.env_set.X=x${x}", **launcher_settings)
 
 
@@ -36,6 +43,9 @@ def assert_swept(app, hosts, in_order=True):
     assert app.facts("x") == ["x1"] * size + ["x10"] * size
     assert (app.facts("host") == hosts * 2) if in_order else (sorted(app.facts("host")) == sorted(hosts * 2))
     assert app.facts("folder") == [str(app.sweep_dir / job) for job in "01" for _ in hosts]
+    stores = app.facts("store")
+    assert stores == [stores[0]] * size + [stores[-1]] * size
+    assert len(set(hosts)) == 1 or not stores[0][0].startswith("127.")
     assert app.statuses() == ["done", "done"]
 
 
@@ -57,14 +67,13 @@ def examples(app):
 
 
 def test_open_mpi_on_one_host(app, cluster):
-    output = app.spawn([*cluster.open_mpi("-n", "4"), *sweep(app)]).wait().output
+    output = app.spawn([*cluster.open_mpi("-n", "4"), *sweep(app, forms_group=False)]).wait().output
     assert_swept(app, ["node1"] * 4)
     assert output.count("Detected 4 tasks of Open MPI") == 1
 
 
 def whole_script(app):
-    task = ALL_REDUCE.replace('dist.init_process_group("gloo")', "")
-    app.write(task, top="X = os.environ.get('X')", guard="dist.init_process_group('gloo')", torch=True)
+    app.write(ALL_REDUCE + NOTE_PLACE, top=TOP, guard="dist.init_process_group('gloo')", torch=True)
     return app.run_command("", "+x=1,10", "+hydra.job.env_set.X=x${x}")
 
 
@@ -74,14 +83,16 @@ def test_hydra_ddp_run_under_open_mpi(app, cluster):
 
 
 def test_open_mpi_with_ranks_dealt_out_in_turn(app, cluster):
-    app.spawn([*cluster.open_mpi("-n", "3", "-H", "node1:2,node2:2", "--map-by", "node"), *sweep(app)]).wait()
+    app.spawn(
+        [*cluster.open_mpi("-n", "3", "-H", "node1:2,node2:2", "--map-by", "node"), *sweep(app, forms_group=False)]
+    ).wait()
     assert_swept(app, TWO_HOSTS[:3])
     assert not list((app.folder / "home/.cache/hydra-ddp-launcher").iterdir())
 
 
 def test_open_mpi_with_an_address_needs_no_shared_home(app, cluster):
     mpirun = cluster.open_mpi("-H", "node1,node2", "env", "DDP_LAUNCHER_KEY=a key", f"HOME={app.script}/no home")
-    app.spawn([*mpirun, *sweep(app, master_addr="node1", nproc_per_node=2)]).wait()
+    app.spawn([*mpirun, *sweep(app, forms_group=False, master_addr="node1", nproc_per_node=2)]).wait()
     assert_swept(app, TWO_HOSTS)
 
 
@@ -92,7 +103,7 @@ def test_the_mpirun_recipe(app, cluster, examples):
 
 @pytest.mark.parametrize("hosts, expected", [("node1", ["node1"] * 4), ("node1:2,node2:2", TWO_HOSTS)])
 def test_mpich(app, cluster, hosts, expected):
-    app.spawn([*cluster.mpich("-hosts", hosts, "-n", "4"), *sweep(app)]).wait()
+    app.spawn([*cluster.mpich("-hosts", hosts, "-n", "4"), *sweep(app, forms_group=expected == TWO_HOSTS)]).wait()
     assert_swept(app, expected)
 
 
@@ -136,12 +147,12 @@ def shell(command):
 
 @pytest.mark.parametrize("mpirun", ["mpirun.openmpi", "mpirun.mpich"])
 def test_mpirun_inside_slurm(app, slurm, mpirun):
-    run_batch(app, slurm, "-N2", "--ntasks-per-node=2", script=shell([mpirun, *sweep(app)]))
+    run_batch(app, slurm, "-N2", "--ntasks-per-node=2", script=shell([mpirun, *sweep(app, forms_group=False)]))
     assert_swept(app, TWO_HOSTS)
 
 
 def test_a_batch_script_is_one_launcher(app, slurm):
-    script = shell(sweep(app, nproc_per_node=2))
+    script = shell(sweep(app, forms_group=False, nproc_per_node=2))
     run_batch(app, slurm, "-N2", "--ntasks-per-node=2", script=script)
     assert_swept(app, ["node1"] * 2)
 
@@ -219,7 +230,7 @@ def test_pet_variables_alone(app, cluster, etcd, backend):
         # One id for all runs: a finished sweep leaves nothing in the way of the next.
         endpoint = "node2" if backend == "c10d" else "node1:2379"
         env.update(PET_RDZV_BACKEND=backend, PET_RDZV_ENDPOINT=endpoint, PET_RDZV_ID="sweep")
-    command = sweep(app)
+    command = sweep(app, forms_group=backend in ("static", "etcd"))
     for run in [app.spawn([*cluster.on(f"node{n + 1}"), *command], env | {"PET_NODE_RANK": str(n)}) for n in (1, 0)]:
         run.wait()
     assert_swept(app, TWO_HOSTS, in_order=backend == "static")

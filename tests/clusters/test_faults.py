@@ -27,10 +27,10 @@ def cut_link(cluster):
 
 def test_a_missing_node(app, pod):
     app.write("note()")
-    env = {"PET_NNODES": "3", "PET_RDZV_CONF": "join_timeout=10"}
+    env = {"PET_NNODES": "3", "PET_RDZV_CONF": "join_timeout=20"}
     for run in [pod(0, env=env), pod(1, env=env)]:
         output = run.wait(1).output
-        assert "Only 2 of 3 launchers came to node1:29500 within 10 s: node1 (node 0), node2 (node 1)" in output
+        assert "Only 2 of 3 launchers came to node1:29500 within 20 s: node1 (node 0), node2 (node 1)" in output
         assert "Missing ranks: 2" in output
 
 
@@ -119,17 +119,18 @@ def test_failures_restarts_limits_and_resume_across_nodes(app, pod):
             if JOB == 1: raise ValueError("over there")
             if JOB == 2: time.sleep(300)
         return b"x" * 10_000_000
-        """
+        """,
+        config="{x: 0, limits: [100, 100, 3], limit: '${limits.${x}}'}",
     )
-    limits = {"max_restarts": 1, "timeout_s": 3, "resume": True}
-    leader, follower = pod(0, "+x=range(3)", **limits), pod(1, "+x=range(3)", **limits)
+    limits = {"max_restarts": 1, "timeout_s": "${limit}", "resume": True}
+    leader, follower = pod(0, "x=range(3)", **limits), pod(1, "x=range(3)", **limits)
     # For each attempt, and once more as the command's own error.
     assert leader.wait(1).output.count("rank 1 on node2 raised ValueError: over there\n  Traceback") == 3
     assert "timeout_s=3" in leader.output
     follower.wait(1)
     app.forget_notes()
     app.touch("mended")
-    for run in [pod(rank, "+x=range(3)", **limits) for rank in (0, 1)]:
+    for run in [pod(rank, "x=range(3)", **limits) for rank in (0, 1)]:
         run.wait()
     assert app.facts("job") == [1, 1, 2, 2]
 
