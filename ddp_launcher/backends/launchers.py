@@ -17,7 +17,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.node import MakeNode
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.peers import Finish
+from ddp_launcher.protocol.peers import Finish, Member
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
 from ddp_launcher.store.sweep_folder import SweepFolder
@@ -70,7 +70,7 @@ class Launchers:
         if self._followers:
             self._followers.connect(loop, self._served)
 
-    def _join(self, me: members.Member, console: Console) -> "Followers":
+    def _join(self, me: Member, console: Console) -> "Followers":
         # Here, since these modules import torch, which an app on one machine may never need.
         from ddp_launcher.backends.peers.follower import Follower
         from ddp_launcher.backends.peers.join import join

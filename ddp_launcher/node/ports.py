@@ -1,5 +1,6 @@
 """Holding a job's port from before its ranks start until they have all ended."""
 
+import contextlib
 import errno
 import itertools
 import socket
@@ -16,35 +17,25 @@ class HeldByAnotherJob(OSError):
     pass
 
 
-class Port:
+class Port(contextlib.AbstractContextManager["Port"]):
     """Raises OSError if the port is busy."""
 
     def __init__(self, number: int, *, loopback: bool) -> None:
         self.number = number
         # We bind the TCP port without listening, so that rank 0 can still serve on it. But two launchers can both do
         # that. So the UDP port of the same number is their lock: it has the same scope, and ends with its process.
-        self._lock = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        try:
-            self._lock.bind((network.LOOPBACK, number))
-        except OSError as error:
-            self._lock.close()
-            raise HeldByAnotherJob(*error.args) if error.errno == errno.EADDRINUSE else error from None
-        try:
+        with contextlib.ExitStack() as opened:
+            lock = opened.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
+            try:
+                lock.bind((network.LOOPBACK, number))
+            except OSError as error:
+                raise HeldByAnotherJob(*error.args) if error.errno == errno.EADDRINUSE else error from None
             network.bind(number, loopback=False).close()  # a server on any address makes it busy
-            self._held = network.bind(number, loopback=loopback)
-        except OSError:
-            self._lock.close()
-            raise
-
-    def __enter__(self) -> "Port":
-        return self
+            opened.enter_context(network.bind(number, loopback=loopback))
+            self.release = opened.pop_all().close
 
     def __exit__(self, *_: object) -> None:
         self.release()
-
-    def release(self) -> None:
-        self._held.close()
-        self._lock.close()
 
 
 def hold_port(base: int, job_num: int, *, loopback: bool) -> Port:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings.variables import sees_only_own_gpus
@@ -12,6 +13,16 @@ from ddp_launcher.settings.variables import sees_only_own_gpus
 log = logging.getLogger(__name__)
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps
+
+# Each engine's names for the rank, the size, the local rank and the local size.
+_RANK_VARIABLES = {
+    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    "Open MPI": tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "Flux": ("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", ""),
+    "Cray PALS": ("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    "PMI": ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"),
+}
 
 # Signs of other engines: each variable, with the least value that proves that there are several tasks.
 _TASK_SIGNS = {
@@ -122,16 +133,19 @@ def _first(environ: Mapping[str, str], *names: str) -> str:
     return next(filter(None, map(environ.get, names)), "")
 
 
+def _read_task(environ: Mapping[str, str], engine: str, **details: Any) -> Task:
+    """`details` are the other fields of the Task. Their `local_size` counts only if no variable gives one."""
+    rank, size, local_rank, local_size = _RANK_VARIABLES[engine]
+    details["local_size"] = _optional(environ, local_size) or details.get("local_size")
+    return Task(engine, rank, _number(environ, rank), _number(environ, size), _optional(environ, local_rank), **details)
+
+
 def _torchrun(environ: Mapping[str, str]) -> Task | None:
     if "TORCHELASTIC_RUN_ID" not in environ or "RANK" not in environ:
         return None
-    return Task(
-        engine="torchrun",
-        rank_variable="RANK",
-        rank=_number(environ, "RANK"),
-        size=_number(environ, "WORLD_SIZE"),
-        local_rank=_number(environ, "LOCAL_RANK"),
-        local_size=_optional(environ, "LOCAL_WORLD_SIZE"),
+    return _read_task(
+        environ,
+        "torchrun",
         run_id=_joined(environ, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
         node=environ.get("GROUP_RANK"),
         first_host=environ.get("MASTER_ADDR"),
@@ -143,46 +157,26 @@ def _torchrun(environ: Mapping[str, str]) -> Task | None:
 def _open_mpi(environ: Mapping[str, str]) -> Task | None:
     if "OMPI_COMM_WORLD_RANK" not in environ:
         return None
-    return Task(
-        engine="Open MPI",
-        rank_variable="OMPI_COMM_WORLD_RANK",
-        rank=_number(environ, "OMPI_COMM_WORLD_RANK"),
-        size=_number(environ, "OMPI_COMM_WORLD_SIZE"),
-        local_rank=_number(environ, "OMPI_COMM_WORLD_LOCAL_RANK"),
-        local_size=_optional(environ, "OMPI_COMM_WORLD_LOCAL_SIZE"),
-        # The job id has few bits; mpirun's own address makes it unique.
-        run_id=_joined(environ, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"),
-    )
+    # The job id has few bits; mpirun's own address makes it unique.
+    run_id = _joined(environ, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri")
+    return _read_task(environ, "Open MPI", run_id=run_id)
 
 
 def _mpich(environ: Mapping[str, str]) -> Task | None:
     # `srun --mpi=pmi2` sets PMI_RANK too, but not the local rank.
     if "PMI_RANK" not in environ or "MPI_LOCALRANKID" not in environ:
         return None
-    return Task(
-        engine="MPICH",
-        rank_variable="PMI_RANK",
-        rank=_number(environ, "PMI_RANK"),
-        size=_number(environ, "PMI_SIZE"),
-        local_rank=_number(environ, "MPI_LOCALRANKID"),
-        local_size=_optional(environ, "MPI_LOCALNRANKS"),
-        run_id=environ.get("PMI_PORT", "mpich"),
-        pmi_fd=_optional(environ, "PMI_FD"),
-    )
+    return _read_task(environ, "MPICH", run_id=environ.get("PMI_PORT", "mpich"), pmi_fd=_optional(environ, "PMI_FD"))
 
 
 def _flux(environ: Mapping[str, str]) -> Task | None:
-    # Flux unsets these variables in a batch script and from `flux alloc`'s shell.
+    # Flux unsets these variables in a batch script and in `flux alloc`'s shell.
     if "FLUX_TASK_RANK" not in environ:
         return None
-    size = _number(environ, "FLUX_JOB_SIZE")
-    return Task(
-        engine="Flux",
-        rank_variable="FLUX_TASK_RANK",
-        rank=_number(environ, "FLUX_TASK_RANK"),
-        size=size,
-        local_rank=_optional(environ, "FLUX_TASK_LOCAL_ID"),
-        local_size=size if environ.get("FLUX_JOB_NNODES") == "1" else None,
+    return _read_task(
+        environ,
+        "Flux",
+        local_size=_number(environ, "FLUX_JOB_SIZE") if environ.get("FLUX_JOB_NNODES") == "1" else None,
         run_id=environ.get("FLUX_JOB_ID", ""),  # not FLUX_URI, which is each node's own
         pmi_fd=_optional(environ, "PMI_FD"),
         prefers_master_addr=True,
@@ -193,32 +187,16 @@ def _pals(environ: Mapping[str, str]) -> Task | None:
     # PALS has no variable of its own for the size, and gives none with `--pmi=pmix`.
     if "PALS_RANKID" not in environ or "PMI_SIZE" not in environ:
         return None
-    return Task(
-        engine="Cray PALS",
-        rank_variable="PALS_RANKID",
-        rank=_number(environ, "PALS_RANKID"),
-        size=_number(environ, "PMI_SIZE"),
-        local_rank=_optional(environ, "PALS_LOCAL_RANKID"),
-        local_size=_optional(environ, "PALS_LOCAL_SIZE") or _optional(environ, "PMI_LOCAL_SIZE"),
-        run_id=_first(environ, "PALS_APID", "PMI_JOBID", "PBS_JOBID", "PBS_NODEFILE"),
-        prefers_master_addr=True,
-    )
+    run_id = _first(environ, "PALS_APID", "PMI_JOBID", "PBS_JOBID", "PBS_NODEFILE")
+    local_size = _optional(environ, "PMI_LOCAL_SIZE")
+    return _read_task(environ, "Cray PALS", run_id=run_id, local_size=local_size, prefers_master_addr=True)
 
 
 def _pmi(environ: Mapping[str, str]) -> Task | None:
     if "PMI_RANK" not in environ or "PMI_SIZE" not in environ:
         return None
-    return Task(
-        engine="PMI",
-        rank_variable="PMI_RANK",
-        rank=_number(environ, "PMI_RANK"),
-        size=_number(environ, "PMI_SIZE"),
-        local_rank=_optional(environ, "PMI_LOCAL_RANK"),
-        local_size=_optional(environ, "PMI_LOCAL_SIZE"),
-        run_id=_first(environ, "PMI_JOBID", "PMI_KVSNAME"),
-        pmi_fd=_optional(environ, "PMI_FD"),
-        prefers_master_addr=True,
-    )
+    run_id = _first(environ, "PMI_JOBID", "PMI_KVSNAME")
+    return _read_task(environ, "PMI", run_id=run_id, pmi_fd=_optional(environ, "PMI_FD"), prefers_master_addr=True)
 
 
 def _srun(environ: Mapping[str, str]) -> Task | None:

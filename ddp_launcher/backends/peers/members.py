@@ -13,8 +13,7 @@ from ddp_launcher.node.devices import choose_pool, identify
 from ddp_launcher.node.joblib_backend import count_cores
 from ddp_launcher.node.limits import tightest_limit
 from ddp_launcher.protocol.node import NodeInfo
-from ddp_launcher.protocol.peers import Member as Member
-from ddp_launcher.protocol.peers import ServeNode
+from ddp_launcher.protocol.peers import Member, ServeNode
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.network import is_loopback
 
