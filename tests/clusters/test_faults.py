@@ -120,17 +120,17 @@ def test_failures_restarts_limits_and_resume_across_nodes(app, pod):
             if JOB == 2: time.sleep(300)
         return b"x" * 10_000_000
         """,
-        config="{x: 0, limits: [100, 100, 3], limit: '${limits.${x}}'}",
+        config="{x: a, limits: {a: 100, b: 100, c: 3}, limit: '${limits.${x}}'}",
     )
     limits = {"max_restarts": 1, "timeout_s": "${limit}", "resume": True}
-    leader, follower = pod(0, "x=range(3)", **limits), pod(1, "x=range(3)", **limits)
+    leader, follower = pod(0, "x=a,b,c", **limits), pod(1, "x=a,b,c", **limits)
     # For each attempt, and once more as the command's own error.
     assert leader.wait(1).output.count("rank 1 on node2 raised ValueError: over there\n  Traceback") == 3
     assert "timeout_s=3" in leader.output
     follower.wait(1)
     app.forget_notes()
     app.touch("mended")
-    for run in [pod(rank, "x=range(3)", **limits) for rank in (0, 1)]:
+    for run in [pod(rank, "x=a,b,c", **limits) for rank in (0, 1)]:
         run.wait()
     assert app.facts("job") == [1, 1, 2, 2]
 

@@ -3,6 +3,7 @@
 import signal
 import sys
 
+import psutil
 import pytest
 
 from harness import free_ports, wait_until
@@ -64,6 +65,8 @@ def test_nodes_that_come_late_or_come_back_take_waiting_jobs(app, rendezvous):
 
     leader = pod("leader", 0)
     ranks = len(wait_until(app.notes)) and wait_until(lambda: app.records()[0]["world_size"])
+    servers = [each.laddr for each in psutil.Process(leader.process.pid).net_connections() if each.status == "LISTEN"]
+    assert [server.ip for server in servers] == ["127.0.0.1"] * 2  # the rendezvous, and the leader's own
     assert "different commands" in pod("other", 1, "+x=3").wait(1).output
     late = pod("late", 1)
     app.wait_for_notes(2 * ranks)
