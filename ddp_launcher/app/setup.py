@@ -22,9 +22,10 @@ from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.capture import capture_program, capture_script
 from ddp_launcher.program.libraries import choose_libraries
 from ddp_launcher.protocol.program import Program
+from ddp_launcher.search.goal import continue_goal
 from ddp_launcher.settings import schema
 from ddp_launcher.settings.backends import RaySettings
-from ddp_launcher.settings.objectives import objectives
+from ddp_launcher.settings.objectives import objective_rule, objectives
 from ddp_launcher.store import requests
 from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.store.sweep_info import SweepInfo
@@ -94,10 +95,17 @@ def open_folder(setup: Setup, cwd: str) -> SweepFolder:
     config = setup.config
     with hydra_state.current_job(config):
         sweep_dir, (directions, metrics) = str(config.hydra.sweep.dir), objectives(config)
+        rule, mean_over = objective_rule(config), list(setup.settings.mean_over or ())
         subdir = OmegaConf.select(config, "hydra.output_subdir", throw_on_resolution_failure=False)
     queue.refuse_if_queued(sweep_dir)
     folder = SweepFolder(sweep_dir, setup.settings.resume)
     queue.forget(folder.dir)
     requests.withdraw_stale(folder.dir)
-    folder.info = SweepInfo([sys.executable, *sys.orig_argv[1:]], cwd, directions, metrics, time.time(), subdir)
+    command = [sys.executable, *sys.orig_argv[1:]]
+    info = SweepInfo(command, cwd, directions, metrics, time.time(), subdir, rule, mean_over)
+    try:
+        folder.info = continue_goal(info, folder) if rule else info
+    except LauncherError:
+        folder.close()
+        raise
     return folder

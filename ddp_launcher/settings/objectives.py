@@ -15,3 +15,9 @@ def objectives(config: DictConfig) -> tuple[list[str], list[str]]:
         return [str(getattr(item, "name", item)) for item in items]  # Hydra's Optuna sweeper has an enum
 
     return listed("direction"), listed("metric")
+
+
+def objective_rule(config: DictConfig) -> str | None:
+    """`hydra.sweeper.objective`, which only `ddp_optuna` has."""
+    sweeper: Any = config.hydra.sweeper
+    return str(sweeper.objective) if sweeper and "objective" in sweeper else None

@@ -144,6 +144,10 @@ def _names(value: Any) -> str:
     return ",".join(map(TEXT.parse, value if isinstance(value, list) else [value]))
 
 
+def _keys(value: Any) -> tuple[str, ...]:
+    return tuple(_match(r"\+{0,2}([^\s=,+]+)", key)[1] for key in (value if isinstance(value, list) else [value]))
+
+
 def _node_range(value: Any) -> tuple[int, int]:
     match = _match(r"(\d+)(?::(\d+))?", value)
     low, high = int(match[1]), int(match[2] or match[1])
@@ -190,6 +194,7 @@ DEVICES = Parser("a list of distinct devices such as [0,1], each by its number o
 DEVICE_TEXT = Parser("each device's number or UUID, such as '0,1'", _device_text)
 RANKS = Parser("a list of ranks such as [0], or of local ranks such as {local:[0]}", _ranks)
 NAMES = Parser("a name, or a list of names", _names)
+KEYS = Parser("a key of the config such as seed, or a list such as [seed,data.fold]", _keys)
 LINES = Parser("a list of texts, each in quotes", _lines)
 GPUS = Parser("a number of GPUs, or TYPE:NUMBER", lambda value: _match(r"([\w.-]+:)?\d+", value)[0])
 MAPPING = Parser("a mapping such as {name:value}", lambda value: _mapping(value, ANYTHING.parse))

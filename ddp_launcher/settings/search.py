@@ -16,6 +16,7 @@ class SearchSettings:
     n_trials: int = setting(p.whole(1), 20)
     direction: list[str] = setting(p.ANYTHING, "minimize")
     metric: list[str] = setting(p.ANYTHING)
+    objective: str = setting(p.word("auto", "returned", "last", "best"), "auto")
     sampler: Any = setting(p.ANYTHING, in_config={"_target_": None, "seed": None})
     pruner: Any = setting(p.ANYTHING, in_config="none")
     seed: int | None = setting(p.whole(0, 2**32 - 1))

@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import shutil
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -46,6 +47,12 @@ class JobStore:
 
     def record_of(self, job: Job) -> JobRecord:
         return self._entries[job.num].record
+
+    def wait_for_disk(self, num: int) -> None:
+        """Until the job's record and metrics file hold all of its events so far."""
+        written = threading.Event()
+        self._lanes.add(self._entries[num], written.set)
+        written.wait()
 
     def close(self) -> None:
         self._lanes.close()

@@ -17,6 +17,10 @@ class SweepInfo:
     metrics: list[str] = field(default_factory=list)  # the objectives' names; none if they are the returned value
     started_at: float = 0
     output_subdir: str | None = ".hydra"  # where in its folder a job's config is saved
+    # `hydra.sweeper.objective`. None for another sweeper, and for a search that began before that setting existed,
+    # which ranks by the returned dict's key or else by the last logged value.
+    objective: str | None = None
+    mean_over: list[str] = field(default_factory=list)  # keys without a leading +, such as seed
 
 
 def write_info(sweep_dir: Path, info: SweepInfo) -> None:
@@ -27,8 +31,8 @@ def read_info(sweep_dir: Path) -> SweepInfo:
     """Empty for a sweep that has none."""
     try:
         data = json.loads(_file(sweep_dir).read_bytes())
-        return SweepInfo(**{f.name: data[f.name] for f in dataclasses.fields(SweepInfo)})
-    except (OSError, ValueError, KeyError, TypeError):
+        return SweepInfo(**{f.name: data[f.name] for f in dataclasses.fields(SweepInfo) if f.name in data})
+    except (OSError, ValueError, TypeError):
         return SweepInfo()
 
 

@@ -1,0 +1,211 @@
+"""A job's objective, and a sweep's winner. The search, the tables and the report all ask here, so they agree.
+
+Both come from the records, the logged curves and the sweep's info alone.
+"""
+
+import json
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.store.metrics import Curve, read_curves
+from ddp_launcher.store.records import JobRecord, current_jobs
+from ddp_launcher.store.sweep_info import SweepInfo
+
+CurvesOf = Callable[[JobRecord], Mapping[str, Curve]]  # called only where the record's last values are not enough
+
+
+@dataclass(frozen=True)
+class Objective:
+    values: tuple[float, ...] | None  # one for each direction
+    problem: str = ""  # why there are no values, as in "its objective is NaN"
+    is_ambiguous: bool = False  # only `hydra.sweeper.objective` can decide
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A config that may win: one job, or the repeats of a trial, or the runs of a finalist."""
+
+    records: list[JobRecord]  # in job order
+    scores: list[tuple[float, ...]]  # each record's objective
+    values: tuple[float, ...]  # their mean
+    loss: tuple[float, ...]  # the values, signed so that lower is better
+    is_pruned: bool
+
+    @property
+    def jobs(self) -> list[int]:
+        return [record.job for record in self.records]
+
+
+@dataclass(frozen=True)
+class Winner:
+    best: list[Candidate]  # none, one, or the Pareto front of several objectives
+    tied: list[Candidate]  # equal to the one best candidate, which has the lowest job number
+    ranked: list[Candidate]  # all that compete, from the best down; pruned candidates come last, and never win
+    among: str  # for a sentence about the best, as in "the 12 jobs that ran to their end"
+    is_final: bool  # the candidates are those of a search's final round
+
+
+def saved_curves(sweep_dir: Path) -> CurvesOf:
+    return lambda record: read_curves(sweep_dir / record.folder)
+
+
+def returned_value(record: JobRecord) -> Any:
+    """As plain data. None unless the job is done."""
+    if record.status != JobStatus.DONE:
+        return None
+    if record.plain_value is not None:
+        return json.loads(record.plain_value)
+    return record.value_text if record.value_file else record.value
+
+
+def objective_of(record: JobRecord, info: SweepInfo, curves_of: CurvesOf) -> Objective:
+    """For a job that is not done, it comes from what the job has logged so far."""
+    returned, count = returned_value(record), len(info.directions)
+    numbers = [_as_number(item) for item in (returned if isinstance(returned, list) else [returned])]
+    try:
+        if info.metrics:
+            values = [_metric_value(record, info, index, returned, curves_of) for index in range(count)]
+        elif len(values := [number for number in numbers if number is not None]) != count or None in numbers:
+            wanted = "a number" if count == 1 else f"{count} numbers"
+            raise _NoValue(f"it gave {record.value_text}. Return {wanted}, or set hydra.sweeper.metric")
+    except _NoValue as reason:
+        return Objective(None, str(reason), isinstance(reason, _Ambiguous))
+    return Objective(None, "its objective is NaN") if any(map(math.isnan, values)) else Objective(tuple(values))
+
+
+def find_winner(records: Sequence[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> Winner:
+    """Among the current jobs. Once a search has begun its final round, only that round counts."""
+    current = current_jobs(records)
+    last_run = max((record.run for record in current), default=0)
+    # A resume may choose other finalists. It includes the final runs that still count, which moves them to its run.
+    final = [record for record in current if is_final_run(record) and record.run == last_run]
+    ranked = rank(final or [record for record in current if not is_final_run(record)], info, curves_of)
+    finished = [each for each in ranked if not each.is_pruned]
+    best = _pareto_front(finished) if len(info.directions) > 1 else finished[:1]
+    tied = [each for each in finished[1:] if each.loss == best[0].loss] if len(info.directions) == 1 else []
+    noun = "finalist" if final else "trial" if any(len(each.records) > 1 for each in finished) else "job"
+    among = f"the {len(finished)} {noun}s that ran to their end"
+    return Winner(
+        best, tied, ranked, f"the one {noun} that ran to its end" if len(finished) == 1 else among, bool(final)
+    )
+
+
+def rank(records: Sequence[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> list[Candidate]:
+    """From the best down, with pruned candidates last. A config is left out if any of its runs has no objective."""
+    groups = defaultdict(list)
+    for record in sorted(records, key=lambda record: record.job):
+        groups[first_job(record)].append(record)
+    found = [_candidate(group, info, curves_of) for group in groups.values()] if info.directions else []
+    return sorted(filter(None, found), key=lambda each: (each.is_pruned, each.loss))
+
+
+def first_job(record: JobRecord) -> int:
+    """The repeats of a trial share this number, and so do the runs of a finalist."""
+    return int((record.trial or {}).get("first_job", record.job))
+
+
+def is_final_run(record: JobRecord) -> bool:
+    return "finalist" in (record.trial or {})
+
+
+def mean_of(scores: Sequence[Sequence[float]]) -> tuple[float, ...]:
+    """Sorted first, so that the same scores in another order give the same mean to the last bit."""
+    return tuple(sum(sorted(column)) / len(column) for column in zip(*scores, strict=True))
+
+
+class _NoValue(Exception):
+    pass
+
+
+class _Ambiguous(_NoValue):
+    pass
+
+
+def _metric_value(record: JobRecord, info: SweepInfo, index: int, returned: Any, curves_of: CurvesOf) -> float:
+    name, rule = info.metrics[index], info.objective
+    if isinstance(returned, dict) and name in returned and rule not in ("last", "best"):
+        if (number := _as_number(returned[name])) is None:
+            raise _NoValue(f"it returned {returned[name]!r} as {name}, which is no number")
+        return number
+    last = _last_logged(record, name, curves_of)
+
+    def best() -> float:
+        values = [value for _, value in curves_of(record).get(name, []) if not math.isnan(value)]
+        choose = max if info.directions[index] == "maximize" else min
+        return float(choose(values, default=math.nan if last is None else last))
+
+    has_one_each = isinstance(returned, list) and len(returned) == len(info.metrics)
+    number = _as_number(returned[index] if has_one_each else returned)
+    if number is not None and rule in ("auto", "returned"):
+        is_for_metric = has_one_each or len(info.metrics) == 1
+        if is_for_metric and (rule == "returned" or math.isnan(number)):
+            return number
+        if is_for_metric and last is not None and (_is_rounded(number, last) or _is_rounded(number, best())):
+            return number
+        if rule == "auto":
+            logged = f"logged {name} last as {last:g}, and at best as {best():g}" if last is not None else ""
+            raise _Ambiguous(f"it returned {record.value_text}, but {logged or 'never logged ' + _lack(record, name)}")
+    if rule == "returned" and record.status == JobStatus.DONE:
+        raise _NoValue(f"it returned {record.value_text}, and hydra.sweeper.objective=returned needs its {name}")
+    if last is None:
+        verb = "never logged" if rule in ("last", "best") else "has neither returned nor logged"
+        raise _NoValue(f"it {verb} {_lack(record, name)}")
+    return best() if rule == "best" else last
+
+
+def _last_logged(record: JobRecord, name: str, curves_of: CurvesOf) -> float | None:
+    # A record gets its metrics at the job's end, which a killed job never reached.
+    if record.attempts and record.status in (JobStatus.RUNNING, JobStatus.WAITING, JobStatus.INTERRUPTED):
+        return float(curve[-1][1]) if (curve := curves_of(record).get(name)) else None
+    return _as_number(record.metrics.get(name))
+
+
+def _lack(record: JobRecord, name: str) -> str:
+    returned = returned_value(record)
+    names = {**record.metrics, **(returned if isinstance(returned, dict) else {})}
+    return f"hydra.sweeper.metric={name} (it has: {', '.join(names) or 'none'})"
+
+
+def _as_number(value: object) -> float | None:
+    """Text counts if it reads as a number, as it does for Optuna."""
+    try:
+        return float(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def _is_rounded(returned: float, logged: float) -> bool:
+    """Whether `returned` is `logged`, perhaps after `round` and a pass through float32.
+
+    A coarse rounding has to stay within 1%, or `return 0` would pass for any small loss, and 1 for any good accuracy.
+    """
+    if not math.isclose(returned, logged, rel_tol=0.01, abs_tol=0.005 if returned else 0.00005):
+        return False
+    return any(math.isclose(returned, round(logged, digits), rel_tol=1e-6) for digits in (*range(17), 400))
+
+
+def _candidate(records: list[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> Candidate | None:
+    statuses = {record.status for record in records}
+    if len(records) < (records[0].trial or {}).get("repeats", 1) or statuses - {JobStatus.DONE, JobStatus.PRUNED}:
+        return None
+    scores = [values for record in records if (values := objective_of(record, info, curves_of).values)]
+    if len(scores) < len(records) or any(map(math.isnan, values := mean_of(scores))):
+        return None
+    loss = tuple(-value if way == "maximize" else value for value, way in zip(values, info.directions, strict=True))
+    return Candidate(records, scores, values, loss, JobStatus.PRUNED in statuses)
+
+
+def _pareto_front(ranked: list[Candidate]) -> list[Candidate]:
+    front: list[Candidate] = []
+    for each in ranked:
+        # Only a candidate that is ranked earlier can beat this one. With two objectives, the front's last decides.
+        rivals = front[-1:] if len(each.loss) == 2 else front
+        if not any(rival.loss != each.loss and all(map(operator.le, rival.loss, each.loss)) for rival in rivals):
+            front.append(each)
+    return sorted(front, key=lambda each: each.jobs)
