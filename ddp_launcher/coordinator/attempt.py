@@ -86,7 +86,8 @@ class Attempt:
         # A rank's signal is reported only at the end, since the same signal may be ending its node or the whole sweep.
         self._interruption: Failure | None = None
         self._task_ended: m.TaskEnded | None = None  # set while rank 0 waits for its `Verdict`
-        self._are_peers_trusted = False
+        self._are_peers_trusted = False  # see `Timer.PEERS_TRUSTED`
+        self._has_fault = False  # unlike `failure`, also one that was found while the attempt was stopping
 
     def admit(self) -> JobStarting:
         """From here on, the attempt counts as started."""
@@ -103,8 +104,8 @@ class Attempt:
         match event:
             case Report(node, reported):
                 effects = list(self._on_report(node, reported)) if node in self.active_nodes else []
-            case StartRecorded(_, stamp):
-                effects = list(self._on_recorded(stamp))
+            case StartRecorded():
+                effects = list(self._on_recorded(event))
             case PrunerAnswer(_, question, prune):
                 effects = list(self._on_pruner_answer(question, prune))
             case m.Stop():
@@ -161,7 +162,7 @@ class Attempt:
             case Timer.FENCE_PASSED:
                 yield from self._start_ranks()
             case Timer.TIMEOUT:
-                if not (self.ranks.all_finished or self._symptom):
+                if self.status is JobStatus.RUNNING and not (self.ranks.all_finished or self._symptom):
                     failure = failures.from_timeout(self.state.job.timeout_s or 0, self.ranks.slowest())
                     yield from self._fail(failure, StopReason.TIMEOUT)
             case Timer.NO_CAUSE_FOUND:
@@ -175,9 +176,9 @@ class Attempt:
             case _:
                 assert_never(timer)
 
-    def _on_recorded(self, stamp: m.Stamp) -> Effects:
-        state, layout = self.state, self._layout
-        state.first_start = now = state.first_start or datetime.fromtimestamp(stamp.started_at)
+    def _on_recorded(self, recorded: StartRecorded) -> Effects:
+        state, layout, stamp = self.state, self._layout, recorded.stamp
+        now = datetime.fromtimestamp(recorded.first_started_at)
         port, restarts = self._prepared[layout.first_node].port, state.starts - 1
         self._start = m.Start(layout.master_addr, port, restarts, now, state.resolved, stamp, layout.is_on_cluster)
         if state.may_still_run and layout.is_on_cluster:
@@ -235,7 +236,7 @@ class Attempt:
             yield from self._end()
 
     def _end(self) -> Effects:
-        if self.ranks.all_finished and not self.failure:
+        if self.ranks.all_finished and not self._has_fault:
             self.status = next_status(self.status, Step.FINISH)
         elif self._interruption:
             self.failure = self._interruption
@@ -247,6 +248,7 @@ class Attempt:
         yield EndAttempt()
 
     def _fail(self, failure: Failure | None, reason: StopReason = StopReason.FAILURE) -> Effects:
+        self._has_fault |= failure is not None
         if failure and not failure.is_symptom:
             yield from self._stop_for(failure, reason)
         elif failure and not self._symptom:

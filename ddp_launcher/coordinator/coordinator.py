@@ -16,7 +16,7 @@ from ddp_launcher.coordinator.attempt import Attempt, AttemptInput, Layout, Repo
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.grants import GrantPlacer
 from ddp_launcher.coordinator.job import Job, JobState
-from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.coordinator.placement import LOOK_AHEAD, Placer
 from ddp_launcher.coordinator.shared_files import SharedFiles
 from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
 from ddp_launcher.protocol import assert_never
@@ -46,7 +46,7 @@ class Coordinator:
         self._attempts: dict[int, Attempt] = {}
         self._attempt_ids = itertools.count()
         self._ready: deque[Attempt] = deque()  # prepared, and held back by `stagger_s`
-        self._requested_slot: Demand | None = None
+        self._requested_slot: inputs.RequestSlot | None = None
         self._cancelled_jobs: set[int] = set()
         self._batch_size = 1  # the largest so far, so that the jobs of a short last batch get no more threads
         self._is_halted = self._is_stopped = False  # see `Halt` and `StopSweep`
@@ -72,8 +72,8 @@ class Coordinator:
                     self._send(name, None, m.Warm(first.spec.env_set, threads))
             case inputs.Submit(job, last_status):
                 self._submit(job, last_status)
-            case inputs.RequestSlot(demand):
-                self._requested_slot = demand
+            case inputs.RequestSlot():
+                self._requested_slot = message
                 self._offer_slot()
             case inputs.PrunerAnswer(attempt_id):
                 self._tell(attempt_id, message)
@@ -100,8 +100,8 @@ class Coordinator:
                 self._senders[info.name] = send
                 self._placer.add_node(info)
                 self._place_jobs()
-            case inputs.NodeLost(name, reason):
-                self._lose_node(name, reason)
+            case inputs.NodeLost(name, reason, are_jobs_at_fault):
+                self._lose_node(name, reason, are_jobs_at_fault)
             case inputs.NodeDropped(name):
                 self._senders.pop(name, None)
                 self._placer.remove_node(name)
@@ -147,7 +147,7 @@ class Coordinator:
         self._offer_slot()
 
     def _offer_slot(self) -> None:
-        if self._requested_slot and (self.is_idle or self._placer.has_room(self._requested_slot)):
+        if self._requested_slot and (self.is_idle or self._placer.has_room(self._requested_slot.demand)):
             self._requested_slot = None
             self._publish(events.SlotFree())
 
@@ -167,7 +167,8 @@ class Coordinator:
         for grant in review.granted:
             self._placer.add_grant(grant)
         self._place_jobs()
-        spare, missing = self._placer.take_spare(self._now), self._placer.missing(self._requested_slot)
+        asked_for = [slot.demand] * min(slot.count, LOOK_AHEAD) if (slot := self._requested_slot) else []
+        spare, missing = self._placer.take_spare(self._now), self._placer.missing(asked_for)
         self._publish(events.GrantsReviewed(missing, spare, frozenset(self._placer.nodes)))
 
     # Running attempts.
@@ -316,11 +317,13 @@ class Coordinator:
 
     # Losing nodes.
 
-    def _lose_node(self, name: str, reason: str) -> None:
+    def _lose_node(self, name: str, reason: str, are_jobs_at_fault: bool = False) -> None:
         self._senders.pop(name, None)
         self._retire_node(name, reason)
         for attempt in [attempt for attempt in self._attempts.values() if name in attempt.active_nodes]:
             attempt.state.may_still_run |= attempt.has_started
+            if are_jobs_at_fault and attempt.has_started:
+                self._tell(attempt.id, Failure(f"node {name} {reason}"))
             self._tell(attempt.id, Report(name, m.Ended(reason, node_lost=True)))
 
     def _retire_node(self, name: str, reason: str) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ddp_launcher.coordinator.placement import LOOK_AHEAD, Demand, Lease, Placer, Ticket
@@ -45,10 +45,10 @@ class GrantPlacer(Placer[Ticket]):
     def add_grant(self, grant: Grant) -> None:
         self._grants.append(grant)
 
-    def missing(self, asked_for: Demand | None) -> Counter[Shape]:
-        """The grants that would let further jobs start now. `asked_for` is the job that a search would draw next."""
+    def missing(self, asked_for: Sequence[Demand]) -> Counter[Shape]:
+        """The grants that would let further jobs start now. `asked_for` are the jobs that a search would draw."""
         demands = [demand for _, demand in itertools.islice(self._waiting, LOOK_AHEAD)]
-        jobs = Counter(map(self._shape_of, demands or filter(None, [asked_for])))
+        jobs = Counter(map(self._shape_of, [*demands, *asked_for]))
         most = self._n_jobs - len(self._running) if self._n_jobs else sys.maxsize
         places = Counter({shape: min(count, most) for shape, count in jobs.items()})
         for grant in filter(self._is_whole, self._grants):

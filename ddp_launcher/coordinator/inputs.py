@@ -32,6 +32,7 @@ class RequestSlot:
     """Answered by one `SlotFree`, as soon as such a job could start or no job is left to wait for."""
 
     demand: Demand
+    count: int = 1  # how many such jobs the client would start now, if there were room
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class StartRecorded:
 
     attempt_id: int
     stamp: Stamp
+    first_started_at: float  # of the job's first attempt, also in an earlier run; `${now:}` shows it
 
 
 # From a backend.
@@ -96,6 +98,7 @@ class NodeAdded:
 class NodeLost:
     name: str
     reason: str
+    are_jobs_at_fault: bool = False  # as when they used up its memory; a job that had started then uses a restart
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from ddp_launcher.coordinator.failure import Failure
@@ -47,7 +46,6 @@ class JobState:
     attempt_id: int | None = None  # None while the job is in the queue
     starts: int = 0
     nodes_lost: int = 0
-    first_start: datetime | None = None
     resolved: bytes | None = None  # see `protocol.node.Resolved`
     may_still_run: bool = False  # ranks of an earlier attempt may be alive, on a node that we cannot reach
     callbacks_ran: bool = False  # rank 0 of some attempt has called Hydra's `on_job_end`

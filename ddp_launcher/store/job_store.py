@@ -103,7 +103,7 @@ class JobStore:
                 record.metrics = started.metrics = {**record.metrics, **last}
             _file_away(_report_file(event.job), "earlier_failures.txt")
             self.folder.save(entry.name, started)
-            self._post(StartRecorded(event.attempt_id, stamp))
+            self._post(StartRecorded(event.attempt_id, stamp, started.first_started_at or stamp.started_at))
 
         self._lanes.add(entry, write_start)
 

@@ -26,20 +26,20 @@ def started(placer):
 
 def test_a_job_that_waits_for_the_engine_holds_up_no_other_and_a_grant_goes_back_when_idle():
     placer = placer_with([8, *[1] * 20], n_jobs=2)
-    assert placer.missing(None) == {LARGE: 1, SMALL: 2} and not started(placer)
+    assert placer.missing([]) == {LARGE: 1, SMALL: 2} and not started(placer)
     granted = grant(placer)
     for job in range(1, 21):
         assert started(placer) == [job] and not placer.take_spare(now=10 * job)
         placer.release(job)
     assert [placer.take_spare(now) for now in (300, 301, 303)] == [[], [], [granted]]
-    assert placer.missing(None) == {LARGE: 1}
+    assert placer.missing([]) == {LARGE: 1}
 
 
 def test_jobs_share_a_grant_and_keep_it_until_they_have_ended_on_a_lost_node():
     placer = placer_with([1] * 5, jobs_per_device=2)
-    assert placer.missing(None) == {SMALL: 3}
+    assert placer.missing([]) == {SMALL: 3}
     granted = grant(placer)
-    assert started(placer) == [0, 1] and placer.missing(None) == {SMALL: 2}
+    assert started(placer) == [0, 1] and placer.missing([]) == {SMALL: 2}
     assert not placer.remove_node("a")
     placer.release(0)
     assert not started(placer) and not placer.take_spare(now=1)

@@ -1,0 +1,169 @@
+"""An attempt's effects. It has two ranks: rank 0 on node b, and rank 1 on node a."""
+
+import signal
+from datetime import datetime
+
+import pytest
+
+from ddp_launcher.coordinator.attempt import Attempt, Layout, Report
+from ddp_launcher.coordinator.effects import (
+    AnswerRank0,
+    EndAttempt,
+    GiveUpNode,
+    ReadyToStart,
+    ReportFailure,
+    Send,
+    SetTimer,
+    Timer,
+)
+from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.inputs import PrunerAnswer, StartRecorded
+from ddp_launcher.coordinator.job import Job, JobState
+from ddp_launcher.coordinator.placement import Demand
+from ddp_launcher.lifecycle import JobStatus, StopReason
+from ddp_launcher.protocol import node as m
+
+NODES, GRACE_S = "ba", 30
+RECORDED = StartRecorded(0, m.Stamp("record.json", started_at=200), first_started_at=100)
+CANCEL, INTERRUPT = m.Stop(StopReason.CANCEL, GRACE_S), m.Stop(StopReason.INTERRUPT, GRACE_S)
+LOST_PEER = "RuntimeError: [gloo] Connection closed by peer"
+
+
+def new_attempt(**state):
+    job = Job(m.JobSpec(7, "", b"", "/7", {}, False, "auto", 1, 0), [], [], Demand(), 60, "")
+    shares = {node: m.NodeShare(rank, 2, range(rank, rank + 1), 2, ("0",), 1) for rank, node in enumerate(NODES)}
+    return Attempt(0, JobState(job, 0, JobStatus.WAITING, **state), Layout(shares, "b", True), GRACE_S)
+
+
+def admitted(attempt):
+    tell(attempt, Report("a", m.Prepared(0)), Report("b", m.Prepared(29500)))
+    attempt.admit()
+    return attempt
+
+
+@pytest.fixture
+def attempt():
+    tell(running := admitted(new_attempt()), RECORDED)
+    return running
+
+
+def tell(attempt, *events):
+    """A rank's event comes from that rank's node."""
+    inputs = [Report(NODES[e.rank], e) if isinstance(e, m.AttemptEvent) else e for e in events]
+    return [effect for event in inputs for effect in attempt.handle(event)]
+
+
+def exited(rank, code=0, stopped=False):
+    return m.Exited(rank, code, "", stopped)
+
+
+def finishes(rank):
+    return m.Returned(rank, True), exited(rank)
+
+
+def raised(rank, text="ValueError"):
+    return m.Raised(rank, f"raised {text}", text, None)
+
+
+def sent(effects, kind):
+    return [effect for effect in effects if isinstance(effect, Send) and isinstance(effect.command, kind)]
+
+
+def reports(effects):
+    return [effect.failure.summary for effect in effects if isinstance(effect, ReportFailure)]
+
+
+def end(attempt):
+    effects = tell(attempt, *[Report(node, m.Ended()) for node in attempt.active_nodes])
+    assert effects.count(EndAttempt()) == 1 and effects[-1] == EndAttempt()
+    return effects
+
+
+def test_ranks_start_once_all_nodes_are_prepared_and_the_start_is_recorded():
+    attempt = new_attempt()
+    assert tell(attempt, Report("a", m.Locked())) == [Send("b", m.Locked())]  # by name, not by rank
+    assert tell(attempt, Report("b", m.Locked()), Report("a", m.Prepared(0))) == []
+    assert tell(attempt, Report("b", m.Prepared(29500))) == [ReadyToStart()]
+    assert attempt.admit().hosts == ["b", "a"]
+    start = m.Start("b", 29500, 0, datetime.fromtimestamp(100), None, RECORDED.stamp, True)
+    assert tell(attempt, RECORDED) == [Send("b", start), Send("a", start), SetTimer(Timer.TIMEOUT, 60)]
+
+
+@pytest.mark.parametrize("meanwhile, starts", [((), 2), ((CANCEL,), 0)])
+def test_ranks_wait_for_an_earlier_attempts_end_on_a_lost_node(meanwhile, starts):
+    attempt = admitted(new_attempt(may_still_run=True))
+    assert [effect.timer for effect in tell(attempt, RECORDED)] == [Timer.FENCE_PASSED]
+    assert len(sent(tell(attempt, *meanwhile, Timer.FENCE_PASSED), m.Start)) == starts
+
+
+def test_rank_0_is_released_and_hears_its_verdict_when_its_peers_have_finished(attempt):
+    assert tell(attempt, Report("b", m.TaskEnded())) == []
+    assert tell(attempt, *finishes(1))[-2:] == [Send("b", m.Release()), AnswerRank0("b", m.Verdict(is_final=True))]
+    assert not reports(tell(attempt, *finishes(0), Timer.TIMEOUT) + end(attempt))
+    assert attempt.status is JobStatus.DONE
+
+
+def test_the_first_cause_stops_all_nodes_and_is_reported_once(attempt):
+    assert not sent(tell(attempt, raised(0, LOST_PEER)), m.Stop)
+    effects = tell(attempt, raised(1), exited(1, 1), exited(0, -signal.SIGSEGV), Timer.NO_CAUSE_FOUND) + end(attempt)
+    assert sent(effects, m.Stop) == [Send(node, m.Stop(StopReason.FAILURE, GRACE_S)) for node in NODES]
+    assert (attempt.status, reports(effects)) == (JobStatus.FAILED, ["rank 1 on a raised ValueError"])
+
+
+def test_a_lost_peer_is_blamed_on_the_rank_that_left(attempt):
+    tell(attempt, *finishes(1), raised(0, LOST_PEER), exited(0, 1))
+    assert reports(end(attempt)) == ["rank 1 ended while rank 0 was waiting for it in a collective"]
+
+
+def test_a_node_that_does_not_report_its_end_is_given_up(attempt):
+    assert tell(attempt, CANCEL)[-1].timer is Timer.END_OVERDUE
+    tell(attempt, Report("a", m.Ended()))
+    assert tell(attempt, Timer.END_OVERDUE) == [GiveUpNode("b")]
+
+
+def test_the_pruners_answers(attempt):
+    assert tell(attempt, PrunerAnswer(0, 1, prune=False)) == [Send(node, m.ContinueTrial(1)) for node in NODES]
+    stop = m.Stop(StopReason.PRUNE, GRACE_S, question=2)
+    assert sent(tell(attempt, PrunerAnswer(0, 2, prune=True)), m.Stop) == [Send(node, stop) for node in NODES]
+    assert tell(attempt, PrunerAnswer(0, 3, prune=False), raised(1), Timer.TIMEOUT) == []
+    assert not reports(end(attempt)) and attempt.status is JobStatus.PRUNED
+
+
+@pytest.mark.parametrize(
+    "events, status",
+    [
+        ((CANCEL, *finishes(1), *finishes(0)), "done"),
+        ((CANCEL, *finishes(1), m.Returned(0, True), Timer.TIMEOUT, exited(0)), "done"),
+        ((exited(1), *finishes(0)), "done"),
+        ((*finishes(1), exited(0)), "failed"),
+        ((CANCEL, *finishes(0), m.Returned(1, True, stopped=True), exited(1, stopped=True)), "cancelled"),
+        # The script catches its task's error, and exits with 0.
+        ((*finishes(0), raised(1, LOST_PEER), exited(1)), "failed"),
+        ((INTERRUPT, *finishes(0), raised(1), exited(1)), "interrupted"),
+        # A fault that comes too late to change the status still spoils the result.
+        ((INTERRUPT, Failure("it read another job's file"), *finishes(0), *finishes(1)), "interrupted"),
+        # SIGTERM kills a rank in its exit handlers.
+        ((*finishes(0), m.Returned(1, True), m.Signalled(1, 15), exited(1, -15, stopped=True)), "interrupted"),
+    ],
+)
+def test_a_job_is_done_only_if_every_rank_ran_to_its_own_end(attempt, events, status):
+    tell(attempt, *events)
+    end(attempt)
+    assert attempt.status is JobStatus(status)
+
+
+@pytest.mark.parametrize(
+    "then, report",
+    [
+        ((), ["rank 1 on a got SIGTERM before it had finished"]),
+        ((Report("a", m.Ended("got SIGTERM", node_lost=True)),), ["node a got SIGTERM"]),
+        ((INTERRUPT,), []),
+    ],
+    ids=["to the rank", "to its whole node", "to the whole sweep"],
+)
+def test_a_signal_stops_the_peers_at_once_and_is_explained_at_the_end(attempt, then, report):
+    effects = tell(attempt, m.Signalled(1, signal.SIGTERM), raised(0, LOST_PEER), Report("b", m.TaskEnded()))
+    assert sent(effects, m.Stop) == [Send(node, INTERRUPT) for node in NODES]
+    assert effects[-1] == AnswerRank0("b", m.Verdict(is_final=False))  # the job may yet be retried
+    assert reports(effects + tell(attempt, *then) + end(attempt)) == report
+    assert attempt.status is JobStatus.INTERRUPTED
