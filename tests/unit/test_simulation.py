@@ -1,51 +1,36 @@
-"""The coordinator through thousands of jobs. The fake nodes themselves check leases, limits and shared folders."""
-
-import itertools
-from collections import Counter
+"""A sample of the schedules that `make simulate` runs. tests/simulation/checks.py has what each of them must keep."""
 
 import pytest
 
-from ddp_launcher.coordinator.events import JobEnded, JobQueued, JobRetrying, JobStarting
-from simulation import World
+from simulation.rank import ODD_ENDS
+from simulation.schedule import run_schedule
+from simulation.troubles import TROUBLES
 
-SEEDS, JOBS = 25, 240
-
-
-@pytest.fixture(scope="module")
-def worlds():
-    return [World(seed, JOBS).run(most_s=100 * JOBS) for seed in range(SEEDS)]
-
-
-def check_job(world, num):
-    first, *between, ended = world.events[num]
-    assert isinstance(first, JobQueued)
-    assert isinstance(ended, JobEnded)
-    assert not any(isinstance(event, JobEnded) for event in between)
-    assert ended.starts == sum(isinstance(event, JobStarting) for event in between)
-    retries = [event for event in between if isinstance(event, JobRetrying)]
-    assert sum(not event.failure.node_lost for event in retries) <= ended.job.spec.max_restarts
-    if ended.result:
-        assert (ended.result.value.text, ended.result.stopped, ended.failure) == (str(num), False, None)
-    # What a rank 0 told the callbacks is beyond the coordinator's knowledge, or recall, once its node is gone.
-    lost_a_node = any(event.failure and event.failure.node_lost for event in [*retries, ended])
-    if not (lost_a_node or num in world.disturbed or any(task.node not in world.nodes for task in world.tasks[num])):
-        assert world.heard[num] == [ended.result is not None] * ended.callbacks_ran
+SCHEDULES = 1500
+OUTCOMES = (
+    *("done", "failed", "interrupted", "cancelled", "timed out", "stranded"),
+    *("failed without a start", "interrupted without a start", "cancelled without a start", "waiting without a start"),
+    *("pruned by the pruner", "pruned by its code", "interrupted by a signal to a rank"),
+    *("restarted", "retried after a node's loss", "fenced", "kept by a resume", "continued by a resume"),
+    *("slot offered", "device shared", "waits for another sweep", "turn passed to the next node"),
+    *("waits for a grant", "grant given back"),
+    *("its port cannot be used", "its supervisor was killed", "lost Ended", "lost Exited", "lost Returned"),
+)
 
 
-def test_every_job_ends_exactly_once_and_every_sweep_ends(worlds):
-    seen = Counter()
-    for seed, world in enumerate(worlds):
-        print("seed", seed)
-        assert world.coordinator.is_idle
-        for num in range(JOBS):
-            check_job(world, num)
-            ended = world.events[num][-1]
-            seen["done" if ended.result else "failed" if ended.failure else "cancelled"] += 1
-            seen["cancelled while running"] += bool(ended.starts and not (ended.result or ended.failure))
-        assert all(b - a >= world.settings.stagger_s for a, b in itertools.pairwise(world.start_times))
-        seen += world.seen
-    # The seeds reach each kind of trouble.
-    kinds = ["failed", "cancelled", "cancelled while running", "JobRetrying", "timed out", "given up"]
-    kinds += ["cut", "stalled", "evicted", "lost Ended", "lost Exited", "lost Returned"]
-    assert [kind for kind in kinds if not seen[kind]] == []
-    assert seen["done"] > 2000
+def test_the_checks_hold_and_the_sample_reaches_each_kind_of_trouble():
+    seen = set()
+    for seed in range(SCHEDULES):
+        try:
+            seen |= run_schedule(seed)
+        except Exception as error:
+            pytest.fail(f"{error!r}. To replay it: PYTHONPATH=tests python -m simulation --replay {seed}")
+    assert {*TROUBLES, *ODD_ENDS, *OUTCOMES} - seen == set()
+
+
+def test_a_seed_gives_the_same_schedule_again(capsys):
+    def times(seed):
+        run_schedule(seed, is_traced=True)
+        return [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+
+    assert times(1) == times(1) != times(2)
