@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import psutil
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 
@@ -20,7 +19,7 @@ from ddp_launcher.compat.hydra import sweeper as sweepers
 from ddp_launcher.compat.hydra.loader import SweepLoader
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.program.capture import capture_script
+from ddp_launcher.program.capture import capture_script, environment_at_start
 from ddp_launcher.program.snapshot import take_snapshot
 
 
@@ -61,7 +60,7 @@ class SweepToSubmit:
     def _submit_and_exit(self, arguments: list[str], sweep: Callable[[list[str]], Any]) -> NoReturn:
         run_command, rerun = self._setup.invocation.run_command, self._setup.invocation.rerun
         # The variables as they were before the script's first line, since the script runs again in the allocation.
-        environ = {**psutil.Process().environ(), **(rerun.as_variables() if rerun else {})}
+        environ = {**environment_at_start(), **(rerun.as_variables() if rerun else {})}
         options = run_command.options if run_command else None
         freeze_project = functools.partial(take_snapshot, self._script, options, self._setup.config)
         with contextlib.closing(open_folder(self._setup, self._script.cwd)) as folder:

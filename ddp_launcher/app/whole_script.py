@@ -7,7 +7,6 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-import psutil
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
@@ -16,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from ddp_launcher.app.invocation import Invocation, RunCommand
 from ddp_launcher.compat.hydra import entry
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.program.capture import capture_script
+from ddp_launcher.program.capture import capture_script, environment_at_start
 from ddp_launcher.protocol.program import Libraries, Script
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def capture(libraries: Libraries, run_command: RunCommand | None) -> tuple[Scrip
             "hydra.launcher.run_in_ranks=script needs a script or module that calls a @hydra.main function. "
             "Use hydra.launcher.run_in_ranks=task."
         )
-    return replace(script, overrides=tuple(overrides)), libraries, psutil.Process().environ()
+    return replace(script, overrides=tuple(overrides)), libraries, environment_at_start()
 
 
 def refuse_hidden_launcher(context: HydraContext, config: DictConfig, run_command: RunCommand) -> None:

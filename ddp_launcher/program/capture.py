@@ -14,15 +14,15 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any, TypeGuard, TypeVar
 
+import psutil
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.program import pickling
-from ddp_launcher.program.sources import capture_sources, read_source
-from ddp_launcher.program.torch_state import read_state
+from ddp_launcher.program import pickling, process_state
+from ddp_launcher.program.sources import assigned_variables, capture_sources, imported_files, read_source
 from ddp_launcher.protocol.program import Libraries, Program, Script
 
 log = logging.getLogger(__name__)
@@ -49,19 +49,22 @@ def capture_program(context: HydraContext, task: TaskFunction, script: Script | 
     singletons = {kind: item for kind, item in hydra_state.singletons().items() if kind not in (Plugins, HydraConfig)}
     if is_whole:  # each rank's run of the script creates the app's own singletons again
         singletons = {kind: item for kind, item in singletons.items() if kind.__module__.startswith("hydra.")}
+    sources = capture_sources()
+    # Not all files: a project's tests and other scripts would keep every job from preloading torch's compiler.
+    set_later = assigned_variables(sources, imported_files()).difference(os.environ)
     return Program(
         argv=list(sys.argv),
         path=[entry for entry in sys.path if isinstance(entry, str)],
         cwd=os.getcwd(),
         script=script,
         task=pickled_task,
-        sources=capture_sources(),
-        torch_state={} if is_whole else read_state(),
+        sources=sources,
+        process_state={} if is_whole else process_state.capture(script),
         context=pickled_context,
         # Together, since Hydra's config loader holds the ConfigStore too.
         singletons=pickling.dumps({kind: singletons[kind] for kind in _pickle_each(singletons, script)}, script),
         resolvers=_pickle_each(hydra_state.resolvers(), script),
-        libraries=libraries,
+        libraries=dataclasses.replace(libraries, set_later=set_later),
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
     )
 
@@ -107,10 +110,12 @@ def capture_script(is_first_launcher: bool, *, is_whole: bool) -> Script | None:
     if is_first_launcher and (guards or any(_does_more_than_call(line) for line in rest[:1] if _is_guard(line))):
         log.info(
             f'{os.path.basename(path)}: code under `if __name__ == "__main__"` runs in the launcher only. '
-            "Move what the ranks need above it or into the task, or set hydra.launcher.run_in_ranks=script."
+            "All ranks get its seeds and torch's settings. For anything else, set hydra.launcher.run_in_ranks=script."
         )
     for guard in guards:
         guard.test = _AsImported().visit(guard.test)
+    guard_code = _compile([*(line for guard in guards for line in guard.body), *rest], path)
+    stores = (step for step in dis.get_instructions(guard_code) if step.opname in ("STORE_NAME", "STORE_GLOBAL"))
     return Script(
         argv=argv,
         cwd=cwd,
@@ -118,8 +123,16 @@ def capture_script(is_first_launcher: bool, *, is_whole: bool) -> Script | None:
         module=module,
         source=source,
         code=marshal.dumps(_compile(shared, path)),
-        launcher_only=_names_bound_by([*rest, *(line for guard in guards for line in guard.body)], path),
+        launcher_only=frozenset(step.argval for step in stores),
+        guard_code=marshal.dumps(guard_code),
     )
+
+
+def environment_at_start() -> dict[str, str]:
+    """The variables as they were before the script's first line, or as they are now if that record is lost."""
+    recorded = psutil.Process().environ()
+    # The kernel shows the memory that the process started with, and `setproctitle` writes its title over that.
+    return recorded if recorded.keys() & os.environ.keys() else dict(os.environ)
 
 
 def _original_argv(path: str, is_module: bool) -> list[str]:
@@ -160,8 +173,3 @@ class _AsImported(ast.NodeTransformer):
 
 def _compile(statements: list[ast.stmt], path: str) -> CodeType:
     return compile(ast.Module(statements, type_ignores=[]), path, "exec", dont_inherit=True)
-
-
-def _names_bound_by(statements: list[ast.stmt], path: str) -> frozenset[str]:
-    instructions = dis.get_instructions(_compile(statements, path))
-    return frozenset(step.argval for step in instructions if step.opname in ("STORE_NAME", "STORE_GLOBAL"))

@@ -12,6 +12,7 @@ from types import ModuleType
 
 from hydra.types import TaskFunction
 
+from ddp_launcher.program import process_state
 from ddp_launcher.program.sources import show_in_tracebacks
 from ddp_launcher.protocol.program import Program, Script
 
@@ -29,6 +30,7 @@ def load_task(program: Program) -> TaskFunction:
     task: TaskFunction = pickle.loads(program.task)
     sys.argv = list(program.argv)
     os.chdir(program.cwd)
+    process_state.restore(program.process_state)
     return task
 
 

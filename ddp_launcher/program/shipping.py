@@ -17,7 +17,7 @@ def without_installed_paths(program: Program) -> Program:
 def settle_in(program: Program, spare_folder: Path, cwd: str | None) -> Program:
     """Adapt the program's paths to this machine. If any source file is missing, write all below `spare_folder`."""
     script = program.script
-    files = {path: zlib.decompress(source) for path, source in program.sources.items()}
+    files = {path: zlib.decompress(source) for path, source in program.sources.files.items()}
     files.update({script.path: script.source} if script else {})
     root = "" if all(map(os.path.exists, files)) else str(spare_folder)
     for path, source in files.items() if root else ():
@@ -37,5 +37,5 @@ def settle_in(program: Program, spare_folder: Path, cwd: str | None) -> Program:
         path=list(dict.fromkeys([*(root + path for path in program.path), *map(os.path.abspath, sys.path)])),
         cwd=working_dir(program.cwd),
         script=script,
-        sources={root + path: source for path, source in program.sources.items()},
+        sources=replace(program.sources, files={root + path: source for path, source in program.sources.files.items()}),
     )

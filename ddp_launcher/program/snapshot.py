@@ -11,7 +11,7 @@ import shutil
 import sys
 import zlib
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -19,15 +19,15 @@ from omegaconf import DictConfig
 from ddp_launcher.compat.hydra.search_path import redirect_sources
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program import own_code, sources
-from ddp_launcher.protocol.program import Script
+from ddp_launcher.protocol.program import Script, Sources
 
 log = logging.getLogger(__name__)
 
 _MOST_BYTES = 32 << 20
 _MOST_FOLDERS = 2000
 _MOST_ENTRIES = 2000  # of each folder; one with more holds data
-_NO_CONFIGS = ({"pyvenv.cfg"}, {"conda-meta"}, {"multirun.yaml", "0"}, {".hydra"}, {".ddp"})  # what marks such a folder
-_UPWARDS = re.compile(rb"^\s*-.*?((?:\.\./)+)", re.MULTILINE)  # in a defaults list
+_NO_CONFIGS = ({"pyvenv.cfg"}, {"conda-meta"}, {"multirun.yaml", "0"}, {".hydra"}, {".ddp"})  # venvs, outputs
+_UPWARDS = re.compile(rb"^\s*-.*?((?:\.\./)+[^\s@:]*)", re.MULTILINE)  # in a defaults list
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Snapshot:
     options: list[str] | None  # those of `hydra-ddp run`, if that started it
     command: list[str]  # sys.orig_argv
     first_path: str  # sys.path[0]
-    modules: dict[str, bytes]  # see `Program.sources`
-    config_folders: dict[str, str]  # the copy of each entry of Hydra's search path
+    modules: Sources
+    config_folders: dict[str, str]  # each entry of Hydra's search path -> the folder with its copy
 
     def restore(self) -> None:
         sys.orig_argv[:], sys.path[0] = self.command, self.first_path
-        modules = {**self.modules, self.script.path: zlib.compress(self.script.source)}
-        sys.meta_path.insert(0, sources.CapturedSources(modules, lambda _: None))
+        files = {**self.modules.files, self.script.path: zlib.compress(self.script.source)}
+        sys.meta_path.insert(0, sources.CapturedSources(replace(self.modules, files=files)))
         redirect_sources(self.config_folders)
 
 
@@ -62,9 +62,9 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
             for file in files:
                 shutil.copyfile(file, copy / os.path.relpath(file, root))
             _link_what_lies_above(Path(root), copy, files)
-    size += sum(map(len, modules.values()))
+    size += sum(map(len, modules.files.values()))
     log.info(
-        f"Jobs will run the project as it is now: {len(modules)} Python and {count} YAML file(s), "
+        f"Jobs will run the project as it is now: {len(modules.files)} Python and {count} YAML file(s), "
         f"{size / 1000:.0f} KB. Data, other files and installed libraries are not copied."
     )
     first_path = next(entry for entry in sys.path if entry not in script.added_paths)
@@ -73,14 +73,23 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
 
 def _link_what_lies_above(root: Path, copy: Path, files: list[str]) -> None:
     """For a defaults list that reaches out of its folder, as with `../shared/base`."""
-    levels = max((len(dots) // 3 for file in files for dots in _UPWARDS.findall(Path(file).read_bytes())), default=0)
-    if levels:
-        log.warning(
-            f"Only configs within {root} are frozen. An edit to one that is named with ../ reaches waiting jobs."
-        )
+    named = {
+        os.path.normpath(os.path.join(os.path.dirname(file), os.fsdecode(path)))
+        for file in files
+        for path in _UPWARDS.findall(Path(file).read_bytes())
+    }
+    if outside := sorted(path for path in named if not Path(path).is_relative_to(root)):
+        _warn_not_kept(outside, f"outside {root}")
+    levels = max((os.path.relpath(path, root).count("..") for path in outside), default=0)
     for real, mirror in zip(root.parents[:levels], copy.parents, strict=False):
-        for name in set(os.listdir(real)[:_MOST_ENTRIES]) - set(os.listdir(mirror)):
-            (mirror / name).symlink_to(real / name)
+        for entry in os.scandir(real):
+            if (entry.is_dir() or entry.name.endswith(".yaml")) and not (mirror / entry.name).exists():
+                (mirror / entry.name).symlink_to(entry.path)
+
+
+def _warn_not_kept(paths: list[str], reason: str) -> None:
+    more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
+    log.warning(f"An edit reaches waiting jobs if it is to a config {reason}: {', '.join(paths[:10])}{more}")
 
 
 def _own_folder(scheme: str, path: str) -> str | None:
@@ -94,7 +103,7 @@ def _own_folder(scheme: str, path: str) -> str | None:
 
 def _find_configs(root: str, copy: Path) -> list[str]:
     """Also makes the copy's folders. One that is too large or too far to search becomes a link to the real one."""
-    files, waiting, searched = [], deque([root]), 0
+    files, not_kept, waiting, searched = [], [], deque([root]), 0
     copy.parent.mkdir(parents=True, exist_ok=True)
     while waiting:
         folder = waiting.popleft()
@@ -103,14 +112,14 @@ def _find_configs(root: str, copy: Path) -> list[str]:
         has_no_configs = any(marks.issubset(names or ()) for marks in _NO_CONFIGS)
         if folder != root and (names is None or len(names) > _MOST_ENTRIES or has_no_configs):
             target.symlink_to(folder)
-            if any(name.endswith(".yaml") for name in names or ()) and not has_no_configs:
-                log.warning(f"{folder} has too many files to freeze, so an edit there reaches waiting jobs.")
+            if searched == _MOST_FOLDERS or (not has_no_configs and any(n.endswith(".yaml") for n in names or ())):
+                not_kept.append(folder)
             continue
         searched += 1
-        if searched == _MOST_FOLDERS:
-            log.warning(f"{root} has too many folders to freeze them all, so an edit deep in it reaches waiting jobs.")
         target.mkdir()
         paths = [os.path.join(folder, name) for name in sorted(names or ()) if not name.startswith(".")]
         files += [path for path in paths if path.endswith(".yaml") and os.path.isfile(path)]
         waiting += [path for path in paths if os.path.isdir(path) and not path.endswith("__pycache__")]
+    if not_kept:
+        _warn_not_kept(not_kept, "among too many files or folders")
     return files

@@ -1,6 +1,7 @@
 """The user's program as plain data, which every node and rank gets."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Script:
     is_whole: bool = False  # with run_in_ranks=script
     added_paths: tuple[str, ...] = ()  # what the script added to sys.path in the launcher, and will add again
     overrides: tuple[str, ...] = ()  # what the script passed to Hydra in the launcher
+    guard_code: bytes = b""  # the rest of the script, marshalled; it runs in the launcher only
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,23 @@ class Libraries:
     # Variables that a whole script sets before it imports the first preloaded library, and after the last.
     set_before: dict[str, str] = field(default_factory=dict)
     set_after: frozenset[str] = frozenset()
+    set_later: frozenset[str] = frozenset()  # variables that the launcher lacks, and the task's code may set
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The user's modules as they were when the sweep began."""
+
+    files: dict[str, bytes]  # by path, compressed
+    captured_at: float
+
+
+@dataclass(frozen=True)
+class SettingValue:
+    """A seed or a process-wide setting of the launcher's; see program/process_state.py."""
+
+    value: Any
+    is_named_by_guard: bool
 
 
 @dataclass(frozen=True)
@@ -41,8 +60,8 @@ class Program:
     cwd: str
     script: Script | None
     task: bytes | None  # None: a whole script brings its own
-    sources: dict[str, bytes]  # the user's modules by file name, compressed
-    torch_state: dict[str, str]  # seeds and settings that the launcher's process has
+    sources: Sources
+    process_state: dict[str, SettingValue]
     context: bytes  # this, `singletons` and `resolvers` are Hydra's state, pickled
     singletons: bytes
     resolvers: dict[str, bytes]

@@ -7,8 +7,6 @@ from typing import Any
 from hydra.core.config_store import ConfigNode
 from omegaconf import OmegaConf
 
-from ddp_launcher.program.torch_state import read_state
-
 CURE = "Move that into the task or to the top level, or use `hydra-ddp run` or hydra.launcher.run_in_ranks=script."
 TRAINED_ALONE = (
     "A job's ranks formed a process group and did not train in it, so each trained a model of its own. The usual "
@@ -16,16 +14,6 @@ TRAINED_ALONE = (
     "transformers' Trainer without use_cpu=True."
 )
 PER_RANK_VALUES = "Jobs get the launcher's. In the config, ${oc.env:LOCAL_RANK} or WORLD_SIZE gives a rank's own."
-
-
-def edited(file: str) -> str:
-    return f"{file} has changed since the sweep began. Jobs go on running it as it was."
-
-
-def lacking_state(launchers: dict[str, str]) -> Iterator[str]:
-    own = read_state(launchers)
-    if lacking := [f"{name} ({value})" for name, value in launchers.items() if name not in own]:
-        yield f"Ranks lack what the script has set in the launcher only: {', '.join(lacking)}. {CURE}"
 
 
 def other_stored_configs(own: dict[str, Any], launchers: dict[str, Any], group: str = "") -> Iterator[str]:

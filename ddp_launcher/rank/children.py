@@ -9,6 +9,7 @@ from typing import Any
 
 from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
 from ddp_launcher.program.sources import CapturedSources
+from ddp_launcher.protocol.program import Sources
 from ddp_launcher.system.import_hook import after_import
 from ddp_launcher.system.private_names import require
 
@@ -16,13 +17,14 @@ from ddp_launcher.system.private_names import require
 @dataclass(frozen=True)
 class Inheritance:
     place: Place
-    sources: dict[str, bytes]
+    sources: Sources
 
     def pass_on(self) -> None:
         after_import("multiprocessing.spawn", self._patch)
 
     def take(self) -> None:
-        sys.meta_path.insert(0, CapturedSources(self.sources, lambda _: None))
+        sys.meta_path.insert(0, finder := CapturedSources(self.sources))
+        finder.serve_main_script()
         after_import("torch.distributed", StoreHooks(self.place).patch)
         self.pass_on()
 

@@ -114,8 +114,6 @@ class HydraJob:
         if assignment.rank == assignment.world_size - 1:  # the last rank differs most from the launcher
             for text in cautions.other_stored_configs(own_configs, ConfigStore.instance().repo):
                 self._reporter.warn(text)
-        for text in cautions.lacking_state(program.torch_state):
-            self._reporter.warn(text)
 
     def _call(self, task: TaskFunction, config: DictConfig) -> Any:
         pid = os.getpid()

@@ -15,7 +15,7 @@ from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.sources import CapturedSources
 from ddp_launcher.protocol.node import Joining
 from ddp_launcher.protocol.rank import Assignment, GotSignal, RankChannel
-from ddp_launcher.rank import cautions, lease, metrics
+from ddp_launcher.rank import lease, metrics
 from ddp_launcher.rank.children import Inheritance
 from ddp_launcher.rank.file_watch import FileWatch
 from ddp_launcher.rank.hydra_job import HydraJob
@@ -58,7 +58,7 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     try:
         _set_up_process(assignment)
         _set_up_signals(on_signal=lambda signum: reporter.send(GotSignal(signum)))
-        sys.meta_path.insert(0, CapturedSources(program.sources, lambda file: reporter.warn(cautions.edited(file))))
+        sys.meta_path.insert(0, CapturedSources(program.sources, reporter.warn))
         after_import("torch.distributed", stores.patch)
         after_import("torch.distributed", groups.patch)
         Inheritance(place, program.sources).pass_on()

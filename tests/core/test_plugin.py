@@ -94,6 +94,75 @@ def test_what_the_guard_holds_runs_once_and_its_registrations_travel(app):
     assert output.count("runs in the launcher only") == 1
 
 
+SEEN = """
+    cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
+    note(
+        draws=[random.random(), np.random.rand(), torch.rand(1).item()],
+        settings=[
+            str(torch.get_default_dtype()), torch.get_float32_matmul_precision(), torch.get_num_threads(),
+            torch.get_deterministic_debug_mode(), cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32,
+            cuda.flash_sdp_enabled(), torch.is_anomaly_enabled(), sys.getrecursionlimit(),
+            torch.multiprocessing.get_start_method(), torch.multiprocessing.get_sharing_strategy(),
+        ],
+    )
+"""
+PREPARE = """
+    import random, numpy as np
+    torch.manual_seed(RANK + 1)
+    torch.backends.cudnn.benchmark = True
+
+    def prepare():
+        random.seed(3407); np.random.seed(5); torch.manual_seed(2**60 + 7)
+        random.random(), np.random.rand(), torch.rand(3)
+        torch.set_default_dtype(torch.float64); torch.set_float32_matmul_precision("high"); torch.set_num_threads(3)
+        torch.use_deterministic_algorithms(True, warn_only=True); torch.autograd.set_detect_anomaly(True)
+        cudnn = torch.backends.cudnn
+        cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = False, True, False
+        torch.backends.cuda.enable_flash_sdp(False); sys.setrecursionlimit(4321)
+        torch.multiprocessing.set_start_method("spawn"); torch.multiprocessing.set_sharing_strategy("file_system")
+"""
+
+
+@BOTH_PATHS
+def test_seeds_and_settings_from_under_the_guard_hold_as_in_a_plain_run(app, start_method):
+    app.write(SEEN, top=PREPARE, guard="prepare(); note(guard=True)", torch=True)
+    app.spawn([sys.executable, app.script]).wait()
+    app.run(nproc_per_node=2, start_method=start_method)
+    plain, *ranks = ([note["draws"], note["settings"]] for note in app.notes("draws"))
+    assert ranks == [plain, plain]
+    assert plain[1] == ["torch.float64", "high", 3, 1, False, True, False, False, True, 4321, "spawn", "file_system"]
+    assert app.facts("guard") == [True, True]  # once in each command
+
+
+def test_ranks_keep_their_own_seeds_and_get_nothing_that_the_guard_did_not_set(app):
+    top = "import random, numpy as np\ntorch.manual_seed(RANK + 10)"
+    guard = """
+        from ddp_launcher.program import process_state
+        note(carried=list(process_state.capture(None)))
+        only_here = 1
+    """
+    task = "note(seed=torch.initial_seed(), draws=[random.random(), np.random.rand()]); JOB and only_here"
+    app.write(task, top=top, guard=guard, torch=True).run("+x=0,1", nproc_per_node=2, code=1)
+    assert app.facts("carried") == [["torch.manual_seed", "torch.cuda.manual_seed_all"]]
+    assert app.facts("seed")[:2] == [10, 11]
+    assert len({number for draws in app.facts("draws")[:3] for number in draws}) == 6
+    assert "binds only_here under its `__main__` guard" in (app.sweep_dir / "1/failure.txt").read_text()
+
+
+def test_a_script_that_overwrites_its_first_environment_in_memory(app):
+    """As setproctitle does, to make room for a title."""
+    top = """
+        import ctypes
+        start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[47:49])
+        if RANK < 0:
+            for name, value in os.environ.items():
+                os.putenv(name, value)
+            ctypes.memset(start, 0, end - start)
+    """
+    app.write("return os.environ.get('DATASET')", top=top).run(run_in_ranks="script", env={"DATASET": "mine"})
+    assert app.values() == ["mine"]
+
+
 def test_a_task_without_a_name_sees_its_ranks_globals(app):
     app.file(
         "app.py",
@@ -223,12 +292,20 @@ def test_a_launcher_driven_by_hand(app):
 
 
 def test_edits_during_the_sweep_change_no_waiting_job(app):
-    app.write("note(value=cfg.value); wait_for('edited')", config="value: before")
+    task = """
+        import multiprocessing
+        note(value=cfg.value)
+        wait_for("edited")
+        if JOB == 3:
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                note(value=pool.apply(word))
+    """
+    app.write(task, top="def word(): return 'before'", config="value: before")
     run = app.start("+x=range(4)", "hydra.sweeper.max_batch_size=2", n_jobs=1)
     app.wait_for_notes(1)
-    app.write("note(value='edited script')", config="value: after").touch("edited")
+    app.write("note(value='edited script')", top="def word(): return 'after'", config="value: after").touch("edited")
     run.wait()
-    assert app.facts("value") == ["before"] * 4
+    assert app.facts("value") == ["before"] * 5
 
 
 def test_a_free_slot_is_refilled_while_a_slow_job_runs(app):

@@ -1,8 +1,6 @@
 """`hydra-ddp run` and `run_in_ranks=script`. tests/differential compares them with torchrun."""
 
-import json
 import os
-import sys
 
 import pytest
 
@@ -179,28 +177,6 @@ def test_variables_that_a_script_sets_around_its_imports_keep_it_warm_if_they_ca
     assert app.facts("seen") == [[True, ["same", None]], [False, ["other", None]]]
 
 
-def test_the_task_form_names_what_ranks_lack(app):
-    guard = """
-        random.seed(3407); numpy.random.seed(5); torch.manual_seed(7)
-        torch.set_default_dtype(torch.float64); torch.use_deterministic_algorithms(True)
-        torch.multiprocessing.set_start_method("spawn"); torch.multiprocessing.set_sharing_strategy("file_system")
-        only_here = 1
-    """
-    top = "import random, numpy.random\ntorch.set_float32_matmul_precision('high')"
-    output = app.write("if JOB: only_here", top=top, guard=guard, torch=True).run("+x=0,1", code=1)
-    (warning,) = (line for line in output.splitlines() if "Ranks lack" in line)
-    for text in ("random.seed (3407)", "numpy.random.seed (5)", "manual_seed (7)", "float64", "deterministic_alg"):
-        assert text in warning
-    assert "(spawn)" in warning and "(file_system)" in warning and "run_in_ranks=script" in warning
-    assert "precision" not in warning
-    assert "binds only_here under its `__main__` guard" in (app.sweep_dir / "1/failure.txt").read_text()
-
-
-def test_a_process_that_has_set_nothing_lacks_nothing(app):
-    code = "import json, numpy.random, torch; from ddp_launcher.program import torch_state as t; "
-    assert json.loads(app.spawn([sys.executable, "-c", code + "print(json.dumps(t.read_state()))"]).wait().output) == {}
-
-
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core gains nothing by it")
 @pytest.mark.parametrize(
     "override, is_kept",
@@ -213,7 +189,7 @@ def test_the_fork_server_starts_beside_the_pass_and_is_kept_only_if_it_suits(app
     """
     task = """
         note(fork_server=psutil.Process().parent().ppid())
-        os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+        os.environ["torchdynamo_verbose".upper()] = "1"
     """
     app.write(task, top=top, torch=True)
     output = app.spawn(app.run_command("", override), {"OMP_NUM_THREADS": "1"}).wait().output

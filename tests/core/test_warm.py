@@ -163,11 +163,24 @@ def test_a_jobs_pythonpath_and_the_interpreters_flags(app, start_method):
     assert app.facts("seen") == [["a", False], ["b", False]]
 
 
-def test_a_task_that_sets_a_compiler_variable_is_warned(app):
+def test_a_compiler_variable_that_the_task_sets_takes_effect(app):
+    task = """
+        os.environ["TORCHDYNAMO_SUPPRESS_ERRORS"] = "1"
+        from torch._dynamo import config
+        return config.suppress_errors
+    """
+    output = app.write(task, torch=True).run()
+    assert app.values() == [True]
+    assert "imports torch._dynamo itself, since it reads TORCHDYNAMO_SUPPRESS_ERRORS" in output
+    assert "Warning" not in output
+
+
+def test_a_task_that_sets_a_compiler_variable_by_a_computed_name_is_warned(app):
     app.write(
         """
         note(cache=os.environ.get("TORCHINDUCTOR_CACHE_DIR"))
-        os.environ.update(TORCHDYNAMO_SUPPRESS_ERRORS="1", UNREAD="1")
+        for name in ("TORCHDYNAMO_SUPPRESS_ERRORS", "UNREAD"):
+            os.environ[name] = "1"
         torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
         """,
         torch=True,

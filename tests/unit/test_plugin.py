@@ -10,7 +10,6 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from omegaconf.errors import ConfigAttributeError
 
-from ddp_launcher.program import sources
 from ddp_launcher.settings.schema import SweepSettings, without_effect
 
 
@@ -20,13 +19,6 @@ def test_an_unsupported_system_is_told_so(monkeypatch):
     monkeypatch.setattr(launcher, "os", SimpleNamespace(name="nt"))
     with pytest.raises(Exception, match="runs on Linux and macOS"):
         launcher.DDPLauncher().setup(hydra_context=None, task_function=None, config=None)
-
-
-def test_modules_are_found_behind_a_large_folder_of_data(tmp_path):
-    for name in [*(f"data/train/n{number}" for number in range(2100)), "src/models/nets/blocks"]:
-        (tmp_path / name).mkdir(parents=True)
-    (module := tmp_path / "src/models/nets/blocks/block.py").touch()
-    assert list(sources._find_modules([str(tmp_path)])) == [str(module)]
 
 
 def test_the_configs_are_built_only_when_hydra_loads_them():

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 
 # A rank would import these only when it wraps a model, steps an optimiser or forms a group: 1.3 s in each job.
+# The compiler comes first.
 LATE_IMPORTS = ("torch._dynamo", "torch.profiler._cupti_monitor", "ddp_launcher.compat.torch.tcp_store")
 
 

@@ -76,7 +76,7 @@ def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel[A
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
+        numpy_random.set_state(numpy_random.RandomState().get_state())  # `seed()` would mark it as seeded
     with watching_environ(on_write=check_write):
         run(assignment, channel, check_loaded)
 

@@ -60,6 +60,9 @@ class Preloader:
         fill_caches()
         with self.dependencies.late_imports():
             self._import_all(libraries.late)
+        for name in sorted(self.dependencies.read_late & libraries.set_later):
+            if not self._is_left_out(compiler := libraries.late[0]):
+                self._report.unsafe[compiler] = f"reads {name} at import, which your code sets"
 
     def finish(self) -> Preloaded:
         self._patches.close()
