@@ -14,13 +14,14 @@ def look():
 
 @hydra.main(version_base="1.3", config_path=".", config_name="config")
 def main(cfg):
-    for signum in (signal.SIGTERM, signal.SIGUSR1):
+    # Not SIGTERM or SIGUSR1: a job that ends soon after one of those counts as interrupted.
+    for signum in (signal.SIGALRM, signal.SIGWINCH):
         os.kill(os.getpid(), signum)
     see(survived=True)
 
 
 if __name__ == "__main__":
     look()
-    for signum in (signal.SIGTERM, signal.SIGUSR1):
+    for signum in (signal.SIGALRM, signal.SIGWINCH):
         signal.signal(signum, lambda signum, frame: see(handled=signum))
     main()
