@@ -4,13 +4,14 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import DictConfig, ListConfig, OmegaConf, flag_override
+from omegaconf import DictConfig, OmegaConf, flag_override
 
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.config_copy import quick_copies
+from ddp_launcher.program.configs import resolve_references
 from ddp_launcher.settings import variables
 
 _READS_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)")
@@ -79,24 +80,8 @@ def resolved_digest(config: DictConfig, environ: Mapping[str, str], sizes: Mappi
         hydra = config.hydra
         hydra.sweep.dir = hydra.sweep.subdir = hydra.run.dir = hydra.runtime.output_dir = hydra.runtime.cwd = "folder"
     with hydra_state.current_job(config), hydra_state.symbolic_resolvers(read_variable):
-        values = [*_resolve_references(config, app_keys), *_resolve_references(config.hydra.job.env_set, names)]
+        values = [*resolve_references(config, app_keys), *resolve_references(config.hydra.job.env_set, names)]
     return _digest([sorted(set(map(_canonical, found))), dict(values)])
-
-
-def _resolve_references(node: Any, keys: Any, path: str = "") -> Iterator[tuple[str, object]]:
-    for key in keys:
-        try:
-            value = node[key]
-            if OmegaConf.is_interpolation(node, key):
-                yield (
-                    f"{path}.{key}",
-                    OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value,
-                )
-            elif isinstance(value, DictConfig | ListConfig):
-                inner = list(value) if isinstance(value, DictConfig) else range(len(value))
-                yield from _resolve_references(value, inner, f"{path}.{key}")
-        except Exception:  # a value that cannot be resolved is the task's business, if it ever reads it
-            continue
 
 
 def _digest(value: object) -> str:

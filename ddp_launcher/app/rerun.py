@@ -10,9 +10,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from ddp_launcher.app.master_config import override_for_sweep
 from ddp_launcher.compat.hydra.hydra_state import is_custom
-from ddp_launcher.program.configs import as_literal
+from ddp_launcher.program.configs import as_literal, override_for_sweep
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from ddp_launcher.app import whole_script
 from ddp_launcher.app.compose import Composer
 from ddp_launcher.app.control import Control
 from ddp_launcher.app.launch import HydraSweep
-from ddp_launcher.app.master_config import override_for_sweep
 from ddp_launcher.app.results import call_on_job_end
 from ddp_launcher.app.runner import Runner
 from ddp_launcher.app.setup import Setup, capture, open_folder
@@ -24,6 +23,7 @@ from ddp_launcher.compat.hydra.loader import SweepLoader
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.limits import raised_limits
 from ddp_launcher.node.node import Node
+from ddp_launcher.program.configs import override_for_sweep
 from ddp_launcher.program.libraries import must_come_first
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.report.announce import announce

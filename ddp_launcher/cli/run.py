@@ -8,9 +8,9 @@ import sys
 from importlib.machinery import ModuleSpec
 
 from ddp_launcher.app.launcher_pass import LauncherPass
-from ddp_launcher.app.master_config import as_override_value
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.capture import whole_script
+from ddp_launcher.program.configs import as_override_value
 from ddp_launcher.protocol.program import Script
 from ddp_launcher.settings import parsers, schema
 

@@ -1,4 +1,4 @@
-"""Sending a job's config between processes, and preparing it for the task."""
+"""Working with Hydra's configs: sending them between processes, overriding and resolving their values."""
 
 import contextlib
 import os
@@ -6,8 +6,10 @@ import pickle
 import re
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
-from omegaconf import DictConfig, flag_override
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import DictConfig, OmegaConf, flag_override
 
 from ddp_launcher.program import pickling
 from ddp_launcher.protocol.program import Script
@@ -52,3 +54,30 @@ def in_working_directory(config: DictConfig) -> Iterator[None]:
 def as_literal(text: str) -> str:
     """Escape resolved text, so that a config gives it back as it is."""
     return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+
+
+def as_override_value(text: str) -> str:
+    """Quotes text so that it stays as it is through Hydra's parser and OmegaConf's interpolation."""
+    return QuotedString(as_literal(text), Quote.single).with_quotes()
+
+
+def override_for_sweep(master: DictConfig, values: dict[str, Any]) -> None:
+    """Sets keys under `hydra` for the sweep and all its jobs, as if the user had typed them."""
+    with flag_override(master.hydra, "readonly", False):
+        for key, value in values.items():
+            is_text = isinstance(value, str)
+            OmegaConf.update(master.hydra, key, as_literal(value) if is_text else value)
+            master.hydra.overrides.hydra.append(f"hydra.{key}={as_override_value(value) if is_text else value}")
+
+
+def resolve_references(node: Any, keys: Any, path: str = "") -> Iterator[tuple[str, object]]:
+    """The path and the value of each interpolation at or below these keys."""
+    for key in keys:
+        with contextlib.suppress(Exception):  # a value that cannot be resolved is the task's business, if it reads it
+            value = node[key]
+            is_container = OmegaConf.is_config(value)
+            if OmegaConf.is_interpolation(node, key):
+                yield f"{path}.{key}", OmegaConf.to_container(value, resolve=True) if is_container else value
+            elif is_container:
+                inner = list(value) if isinstance(value, DictConfig) else range(len(value))
+                yield from resolve_references(value, inner, f"{path}.{key}")
