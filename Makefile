@@ -5,7 +5,8 @@ BIN := .venv/bin
 FULL := .venv-full/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo demo-search test test-core lint test-differential test-frameworks test-report test-versions test-lowest test-install test-clusters test-gpu soak faults bench bench-scale
+.PHONY: demo demo-search test test-core lint test-differential test-frameworks test-report test-versions test-lowest test-install test-clusters test-gpu \
+	soak faults simulate bench bench-scale
 
 demo: .venv/ready
 	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
@@ -65,6 +66,10 @@ JOBS ?= 300
 SEED ?= 0
 faults: .venv/ready
 	FAULT_JOBS=$(JOBS) FAULT_SEED=$(SEED) $(BIN)/python -m pytest -s tests/soak/test_fault_run.py
+
+SCHEDULES ?= 100000
+simulate: .venv/ready
+	PYTHONPATH=tests $(BIN)/python -m simulation $(SCHEDULES)
 
 # Beside other tools, or with BASE=COMMIT beside that commit of this project.
 bench: .venv-full/ready
