@@ -5,6 +5,7 @@ import os
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.cards import has_xpu
+from ddp_launcher.node.devices import check_env_set
 from ddp_launcher.protocol.node import NodeInfo
 
 
@@ -20,6 +21,9 @@ def check_job(job: Job, nodes: list[NodeInfo]) -> None:
     problems = (check(job, nodes) for check in (_misfit, _too_few_named, _nccl_on_mig, _auto_on_xpu))
     if problem := next(filter(None, problems), None) or _bad_folder(job.spec.output_dir):
         raise LauncherError(f"{job.title} cannot run: {problem}")
+    # Only a job that is sure to run on this machine. Any other is checked by its nodes, before its ranks start.
+    if job.demand.devices and nodes[0].is_real and (len(nodes) == 1 or job.demand.nodes is None):
+        check_env_set(job.spec.env_set, os.environ)
 
 
 def _misfit(job: Job, nodes: list[NodeInfo]) -> str | None:

@@ -1,14 +1,24 @@
-"""This machine's physical GPUs, as their drivers describe them. Nothing here initialises CUDA or HIP."""
+"""This machine's physical GPUs, as their drivers describe them. Nothing here initialises CUDA in this process."""
 
 import contextlib
+import functools
 import importlib.util
+import os
+import runpy
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.settings.variables import DEVICE_ORDER
+from ddp_launcher.system.process import python_command
+
 _KFD = Path("/sys/class/kfd/kfd")
 _DRM = Path("/sys/class/drm")
+_ASK_CUDA_S = 300
 
 T = TypeVar("T")
 
@@ -19,19 +29,21 @@ class Card:
     uuid: str  # as a device list would name it
     is_busy: bool
     model: str = ""
-    speed: tuple[int, ...] = ()
-    instances: "tuple[Card, ...] | None" = None  # in MIG mode, it can be used only through these
+    instances: "tuple[Card, ...] | None" = None  # its MIG instances; None if MIG is off
 
 
 @dataclass(frozen=True)
 class Survey:
-    cards: list[Card] = field(default_factory=list)  # those that this process may use, in the driver's order
-    forbidden: int = 0  # other people's, for example outside our cgroup
-    faults: list[str] = field(default_factory=list)
+    cards: list[Card]  # those that this process may use, in the driver's order
+    forbidden: int = 0  # how many it may not use, for example outside our cgroup
+    faults: tuple[str, ...] = ()
 
 
-def nvidia() -> Survey:
-    """NVML counts by PCI bus, and ignores CUDA_VISIBLE_DEVICES. Like CUDA, it cannot open a card outside our cgroup."""
+def nvidia() -> Survey | None:
+    """None without a driver.
+
+    NVML counts by PCI bus, and ignores CUDA_VISIBLE_DEVICES. Like CUDA, it cannot open a card outside our cgroup.
+    """
     import pynvml
 
     cards, forbidden, faults = [], 0, []
@@ -46,9 +58,30 @@ def nvidia() -> Survey:
                     else:
                         faults.append(f"NVML cannot open GPU {index}: {error}")
     except pynvml.NVMLError as error:
-        if error.value not in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+        if error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            return None
+        if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
             faults.append(f"NVML cannot list the GPUs: {error}")
-    return Survey(cards, forbidden, faults)
+    return Survey(cards, forbidden, tuple(faults))
+
+
+@functools.cache  # it takes seconds, and each job's lock needs it
+def uuids_fastest_first() -> list[str]:
+    """CUDA's default order. Only CUDA knows it, so a short-lived process asks. Empty if torch can use no card."""
+    environ = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    environ[DEVICE_ORDER] = "FASTEST_FIRST"
+    try:
+        command = python_command("ddp_launcher.node.cuda_order", sys.path)
+        output = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=_ASK_CUDA_S, check=True)
+    except subprocess.SubprocessError as error:
+        cause = (
+            error.stderr.strip().rpartition("\n")[2] if isinstance(error, subprocess.CalledProcessError) else "timeout"
+        )
+        raise LauncherError(
+            f"This machine has GPUs of different models, and torch cannot tell how CUDA numbers them ({cause}). That "
+            "needs torch 2.5 or later. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name UUIDs in hydra.launcher.devices."
+        ) from None
+    return [line for line in output.stdout.splitlines() if line.startswith("GPU-")]
 
 
 @contextlib.contextmanager
@@ -80,13 +113,12 @@ def _nvidia_card(nvml: Any, handle: object, is_instance: bool = False) -> Card:
         uuid=uuid,
         is_busy=bool(ask(nvml.nvmlDeviceGetComputeRunningProcesses, None)),
         model=ask(nvml.nvmlDeviceGetName, ""),
-        speed=(*ask(nvml.nvmlDeviceGetCudaComputeCapability, (0, 0)), ask(nvml.nvmlDeviceGetNumGpuCores, 0)),
         instances=instances,
     )
 
 
 def amd() -> list[Card]:
-    """In the order of the kernel's topology, by which ROCm counts."""
+    """In the order of the kernel's topology, by which ROCm counts. Empty unless torch was built for ROCm."""
     cards = []
     for node in sorted(_KFD.glob("topology/nodes/[0-9]*"), key=lambda node: int(node.name)):
         properties = dict(line.partition(" ")[::2] for line in _read(node / "properties").splitlines())
@@ -102,15 +134,21 @@ def amd() -> list[Card]:
                 is_busy=any(text not in ("", "0") for text in memory_in_use),
             )
         )
-    return cards
+    return cards if cards and _torch_is_built_for("hip") else []
 
 
 def has_xpu() -> bool:
     """Whether there is an Intel GPU, and torch was built for it."""
-    if not any(_read(vendor) == "0x8086" for vendor in _DRM.glob("renderD*/device/vendor")):
-        return False
+    is_intel = any(_read(vendor) == "0x8086" for vendor in _DRM.glob("renderD*/device/vendor"))
+    return is_intel and _torch_is_built_for("xpu")
+
+
+def _torch_is_built_for(platform: str) -> bool:
+    """Reads `torch.version` without importing torch."""
     torch = importlib.util.find_spec("torch")
-    return bool(torch and torch.origin and (Path(torch.origin).parent / "lib/libtorch_xpu.so").exists())
+    return bool(
+        torch and torch.origin and runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get(platform)
+    )
 
 
 def _read(path: Path) -> str:

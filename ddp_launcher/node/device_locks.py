@@ -8,13 +8,14 @@ import re
 import socket
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ddp_launcher.node.device_turns import DeviceTurns, Obstacle, Process, Request
 from ddp_launcher.node.devices import identify, used_by_others
 from ddp_launcher.node.fork_server.pool import Cancelled
+from ddp_launcher.protocol.node import JobSpec
+from ddp_launcher.settings.variables import DEVICE_LISTS, DEVICE_ORDER
 
 _TRY_EVERY_S = 0.1
 _PREFIX = "hydra-ddp-launcher/"
@@ -50,29 +51,26 @@ class AbstractSockets:
 
 class DeviceLocks:
     def __init__(self, pool: Sequence[str], jobs_per_device: int, environ: Mapping[str, str]) -> None:
-        self._pool, self._environ = pool, environ
-        self._cards: dict[str, str] = {}  # each device's identity
+        # Ranks run the script's top level too, which may have set the order in this process by now.
+        self._pool, self._environ = pool, {**environ, **_device_order(os.environ)}
+        self._cards: dict[tuple[Sequence[str], str | None], dict[str, str]] = {}  # spares each job the driver's start
         process = Process(os.getpid(), os.getuid())
         self._turns = DeviceTurns(
-            AbstractSockets(), process, jobs_per_device, lambda names: used_by_others(names, environ)
+            AbstractSockets(), process, jobs_per_device, lambda names: used_by_others(names, self._environ)
         )
         self._mutex = threading.Lock()
 
     @contextlib.contextmanager
     def holding(
-        self,
-        planned: Sequence[str],
-        *,
-        job: str = "",
-        is_fixed: bool,
-        stopped: threading.Event,
-        on_wait: Callable[[str], None],
+        self, planned: Sequence[str], *, job: JobSpec, stopped: threading.Event, on_wait: Callable[[str], None]
     ) -> Iterator[tuple[str, ...]]:
-        """Waits for as many devices as were planned. Unless `is_fixed`, any devices of the pool will do."""
-        choices = planned if is_fixed else self._pool
+        """Waits for as many devices as were planned. Any of the pool will do, unless the job's env_set names them."""
+        choices = self._pool if job.env_set.keys().isdisjoint(DEVICE_LISTS) else planned
+        key = tuple(choices), job.env_set.get(DEVICE_ORDER)
         with self._mutex:
-            self._cards |= identify([name for name in choices if name not in self._cards], self._environ)
-        request = Request(job or uuid.uuid4().hex, planned, {name: self._cards[name] for name in choices})
+            if key not in self._cards:
+                self._cards[key] = identify(choices, self._environ | _device_order(job.env_set))
+        request = Request(job.run_id, planned, self._cards[key])
         has_reported = False
         try:
             while not self._try_to_take(request):
@@ -89,6 +87,10 @@ class DeviceLocks:
     def _try_to_take(self, request: Request) -> bool:
         with self._mutex:
             return self._turns.try_to_take(request, time.monotonic())  # on Linux, all processes share this clock
+
+
+def _device_order(environ: Mapping[str, str]) -> dict[str, str]:
+    return {DEVICE_ORDER: environ[DEVICE_ORDER]} if DEVICE_ORDER in environ else {}
 
 
 def _describe(device: str, obstacle: Obstacle) -> str:

@@ -1,6 +1,10 @@
-"""The names of this machine's GPUs, and the cards that they stand for. CUDA is never initialised."""
+"""Device names, as in CUDA_VISIBLE_DEVICES, and the cards that they stand for.
+
+Where no driver lists the cards, names are taken on trust.
+"""
 
 import functools
+import itertools
 import logging
 import re
 import socket
@@ -9,15 +13,18 @@ from collections.abc import Mapping, Sequence
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import cards
 from ddp_launcher.node.cards import Card
-from ddp_launcher.settings.variables import DEVICE_LISTS, ROCR_LIST, device_names, sees_only_own_gpus
+from ddp_launcher.settings.variables import DEVICE_LISTS, DEVICE_ORDER, ROCR_LIST, device_names, sees_only_own_gpus
 
 log = logging.getLogger(__name__)
 
 # A scheduler may number each allocation's cards from 0.
 _ALLOCATIONS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
+# Slurm sets these where it has given parts of one card to several allocations: with gres/shard, and with gres/mps.
+_SLURM_SHARING = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
 
 
 def choose_pool(chosen: tuple[str, ...] | None, environ: Mapping[str, str]) -> tuple[str, ...]:
+    """`chosen` is the `devices` setting."""
     if chosen is None:
         if cards.has_xpu():
             log.warning(
@@ -25,35 +32,83 @@ def choose_pool(chosen: tuple[str, ...] | None, environ: Mapping[str, str]) -> t
                 "each job its own in hydra.job.env_set.ZE_AFFINITY_MASK. hydra.launcher.devices=[] ends this warning."
             )
         return find_devices(environ)
+    setting = f"hydra.launcher.devices=[{','.join(chosen)}]"
     variable = next((name for name in DEVICE_LISTS if name in environ), None)
     if variable and (visible := device_names(environ[variable])) and not set(chosen) <= set(visible):
-        log.warning(
-            f"hydra.launcher.devices=[{','.join(chosen)}] reaches outside {variable}={environ[variable]}. "
-            "Its entries replace that list, and do not count within it."
-        )
+        inherited = f"{variable}={environ[variable]}"
+        if all(name.isdecimal() and int(name) < len(visible) for name in chosen):
+            raise LauncherError(
+                f"{setting} can mean the machine's own numbers, or places within {inherited}. For those places, write "
+                f"hydra.launcher.devices=[{','.join(visible[int(name)] for name in chosen)}]. "
+                f"For the machine's numbers, unset {variable}."
+            )
+        log.info(f"{setting} replaces {inherited}.")
+    _refuse_missing(setting, chosen, environ)
     return chosen
+
+
+def check_env_set(env_set: Mapping[str, str], environ: Mapping[str, str]) -> None:
+    """Refuse a job whose own device list names a GPU that this machine lacks."""
+    for variable in DEVICE_LISTS:
+        if variable in env_set:
+            _check_list(variable, env_set[variable], environ.get(ROCR_LIST))
+
+
+@functools.cache  # or a grid would open the driver once for each of its jobs
+def _check_list(variable: str, value: str, rocr_list: str | None) -> None:
+    environ = {} if rocr_list is None else {ROCR_LIST: rocr_list}
+    _refuse_missing(f"hydra.job.env_set.{variable}={value}", device_names(value), environ)
 
 
 def find_devices(environ: Mapping[str, str]) -> tuple[str, ...]:
     for variable in DEVICE_LISTS:
         if variable in environ:
-            return device_names(environ[variable])
+            return _before_first_missing(variable, environ)
     if ROCR_LIST in environ:
         # It stays in force for the ranks, and a lease counts within it.
-        return _numbered(len(device_names(environ[ROCR_LIST])))
-    return _nvidia_devices() or _numbered(len(cards.amd()))
+        listed = _numbered(len(device_names(environ[ROCR_LIST])))
+        return listed[: len(listed) - len(_missing(listed, environ))]
+    return _numbered(len(cards.amd())) or _nvidia_devices()
 
 
 def identify(names: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
-    """For each name, a text that is equal wherever on this machine the same card is meant, and fit for a file name."""
-    found = _look_up(names, environ)
-    identities = {name: found[name].identity if name in found else _stand_in(name, environ) for name in names}
-    return {name: re.sub(r"[^\w.-]", "_", identity) for name, identity in identities.items()}
+    """For each name, the card's identity. Sweeps of this machine take turns at devices with the same identity."""
+    found = _look_up(names, environ) or {}
+    identities = {name: found[name].identity if name in found else _identity_by_name(name, environ) for name in names}
+    # Allocations to which Slurm has given parts of one card are meant to use it at the same time.
+    suffix = f"-{environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in environ and environ.keys() & _SLURM_SHARING else ""
+    return {name: re.sub(r"[^\w.-]", "_", identity + suffix) for name, identity in identities.items()}
 
 
 def used_by_others(names: Sequence[str], environ: Mapping[str, str]) -> set[str]:
-    """Those on which any process computes now, our own ranks included, as far as the driver tells."""
-    return {name for name, card in _look_up(names, environ).items() if card.is_busy}
+    """The devices on which any process computes now, our own ranks included, as far as the driver tells."""
+    return {name for name, card in (_look_up(names, environ) or {}).items() if card.is_busy}
+
+
+def _before_first_missing(variable: str, environ: Mapping[str, str]) -> tuple[str, ...]:
+    """CUDA ends a list at the first entry that is no card. A job that was leased a later one would get no GPU."""
+    names = device_names(environ[variable])
+    if missing := _missing(names, environ):
+        names = names[: names.index(missing[0])]
+        log.warning(
+            f"This machine has no GPU {missing[0]}, so {variable}={environ[variable]} ends there, as it does for "
+            f"CUDA. Jobs run on {','.join(names) or 'the CPU'}."
+        )
+    return names
+
+
+def _refuse_missing(setting: str, names: Sequence[str], environ: Mapping[str, str]) -> None:
+    if missing := _missing(names, environ):
+        present = find_devices({name: value for name, value in environ.items() if name not in DEVICE_LISTS})
+        advice = f"Choose among {','.join(present)}." if present else "This process may use no GPU."
+        raise LauncherError(f"{setting} names GPUs that {socket.gethostname()} lacks: {','.join(missing)}. {advice}")
+
+
+def _missing(names: Sequence[str], environ: Mapping[str, str]) -> list[str]:
+    # Which card a number means does not matter here, so CUDA is not asked for its order.
+    found = _look_up(names, {**environ, DEVICE_ORDER: "PCI_BUS_ID"})
+    # NVML does not give the old form of an instance's name, MIG-GPU-<uuid>/<n>/<n>.
+    return [] if found is None else [name for name in names if name not in found and not name.startswith("MIG-GPU-")]
 
 
 def _numbered(count: int) -> tuple[str, ...]:
@@ -62,11 +117,18 @@ def _numbered(count: int) -> tuple[str, ...]:
 
 def _nvidia_devices() -> tuple[str, ...]:
     survey = cards.nvidia()
+    if survey is None:
+        return ()
+    if survey.faults and not survey.cards:
+        raise LauncherError(
+            f"{survey.faults[0]}. Name the GPUs to use, as in hydra.launcher.devices=[0,1], or run on the CPU with "
+            "hydra.launcher.devices=[]."
+        )
     for fault in survey.faults:
-        log.warning(f"{fault}. The pool goes without; hydra.launcher.devices can name the GPUs to use.")
+        log.warning(f"{fault}. Jobs run on the other GPUs.")
     if not (survey.faults or survey.forbidden or any(card.instances is not None for card in survey.cards)):
         return _numbered(len(survey.cards))
-    # Where cards are missing or split, NVML's numbers are not CUDA's.
+    # Where cards are missing or split into MIG instances, NVML's numbers are not CUDA's, so the pool has UUIDs.
     usable = [each for card in survey.cards for each in ([card] if card.instances is None else card.instances)]
     if survey.cards and not usable:
         raise LauncherError(
@@ -76,17 +138,22 @@ def _nvidia_devices() -> tuple[str, ...]:
     return tuple(card.uuid for card in usable)
 
 
-def _look_up(names: Sequence[str], environ: Mapping[str, str]) -> dict[str, Card]:
+def _look_up(names: Sequence[str], environ: Mapping[str, str]) -> dict[str, Card] | None:
+    """The names that stand for a card. None if no driver can tell."""
     if not names:
         return {}
-    if nvidia := cards.nvidia().cards:
-        named = [each for card in nvidia for each in (card, *(card.instances or ()))]
-        ordered = _in_cuda_order(nvidia, environ) if any(map(str.isdecimal, names)) else []
+    if named := cards.amd():
+        numbered = named
+        if ROCR_LIST in environ:
+            listed = (_find(name, named, named) for name in device_names(environ[ROCR_LIST]))
+            numbered = list(filter(None, itertools.takewhile(bool, listed)))
+    elif (survey := cards.nvidia()) and (survey.cards or not survey.faults):
+        named = [each for card in survey.cards for each in (card, *(card.instances or ()))]
+        usable = [card for card in survey.cards if card.instances != ()]
+        ordered = _in_cuda_order(usable, environ) if any(map(str.isdecimal, names)) else []
         numbered = [card.instances[0] if card.instances else card for card in ordered]
     else:
-        named = numbered = cards.amd()
-        if ROCR_LIST in environ:
-            numbered = [card for name in device_names(environ[ROCR_LIST]) if (card := _find(name, named, named))]
+        return None
     return {name: card for name in names if (card := _find(name, numbered, named))}
 
 
@@ -99,22 +166,14 @@ def _find(name: str, numbered: list[Card], named: list[Card]) -> Card | None:
 
 def _in_cuda_order(by_bus: list[Card], environ: Mapping[str, str]) -> list[Card]:
     """By default CUDA puts the fastest first, by a rule that it does not publish. Equal cards stay in bus order."""
-    if environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({card.model for card in by_bus}) == 1:
+    if environ.get(DEVICE_ORDER) == "PCI_BUS_ID" or len({card.model for card in by_bus}) <= 1:
         return by_bus
-    _warn_of_guess()
-    return sorted(by_bus, key=lambda card: card.speed, reverse=True)
+    places = {uuid: place for place, uuid in enumerate(cards.uuids_fastest_first())}
+    return sorted(by_bus, key=lambda card: places.get(card.uuid, len(places)))
 
 
-@functools.cache
-def _warn_of_guess() -> None:
-    log.warning(
-        "This machine has GPUs of different models, which CUDA may number unlike nvidia-smi, so it is a guess which "
-        "card a number means. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name the devices by UUID."
-    )
-
-
-def _stand_in(name: str, environ: Mapping[str, str]) -> str:
-    """Without a driver's word, a name means the same card only among processes that count alike."""
+def _identity_by_name(name: str, environ: Mapping[str, str]) -> str:
+    """Without a driver to ask, a name means the same card only among processes with the same GPU numbering."""
     within = device_names(environ.get(ROCR_LIST, ""))
     if name.isdecimal() and int(name) < len(within) and environ[ROCR_LIST] != environ.get("CUDA_VISIBLE_DEVICES"):
         name = within[int(name)]
@@ -123,7 +182,7 @@ def _stand_in(name: str, environ: Mapping[str, str]) -> str:
     scope = [
         socket.gethostname(),
         *map(environ.get, _ALLOCATIONS),
-        environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS"),  # the node's own numbers for them
+        environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS"),  # the node's own numbers for the GPUs
         f"task{environ.get('SLURM_PROCID')}" if sees_only_own_gpus(environ) else None,
     ]
     return "-".join([*filter(None, scope), name])

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment, ports
 from ddp_launcher.node.device_locks import DeviceLocks
+from ddp_launcher.node.devices import check_env_set
 from ddp_launcher.node.fork_server.pool import Cancelled, ForkServerPool
 from ddp_launcher.node.supervisor.client import SupervisorClient
 from ddp_launcher.protocol import assert_never
@@ -18,7 +19,6 @@ from ddp_launcher.protocol.program import Program
 from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.protocol.supervisor import ForkRanks, SupervisorCommand
 from ddp_launcher.settings.schema import SweepSettings
-from ddp_launcher.settings.variables import DEVICE_LISTS
 from ddp_launcher.system import network, process
 
 log = logging.getLogger(__name__)
@@ -92,6 +92,7 @@ class AttemptTask:
                 assert_never(command)
 
     def _lock_devices(self, held: contextlib.ExitStack) -> None:
+        check_env_set(self._job.env_set, self._node.inherited)
         if not (self._node.device_locks and self._share.devices):
             return
         if self._share.waits_for_turn:
@@ -99,7 +100,7 @@ class AttemptTask:
         where = "" if self._is_alone else f" on {self._node.info.name}"
         holding = self._node.device_locks.holding(
             self._share.devices,
-            is_fixed=not self._job.env_set.keys().isdisjoint(DEVICE_LISTS),
+            job=self._job,
             stopped=self._stopped,
             on_wait=lambda why: self._emit(m.RankWarning(f"Job {self._job.num} waits for its turn{where}: {why}.")),
         )

@@ -67,6 +67,7 @@ ALIASES = {
 # In ROCm's order of precedence. Both index into what ROCR_VISIBLE_DEVICES leaves visible.
 DEVICE_LISTS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 ROCR_LIST = "ROCR_VISIBLE_DEVICES"
+DEVICE_ORDER = "CUDA_DEVICE_ORDER"
 
 # Variables that may differ between any two ranks. A fork server is started without them.
 PER_RANK = frozenset({*IDENTITY, *DEVICE_LISTS, JOB_NUM, "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME"})

@@ -42,6 +42,20 @@ def test_a_job_takes_the_free_device_or_says_who_holds_it_and_a_dead_sweep_holds
     waiter.wait()
 
 
+def test_a_job_for_all_devices_goes_before_another_sweeps_next_small_jobs(sweeps):
+    small, large = sweeps
+    small.write(HOLD.replace('cfg.hold and wait_for("go")', 'JOB < 2 and wait_for(f"go{JOB}")'), config="x: 0")
+    first = small.start("x=range(5)")
+    small.wait_for_notes(2)
+    second = large.start(devices_per_rank=2)
+    second.wait_for_output("waits for its turn")
+    small.touch("go0")
+    first.wait_for_output(f"goes first to process {second.process.pid}")
+    small.touch("go1")
+    first.wait(), second.wait()
+    assert large.notes()[0]["time"] < min(note["time"] for note in small.notes()[2:])
+
+
 def test_locks_can_be_switched_off_and_other_allocations_have_other_cards(sweeps):
     first, second = sweeps
     holder = first.start("hold=true", devices_per_rank=2)

@@ -49,6 +49,25 @@ def test_a_list_from_env_set_is_reserved(app):
     assert (app.facts("begin"), most_at_once(app)) == (["1"] * 3, 1)
 
 
+NVML_WITH_TWO_CARDS = """
+    NVML_DEVICE_MIG_ENABLE, NVMLError = 1, KeyError
+    nvmlDeviceGetCount, nvmlDeviceGetHandleByIndex = lambda: 2, int
+    nvmlDeviceGetUUID = lambda index: f"GPU-{index}-{__import__('os').environ['TEST_MARK']}"
+    nvmlDeviceGetMigMode, nvmlDeviceGetName = lambda _: [0, 0], lambda _: "A100"
+    nvmlInit = nvmlShutdown = nvmlDeviceGetComputeRunningProcesses = lambda *_: []
+"""
+
+
+def test_no_job_gets_a_card_that_the_driver_lacks(app):
+    app.file("pynvml.py", NVML_WITH_TWO_CARDS)
+    app.write(NOTE_DEVICES, config="card: 0")
+    output = app.run("card=0,2", "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=${card}", code=1)
+    assert "env_set.CUDA_VISIBLE_DEVICES=2 names GPUs that" in output
+    assert not app.notes()
+    app.run(nproc_per_node="gpu", env={"CUDA_VISIBLE_DEVICES": "0,1,2,3"})
+    assert app.facts("devices") == ["0,1"] * 2
+
+
 def test_devices_per_rank(app):
     app.write(NOTE_DEVICES, config="each: 1").run("each=0,2", devices="[0,1,2,3]", devices_per_rank="${each}")
     assert app.facts("devices") == ["", "0,1"]

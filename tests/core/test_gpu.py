@@ -45,6 +45,7 @@ def gpu_app(app):
         pytest.skip(missing)
     app.env.update({name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")})
     app.env["CUDA_VISIBLE_DEVICES"] = ",".join(POOL)
+    app.env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH")  # the harness hides the driver from other tests
     return app
 
 

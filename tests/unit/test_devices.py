@@ -1,5 +1,8 @@
-"""Leases, with device names that no driver confirms."""
+"""Device names and the cards behind them, with stand-ins for NVML, torch and AMD's topology files."""
 
+import contextlib
+import threading
+import uuid
 from unittest.mock import Mock
 
 import pynvml
@@ -7,6 +10,8 @@ import pytest
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import cards, devices
+from ddp_launcher.node.device_locks import AbstractSockets, DeviceLocks
+from ddp_launcher.node.fork_server.pool import Cancelled
 
 
 @pytest.mark.parametrize(
@@ -21,8 +26,13 @@ from ddp_launcher.node import cards, devices
         ({"ROCR_VISIBLE_DEVICES": "4,GPU-ab"}, ("0", "1")),
     ],
 )
-def test_the_inherited_pool(environ, pool):
+def test_the_inherited_pool_is_taken_on_trust_without_a_driver(monkeypatch, environ, pool):
+    break_nvml(monkeypatch, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
     assert devices.find_devices(environ) == pool
+
+
+def break_nvml(monkeypatch, error):
+    monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(error)))
 
 
 @pytest.fixture
@@ -48,14 +58,13 @@ def nvml(monkeypatch):
         "DeviceGetMigDeviceHandleByIndex": lambda card, index: checked(card["mig"][index]),
         "DeviceGetUUID": fact("uuid"),
         "DeviceGetName": fact("model"),
-        "DeviceGetCudaComputeCapability": fact("capability"),
-        "DeviceGetNumGpuCores": fact("cores"),
         "DeviceGetComputeRunningProcesses": fact("processes"),
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
-    devices._warn_of_guess.cache_clear()
-    return machine
+    yield machine
+    cards.uuids_fastest_first.cache_clear()
+    devices._check_list.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -96,11 +105,46 @@ def test_mig_mode_without_instances_is_refused(nvml):
         devices.find_devices({})
 
 
-@pytest.mark.parametrize("error, warned", [("LIBRARY_NOT_FOUND", False), ("LIB_RM_VERSION_MISMATCH", True)])
-def test_a_broken_driver_is_named_and_a_missing_one_is_not(monkeypatch, caplog, error, warned):
-    monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(getattr(pynvml, f"NVML_ERROR_{error}"))))
-    assert devices.find_devices({}) == ()
-    assert ("NVML cannot list the GPUs" in caplog.text) == warned
+def test_a_broken_driver_stops_the_sweep_unless_the_devices_are_named(monkeypatch):
+    break_nvml(monkeypatch, pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+    with pytest.raises(LauncherError, match=r"NVML cannot list the GPUs.*hydra.launcher.devices=\[\]"):
+        devices.choose_pool(None, {})
+    assert [devices.choose_pool(chosen, {}) for chosen in [(), ("0",)]] == [(), ("0",)]
+    break_nvml(monkeypatch, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    assert devices.choose_pool(None, {}) == ()
+
+
+FOUR = [{"uuid": f"GPU-{letter}1"} for letter in "abcd"]
+
+
+@pytest.mark.parametrize(
+    "machine, listed, pool",
+    [
+        (FOUR, "0,1,2,3,4,5,6,7", "0,1,2,3"),
+        (FOUR, "2,7,1", "2"),
+        (FOUR, "GPU-b,GPU-e,GPU-a", "GPU-b"),
+        (FOUR, "GPU-,0", ""),
+        (FOUR, "3,1", "3,1"),
+        ([pynvml.NVML_ERROR_NO_PERMISSION, B], "0,1", "0"),
+        ([], "0", ""),
+        ([SPLIT], "MIG-2,MIG-GPU-cc33/1/0,MIG-1", "MIG-2,MIG-GPU-cc33/1/0"),
+    ],
+)
+def test_an_inherited_list_ends_at_the_first_entry_that_is_no_card(nvml, caplog, machine, listed, pool):
+    nvml += machine
+    assert ",".join(devices.choose_pool(None, {"CUDA_VISIBLE_DEVICES": listed})) == pool
+    assert (f"Jobs run on {pool or 'the CPU'}." in caplog.text) == (pool != listed)
+
+
+def test_a_setting_that_names_a_missing_card_is_refused(nvml):
+    nvml += FOUR
+    assert devices.choose_pool(("3", "GPU-a"), {}) == ("3", "GPU-a")
+    with pytest.raises(LauncherError, match=r"devices=\[4,5\] names GPUs that .* lacks: 4,5. Choose among 0,1,2,3"):
+        devices.choose_pool(("4", "5"), {})
+    for fine in ("", "-1", "2,3"):
+        devices.check_env_set({"CUDA_VISIBLE_DEVICES": fine}, {})
+    with pytest.raises(LauncherError, match=r"env_set.CUDA_VISIBLE_DEVICES=3,4 names GPUs that .* lacks: 4\."):
+        devices.check_env_set({"CUDA_VISIBLE_DEVICES": "3,4"}, {})
 
 
 def test_numbers_and_uuids_name_the_same_cards(nvml):
@@ -115,11 +159,66 @@ def test_in_a_cgroup_0_is_the_jobs_first_card(nvml, machine):
     assert devices.identify(["0"], {"SLURM_JOB_ID": "7"}) == {"0": "GPU-bb22"}
 
 
-@pytest.mark.parametrize("environ, first", [({}, "GPU-bb22"), ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "GPU-aa11")])
-def test_cuda_counts_the_fastest_first_unless_told_otherwise(nvml, caplog, environ, first):
-    nvml += [{**A, "model": "T4", "capability": (7, 5)}, {**B, "model": "A100", "capability": (8, 0)}]
-    assert devices.identify(["0"], environ) == devices.identify(["0"], environ) == {"0": first}
-    assert caplog.text.count("Set CUDA_DEVICE_ORDER=PCI_BUS_ID") == (not environ)
+@pytest.fixture
+def mixed(nvml, sysfs, monkeypatch, tmp_path):
+    """Two cards of different models. The torch of a new process puts the second first, and notes each start."""
+    first, second = (uuid.uuid4().hex for _ in range(2))
+    nvml += [{"uuid": f"GPU-{first}", "model": "T4"}, {"uuid": f"GPU-{second}", "model": "A100"}]
+    sysfs(
+        "site/torch.py",
+        f"""import os, types
+assert "CUDA_VISIBLE_DEVICES" not in os.environ
+open({str(tmp_path / "starts")!r}, "a").write("x")
+class cuda:
+    is_available, init, device_count = lambda: True, lambda: None, lambda: 2
+    get_device_properties = lambda number: types.SimpleNamespace(uuid={[second, first]}[number])""",
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    return [card["uuid"] for card in nvml]
+
+
+def locked_cards(locks, candidates, env_set):
+    job = Mock(run_id="job", env_set=env_set)
+    with locks.holding(["0"], job=job, stopped=threading.Event(), on_wait=print):
+        return [card for card in candidates if card in AbstractSockets().names()]
+
+
+def test_the_locked_card_is_the_one_that_cuda_gives_the_job(mixed, monkeypatch, tmp_path, caplog):
+    by_bus = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    assert devices.choose_pool(None, {}) == ("0", "1")
+    locks = DeviceLocks(("0", "1"), 1, {})
+    assert locked_cards(locks, mixed, {}) == [mixed[1]]
+    assert locked_cards(locks, mixed, by_bus) == [mixed[0]]
+    assert locked_cards(DeviceLocks(("0",), 1, by_bus), mixed, {}) == [mixed[0]]
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as the script's top level would
+    assert locked_cards(DeviceLocks(("0",), 1, {}), mixed, {}) == [mixed[0]]
+    assert (tmp_path / "starts").read_text() == "x"
+    assert not caplog.text
+
+
+def test_numbers_are_refused_where_torch_cannot_tell_cudas_order(mixed, sysfs):
+    sysfs("site/torch.py", "raise AttributeError('no uuid')")
+    assert devices.identify([mixed[0]], {}) == {mixed[0]: mixed[0]}
+    with pytest.raises(LauncherError, match=r"no uuid.*Set CUDA_DEVICE_ORDER=PCI_BUS_ID"):
+        devices.identify(["0"], {})
+
+
+@pytest.mark.parametrize("variable", ["SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "UNRELATED"])
+def test_allocations_with_shares_of_one_card_do_not_wait_for_each_other(nvml, variable):
+    nvml.append({"uuid": f"GPU-{uuid.uuid4().hex}"})
+    stopped = threading.Event()
+    stopped.set()  # so each job tries once
+    running = []
+    with contextlib.ExitStack() as held:
+        for number, allocation in enumerate("788"):
+            locks = DeviceLocks(("0",), 1, {"SLURM_JOB_ID": allocation, variable: "2"})
+            with contextlib.suppress(Cancelled):
+                job = Mock(run_id=str(number), env_set={})
+                held.enter_context(locks.holding(["0"], job=job, stopped=stopped, on_wait=print))
+                running.append(allocation)
+    assert running == (["7"] if variable == "UNRELATED" else ["7", "8"])
 
 
 def test_nvml_tells_which_cards_are_in_use(nvml):
@@ -127,21 +226,33 @@ def test_nvml_tells_which_cards_are_in_use(nvml):
     assert devices.used_by_others(["0", "1", "MIG-0", "9"], {}) == {"1"}
 
 
-def test_amd_gpus_come_from_the_kernels_topology(nvml, sysfs):
+@pytest.fixture
+def torch_build(monkeypatch, sysfs, tmp_path):
+    monkeypatch.setattr(cards.importlib.util, "find_spec", lambda name: Mock(origin=tmp_path / "torch/__init__.py"))
+    return lambda text: sysfs("torch/version.py", text)
+
+
+def test_amd_gpus_come_from_the_kernels_topology(nvml, sysfs, torch_build):
     sysfs("kfd/topology/nodes/0/properties", "cpu_cores_count 8\nsimd_count 0")
     for node, bus in [(2, 0xC1), (10, 0x0A)]:
         sysfs(f"kfd/topology/nodes/{node}/properties", f"simd_count 416\nlocation_id {bus << 8}\nunique_id {node}")
         sysfs(f"kfd/topology/nodes/{node}/gpu_id", 500 + node)
     sysfs("kfd/proc/77/vram_502", 0)
     sysfs("kfd/proc/77/vram_510", 4096)
-    assert devices.find_devices({}) == ("0", "1")
+    nvml.append(A)
+    torch_build("hip = None")
+    assert devices.find_devices({}) == ("0",)
+    torch_build("hip = '6.4'")
+    assert devices.find_devices({}) == ("0", "1") == devices.find_devices({"HIP_VISIBLE_DEVICES": "0,1,2"})
+    assert devices.find_devices({"ROCR_VISIBLE_DEVICES": "1,2,0"}) == ("0",)
     assert devices.identify(["0", "1"], {}) == {"0": "AMD-0000-c1-00.0", "1": "AMD-0000-0a-00.0"}
     for second in ("1", "GPU-000000000000000a"):
         assert devices.identify(["0"], {"ROCR_VISIBLE_DEVICES": second}) == {"0": "AMD-0000-0a-00.0"}
     assert devices.used_by_others(["0", "1"], {}) == {"1"}
 
 
-def test_without_a_driver_0_is_one_card_only_for_those_who_count_alike(nvml):
+def test_without_a_driver_0_is_one_card_only_for_processes_with_the_same_numbering(monkeypatch):
+    break_nvml(monkeypatch, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
     job = {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_ID": "1"}
     bound = {**job, "SLURM_TRES_PER_TASK": "gres/gpu=1"}
     apart = [
@@ -159,10 +270,13 @@ def test_without_a_driver_0_is_one_card_only_for_those_who_count_alike(nvml):
     assert devices.used_by_others(["0"], {}) == set()
 
 
-@pytest.mark.parametrize("chosen, warned", [(("0", "1"), True), (("5",), False)])
-def test_a_pool_outside_the_inherited_mask_draws_a_warning(caplog, chosen, warned):
-    assert devices.choose_pool(chosen, {"CUDA_VISIBLE_DEVICES": "4,5"}) == chosen
-    assert ("reaches outside CUDA_VISIBLE_DEVICES=4,5" in caplog.text) == warned
+def test_devices_replaces_an_inherited_list_unless_it_could_mean_places_within_it(nvml):
+    nvml += FOUR
+    environ = {"CUDA_VISIBLE_DEVICES": "1,3"}
+    for chosen in [("1",), ("0", "2"), ()]:
+        assert devices.choose_pool(chosen, environ) == chosen
+    with pytest.raises(LauncherError, match=r"write hydra.launcher.devices=\[1,3\].*unset CUDA_VISIBLE_DEVICES"):
+        devices.choose_pool(("0", "1"), environ)
 
 
 @pytest.fixture
@@ -187,8 +301,16 @@ def test_a_rank_refuses_only_what_its_nccl_cannot_do(group, monkeypatch, backend
     monkeypatch.setattr(group.torch.cuda.nccl, "version", lambda: (2, 27, 3))
     group.refuse_nccl_on_mig(backend, 1)
     group.refuse_nccl_on_mig("gloo", 2)
-    with pytest.raises(LauncherError, match="Use the gloo backend"):
+    with pytest.raises(LauncherError, match=r"nproc_per_node=1, or whole GPUs. With NVIDIA driver R570 or later"):
         group.refuse_nccl_on_mig(backend, 2)
+
+
+def test_a_rank_whose_driver_shows_one_mig_instance_gets_advice(group, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
+    monkeypatch.setattr(group.torch.cuda, "device_count", lambda: 1)
+    group.form_group("gloo", 0)
+    with pytest.raises(LauncherError, match=r"needs cuda:1.*Before driver R570.*nproc_per_node=1"):
+        group.form_group("gloo", 1)
 
 
 @pytest.mark.parametrize("backend, count, bound", [("auto", 2, "cuda:1"), ("gloo", 2, "None"), ("nccl", 4, "None")])
@@ -198,9 +320,9 @@ def test_nccl_is_bound_to_a_ranks_only_device(group, monkeypatch, backend, count
     assert str(group.dist.init_process_group.call_args.kwargs.get("device_id")) == bound
 
 
-def test_intel_gpus_count_only_with_a_torch_that_can_use_them(monkeypatch, sysfs, tmp_path):
+def test_intel_gpus_count_only_with_a_torch_that_can_use_them(sysfs, torch_build):
     sysfs("drm/renderD128/device/vendor", "0x8086")
-    monkeypatch.setattr(cards.importlib.util, "find_spec", lambda name: Mock(origin=tmp_path / "torch/__init__.py"))
+    torch_build("xpu = None")
     assert not cards.has_xpu()
-    sysfs("torch/lib/libtorch_xpu.so", "")
+    torch_build("xpu = '20250101'")
     assert cards.has_xpu()

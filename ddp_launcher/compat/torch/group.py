@@ -11,12 +11,14 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings.variables import device_names
 
 _FIRST_NCCL_FOR_MIG = (2, 31)
+_MIG_ADVICE = "Use hydra.launcher.nproc_per_node=1, or whole GPUs."
 
 
 def form_group(backend: str, device: int | None, **options: Any) -> None:
     """Select the device, if torch can use one, and join the group unless this process already has."""
     on_gpu = device is not None and torch.cuda.is_available()
-    if on_gpu:
+    if device is not None and on_gpu:
+        _refuse_hidden_instance(device)
         torch.cuda.set_device(device)
     if backend == "auto":
         backend = "nccl" if on_gpu else "gloo"
@@ -45,8 +47,17 @@ def mig_problem(devices: Sequence[str], ranks: int) -> str | None:
         return None
     return (
         f"NCCL before {'.'.join(map(str, _FIRST_NCCL_FOR_MIG))} cannot join {ranks} ranks on MIG instances such as "
-        f"{instances[0]}. Use the gloo backend, hydra.launcher.nproc_per_node=1, or whole GPUs."
+        f"{instances[0]}. {_MIG_ADVICE} With NVIDIA driver R570 or later, the gloo backend works too."
     )
+
+
+def _refuse_hidden_instance(device: int) -> None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if "MIG-" in listed and device >= (count := torch.cuda.device_count()):
+        raise LauncherError(
+            f"This rank needs cuda:{device}, but CUDA shows only {count} of {listed}. Before driver R570 a process "
+            f"sees one MIG instance, and since then one in each GPU instance. {_MIG_ADVICE}"
+        )
 
 
 def _ranks_here() -> int:
