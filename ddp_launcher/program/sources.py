@@ -59,7 +59,12 @@ def capture_sources() -> Sources:
 
 
 def _own_folders(path: Sequence[object]) -> list[str]:
-    return list(filter(own_code.is_own_folder, (os.path.abspath(entry) for entry in path if isinstance(entry, str))))
+    folders = []
+    for entry in path:
+        with contextlib.suppress(OSError):  # a relative entry, after the working directory was deleted
+            if isinstance(entry, str) and own_code.is_own_folder(folder := os.path.abspath(entry)):
+                folders.append(folder)
+    return folders
 
 
 def find_modules(roots: list[str]) -> Iterator[str]:

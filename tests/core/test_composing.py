@@ -1,4 +1,4 @@
-"""The short cuts in composing give what Hydra and OmegaConf give without them."""
+"""The short cuts in composing leave no trace in the task."""
 
 
 def test_the_task_meets_no_stand_in_and_may_store_and_compose_configs(app):

@@ -1,4 +1,4 @@
-"""With a private name of another package taken away, a sweep is right or stops. test_composing.py has more."""
+"""With a private name of another package changed, a sweep is still right."""
 
 import importlib.metadata
 import platform

@@ -1,4 +1,4 @@
-"""Warm must equal cold."""
+"""A rank that is forked from a fork server behaves as one with a new interpreter does."""
 
 import os
 import subprocess

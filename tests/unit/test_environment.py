@@ -1,4 +1,4 @@
-"""What a rank finds in its environment and its config."""
+"""Text that has to pass through a config unchanged."""
 
 from hypothesis import given
 from hypothesis import strategies as st

@@ -1,4 +1,4 @@
-"""With a private name of another package taken away, a sweep is right or stops. test_composing.py has more."""
+"""With a private name of another package taken away, we stop with an error that names the package's version."""
 
 import atexit
 import importlib.metadata

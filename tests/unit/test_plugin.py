@@ -1,4 +1,4 @@
-"""Choosing the launcher, kinds of apps, and what stays as under the basic launcher."""
+"""The plugin's configs and settings."""
 
 import copy
 import pickle

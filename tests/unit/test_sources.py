@@ -59,6 +59,12 @@ def test_an_edited_module_runs_as_it_was_or_is_named(tmp_path, monkeypatch):
     assert sources.capture_sources() is finder.sources  # as in a Slurm allocation
 
 
+def test_imports_work_after_the_working_directory_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert sources.CapturedSources(Sources({}, 0)).find_spec("anything", [""]) is None
+
+
 def test_the_variables_that_code_assigns_are_found():
     code = b"""
         os.environ["A_1"] = os.environ["READ"]; environ.setdefault('B_2', "x"); os.putenv("C_3", "x")
