@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import pickle
 from dataclasses import replace
 
@@ -70,8 +71,10 @@ def make_job(sweep_dir, overrides, num, subdir=None):
     return Job(spec, overrides, list(overrides), Demand(1), None, fingerprint)
 
 
-def move_job(job, folder):
-    return replace(job, spec=replace(job.spec, output_dir=folder))
+def move_job(job, num, folder):
+    parent, name = os.path.split(job.spec.output_dir)
+    default = os.path.join(parent, str(num)) if name == str(job.num) else job.spec.output_dir
+    return replace(job, spec=replace(job.spec, num=num, output_dir=folder or default))
 
 
 @contextlib.contextmanager

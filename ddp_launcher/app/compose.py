@@ -60,11 +60,11 @@ class Composer:
         """The same job, composed again if the loader's short cuts turn out not to give Hydra's result."""
         return job if self._loader.verify(job.given) else self.compose(job.given, job.num)
 
-    def move(self, job: Job, folder: str) -> Job:
-        """The same job in another folder. Its config and variables may refer to the folder, so it is composed again."""
-        moved = self.compose(job.given, job.num, folder).spec
-        spec = dataclasses.replace(job.spec, config=moved.config, output_dir=moved.output_dir, env_set=moved.env_set)
-        return dataclasses.replace(job, spec=spec)
+    def move(self, job: Job, num: int, folder: str | None) -> Job:
+        """The same job with another number or folder. Its config may refer to those, so it is composed again."""
+        moved = self.compose(job.given, num, folder)
+        spec = dataclasses.replace(moved.spec, terminal=job.spec.terminal, watched_metric=job.spec.watched_metric)
+        return dataclasses.replace(job, spec=spec, fingerprint=moved.fingerprint, resolved=moved.resolved)
 
     def compose(self, given: Sequence[str], num: int, folder: str | None = None) -> Job:
         """`folder` takes the place of the one that the config names."""
@@ -76,7 +76,7 @@ class Composer:
         if self._rerun:
             self._rerun.restore_config(config)
         hydra = config.hydra
-        fingerprint = identity.fingerprint(config, num, self._environ)
+        found = identity.identify(config, num, self._environ)
         hydra.job.id, hydra.job.num = str(num), num
         try:
             with hydra_state.current_job(config):
@@ -120,7 +120,10 @@ class Composer:
             devices_per_rank=settings.devices_per_rank,
             max_restarts=settings.max_restarts,
         )
-        return Job(spec, given, list(overrides), demand, settings.timeout_s, fingerprint, resolved, sizes["WORLD_SIZE"])
+        job = Job(
+            spec, given, list(overrides), demand, settings.timeout_s, found.fingerprint, resolved, sizes["WORLD_SIZE"]
+        )
+        return dataclasses.replace(job, variables=found.variables, depends_on_num=found.depends_on_num)
 
     def _sizes(self, demand: Demand) -> dict[str, int]:
         ranks = [demand.ranks_on(node) for node in self.nodes_for(demand) if demand.can_run_on(node)][: demand.nodes]

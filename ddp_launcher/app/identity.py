@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, flag_override
@@ -26,8 +27,14 @@ _INCIDENTAL = re.compile(
 )
 
 
-def fingerprint(config: DictConfig, num: int, environ: Mapping[str, str]) -> str:
-    """Of the config as it is written, and of the variables that it plainly names."""
+@dataclass(frozen=True)
+class Identity:
+    fingerprint: str  # of the config as it is written, and of the variables that it plainly names
+    variables: str | None  # for these two, see `Job`
+    depends_on_num: bool
+
+
+def identify(config: DictConfig, num: int, environ: Mapping[str, str]) -> Identity:
     app: Any = OmegaConf.to_container(config, enum_to_str=True)
     hydra = app.pop("hydra")
     env_set = {
@@ -38,8 +45,10 @@ def fingerprint(config: DictConfig, num: int, environ: Mapping[str, str]) -> str
     read = {
         name: environ.get(name) for name in _READS_VARIABLE.findall(text) if not _NOT_IN_FINGERPRINT.fullmatch(name)
     }
-    uses_num = re.search(r"\$\{(hydra[.:]job\.(num|id)|oc\.env:DDP_JOB_NUM)\b", text)
-    return _digest([app, env_set, choices, read, num if uses_num else None])
+    uses_num = bool(re.search(r"\$\{(hydra[.:]job\.(num|id)|oc\.env:DDP_JOB_NUM)\b", text))
+    typed = [override for override in hydra["overrides"]["hydra"] if "hydra.job.env_" in override]
+    of_variables = _digest([read, typed]) if read or typed else None
+    return Identity(_digest([app, env_set, choices, read, num if uses_num else None]), of_variables, uses_num)
 
 
 def variables_named(config: DictConfig) -> set[str]:

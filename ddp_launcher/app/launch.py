@@ -53,7 +53,7 @@ class HydraSweep:
 
         def collect(*, wait: bool) -> None:
             while isinstance(outcome := sweep.next_event(wait=wait), Outcome):
-                outcomes[outcome.job.num] = outcome
+                outcomes[outcome.job.position] = outcome
 
         if sweep.settings.on_failure == "stop":
             self._raise_fatal_failure()
@@ -61,11 +61,11 @@ class HydraSweep:
         with self.runner.batch(len(batch)):
             with gc_frozen():
                 nums = itertools.takewhile(lambda _: not sweep.is_ending, batch)
-                jobs = (replace(self.runner.make_job(batch[num], num), shared=shared) for num in nums)
+                jobs = (replace(self.runner.make_job(batch[num], num), shared=shared, position=num) for num in nums)
                 resumed = 0
                 for job in list(jobs) if len(batch) <= _CHECKED_FIRST else jobs:
                     if kept := sweep.submit(job):
-                        outcomes[job.num], resumed = kept, resumed + 1
+                        outcomes[job.position], resumed = kept, resumed + 1
                     collect(wait=False)
             if resumed:
                 log.info(f"Resuming: {resumed} of these jobs are done already")

@@ -61,7 +61,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
         )
         loop = Loop(settings, backend.placer)
         store = JobStore(folder, loop.post, loop.crash)
-        resources.callback(console.summary, store.records, folder.dir)
+        resources.callback(lambda: console.summary(folder.table_jobs() if store.records else [], folder.dir))
         resources.callback(store.close)
         loop.subscribe(store.on_event)
         loop.subscribe(functools.partial(announce, console))

@@ -8,6 +8,7 @@ from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store import lock, records, requests
+from ddp_launcher.store.table_jobs import split_table
 
 # A network file system may take a minute to show a new file to another host. Not all of them share their locks.
 _ANSWER_S, _ANSWER_WITHOUT_LOCK_S = 90, 3
@@ -50,7 +51,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _read_statuses(sweep_dir: Path) -> dict[int, JobStatus]:
-    return {record.job: record.status for record in records.current_jobs(records.read_sweep(sweep_dir))}
+    return {record.job: record.status for record in split_table(records.read_sweep(sweep_dir), is_live=True)[0]}
 
 
 def _send_and_wait(sweep_dir: Path, names: list[str]) -> None:

@@ -24,6 +24,9 @@ class Job:
     world_size: int = 1  # on the nodes that the sweep began with
     trial: dict[str, Any] | None = None  # in a search: what a resume needs to build the trial again
     shared: frozenset[str] = frozenset()  # overrides that every job of its batch has; a long title leaves them out
+    position: int = 0  # in its batch. A resume may change the job's number, but the sweeper's order stays.
+    variables: str | None = None  # a digest of the variables that its config reads, or that an override sets
+    depends_on_num: bool = False  # its config refers to the job's number
 
     @property
     def num(self) -> int:

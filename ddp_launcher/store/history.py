@@ -3,12 +3,13 @@
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
 
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.table_jobs import request_key, split_table
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +43,35 @@ class History:
         # By `_key`. An entry leaves when a new job continues or displaces it.
         self._by_config: dict[str, list[Entry]] = defaultdict(list)
         self._by_folder: dict[str, list[Entry]] = defaultdict(list)
-        for entry in earlier:
+        entries = list(earlier)
+        # Copies, since a trial keeps its stored number, whichever number the table shows for it.
+        table, _ = split_table([replace(entry.record) for entry in entries])
+        self._reserved_numbers = {record.job for record in table}
+        self._own_numbers: dict[Hashable, list[int]] = defaultdict(list)  # by `_key`, and by `request_key`
+        for record in table:
+            if not record.trial:
+                self._own_numbers[_key(record.fingerprint)].append(record.job)
+                self._own_numbers[request_key(record.overrides, record.variables)].append(record.job)
+        self._numbers_in_run: set[int] = set()
+        self._free_numbers = itertools.count(1 + max(self._reserved_numbers, default=-1))
+        for entry in entries:
             self._names.add(entry.name)
             self._by_config[_key(entry.record.fingerprint)].append(entry)
             self._by_folder[entry.record.folder].append(entry)
 
     def resumable_records(self) -> list[JobRecord]:
         return [old.record for olds in self._by_config.values() for old in olds if not old.record.replaced]
+
+    def number_for(self, job: Job) -> int:
+        """For a resume: a job keeps the number that the folder's table has for it, and a new job gets a free number."""
+        own = self._own_numbers[request_key(job.overrides, job.variables)] or self._own_numbers[_key(job.fingerprint)]
+        if job.depends_on_num and job.num not in self._numbers_in_run:
+            candidates = [job.num]
+        else:
+            candidates = sorted(own, key=job.num.__ne__) + [job.num] * (job.num not in self._reserved_numbers)
+        num = next(num for num in itertools.chain(candidates, self._free_numbers) if num not in self._numbers_in_run)
+        self._numbers_in_run.add(num)
+        return num
 
     def resume(self, job: Job, folder: str) -> Entry:
         """An earlier job with the same config, or else a new entry. That never gets an earlier job's folder."""
@@ -57,7 +80,9 @@ class History:
             for old in earlier:  # with the records that it has replaced in its folder, which no other job may get
                 if old is entry or (old.record.replaced and old.record.folder == entry.record.folder):
                     self._by_config[_key(job.fingerprint)].remove(old)
-            entry.record.job, entry.record.overrides, entry.record.fingerprint = job.num, job.overrides, job.fingerprint
+            entry.record.job, entry.record.fingerprint = job.num, job.fingerprint
+            if not entry.record.rerun_overrides:
+                entry.record.overrides = job.overrides
             return entry
         return self.new_entry(job, self._unused_folder(job, folder) if folder in self._by_folder else folder)
 

@@ -43,6 +43,11 @@ class JobRecord:
     metrics: dict[str, float | str] = field(default_factory=dict)  # "nan", "inf" and "-inf" are text
     trial: dict[str, Any] | None = None
     first_started_at: float | None = None
+    variables: str | None = None  # see `Job.variables`
+    rerun_overrides: list[str] = field(default_factory=list)  # those that `rerun --replace` has added to `overrides`
+    code: str | None = None  # a hash of the user's code; see store/code.py
+    git_commit: str | None = None
+    git_dirty: bool | None = None
     found_files: list[str] = field(default_factory=list)  # what its folder held before its first start
 
     def as_json(self) -> dict[str, Any]:
@@ -89,7 +94,8 @@ def read_sweep(sweep_dir: Path) -> list[JobRecord]:
 
 
 def current_jobs(records: Sequence[JobRecord]) -> list[JobRecord]:
-    """The last run's jobs, and the earlier trials of the search that it continues. No number comes twice."""
+    """The last run's jobs, and the earlier trials of the search that it continues. Only these can win."""
+    records = [record for record in records if not record.replaced]
     last_run = max((record.run for record in records), default=0)
     latest = [record for record in records if record.run == last_run]
     return latest_search(records) if any(record.trial for record in latest) else latest
@@ -97,7 +103,9 @@ def current_jobs(records: Sequence[JobRecord]) -> list[JobRecord]:
 
 def latest_search(records: Sequence[JobRecord]) -> list[JobRecord]:
     """The trials of the folder's latest search, in order, each with its latest record."""
-    trials = sorted((record for record in records if record.trial), key=lambda record: record.run)
+    trials = sorted(
+        (record for record in records if record.trial and not record.replaced), key=lambda record: record.run
+    )
     latest = [(record.trial or {})["search"] for record in trials[-1:]]
     by_job = {record.job: record for record in trials if (record.trial or {})["search"] in latest}
     return [by_job[job] for job in sorted(by_job)]

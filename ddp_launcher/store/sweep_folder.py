@@ -23,6 +23,7 @@ from ddp_launcher.store.history import Displaced, Entry, History, stand_in_for_d
 from ddp_launcher.store.lock import lock_file, take_lock
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
+from ddp_launcher.store.table_jobs import split_table
 
 log = logging.getLogger(__name__)
 
@@ -68,17 +69,19 @@ class SweepFolder:
         for unfinished in self._jobs_dir.glob("*.tmp"):
             unfinished.unlink(missing_ok=True)
         replacing_run = int(self._replacing_file.read_text() or self.run) if self._replacing_file.exists() else 0
+        self._on_disk = started = {path.stem: record for path, record in records.items() if record.attempts}
+        as_read = {name: replace(record) for name, record in started.items()}
         for path, record in records.items():
             if not record.attempts:
                 path.unlink()
-                continue
-            before = record.status, record.replaced
             record.status = next_status(record.status, StopReason.INTERRUPT)  # if its launcher was killed
             record.replaced |= record.run < replacing_run
-            if before != (record.status, record.replaced):
-                self.save(path.stem, record)
-            self._must_note_replacing, self._on_disk[path.stem] = not self._resume, record
-            yield Entry(path.stem, record)
+        split_table([record for record in started.values() if not record.trial])  # from now on, these numbers stay
+        for name, record in started.items():
+            if record != as_read[name]:
+                self.save(name, record)
+            yield Entry(name, record)
+        self._must_note_replacing = bool(started) and not self._resume
         self._replacing_file.unlink(missing_ok=True)
         owned = {record.folder for record in self._on_disk.values()}
         for path in sorted(found.keys() - records.keys()):
@@ -108,13 +111,20 @@ class SweepFolder:
     def record_file(self, name: str) -> Path:
         return self._jobs_dir / f"{name}.json"
 
+    def number_for(self, job: Job) -> int:
+        """A search numbers its trials itself, and a run without `resume` keeps Hydra's numbers."""
+        return self._history.number_for(job) if self._resume and not job.trial else job.num
+
+    def table_jobs(self) -> list[JobRecord]:
+        return split_table([replace(record) for record in self._on_disk.values()])[0]
+
     def enter(self, job: Job) -> Entry:
         """The job's record: under `resume`, an earlier record with the same config if there is one."""
         self.save_info()
         folder = os.path.relpath(job.spec.output_dir, self.dir)
         entry = self._history.resume(job, folder) if self._resume else self._history.new_entry(job, folder)
         record = entry.record
-        record.run, record.resolved, record.trial = self.run, job.resolved, job.trial
+        record.run, record.resolved, record.trial, record.variables = self.run, job.resolved, job.trial, job.variables
         if self._owners is not None and (owner := self._owners.setdefault(record.folder, job.num)) != job.num:
             self._owners = None
             log.warning(

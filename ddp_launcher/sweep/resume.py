@@ -12,7 +12,7 @@ from ddp_launcher.store.sweep_folder import SweepFolder
 
 log = logging.getLogger(__name__)
 
-MoveJob = Callable[[Job, str], Job]  # gives the same job with another folder, which its config may refer to
+MoveJob = Callable[[Job, int, str | None], Job]  # gives the job with this number, in this folder or its default one
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,11 @@ class Entered:
 
 
 def enter_job(job: Job, folder: SweepFolder, move_job: MoveJob) -> Entered:
+    if (num := folder.number_for(job)) != job.num:
+        job = move_job(job, num, None)
     entry = folder.enter(job)
     if (own_folder := folder.job_folder(entry.record)) != job.spec.output_dir:
-        job = move_job(job, own_folder)
+        job = move_job(job, job.num, own_folder)
     # A failed trial is a result of its search, whereas a grid's failed job is work that is left.
     if entry.record.status in folder.final_statuses or (job.trial and entry.record.status is JobStatus.FAILED):
         try:

@@ -1,7 +1,6 @@
 """Records, resume and the folder's lock, in real sweeps. tests/unit has the rules for matching jobs."""
 
 import json
-import re
 import shutil
 import socket
 from pathlib import Path
@@ -61,16 +60,16 @@ def test_saved_values_are_handed_back_with_their_types(app):
 
 def test_a_new_job_never_takes_a_finished_jobs_folder(swept):
     before = (swept.sweep_dir / "0/.hydra/config.yaml").read_text()
-    output = swept.run("x=5,1,2", resume=True)
-    assert [(note["x"], note["folder"]) for note in swept.notes()] == [("5", "0-2")]
-    assert "folder 0 holds a job with another config (x=1)" in output
+    assert "3 jobs: 3 done" in swept.run("x=5,1", resume=True)
+    assert [(note["x"], note["job"], note["folder"]) for note in swept.notes()] == [("5", 2, "2")]
+    swept.file("config.yaml", CONFIG.replace("{x: 0", "{depth: 2, x: 0"))
+    assert "folder 0 holds a job with another config (x=1)" in swept.run("x=1", resume=True)
     assert (swept.sweep_dir / "0/.hydra/config.yaml").read_text() == before
-    assert [(record["value"], record["folder"]) for record in swept.records()] == [(5, "0-2"), (1, "0"), (2, "1")]
+    assert sorted(record["folder"] for record in swept.records()) == ["0", "0-2", "1", "2"]
 
 
 def test_without_resume_another_configs_folder_moves_aside_and_still_resumes(swept):
     assert "which is now in earlier/0-" in swept.run("x=7")
-    assert swept.status().endswith("1 job: 1 done\n2 more from earlier runs in this folder: add --all.\n")
     (earlier,) = swept.sweep_dir.glob("earlier/*/.hydra/config.yaml")
     assert "x: 1" in earlier.read_text() and "x: 7" in (swept.sweep_dir / "0/.hydra/config.yaml").read_text()
     swept.run("x=1,2", resume=True)
@@ -126,7 +125,7 @@ def test_a_moved_jobs_variables_and_subdir_follow_it(app):
     )
     for values in ("1", "2,1"):
         app.run(f"+x={values}", "+hydra.job.env_set.CHECKPOINTS=${hydra.runtime.output_dir}", resume=True)
-    assert app.values() == [[str(app.sweep_dir / name)] * 2 for name in ("0-2", "0")]
+    assert app.values() == [[str(app.sweep_dir / name)] * 2 for name in "01"]
 
 
 def test_a_run_without_resume_replaces_the_earlier_one_even_if_it_is_cut_short(app):
@@ -142,10 +141,8 @@ def test_a_run_without_resume_replaces_the_earlier_one_even_if_it_is_cut_short(a
     assert app.values() == ["fixed"] * 4
 
 
-def test_records_say_how_a_job_ran_and_tables_where(swept):
-    assert "folder" not in swept.status()
+def test_records_say_how_a_job_ran(swept):
     swept.run("x=3,1,2", resume=True, nproc_per_node=2, env={"OMP_NUM_THREADS": "3"})
-    assert re.search(r"0 +3 +0-2 +done.*\n +1 +1 +0 +done", swept.status())
-    new = swept.records()[0]
+    new = swept.records()[2]
     assert (new["world_size"], new["threads"], new["hosts"]) == (2, 3, [socket.gethostname()])
     assert new["versions"]["hydra-core"] == hydra.__version__ and {"python", "torch"} < new["versions"].keys()

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,9 @@ from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.store import requests
 from ddp_launcher.store.lock import lock_file
 from ddp_launcher.store.metrics import read_curves
-from ddp_launcher.store.records import damaged_records, jobs_dir, read_sweep
+from ddp_launcher.store.records import JobRecord, damaged_records, jobs_dir, read_sweep
 from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.store.table_jobs import split_table
 from fake_sweep import HANG, fake_sweep, make_job
 from harness import wait_until
 
@@ -30,14 +32,18 @@ def task(config, folder):
     return found
 
 
-def run(sweep_dir, *values, task=task, subdir=None, **settings):
+def run(sweep_dir, *values, task=task, subdir=None, changes=None, **settings):
     """For each job that ran: its x, its folder, and the checkpoint that it found."""
     with fake_sweep(sweep_dir, task, **settings) as sweep:
         for num, value in enumerate(values):
-            sweep.submit(make_job(sweep_dir, [f"x={value}"], num, subdir))
+            sweep.submit(replace(make_job(sweep_dir, [f"x={value}"], num, subdir), **changes or {}))
         ran = [(each.job.overrides[0][2:], each.record.folder, each.value) for each in iter(sweep.next_event, None)]
     sweep.folder.note_all_started()
     return ran
+
+
+def table(sweep_dir):
+    return [(record.job, record.overrides[0][2:], record.folder) for record in split_table(read_sweep(sweep_dir))[0]]
 
 
 def checkpoints(sweep_dir):
@@ -48,13 +54,40 @@ def checkpoints(sweep_dir):
 
 def test_jobs_are_matched_by_config_and_only_unfinished_ones_run(tmp_path):
     run(tmp_path, "a", "bad", "b")
-    assert [job[:2] for job in run(tmp_path, "new", "b", "bad", "a", resume=True)] == [("new", "0-2"), ("bad", "1")]
-    assert [(record.job, record.folder) for record in read_sweep(tmp_path)] == [
-        (0, "0-2"),
-        (1, "2"),
-        (2, "1"),
-        (3, "0"),
-    ]
+    assert [job[:2] for job in run(tmp_path, "new", "b", "bad", "a", resume=True)] == [("new", "3"), ("bad", "1")]
+    assert table(tmp_path) == [(0, "a", "0"), (1, "bad", "1"), (2, "b", "2"), (3, "new", "3")]
+
+
+def test_jobs_of_another_day_join_the_table_under_numbers_that_stay(tmp_path):
+    run(tmp_path, "a", "b")
+    run(tmp_path, "c", resume=True)
+    assert [job[:2] for job in table(tmp_path)] == [(0, "a"), (1, "b"), (2, "c")]
+    run(tmp_path, "d")
+    assert [job[:2] for job in table(tmp_path)] == [(0, "d"), (1, "b"), (2, "c"), (3, "a")]
+    run(tmp_path, "e", "a", resume=True)
+    assert [job[:2] for job in table(tmp_path)] == [(0, "d"), (1, "b"), (2, "c"), (3, "a"), (4, "e")]
+
+
+def test_an_edited_config_supersedes_its_earlier_job_until_the_edit_is_undone(tmp_path):
+    run(tmp_path, "a", "b")
+    run(tmp_path, "b", "a", resume=True, changes={"fingerprint": "edited"})
+    assert table(tmp_path) == [(0, "a", "0-2"), (1, "b", "1-2")]
+    assert run(tmp_path, "a", resume=True) == []
+    assert table(tmp_path) == [(0, "a", "0"), (1, "b", "1-2")]
+
+
+def test_a_job_with_other_variables_supersedes_nothing_and_one_that_uses_its_number_keeps_it(tmp_path):
+    run(tmp_path, "a")
+    run(tmp_path, "a", resume=True, changes={"fingerprint": "reads another value", "variables": "other"})
+    assert table(tmp_path) == [(0, "a", "0"), (1, "a", "1")]
+    run(tmp_path, "b", resume=True, changes={"depends_on_num": True})
+    assert table(tmp_path) == [(0, "b", "0-2"), (1, "a", "1"), (2, "a", "0")]
+
+
+def test_a_job_that_was_never_started_supersedes_only_while_its_sweep_lives():
+    done, waiting = JobRecord(0, ["x=a"], "", "0", attempts=1), JobRecord(0, ["+x=a"], "", "0", run=2)
+    assert split_table([done, waiting], is_live=True) == ([waiting], [done])
+    assert split_table([done, waiting]) == ([done], [waiting])
 
 
 def test_equal_jobs_are_counted_and_never_share_a_folder(tmp_path):
@@ -158,7 +191,7 @@ def test_a_damaged_record_is_named_and_kept_and_its_folder_stays_its_own(tmp_pat
     run(tmp_path, "a", "b")
     (path := next(jobs_dir(tmp_path).glob("0-*.json"))).write_text(damage)
     assert damaged_records(tmp_path) == [path]
-    assert run(tmp_path, "c", "b", "a", resume=True) == [("c", "0-2", None), ("a", "0", "a")]
+    assert run(tmp_path, "c", "b", "a", resume=True) == [("c", "2", None), ("a", "0", "a")]
     assert f"{path} is damaged" in caplog.text and path.with_suffix(".damaged").read_text() == damage
     assert damaged_records(tmp_path) == [] and run(tmp_path, "a", resume=True) == []
 
