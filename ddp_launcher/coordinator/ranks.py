@@ -44,10 +44,10 @@ class Ranks:
 
     def find_hopeless_join(self) -> Failure | None:
         """A rank that waits to form a group with a rank that has ended would wait for torch's 30-minute timeout."""
-        if (ended := [*self.finished, *self.returned]) and self.joins:
-            waiting, most_joins = self.joins.most_common(1)[0]
-            missing = min(ended, key=self.joins.__getitem__)
-            if self.joins[missing] < most_joins and waiting not in ended:
+        ended = [*self.finished, *self.returned]
+        if ended and (joining := sorted(self.joins.keys() - ended)):
+            waiting, missing = max(joining, key=self.joins.__getitem__), min(ended, key=self.joins.__getitem__)
+            if self.joins[missing] < self.joins[waiting]:
                 return failures.from_early_end(missing, waiting)
         return None
 

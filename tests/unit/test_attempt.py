@@ -1,6 +1,7 @@
 """An attempt's effects. It has two ranks: rank 0 on node b, and rank 1 on node a."""
 
 import signal
+from collections import Counter
 from datetime import datetime
 
 import pytest
@@ -20,6 +21,7 @@ from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.inputs import PrunerAnswer, StartRecorded
 from ddp_launcher.coordinator.job import Job, JobState
 from ddp_launcher.coordinator.placement import Demand
+from ddp_launcher.coordinator.ranks import Ranks
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.protocol import node as m
 
@@ -113,6 +115,13 @@ def test_the_first_cause_stops_all_nodes_and_is_reported_once(attempt):
 def test_a_lost_peer_is_blamed_on_the_rank_that_left(attempt):
     tell(attempt, *finishes(1), raised(0, LOST_PEER), exited(0, 1))
     assert reports(end(attempt)) == ["rank 1 ended while rank 0 was waiting for it in a collective"]
+
+
+def test_a_rank_that_waits_for_an_ended_rank_is_found_although_another_has_joined_and_gone_on():
+    ranks = Ranks(world_size=3, joins=Counter([2, 0]), finished=[2])
+    assert ranks.find_hopeless_join() is None
+    ranks.finished.append(1)
+    assert ranks.find_hopeless_join().summary == "rank 1 ended while rank 0 was waiting for it in a collective"
 
 
 def test_a_node_that_does_not_report_its_end_is_given_up(attempt):
