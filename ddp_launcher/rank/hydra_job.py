@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.utils import JobReturn, configure_log, run_job
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
@@ -93,7 +92,7 @@ class HydraJob:
         return ending
 
     def overrides_for_plain_run(self) -> list[str]:
-        folder = QuotedString(configs.as_literal(self._assignment.job.output_dir), Quote.single).with_quotes()
+        folder = configs.as_override_value(self._assignment.job.output_dir)
         own = ["hydra.mode=RUN", f"hydra.run.dir={folder}", "hydra.output_subdir=null"]
         return [*cast(list[str], OmegaConf.to_container(self._config.hydra.overrides.task)), *own]
 

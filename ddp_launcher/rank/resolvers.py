@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig
 
 from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.program.configs import resolve_references
 from ddp_launcher.protocol.node import Resolved
 from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.reporter import Reporter
@@ -61,7 +62,7 @@ def agree(config: DictConfig, assignment: Assignment, reporter: Reporter) -> Non
     elif assignment.rank == 0:
         recording = True
         with hydra_state.current_job(config):
-            _resolve_all(config, app_keys)
+            list(resolve_references(config, app_keys))  # this calls each resolver
         recording = False
         reporter.send(Resolved(pickle.dumps(values)))
     else:
@@ -86,15 +87,6 @@ def _names_used() -> Iterator[set[str]]:
         yield names
     finally:
         sys.setprofile(None)
-
-
-def _resolve_all(node: Any, keys: Any) -> None:
-    for key in keys:
-        # A value that cannot be resolved yet is the task's business, if it ever reads it.
-        with contextlib.suppress(Exception):
-            child = node[key]
-            if isinstance(child, DictConfig | ListConfig) and not OmegaConf.is_interpolation(node, key):
-                _resolve_all(child, list(child) if isinstance(child, DictConfig) else range(len(child)))
 
 
 def _is_plain(value: object) -> bool:

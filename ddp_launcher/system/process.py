@@ -64,6 +64,15 @@ def flush_c_streams() -> None:
     _libc.fflush(None)
 
 
+def open_files() -> set[tuple[int, int]]:
+    """Each descriptor with its inode, since the number alone may be used again for another file."""
+    files = set()
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
+            files.add((fd, os.fstat(fd).st_ino))
+    return files
+
+
 def send_signal(pid: int, signum: int) -> None:
     """Signal a process, or with a negative id a group, that may be gone already."""
     with contextlib.suppress(ProcessLookupError, PermissionError):

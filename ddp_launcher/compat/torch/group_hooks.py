@@ -11,10 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from ddp_launcher.system.private_names import require
+from ddp_launcher.system.process import open_files
 
 _C10D = "torch.distributed.distributed_c10d"
-
-OpenFile = tuple[int, int]  # a descriptor and its inode, since the number alone may be used again for another file
 
 
 class GroupHooks:
@@ -23,7 +22,7 @@ class GroupHooks:
         self._backends: list[str] = []
         # A DDP model that holds the last reference to a gloo group can deadlock when it is freed.
         self._kept: list[Any] = []
-        self._opened: set[OpenFile] = set()  # while one of those groups formed
+        self._opened: set[tuple[int, int]] = set()  # while one of those groups formed
         self._has_aborted = False
 
     @property
@@ -44,12 +43,12 @@ class GroupHooks:
 
         @functools.wraps(create)
         def create_and_note(*args: Any, **kwargs: Any) -> Any:
-            before = _open_files()
+            before = open_files()
             created = create(*args, **kwargs)
             self._backends.append(str(args[3] if len(args) > 3 else kwargs.get("backend")))
             if self._backends[-1] != "nccl":  # a group without gloo is safe to free, and holds GPU memory
                 self._kept.append(created[0])
-                self._opened |= _open_files() - before
+                self._opened |= open_files() - before
             self._on_formed()
             return created
 
@@ -61,7 +60,7 @@ class GroupHooks:
             self._has_aborted = True
             with contextlib.suppress(Exception):  # torch before 2.6 has no abort, so the rank is killed later
                 sys.modules[_C10D]._abort_process_group()
-        for fd, _ in self._opened & _open_files():
+        for fd, _ in self._opened & open_files():
             with contextlib.suppress(OSError):
                 _shut_down_if_gloos(fd)
 
@@ -80,14 +79,6 @@ class GroupHooks:
                 was_used = any(group._get_sequence_number_for_group() for group in self._kept)
                 return not was_used and _has_instance(sys.modules["torch.optim"].Optimizer)
         return False
-
-
-def _open_files() -> set[OpenFile]:
-    files = set()
-    for fd in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
-            files.add((fd, os.fstat(fd).st_ino))
-    return files
 
 
 def _shut_down_if_gloos(fd: int) -> None:

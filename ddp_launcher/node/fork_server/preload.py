@@ -22,7 +22,7 @@ from ddp_launcher.protocol.fork_server import Preloaded
 from ddp_launcher.protocol.program import Libraries
 from ddp_launcher.system.import_hook import is_only_a_search, modules_being_imported
 from ddp_launcher.system.patching import replaced
-from ddp_launcher.system.process import flush_c_streams
+from ddp_launcher.system.process import flush_c_streams, open_files
 
 
 class _Unsafe(BaseException):
@@ -86,12 +86,12 @@ class Preloader:
     @contextlib.contextmanager
     def _checking_side_effects(self, name: str) -> Iterator[None]:
         """The checks that are too slow for the thousands of modules in the known libraries."""
-        generators, files = _generator_states(), _open_files()
+        generators, files = _generator_states(), open_files()
         with self.dependencies.unknown_import():
             yield
         if not generators.items() <= _generator_states().items():
             self._report.unsafe.setdefault(name, "seeds or draws from a global generator at import")
-        if _open_files() - files:
+        if open_files() - files:
             self._report.unsafe.setdefault(name, "opens a file or socket at import")
 
     def _import(self, name: str) -> None:
@@ -210,10 +210,6 @@ def _generator_states() -> dict[str, object]:
     if torch := sys.modules.get("torch"):
         states["torch"] = tuple(torch.get_rng_state().tolist())
     return states
-
-
-def _open_files() -> set[str]:
-    return {fd for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}
 
 
 def _count_threads() -> int:
