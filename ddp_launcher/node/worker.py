@@ -52,6 +52,8 @@ class AttemptTask:
                 # 1. Hold the job's devices and, on rank 0's node, its port until the last rank has ended.
                 self._lock_devices(held)
                 port = held.enter_context(self._hold_port()).number if self._share.group_rank == 0 else 0
+                if self._node.device_locks and self._share.devices and not self._is_alone:
+                    self._emit(m.Locked())  # after the port too, since another sweep's job may wait for the same one
                 return self._run_ranks(port)
         except Cancelled:
             return m.Ended("it was stopped before its ranks started" if self._start else None)
@@ -105,8 +107,6 @@ class AttemptTask:
             on_wait=lambda why: self._emit(m.RankWarning(f"Job {self._job.num} waits for its turn{where}: {why}.")),
         )
         self._share = replace(self._share, devices=held.enter_context(holding))
-        if not self._is_alone:
-            self._emit(m.Locked())
 
     def _hold_port(self) -> ports.Port:
         """The base port plus the job's number, unless env_set names one."""

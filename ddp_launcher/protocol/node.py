@@ -119,7 +119,7 @@ class Stop:
 
 @dataclass(frozen=True)
 class Locked:
-    """A node has locked its devices for a job that spans several: an event from it, and a command to the next.
+    """A node holds its devices and port for a job on several nodes: an event from it, and a command to the next.
 
     All sweeps go through the nodes in the order of their names, so no two can wait for each other.
     """
