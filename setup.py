@@ -25,6 +25,7 @@ setup(
         "nvidia-ml-py>=12",
         "psutil>=6",
         "rich>=13.7",
+        "scipy>=1.11",
     ],
     extras_require={
         "etcd": ["python-etcd>=0.4.5"],
