@@ -1,10 +1,10 @@
-"""What signals and `hydra-ddp cancel` mean for a running sweep."""
+"""What signals and `hydra-ddp cancel` mean for a running sweep, and what its allocation learns of its end."""
 
 import logging
 import signal
 
-from ddp_launcher.backends.base import Allocation
-from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.backends.base import Allocation, SweepEnd
+from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.store import requests
 from ddp_launcher.sweep.sweep import Sweep
 from ddp_launcher.system import process
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 class Control:
     def __init__(self, sweep: Sweep, allocation: Allocation | None) -> None:
         self._sweep, self._allocation = sweep, allocation
+        self._stop_reason: StopReason | None = None
 
     def on_signal(self, signum: int) -> None:
         if signum in process.USER_SIGNALS:
@@ -22,8 +23,7 @@ class Control:
         else:
             # In an allocation, `hydra-ddp cancel` has the scheduler send the signal.
             is_cancel = self._allocation and self._allocation.is_cancelled()
-            reason = StopReason.CANCEL if is_cancel else StopReason.INTERRUPT
-            self._sweep.stop(reason, signal.Signals(signum).name, signum)
+            self._stop(StopReason.CANCEL if is_cancel else StopReason.INTERRUPT, signal.Signals(signum).name, signum)
 
     def on_request(self, name: str) -> bool:
         """Returns False if the request is for another allocation. See store/requests.py."""
@@ -32,9 +32,23 @@ class Control:
             log.warning(f"Cancelling job {name}.")
             self._sweep.cancel_job(int(name))
         elif name == requests.ALL:
-            self._sweep.stop(StopReason.CANCEL, "The sweep is cancelled")
+            self._stop(StopReason.CANCEL, "The sweep is cancelled")
         elif allocation and name == allocation.time_limit_request:
-            self._sweep.stop(StopReason.ALLOCATION_END, "The time is nearly up", grace_s=allocation.time_to_save_s)
+            self._stop(StopReason.ALLOCATION_END, "The time is nearly up", grace_s=allocation.time_to_save_s)
         else:
             return False
         return True
+
+    def on_sweep_end(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if (allocation := self._allocation) is None:
+            return
+        statuses = [record.status for record in self._sweep.records]
+        has_unfinished = not {JobStatus.WAITING, JobStatus.RUNNING, JobStatus.INTERRUPTED}.isdisjoint(statuses)
+        # A sweeper that a stop has cut short may have had more jobs to submit.
+        may_have_more = self._stop_reason and error and not (allocation.jobs and len(allocation.jobs) == len(statuses))
+        has_work_left = bool(has_unfinished or may_have_more)
+        allocation.note_end(SweepEnd(self._stop_reason, has_work_left, self._sweep.first_failure is not None))
+
+    def _stop(self, reason: StopReason, cause: str, signum: int = signal.SIGTERM, grace_s: float | None = None) -> None:
+        self._stop_reason = reason
+        self._sweep.stop(reason, cause, signum, grace_s)

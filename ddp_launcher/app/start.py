@@ -8,6 +8,8 @@ import os
 import secrets
 from dataclasses import replace
 
+from omegaconf import OmegaConf
+
 from ddp_launcher.app import whole_script
 from ddp_launcher.app.compose import Composer
 from ddp_launcher.app.control import Control
@@ -19,6 +21,7 @@ from ddp_launcher.backends.base import Backend
 from ddp_launcher.backends.launchers import Launchers
 from ddp_launcher.backends.peers.engines import is_from_shell
 from ddp_launcher.backends.peers.plan import make_plan
+from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.loader import SweepLoader
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.limits import raised_limits
@@ -45,6 +48,8 @@ def start_sweep(setup: Setup) -> HydraSweep:
         console, backend, program = _open_backend(setup, resources)
         if allocation:
             override_for_sweep(config, {"sweep.dir": str(allocation.sweep_dir)})  # `${now:}` would give another folder
+            OmegaConf.get_cache(config)["now"].clear()
+            hydra_state.fix_now(allocation.submitted_at)  # so that it is the same after a requeue
         cwd = (program.script or program).cwd
         folder = allocation.open_folder(settings.resume) if allocation else open_folder(setup, cwd)
         resources.callback(folder.close)
@@ -71,6 +76,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
         finally:
             resources.callback(loop.close)  # it runs before the backend closes, so the nodes can still stop their ranks
         control = Control(sweep, allocation)
+        resources.push(control.on_sweep_end)
         resources.enter_context(taking_requests(folder.dir, control.on_request))
         runner = Runner(sweep, composer, console, is_on_cluster=backend.placer.is_cluster)
         given_jobs = {rerun.job: rerun.overrides} if rerun else allocation.jobs if allocation else None

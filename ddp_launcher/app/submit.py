@@ -41,7 +41,7 @@ class SweepToSubmit:
         program, _ = capture(setup, is_first_launcher=True)
         loader, nodes_for = SweepLoader(setup.context.config_loader, setup.config), self._submitter.nodes_for
         self._composer = Composer(
-            loader, program.script, "", nodes_for, setup.explicit, rerun, shell_setup=self._submitter.shell_setup
+            loader, program.script, "", nodes_for, setup.explicit, rerun, shell_setup=setup.backend_settings.setup
         )
         self._grid: list[Job] = []
         sweepers.wrap_sweep(sweeper, self._submit_and_exit)

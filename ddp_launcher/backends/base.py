@@ -1,11 +1,14 @@
 """What a sweep needs from a backend, and from the scheduler's allocation that it may run in."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
 
 from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.sweep.loop import Loop
@@ -23,16 +26,28 @@ class Backend(Protocol):
         """From now on, add nodes to the coordinator, carry their messages, and say when one is lost."""
 
 
+@dataclass(frozen=True)
+class SweepEnd:
+    """What the leader knows when its sweep ends. An allocation decides from this whether to run again."""
+
+    stop_reason: StopReason | None  # None if nothing has stopped the whole sweep
+    has_work_left: bool
+    has_failed: bool = False
+
+
 class Allocation(Protocol):
     """An allocation that runs a sweep which was submitted from a login node."""
 
     sweep_dir: Path
+    submitted_at: datetime
     jobs: dict[int, list[str]] | None  # its part of a grid, as overrides by job number; None if the sweeper runs here
     time_limit_request: str  # the request with which the batch script warns the leader; see store/requests.py
     time_to_save_s: float  # the ranks' grace period after that warning
     shell_setup: tuple[str, ...]  # the user's lines in the batch script
 
     def open_folder(self, resume: bool) -> SweepFolder: ...
+
+    def note_end(self, end: SweepEnd) -> None: ...
 
     def is_cancelled(self) -> bool:
         """Whether `hydra-ddp cancel` has told the scheduler to end the sweep."""

@@ -5,21 +5,43 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddp_launcher.backends.slurm.submission import Submission, files_of
+from ddp_launcher.backends.slurm.submission import Submission, files_of, is_cancelled
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.store import lock
 from ddp_launcher.store.records import JobRecord
 
 
+class SweepState:
+    """What `status` and `report` show of a sweep. Making it calls squeue once at most."""
+
+    def __init__(self, sweep_dir: Path) -> None:
+        self._submission, self._problem = _read_submission(sweep_dir), ""
+        try:
+            self._entries = self._submission.in_queue() if self._submission else []
+        except LauncherError as error:
+            self._entries, self._problem = [], f"Slurm does not answer, so the sweep may still be queued: {error}\n"
+        self.is_live = bool(self._entries) or lock.is_locked(sweep_dir)  # it runs, or waits in the queue
+
+    def describe(self, records: Sequence[JobRecord]) -> str:
+        """Lines with the state in the queue, or with the reason why an allocation has died."""
+        if self._problem or (submission := self._submission) is None:
+            return self._problem
+        from ddp_launcher.backends.slurm import follow  # it imports rich, which is slow
+
+        if self.is_live:
+            return f"{follow.describe_queue(submission, self._entries)}\n" if self._entries else ""
+        if is_cancelled(submission.dir):
+            return "The sweep was cancelled.\n"
+        return follow.describe_bad_ends(submission, records)
+
+
 def is_live(sweep_dir: Path) -> bool:
-    """Whether the sweep runs, or waits in the queue."""
-    return lock.is_locked(sweep_dir) or is_queued(sweep_dir)
+    return SweepState(sweep_dir).is_live
 
 
 def is_queued(sweep_dir: Path) -> bool:
-    """False on a machine that cannot ask Slurm, such as a laptop that the folder was copied to."""
-    submission = Submission.read(sweep_dir)
-    return bool(submission and shutil.which("squeue") and submission.in_queue())
+    submission = _read_submission(sweep_dir)
+    return bool(submission and submission.in_queue())
 
 
 def refuse_if_queued(sweep_dir: str) -> None:
@@ -41,8 +63,6 @@ def cancel(sweep_dir: Path) -> None:
         submission.cancel()
 
 
-def describe(sweep_dir: Path, records: Sequence[JobRecord], is_live: bool) -> str:
-    """Lines for `hydra-ddp status`: the state in the queue, or why an allocation has died."""
-    from ddp_launcher.backends.slurm.follow import describe_submission  # it imports rich, which is slow
-
-    return describe_submission(sweep_dir, records, is_live)
+def _read_submission(sweep_dir: Path) -> Submission | None:
+    """None on a machine that cannot ask Slurm, such as a laptop that the folder was copied to."""
+    return Submission.read(sweep_dir) if shutil.which("squeue") else None

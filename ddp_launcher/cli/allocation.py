@@ -1,5 +1,6 @@
 """What runs in an allocation of `hydra/launcher=ddp_slurm`: `batch DIR` once, and `task DIR` in each task."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def run_task(allocation: SlurmAllocation) -> None:
 
 if __name__ == "__main__":
     role, folder = sys.argv[1:]
+    allocation = SlurmAllocation(Path(folder), int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)))
     try:
-        sys.exit({"batch": run_batch_step, "task": run_task}[role](SlurmAllocation(Path(folder))))
+        sys.exit({"batch": run_batch_step, "task": run_task}[role](allocation))
     except LauncherError as error:
         sys.exit(str(error))

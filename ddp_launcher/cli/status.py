@@ -30,9 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     if arguments.descending and not arguments.sort:
         arguments.sort = "job"
-    is_live = queue.is_live(arguments.dir)  # first, or a sweep that ends in between would seem to have been killed
+    state = queue.SweepState(arguments.dir)  # first, or a sweep that ends in between would seem to have been killed
     render = _as_json if arguments.json else _as_csv if arguments.csv else _as_table
-    output = render(read_sweep(arguments.dir), is_live, arguments)
+    output = render(records := read_sweep(arguments.dir), state.is_live, arguments)
+    if render is _as_table:
+        output += state.describe(current_jobs(records))
     if arguments.json or arguments.csv:  # the table names them itself
         for note in describe_damage(arguments.dir):
             print(note, file=sys.stderr)
@@ -47,7 +49,7 @@ def _as_table(records: list[JobRecord], is_live: bool, arguments: argparse.Names
     note = f"{others} more from earlier runs in this folder: add --all.\n" if others else ""
     order = {"sort": arguments.sort, "descending": arguments.descending}
     table = render_table(shown, arguments.dir, is_live=is_live, every_job=arguments.all, **order)
-    return table + note + queue.describe(arguments.dir, shown, is_live)
+    return table + note
 
 
 def _as_json(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:

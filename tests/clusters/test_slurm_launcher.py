@@ -1,11 +1,12 @@
 """`hydra/launcher=ddp_slurm`, from node1 as the login node."""
 
+import re
 import shutil
 import signal
 
 import pytest
 
-from harness import HYDRA_DDP, wait_until
+from harness import HYDRA_DDP, ROOT, wait_until
 
 HELD = {"additional_parameters": "{hold:true}"}
 WHERE = 'note(allocation=os.environ["SLURM_JOB_ID"], gpus=os.environ.get("CUDA_VISIBLE_DEVICES"))'
@@ -31,6 +32,9 @@ class Login:
     def release(self):
         self.call("scontrol", "release", self.queue()[0])
 
+    def warn_of_time_limit(self):
+        self.call("scancel", "--batch", "--signal=USR2", *self.queue())
+
     def wait_for_end(self):
         wait_until(lambda: not self.queue(), "an empty queue")
 
@@ -44,12 +48,12 @@ def login(app, slurm):
 
 
 def test_jobs_run_on_the_granted_gpus_and_overrides_stay_text(app, login):
-    app.sweep_dir = app.folder / "a b 100%j"
+    app.sweep_dir = app.folder / "a b|100%j"
     app.write(f"{WHERE}; note(text=cfg.text, setup=os.environ['FROM_SETUP']); return cfg.x")
     text = '$(touch injected) `touch injected` "a" b; \\'
-    request = {"nodes": 2, "gpus_per_node": 2, "nodes_per_job": 1, "setup": "['export FROM_SETUP=yes']"}
+    request = {"nodes": 2, "tasks_per_node": 2, "gpus_per_task": 1, "setup": "['export FROM_SETUP=yes']"}
     output = (
-        login.start("+x=0,1,2,3", f"+text='{text} '", nproc_per_node=2, mem_gb=0.5, standalone=True, **request)
+        login.start("+x=0,1,2,3", f"+text='{text} '", nodes_per_job=1, mem_gb=0.5, standalone=True, **request)
         .wait()
         .output
     )
@@ -91,13 +95,18 @@ def test_jobs_run_the_project_as_it_was_submitted(app, login, form):
     assert app.values() == [["old"] * 5 + ["new"] * 2], login.hydra_ddp("status")
 
 
-def test_a_config_outside_the_config_folder_is_found_and_said_to_be_live(app, login):
-    app.write("return cfg.word")
+def test_a_config_outside_the_config_folder_is_found_and_a_cancelled_submission_erases_nothing(app, login):
+    app.write("note(); return cfg.word")
     app.script.write_text(app.script.read_text().replace('config_path="."', 'config_path="conf"'))
     app.file("conf/config.yaml", "defaults:\n  - ../common/base@_here_\n  - _self_")
     app.file("common/base.yaml", "word: found")
-    assert "named with ../ reaches waiting jobs" in login.start().wait().output
-    assert app.values() == ["found"]
+    assert re.search("reaches waiting jobs.*common/base", login.start().wait().output)
+    login.start("word=another", detach=True, **HELD).wait()
+    copy = shutil.copytree(app.sweep_dir, app.folder / "copy", symlinks=True)
+    assert "nothing was cancelled" in login.call(*HYDRA_DDP, "cancel", copy, code=1) and login.queue()
+    login.hydra_ddp("cancel")
+    assert not login.queue() and "nothing was submitted" in login.start(resume=True).wait().output
+    assert app.values() == ["found"] and len(app.notes()) == 1 and (app.sweep_dir / "0/.hydra").is_dir()
 
 
 def test_an_array_fills_one_table_and_a_resume_submits_only_what_is_left(app, login):
@@ -120,60 +129,70 @@ def test_an_array_fills_one_table_and_a_resume_submits_only_what_is_left(app, lo
     assert "nothing was submitted" in login.start("+x=range(5)", resume=True).wait().output
 
 
-SAVING = """
-    note(restarts=os.environ.get("SLURM_RESTART_COUNT", "0"))
-    assert cfg.x != 1
-    if cfg.x == 2 and not (HERE / "saved").exists():
-        signal.signal(signal.{0}, lambda *_: touch("saved"))
-        touch("training")
-        wait_for("saved")
-        {1}
-        return "cut short"
-    return cfg.x
-"""
-REQUEUE = "os.system('scontrol requeue $SLURM_JOB_ID')"
+def test_a_grid_outlasts_a_preemption_and_time_limits_and_repeats_no_finished_job(app, login):
+    task = """
+        start = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        note(start=start, now=[cfg.now, os.environ["NOW"]])
+        assert cfg.x != 1
+        if cfg.x == 2:
+            handled = [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM][start]
+            signal.signal(handled, lambda *_: touch(f"saved{start}"))
+            touch(f"training{start}")
+            wait_for(f"saved{start}")
+            start == 1 and os.system("scontrol requeue $SLURM_JOB_ID")  # as some frameworks do
+            return "cut short"
+        return cfg.x
+    """
+    app.write(task, config="{now: '${now:%M-%S}', hydra: {job: {env_set: {NOW: '${now:%H-%M-%S}'}}}}")
+    run = login.start("+x=0,1,2,3", n_jobs=1, max_num_timeout=1)
+    wait_until((app.folder / "training0").exists)
+    login.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    for start in (1, 2, 3):
+        wait_until((app.folder / f"training{start}").exists)
+        login.warn_of_time_limit()
+    assert "max_num_timeout=1 allows no further requeue" in run.wait(143).output
+    assert app.statuses() == ["done", "failed", "interrupted", "waiting"] and (app.folder / "saved3").exists()
+    assert [(note["job"], note["start"]) for note in app.notes()] == [(0, 0), (1, 0), (2, 0), (2, 1), (2, 2), (2, 3)]
+    assert len({tuple(note["now"]) for note in app.notes() if note["job"] == 2}) == 1
 
 
-@pytest.mark.parametrize(
-    "cause, signal_name, after_saving",
-    [("time", "SIGUSR2", ""), ("warning", "SIGUSR1", REQUEUE), ("preemption", "SIGTERM", "")],
-)
-def test_a_sweep_is_requeued_once_and_repeats_no_finished_job(app, login, cause, signal_name, after_saving):
-    app.write(SAVING.format(signal_name, after_saving))
-    # Slurm looks at time limits every 30 s, and so warns up to that much early.
-    limit = {"timeout_min": 1, "signal_delay_s": 10} if cause == "time" else {}
-    run = login.start("+x=0,1,2,3", n_jobs=1, **limit)
-    wait_until((app.folder / "training").exists)
-    if cause == "warning":
-        login.call("scancel", "--batch", "--signal=USR2", *login.queue())
-    if cause == "preemption":
-        login.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
-    run.wait(1)
-    assert app.statuses() == ["done", "failed", "done", "done"] and app.values() == [0, None, 2, 3], run.output
-    runs = [(note["job"], note["restarts"]) for note in app.notes()]
-    assert runs == [(0, "0"), (1, "0"), (2, "0"), (2, "1"), (3, "1")]
-
-
-def test_a_busy_controller_does_not_cost_the_requeue(app, login):
-    for name in ("squeue", "scontrol"):
-        fails_once = f'mkdir "$0.failed" && echo "{name}: timed out" >&2 && exit 1'
-        app.file(f"busy/{name}", f'#!/bin/sh\n{fails_once}\nexec {shutil.which(name)} "$@"\n')
-        (app.folder / "busy" / name).chmod(0o755)
-    run = app.write(SAVING.format("SIGTERM", "")) and login.start("+x=2", setup=f"['PATH={app.folder}/busy:$PATH']")
-    wait_until((app.folder / "training").exists)
-    login.call("scancel", "--batch", "--signal=USR2", *login.queue())
+def test_a_search_outlasts_slurms_own_warning_and_keeps_a_cancelled_trial(app, login):
+    task = """
+        note()
+        set_limit = "scontrol update JobId=$SLURM_JOB_ID TimeLimit={}".format
+        if JOB == 1 and "SLURM_RESTART_COUNT" not in os.environ:
+            signal.signal(signal.SIGUSR2, lambda *_: touch("warned"))
+            os.system(set_limit(5))  # Slurm looks at time limits every 30 s
+            wait_for("warned")
+            os.system(set_limit(60))
+        JOB == 0 and wait_for("never")
+        return cfg.x
+    """
+    app.write(task)
+    search = ["hydra/sweeper=ddp_optuna", "hydra.sweeper.n_trials=3", "+x=interval(0,1)"]
+    run = login.start(*search, n_jobs=1, signal_delay_s=600)
+    app.wait_for_notes(1)
+    login.hydra_ddp("cancel", "0")
     run.wait()
-    log = next(app.sweep_dir.glob("slurm-*.log")).read_text()
-    assert "Trying again: squeue: timed out" in log and "Trying again: scontrol: timed out" in log
-    assert app.values() == [2] and [note["restarts"] for note in app.notes()] == ["0", "1"]
+    assert app.statuses() == ["cancelled", "done", "done"] and app.facts("job") == [0, 1, 1, 2]
 
 
-def test_the_last_timeout_says_how_to_go_on(app, login):
-    run = app.write(SAVING.format("SIGTERM", "")) and login.start("+x=2", max_num_timeout=0)
-    wait_until((app.folder / "training").exists)
-    login.call("scancel", "--batch", "--signal=USR2", *login.queue())
-    assert "max_num_timeout=0 allows no further requeue" in run.wait(143).output
-    assert app.statuses() == ["interrupted"] and (app.folder / "saved").exists()
+def test_lightning_saves_at_the_time_limit_and_each_job_goes_on_from_its_own_step(app, login):
+    app.script = ROOT / "examples/frameworks/lightning_time_limit.py"
+    run = login.start("lr=0.1,0.01", "+steps=1000000", n_jobs=2, cpus_per_task=4)
+
+    def logged(pattern):
+        logs = [app.sweep_dir / f"{job}/lightning_time_limit.log" for job in (0, 1)]
+        return [re.findall(pattern, log.read_text()) if log.exists() else [] for log in logs]
+
+    wait_until(lambda: all(logged("Starting at")), "training", timeout_s=300)
+    login.warn_of_time_limit()
+    wait_until(lambda: all(len(found) == 2 for found in logged("Starting at")), "the requeue", timeout_s=300)
+    login.hydra_ddp("cancel")
+    run.wait(143)
+    saved, started = logged(r"Saved at (.*)"), logged(r"Starting at (.*)")
+    assert [found[0] for found in saved] == [found[1] for found in started] and saved[0][0] != saved[1][0]
+    assert not any(found[0].startswith("step 0") for found in saved)
 
 
 def test_ctrl_c_leaves_the_sweep_running_and_cancel_ends_it(app, login):
@@ -187,11 +206,11 @@ def test_ctrl_c_leaves_the_sweep_running_and_cancel_ends_it(app, login):
     assert app.statuses() == ["cancelled", "cancelled"]
 
 
-def test_an_allocation_that_dies_before_the_sweep_shows_its_log(app, login):
+def test_a_failed_setup_line_ends_the_allocation_and_its_log_is_shown(app, login):
     app.write("note()")
-    output = login.start(setup="['echo no such module; exit 3']").wait(1).output
-    assert "ended before its sweep did" in output and "  no such module" in output
-    assert "  no such module" in login.hydra_ddp("status")
+    output = login.start(setup="['source ./missing.sh','true']").wait(1).output
+    assert "hydra.launcher.setup has failed" in output and "missing.sh: No such file" in output and not app.notes()
+    assert "  source ./missing.sh" in login.hydra_ddp("status")
 
 
 @pytest.mark.parametrize(
@@ -200,9 +219,6 @@ def test_an_allocation_that_dies_before_the_sweep_shows_its_log(app, login):
         ([], {"partition": "nowhere"}, "invalid partition specified: nowhere"),
         ([], {"gpus_per_node": 1, "nproc_per_node": 2}, "2 devices, and each requested node has 1"),
         ([], {"nnodes": 2}, "use hydra.launcher.nodes"),
-        ([], {"timeout_min": 1}, "signal_delay_s=120 would stop the sweep at its start"),
-        ([], {"additional_parameters": "{array:'0-3'}"}, "Use hydra.launcher.jobs_per_allocation"),
-        (["hydra/sweeper=ddp_optuna"], {"jobs_per_allocation": 1}, "Use hydra.launcher.jobs_per_allocation=all"),
         (["hydra/sweeper=ddp_optuna", "typo=interval(0,1)"], {}, "Could not override 'typo'"),
     ],
 )

@@ -1,19 +1,35 @@
 """What the login node leaves for its allocations, and one allocation's view of that."""
 
-import os
+import contextlib
+import fcntl
+import logging
 import pickle
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
+from ddp_launcher.backends.base import SweepEnd
 from ddp_launcher.backends.slurm import submission
-from ddp_launcher.backends.slurm.folder import SubmittedFolder
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.lifecycle import StopReason, next_status
 from ddp_launcher.program.snapshot import Snapshot
 from ddp_launcher.settings.backends import SlurmSettings
 from ddp_launcher.store.files import write_atomically
-from ddp_launcher.store.records import read_records
+from ddp_launcher.store.history import Entry
+from ddp_launcher.store.records import JobRecord, read_records
 from ddp_launcher.store.sweep_folder import SweepFolder
 
+log = logging.getLogger(__name__)
+
 _SAVING_SHARE = 0.8  # of the time from Slurm's warning to its limit; the rest is for ending and requeueing
+
+
+@dataclass(frozen=True)
+class SubmittedJob:
+    overrides: list[str]
+    record_name: str
+    folder: str
 
 
 @dataclass(frozen=True)
@@ -21,7 +37,8 @@ class SubmittedSweep:
     settings: SlurmSettings
     snapshot: Snapshot
     run: int  # see `JobRecord.run`
-    jobs: list[dict[int, list[str]]] | None  # `Allocation.jobs` for each allocation of a grid
+    submitted_at: datetime
+    grid: list[dict[int, SubmittedJob]] | None  # for each allocation, its jobs by number; None for a search
 
     def save(self, sweep_dir: Path) -> None:
         write_atomically(submission.files_of(sweep_dir) / "sweep.pkl", pickle.dumps(self))
@@ -30,21 +47,66 @@ class SubmittedSweep:
 class SlurmAllocation:
     """The allocation that this process runs in. `backends.base.Allocation` explains what a launcher uses of it."""
 
-    def __init__(self, sweep_dir: Path) -> None:
-        self.sweep_dir = sweep_dir
+    def __init__(self, sweep_dir: Path, index: int = 0) -> None:
+        """`index` is its place in the job array."""
+        self.sweep_dir, self.index = sweep_dir, index
         self.sweep: SubmittedSweep = pickle.loads((submission.files_of(sweep_dir) / "sweep.pkl").read_bytes())
-        self.index = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
-        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self.jobs = self.sweep.jobs[self.index] if self.sweep.jobs else None
-        self.shell_setup = self.sweep.settings.setup
+        self._grid = self.sweep.grid[self.index] if self.sweep.grid else {}
+        self.jobs = {num: job.overrides for num, job in self._grid.items()} or None
+        self.shell_setup, self.submitted_at = self.sweep.settings.setup, self.sweep.submitted_at
         self.time_limit_request = f"time-{self.index}"
         self.time_to_save_s = _SAVING_SHARE * self.sweep.settings.signal_delay_s
 
     def open_folder(self, resume: bool) -> SweepFolder:
-        if self.jobs:
-            return SubmittedFolder(str(self.sweep_dir), self.sweep.run, self.jobs)
-        is_requeued = any(record.run >= self.sweep.run for record in read_records(self.sweep_dir).values())
-        return SweepFolder(str(self.sweep_dir), resume or is_requeued)
+        if self._grid:
+            return SubmittedFolder(str(self.sweep_dir), resume, self.sweep.run, self._grid)
+        records = read_records(self.sweep_dir).values()
+        is_requeued = any(record.run >= self.sweep.run and record.attempts for record in records)
+        return SweepFolder(str(self.sweep_dir), resume or is_requeued, is_requeued=is_requeued)
 
     def is_cancelled(self) -> bool:
         return submission.is_cancelled(self.sweep_dir)
+
+    def note_end(self, end: SweepEnd) -> None:
+        self.write_note("end", pickle.dumps(end))
+
+    def note_file(self, kind: str) -> Path:
+        """Notes carry facts from the leader to the batch step, across requeues, and to the login node."""
+        return submission.files_of(self.sweep_dir) / f"{self.index}.{kind}"
+
+    def write_note(self, kind: str, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not cost the requeue
+            self.note_file(kind).parent.mkdir(parents=True, exist_ok=True)  # a task may have emptied the folder
+            write_atomically(self.note_file(kind), data)
+
+
+class SubmittedFolder(SweepFolder):
+    """A grid's folder, which the allocations of an array share. The login node has given each job a record."""
+
+    def __init__(self, sweep_dir: str, resume: bool, run: int, jobs: Mapping[int, SubmittedJob]) -> None:
+        self.run, self._jobs = run, jobs
+        # The login node has marked every job that must run as waiting, so any other status is from before a requeue.
+        super().__init__(sweep_dir, resume, is_requeued=True)
+
+    def _open(self) -> Iterator[Entry]:
+        with contextlib.suppress(OSError):  # without the lock, Slurm's queue still shows that the folder is in use
+            fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        self._records = {path.stem: record for path, record in read_records(self.dir).items()}
+        earlier = [Entry(name, record) for name, record in self._records.items() if record.run < self.run]
+        self._must_note_replacing = bool(earlier) and not self._resume
+        return iter(earlier)
+
+    def enter(self, job: Job) -> Entry:
+        submitted = self._jobs[job.num]
+        if (record := self._records.get(submitted.record_name)) is None:
+            log.warning(f"The record of job {job.num} is missing or damaged, so the job runs with a new record.")
+            record = JobRecord(job.num, job.overrides, job.fingerprint, submitted.folder, resolved=job.resolved)
+        elif record.attempts:  # if it is still marked as running, the allocation was killed before its requeue
+            record.status = next_status(record.status, StopReason.INTERRUPT)
+        record.run = self.run
+        return Entry(submitted.record_name, record)
+
+    def note_all_started(self) -> None:
+        """Other allocations may still have jobs to start."""
+        if all(record.attempts for record in read_records(self.dir).values()):
+            super().note_all_started()

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import shlex
-import shutil
 import signal
 import sys
 import tempfile
@@ -67,18 +66,9 @@ def follow(submission: Submission, first_run: int) -> int:
     if is_cancelled(submission.dir):
         log.warning("The sweep was cancelled.")
         return 128 + signal.SIGTERM
-    print(_describe_bad_ends(submission, records), end="", file=sys.stderr)
+    print(describe_bad_ends(submission, records), end="", file=sys.stderr)
     codes = submission.exit_codes()
     return max(codes.get(index, 1) for index in range(submission.allocations))
-
-
-def describe_submission(sweep_dir: Path, records: Sequence[JobRecord], is_live: bool) -> str:
-    """For `hydra-ddp status`."""
-    if (submission := Submission.read(sweep_dir)) is None or not shutil.which("squeue"):
-        return ""
-    if is_live:
-        return _describe_queue(submission, entries) + "\n" if (entries := submission.in_queue()) else ""
-    return "The sweep was cancelled.\n" if is_cancelled(sweep_dir) else _describe_bad_ends(submission, records)
 
 
 def how_to_reach(sweep_dir: Path) -> str:
@@ -86,13 +76,13 @@ def how_to_reach(sweep_dir: Path) -> str:
     return f"To watch it, or to stop it:\n  hydra-ddp status {folder}\n  hydra-ddp cancel {folder}"
 
 
-def _describe_queue(submission: Submission, entries: list[commands.QueueEntry]) -> str:
+def describe_queue(submission: Submission, entries: list[commands.QueueEntry]) -> str:
     states = Counter(entry.state.lower() + (f" ({entry.reason})" if entry.reason else "") for entry in entries)
     parts = [f"{count} {state}" if submission.allocations > 1 else state for state, count in states.items()]
     return text.escape(f"Slurm job {submission.job_id}: {', '.join(parts)}")
 
 
-def _describe_bad_ends(submission: Submission, records: Sequence[JobRecord]) -> str:
+def describe_bad_ends(submission: Submission, records: Sequence[JobRecord]) -> str:
     """The end of each failed allocation's log, unless failed jobs explain it. All allocations must have ended."""
     statuses = {record.status for record in records}
     if JobStatus.FAILED in statuses and statuses.isdisjoint(
@@ -123,7 +113,7 @@ def _wait(submission: Submission, first_run: int, updates: _Updates) -> None:
             try:
                 if not (entries := submission.in_queue()):
                     return
-                updates.say("queue", _describe_queue(submission, entries))
+                updates.say("queue", describe_queue(submission, entries))
             except commands.SlurmError as error:  # a busy controller answers again later
                 updates.say("queue", f"Slurm does not answer: {error}")
         records = _records(submission.dir, first_run)

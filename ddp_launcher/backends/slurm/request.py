@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_launcher.backends.slurm import commands
+from ddp_launcher.backends.slurm.batch_script import batch_script, shell_commands
 from ddp_launcher.backends.slurm.submission import Submission, files_of
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.errors import LauncherError
@@ -35,6 +36,7 @@ _OF_OUTER_JOB = re.compile(r"(SLURM|SLURMD|SRUN|PMI|PMIX)_(?!CONF|CLUSTERS|JWT).
 
 
 def check_request(settings: SlurmSettings) -> None:
+    shell_commands(settings.setup)
     extra = _extra_options(settings)
     if name := next((name for name in extra if name in _OURS), None):
         raise LauncherError(f"hydra.launcher.additional_parameters may not set {name}. Use {_OURS[name]}.")
@@ -67,14 +69,7 @@ def submit(
     os.chdir(cwd)  # the allocation starts where sbatch is called
     script = files_of(sweep_dir) / "batch.sh"
     step = [sys.executable, "-m", "ddp_launcher.cli.allocation", "batch", str(sweep_dir)]
-    lines = [
-        "#!/bin/bash",
-        "trap '' USR2  # until Python sets its handler",
-        *settings.setup,
-        f"exec {shlex.join(step)}",
-        "",
-    ]
-    script.write_bytes(os.fsencode("\n".join(lines)))
+    script.write_bytes(os.fsencode(batch_script(settings.setup, step)))
     answer = _sbatch(settings, sweep_dir, allocations, environ, "--parsable", str(script))
     submission = Submission(sweep_dir, answer.split()[-1].partition(";")[0], allocations)
     submission.save()
@@ -84,6 +79,7 @@ def submit(
 def _sbatch(settings: SlurmSettings, sweep_dir: Path, allocations: int, environ: Mapping[str, str], *rest: str) -> str:
     options = {
         **{name.replace("_", "-"): getattr(settings, name) for name in _SAME_NAME},
+        **_unbound_gpus(settings),
         "job-name": settings.name,
         "time": settings.timeout_min,
         "ntasks-per-node": settings.tasks_per_node,
@@ -106,6 +102,19 @@ def _sbatch(settings: SlurmSettings, sweep_dir: Path, allocations: int, environ:
         return commands.call("sbatch", *words, *rest, environ=clean)
     except commands.SlurmError as error:
         raise LauncherError(f"Nothing was submitted. {error}\nThe request was: sbatch {shlex.join(words)}") from None
+
+
+def _unbound_gpus(settings: SlurmSettings) -> dict[str, str | None]:
+    """Under --gpus-per-task, each task sees only its own GPUs, and NCCL cannot reach the node's others.
+
+    So ask for the same GPUs per node. --gpu-bind=none would do too, but Slurm 22.05 then sets no CUDA_VISIBLE_DEVICES.
+    """
+    options = {*_extra_options(settings), *(word.lstrip("-").partition("=")[0] for word in settings.srun_args)}
+    has_own_layout = any(name.startswith(("gpu-bind", "gpus", "tres-", "ntasks")) for name in options)
+    if not settings.gpus_per_task or settings.tasks_per_node == 1 or has_own_layout:
+        return {}
+    per_node = re.sub(r"\d+(?=,|$)", lambda count: str(int(count[0]) * settings.tasks_per_node), settings.gpus_per_task)
+    return {"gpus-per-task": None, "gpus-per-node": settings.gpus_per_node or per_node}
 
 
 def srun_command(settings: SlurmSettings) -> list[str]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddp_launcher.backends.slurm import commands
-from ddp_launcher.store.files import write_atomically
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.store.files import read_latest, write_atomically
 from ddp_launcher.store.records import FORMAT
 
 
@@ -24,7 +25,7 @@ class Submission:
     @staticmethod
     def read(sweep_dir: Path) -> "Submission | None":
         with contextlib.suppress(OSError, ValueError, KeyError):
-            data = json.loads((files_of(sweep_dir) / "submission.json").read_bytes())
+            data = json.loads(read_latest(files_of(sweep_dir) / "submission.json"))
             return Submission(sweep_dir, data["job_id"], data["allocations"])
         return None
 
@@ -33,24 +34,38 @@ class Submission:
 
     def exit_codes(self) -> dict[int, int]:
         """By index, of the allocations that have ended for good. One that was killed has left no code."""
-        return {int(path.stem): int(path.read_text()) for path in files_of(self.dir).glob("*.exit")}
+        codes = {}
+        for path in files_of(self.dir).glob("*.exit"):
+            with contextlib.suppress(OSError, ValueError):  # Slurm's queue then tells whether it has ended
+                codes[int(path.stem)] = int(read_latest(path))
+        return codes
 
     def in_queue(self) -> list[commands.QueueEntry]:
         if len(ended := self.exit_codes()) == self.allocations:
             return []
-        return [entry for entry in commands.look_up(self.job_id) if entry.index not in ended]
+        return [entry for entry in commands.look_up(self.job_id) if entry.index not in ended and self._owns(entry)]
+
+    def _owns(self, entry: commands.QueueEntry) -> bool:
+        """The id is no proof: Slurm reuses ids, each cluster has its own, and a copy of the folder holds the id too."""
+        try:
+            return Path(entry.script).is_absolute() and Path(entry.script).parent.samefile(files_of(self.dir))
+        except OSError:
+            return False
 
     def cancel(self) -> None:
-        (files_of(self.dir) / "cancelled").touch()  # first, so that no allocation requeues itself
-        commands.call("scancel", self.job_id)
+        if not self.in_queue():
+            raise LauncherError(f"Slurm's queue has no job of the sweep in {self.dir}, so nothing was cancelled.")
+        marker = files_of(self.dir) / "cancelled"
+        marker.touch()  # first, so that no allocation requeues itself
+        try:
+            commands.call("scancel", self.job_id)
+        except commands.SlurmError:
+            marker.unlink()
+            raise
 
 
 def files_of(sweep_dir: Path) -> Path:
     return sweep_dir / ".ddp" / "slurm"
-
-
-def note_exit(sweep_dir: Path, index: int, code: int) -> None:
-    write_atomically(files_of(sweep_dir) / f"{index}.exit", str(code).encode())
 
 
 def is_cancelled(sweep_dir: Path) -> bool:

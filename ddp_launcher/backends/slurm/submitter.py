@@ -5,10 +5,11 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 from ddp_launcher.backends.slurm import request
-from ddp_launcher.backends.slurm.allocation import SubmittedSweep
+from ddp_launcher.backends.slurm.allocation import SubmittedJob, SubmittedSweep
 from ddp_launcher.backends.slurm.follow import follow, how_to_reach
 from ddp_launcher.backends.slurm.submission import files_of
 from ddp_launcher.coordinator.job import Job
@@ -30,7 +31,6 @@ class Submitter:
     def __init__(self, settings: SlurmSettings, *, on_one_node: bool, search: str | None) -> None:
         """`search` is the sweeper's name, or None for a grid."""
         self._settings = replace(settings, nodes=1, tasks_per_node=1) if on_one_node else settings
-        self.shell_setup = settings.setup
         request.check_request(self._settings)
         if search and settings.jobs_per_allocation:
             raise LauncherError(
@@ -52,7 +52,7 @@ class Submitter:
         """Closes the folder, and returns the exit code. Without a `grid`, the sweeper runs inside the allocation."""
         settings = self._settings
         with contextlib.closing(folder):  # the allocation takes the lock next
-            # Whatever may be refused comes before the records, which replace those of an earlier run.
+            # Whatever may be refused comes before the records are written.
             request.dry_run(
                 settings, folder.dir, math.ceil(len(grid) / (settings.jobs_per_allocation or math.inf)), environ
             )
@@ -64,7 +64,7 @@ class Submitter:
                 print(render_table(current_jobs(read_sweep(folder.dir)), folder.dir, is_live=False), end="")
                 return 0
             folder.save_info()
-            SubmittedSweep(settings, snapshot, folder.run, jobs).save(folder.dir)
+            SubmittedSweep(settings, snapshot, folder.run, datetime.now(), jobs).save(folder.dir)
         if not (settings.cpus_per_task or settings.cpus_per_gpu or settings.additional_parameters):
             log.warning("Without hydra.launcher.cpus_per_task, Slurm may give all the jobs of a node one CPU to share.")
         submission = request.submit(settings, folder.dir, len(jobs) if jobs else 1, environ, snapshot.script.cwd)
@@ -74,17 +74,18 @@ class Submitter:
 
     def _record_and_split(
         self, folder: SweepFolder, grid: Sequence[Job], move_job: MoveJob
-    ) -> list[dict[int, list[str]]]:
-        """Every job gets its record here, since allocations that run side by side could not agree on old folders."""
+    ) -> list[dict[int, SubmittedJob]]:
+        """Every job gets its record here, since allocations that run side by side could not agree on old folders.
+
+        An earlier job gives way only when the new job starts, so a submission that never runs changes no result.
+        """
         left = []
         for job in grid:
             entered = enter_job(job, folder, move_job)
             record = entered.entry.record
             if not entered.is_finished:
-                folder.make_room(record, folder.displace(record))
                 record.status = JobStatus.WAITING
-                left.append(job)
+                left.append((job.num, SubmittedJob(list(job.given), entered.entry.name, record.folder)))
             folder.save(entered.entry.name, record)
-        folder.note_all_started()
         size = self._settings.jobs_per_allocation or len(left) or 1
-        return [{job.num: list(job.given) for job in left[at : at + size]} for at in range(0, len(left), size)]
+        return [dict(left[at : at + size]) for at in range(0, len(left), size)]
