@@ -1,4 +1,4 @@
-"""Between the driver and its agent on a Ray node. Commands are those of any node; events may also be files."""
+"""Between the driver and its agent on a Ray node. A node without a shared disk also sends its jobs' files."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,12 +7,21 @@ from ddp_launcher.protocol.node import FromNode, ToNode
 
 
 @dataclass(frozen=True)
-class FilePiece:
-    """Part of a job's file, from a node that does not see the driver's sweep folder."""
+class LogPiece:
+    """The new end of a job's log. The driver appends it, since an earlier attempt may have run on another node."""
 
     path: Path
     data: bytes
 
 
+@dataclass(frozen=True)
+class FilePiece:
+    """Part of any other file in a job's folder. A piece without data ends the file."""
+
+    path: Path
+    offset: int
+    data: bytes
+
+
 ToAgent = ToNode
-FromAgent = FromNode | FilePiece
+FromAgent = FromNode | LogPiece | FilePiece

@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import re
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
+from ddp_launcher.backends.ray.files import refuse_temporary
+from ddp_launcher.errors import LauncherError
 from harness import HYDRA_DDP, App, settings, wait_until
 
 CONNECT = "import json, ray; ray.init('auto', logging_level='ERROR')\n"
@@ -68,6 +71,8 @@ def test_nodes_need_no_copy_of_the_project_and_no_shared_disk(app, ray, cluster,
         print("printed by", RANK); log.info(f"logged in attempt {ATTEMPT}")
         ddp_launcher.log_metrics({"loss": cfg.x})
         assert (cfg.x, RANK) != (1, 1), "planned"
+        Path(HydraConfig.get().runtime.output_dir, f"model{RANK}.pt").write_bytes(b"weights" * 5_000_000)
+        print('works in', os.getcwd(), 'and not in', next(path for path in sys.path if '_ray_pkg_' in path))
         return [tools.deep.part.WORD, os.environ["GIVEN"], cfg.own, Path("words.txt").read_text()]
     """
     hidden.write(task, top="import ddp_launcher", config="own: ${oc.env:OWN,default}").env["OWN"] = "the driver's"
@@ -77,7 +82,12 @@ def test_nodes_need_no_copy_of_the_project_and_no_shared_disk(app, ray, cluster,
     assert hidden.values() == [["shipped", "passed", "the driver's", "from working_dir"], None], output
     assert "does not see the sweep's folder" in output and "[job 0 rank 1] printed by 1" in output
     assert "edit" not in output
+    cwd, rays_copy = map(Path, re.search(r"works in (\S+) and not in (\S+)", output).groups())
+    assert cwd.parent == hidden.sweep_dir / "working_dir"
+    with pytest.raises(LauncherError, match="which Ray deletes"):
+        refuse_temporary(rays_copy / "multirun")
     done, failed = hidden.sweep_dir / "0", hidden.sweep_dir / "1"
+    assert (done / "model1.pt").read_bytes() == b"weights" * 5_000_000
     assert (done / "console/rank1.log").read_text().count("printed by 1") == 1
     assert (done / ".hydra/config.yaml").read_text().endswith("x: 0\n") and '"loss": 0' in (
         done / "metrics.jsonl"

@@ -2,23 +2,26 @@
 
 import os
 import queue
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import ray
 
-from ddp_launcher.backends.ray.files import FileSender
+from ddp_launcher.backends.ray.files import FileSender, lasting_copy
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.node import Node
 from ddp_launcher.program.shipping import settle_in
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.agent import FromAgent, ToAgent
+from ddp_launcher.protocol.agent import FilePiece, FromAgent, LogPiece, ToAgent
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 from ddp_launcher.system.inbox import Inbox
+from ddp_launcher.system.threads import start_thread
 
 _MOST_EVENTS_PER_CALL = 256
+_MOST_WAITING_PIECES = 16  # so that a checkpoint is never in memory whole
 _LONGEST_WAIT_S = 5
 
 
@@ -35,9 +38,10 @@ class Agent:
     def __init__(self, setup: AgentSetup, info: m.NodeInfo) -> None:
         self._grace_s = setup.settings.grace_s
         self._outbox: Inbox[FromAgent | BaseException] = Inbox()
-        self._files = None if read_info(setup.sweep_dir) == setup.sweep_info else FileSender(self._outbox.put)
+        self._files = None if read_info(setup.sweep_dir) == setup.sweep_info else FileSender(self._send_piece)
+        self._folders: dict[int | None, Path] = {}  # by attempt
         setup.sweep_dir.mkdir(parents=True, exist_ok=True)
-        cwd = os.getcwd() if setup.has_working_dir else None
+        cwd = str(lasting_copy(Path.cwd(), setup.sweep_dir)) if setup.has_working_dir else None
         program = settle_in(setup.program, setup.sweep_dir / ".ddp" / "project" / info.name, cwd)
         environ = dict(os.environ)
         if "OMP_NUM_THREADS" not in ray.get_runtime_context().runtime_env.get("env_vars", {}):
@@ -50,7 +54,14 @@ class Agent:
     def send(self, commands: list[ToAgent]) -> None:
         for envelope in commands:
             if self._files and isinstance(envelope.command, m.Prepare):
-                self._files.watch(envelope.attempt_id, envelope.command.job.output_dir)
+                self._folders[envelope.attempt_id] = Path(envelope.command.job.output_dir)
+            elif self._files and isinstance(envelope.command, m.Start):
+                folder, is_new_job = self._folders.pop(envelope.attempt_id), envelope.command.stamp.attempt == 1
+                try:
+                    self._files.start(envelope.attempt_id, folder, is_new_job=is_new_job)
+                except OSError as error:
+                    self._outbox.put(error)
+                    return
             self._node.send(envelope)
 
     def events(self) -> list[FromAgent]:
@@ -70,5 +81,19 @@ class Agent:
 
     def _emit(self, envelope: m.FromNode) -> None:
         if self._files and isinstance(envelope.event, m.Ended):
-            self._files.finish(envelope.attempt_id)
-        self._outbox.put(envelope)
+            start_thread(self._send_files_and_end, self._files, envelope)
+        else:
+            self._outbox.put(envelope)
+
+    def _send_files_and_end(self, files: FileSender, ended: m.FromNode) -> None:
+        """The job ends only when the driver has its files."""
+        try:
+            files.finish(ended.attempt_id)
+        except OSError as error:
+            ended = m.FromNode(ended.attempt_id, m.Ended(f"its files cannot be sent to the driver: {error}"))
+        self._outbox.put(ended)
+
+    def _send_piece(self, piece: LogPiece | FilePiece) -> None:
+        while isinstance(piece, FilePiece) and self._outbox.qsize() > _MOST_WAITING_PIECES:
+            time.sleep(0.005)
+        self._outbox.put(piece)

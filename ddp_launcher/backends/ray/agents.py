@@ -11,14 +11,14 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ddp_launcher.backends.ray import files
 from ddp_launcher.backends.ray.agent import Agent, AgentSetup
-from ddp_launcher.backends.ray.files import save_piece
 from ddp_launcher.coordinator.inputs import NodeAdded, NodeDropped, NodeEvent, NodeLost, WarnOnce
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.shipping import without_installed_paths
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.agent import FilePiece, FromAgent, ToAgent
+from ddp_launcher.protocol.agent import FilePiece, FromAgent, LogPiece, ToAgent
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_folder import SweepFolder
@@ -49,8 +49,9 @@ class Agents:
     def __init__(self, loop: Loop, program: Program, settings: SweepSettings, folder: SweepFolder) -> None:
         self._loop, self._grace_s = loop, settings.grace_s
         has_working_dir = "working_dir" in ray.get_runtime_context().runtime_env
+        files.refuse_temporary(folder.dir)
         if has_working_dir:
-            log.warning(_IN_RAYS_COPY)
+            log.info(f"Ranks work in a copy of working_dir below {folder.dir / files.WORKING_DIRS}")
         settings = replace(settings, lock_devices=False)  # Ray keeps sweeps apart
         program = without_installed_paths(program)
         self._setup = ray.put(AgentSetup(program, settings, folder.dir, folder.info, has_working_dir))
@@ -120,7 +121,10 @@ class Agents:
             start_thread(self._write, link)
             while True:
                 for event in ray.get(link.actor.events.remote()):
-                    self._receive(name, event)
+                    try:
+                        self._receive(name, event)
+                    except OSError as error:
+                        self._loop.post(WarnOnce("not saved", f"Some of the jobs' files are only on {name}: {error}"))
         except Exception as error:
             was_ended, link.is_gone = link.is_gone, True
             if was_ended:
@@ -138,8 +142,10 @@ class Agents:
         match event:
             case m.FromNode():
                 self._loop.post(NodeEvent(name, event))
+            case LogPiece():
+                files.save_log(event)
             case FilePiece():
-                save_piece(event)
+                files.save_file(event, name)
             case _:
                 assert_never(event)
 
@@ -172,12 +178,8 @@ def _find_node(node_id: str) -> dict[str, Any] | None:
 
 
 _NOT_SHARED = (
-    "Node {} does not see the sweep's folder. Logs and metrics are brought here, but files that jobs write, such as "
-    "checkpoints, stay on the node at the same path. To keep them, put hydra.sweep.dir on shared storage."
-)
-_IN_RAYS_COPY = (
-    "Ranks work in Ray's copy of working_dir, which Ray deletes later. Save into the job's folder, and under "
-    "`ray job submit`, give hydra.sweep.dir an absolute path."
+    "Node {} does not see the sweep's folder. Each job's own folder is brought here when the job ends, and files "
+    "that it writes elsewhere stay on the node. A retry on another node finds no checkpoint."
 )
 _CANNOT_START = (
     "Ray's node {} cannot run jobs. It needs this version of hydra-ddp-launcher, installed or in "

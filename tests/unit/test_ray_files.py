@@ -1,0 +1,48 @@
+"""The files of jobs on a Ray node without a shared disk. These modules do not import Ray."""
+
+from dataclasses import replace
+
+import pytest
+
+from ddp_launcher.backends.ray.files import FileSender, lasting_copy, save_file, save_log
+from ddp_launcher.protocol.agent import FilePiece, LogPiece
+
+
+def test_a_jobs_folder_reaches_the_driver_and_a_new_job_does_not_inherit_it(tmp_path):
+    on_node, on_driver = tmp_path / "node/0", tmp_path / "driver/0"
+
+    def deliver(piece):
+        piece = replace(piece, path=on_driver / piece.path.relative_to(on_node))
+        save_log(piece) if isinstance(piece, LogPiece) else save_file(piece, "node")
+
+    sender = FileSender(deliver)
+    for attempt in (1, 2):
+        sender.start(attempt, on_node, is_new_job=attempt == 1)
+        (on_node / "deep").mkdir(parents=True, exist_ok=True)
+        for name in ("app.log", "deep/model.pt", "metrics.jsonl"):
+            with (on_node / name).open("a") as file:
+                file.write(str(attempt))
+        (on_node / "empty").touch()
+        sender.finish(attempt)
+    arrived = {path.name: path.read_text() for path in on_driver.rglob("*") if path.is_file()}
+    assert arrived == {"app.log": "12", "model.pt": "12", "empty": ""}
+    sender.start(3, on_node, is_new_job=True)
+    assert not on_node.exists() and next(tmp_path.glob("node/0.earlier-*/deep/model.pt")).read_text() == "12"
+    sender.finish(3)
+
+
+def test_a_file_is_whole_or_absent(tmp_path):
+    path = tmp_path / "model.pt"
+    for node, offset, data in [("a", 0, b"aa"), ("b", 0, b"bbb"), ("a", 2, b"a"), ("a", 3, b"")]:
+        assert not path.exists()
+        save_file(FilePiece(path, offset, data), node)
+    with pytest.raises(OSError, match="is missing"):
+        save_file(FilePiece(path, 6, b""), "b")
+    assert path.read_bytes() == b"aaa"
+
+
+def test_a_later_agent_keeps_what_jobs_wrote_in_the_working_directory(tmp_path):
+    (rays_copy := tmp_path / "_ray_pkg_1").mkdir()
+    (rays_copy / "results.csv").write_text("as uploaded")
+    (lasting_copy(rays_copy, tmp_path / "sweep") / "results.csv").write_text("by a job")
+    assert (lasting_copy(rays_copy, tmp_path / "sweep") / "results.csv").read_text() == "by a job"
