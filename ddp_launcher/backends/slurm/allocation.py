@@ -96,14 +96,17 @@ class SubmittedFolder(SweepFolder):
         self._must_note_replacing = bool(earlier) and not self._resume
         return iter(earlier)
 
+    def number_for(self, job: Job) -> int:
+        return job.num
+
     def enter(self, job: Job) -> Entry:
         submitted = self._jobs[job.num]
         if (record := self._records.get(submitted.record_name)) is None:
             log.warning(f"The record of job {job.num} is missing or damaged, so the job runs with a new record.")
-            record = JobRecord(job.num, job.overrides, job.fingerprint, submitted.folder, resolved=job.resolved)
+            record = JobRecord(job.num, job.overrides, job.fingerprint, submitted.folder)
+            record.run, record.resolved, record.variables = self.run, job.resolved, job.variables
         elif record.attempts:  # if it is still marked as running, the allocation was killed before its requeue
             record.status = next_status(record.status, StopReason.INTERRUPT)
-        record.run = self.run
         return Entry(submitted.record_name, record)
 
     def note_all_started(self) -> None:

@@ -113,7 +113,8 @@ def _unbound_gpus(settings: SlurmSettings) -> dict[str, str | None]:
     has_own_layout = any(name.startswith(("gpu-bind", "gpus", "tres-", "ntasks")) for name in options)
     if not settings.gpus_per_task or settings.tasks_per_node == 1 or has_own_layout:
         return {}
-    per_node = re.sub(r"\d+(?=,|$)", lambda count: str(int(count[0]) * settings.tasks_per_node), settings.gpus_per_task)
+    kind, colon, count = settings.gpus_per_task.rpartition(":")
+    per_node = f"{kind}{colon}{int(count) * settings.tasks_per_node}"
     return {"gpus-per-task": None, "gpus-per-node": settings.gpus_per_node or per_node}
 
 

@@ -85,7 +85,7 @@ class Submitter:
             record = entered.entry.record
             if not entered.is_finished:
                 record.status = JobStatus.WAITING
-                left.append((job.num, SubmittedJob(list(job.given), entered.entry.name, record.folder)))
+                left.append((entered.job.num, SubmittedJob(list(job.given), entered.entry.name, record.folder)))
             folder.save(entered.entry.name, record)
         size = self._settings.jobs_per_allocation or len(left) or 1
         return [dict(left[at : at + size]) for at in range(0, len(left), size)]
