@@ -96,8 +96,8 @@ def test_nodes_need_no_copy_of_the_project_and_no_shared_disk(app, ray, cluster,
     assert 'assert (cfg.x, RANK) != (1, 1), "planned"' in (failed / "failure.txt").read_text()
 
 
-def test_a_job_waits_for_a_node_to_be_added_and_outlives_its_loss(app, ray, cluster):
-    app.write("note(); ATTEMPT or wait_for('never'); return ATTEMPT")
+def test_a_job_waits_for_a_node_and_outlives_its_loss_but_not_its_lack_of_memory(app, ray, cluster):
+    app.write("note(); wait_for('never')")
     run = start(app, ray, resources="{extra:1}", devices_per_rank=0)
     run.wait_for_output("A job waits until Ray grants 1 node(s) with 1 CPU, 1 extra each. Only 0 of its nodes")
     pending = f"{CONNECT}assert [g for g in ray.util.placement_group_table().values() if g['state'] == 'PENDING']"
@@ -108,10 +108,16 @@ def test_a_job_waits_for_a_node_to_be_added_and_outlives_its_loss(app, ray, clus
         cluster.call("ray", "remove")
         run.wait_for_output("starts again")
         cluster.call("ray", "add")
-        run.wait()
+        app.wait_for_notes(2)
+        with Path(cluster.env["CLUSTER_DIR"], "ray", "meminfo-extra").open("r+") as meminfo:
+            text = meminfo.read().replace(" 3000000 kB", " 0001000 kB")
+            meminfo.seek(0)
+            meminfo.write(text)
+        run.wait(1)
     finally:
         cluster.call("ray", "remove")
-    assert app.values() == [1]
+    (record,) = app.records()
+    assert record["attempts"] == 2 and "ran out of memory" in record["failure"]
 
 
 def test_a_killed_agent_is_replaced_and_its_job_runs_again(app, ray):

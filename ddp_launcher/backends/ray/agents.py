@@ -129,7 +129,10 @@ class Agents:
             was_ended, link.is_gone = link.is_gone, True
             if was_ended:
                 return
-            if link.started.is_set():
+            if isinstance(error, ray.exceptions.OutOfMemoryError):
+                self._loop.post(WarnOnce("memory", f"Node {name} {_OUT_OF_MEMORY}. Ray says:\n{error}"))
+                self._loop.post(NodeLost(name, _OUT_OF_MEMORY, are_jobs_at_fault=True))
+            elif link.started.is_set():
                 self._loop.post(NodeLost(name, f"was lost: {str(error).strip().splitlines()[-1]}"))
                 ray.kill(link.actor)
             elif _find_node(node_id):
@@ -180,6 +183,10 @@ def _find_node(node_id: str) -> dict[str, Any] | None:
 _NOT_SHARED = (
     "Node {} does not see the sweep's folder. Each job's own folder is brought here when the job ends, and files "
     "that it writes elsewhere stay on the node. A retry on another node finds no checkpoint."
+)
+_OUT_OF_MEMORY = (
+    "ran out of memory, so Ray killed all its jobs. Lower hydra.launcher.n_jobs, or reserve memory for each rank in "
+    "hydra.launcher.resources"
 )
 _CANNOT_START = (
     "Ray's node {} cannot run jobs. It needs this version of hydra-ddp-launcher, installed or in "

@@ -9,6 +9,7 @@
 #   ray.sh remove        kill that one
 #
 # Ray's nodes each have a disk of their own at $CLUSTER_DIR/ray/private, and do not see what others put there.
+# Their /proc/meminfo is the file $CLUSTER_DIR/ray/meminfo-NAME, so a test can make Ray see a node without free memory.
 # State and logs: $CLUSTER_DIR/ray, by default under ${TMPDIR:-/tmp}/test-cluster.
 service=ray
 # shellcheck source=common.sh
@@ -18,9 +19,12 @@ export RAY_ADDRESS=10.77.0.1:6379 RAY_USAGE_STATS_ENABLED=0 RAY_AUTH_TOKEN_PATH=
 cluster_install() { :; }
 
 start_node() { # NAME NUMBER OPTION...
+    sed -E 's/^(MemTotal:).*/\1 4000000 kB/; s/^(MemAvailable:|MemFree:).*/\1 3000000 kB/' /proc/meminfo >"$dir/meminfo-$1"
     # shellcheck disable=SC2016
     start_daemon "ray-$1" "node$2" HOME="$dir" PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0 TEST_NODE="$dir/$1" \
-        RAY_AUTH_TOKEN_PATH="$RAY_AUTH_TOKEN_PATH" sh -c 'mount -t tmpfs none "$0" && exec "$@"' "$dir/private" \
+        RAY_AUTH_TOKEN_PATH="$RAY_AUTH_TOKEN_PATH" \
+        sh -c 'mount -t tmpfs none "$0" && mount --bind "$1" /proc/meminfo && shift && exec "$@"' \
+        "$dir/private" "$dir/meminfo-$1" \
         "$(command -v ray)" start --block --node-ip-address "10.77.0.$2" \
         --num-cpus 8 --num-gpus 4 --object-store-memory 200000000 "${@:3}"
 }
