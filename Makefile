@@ -32,7 +32,7 @@ test-differential: .venv/ready
 
 # Hydra's Optuna sweeper pins Optuna 2.10 in this environment, so the search's tests run again on that version.
 test-frameworks: .venv-full/ready
-	$(FULL)/python $(PYTEST) tests/frameworks $(wildcard tests/*/test_search.py)
+	$(FULL)/python $(PYTEST) tests/frameworks $(wildcard tests/*/test_search.py) tests/unit/test_samplers.py tests/unit/test_repeats.py
 
 # The tests that lean on Hydra, by words in their markers, files or names. `ON_HYDRA=` runs all unit and core tests.
 ON_HYDRA ?= (quick and not simulation) or hydras or caller or test_hydra_suites.py or test_callbacks.py \
@@ -82,7 +82,7 @@ FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper w
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
 .venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd 'ray[default,tune,train]' $(FRAMEWORKS) $(PEERS)
 .venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'
-LOWEST := hydra-core==1.3.2 omegaconf==2.3.0 joblib==1.4.0 cloudpickle==3.0.0 psutil==6.0.0 rich==13.7.0 plotly==5.20.0
+LOWEST := hydra-core==1.3.2 omegaconf==2.3.0 joblib==1.4.0 cloudpickle==3.0.0 psutil==6.0.0 rich==13.7.0 scipy==1.11.1 plotly==5.20.0
 LOWEST_PYTHON ?= python3.10
 .venv-lowest/ready: EXTRA := $(LOWEST) optuna==2.10.0 'numpy<2' 'sqlalchemy<2'
 .venv-lowest/ready: PYTHON := $(LOWEST_PYTHON)

@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import json
 import os
-import pickle
 from dataclasses import replace
 
 from ddp_launcher.coordinator.inputs import NodeAdded, NodeEvent
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.protocol import node as m
+from ddp_launcher.rank.values import describe_value
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.job_store import JobStore
 from ddp_launcher.store.sweep_folder import SweepFolder
@@ -58,14 +58,14 @@ class FakeNode:
                 if is_question:
                     return
         except StopIteration as end:
-            value = m.Value(pickle.dumps(end.value), repr(end.value), None)
+            value = describe_value(end.value, None)
             self.emit(attempt, m.Returned(0, True, value), m.Exited(0, 0, "", stopped=False), m.Ended())
         except Exception as error:
             self.emit(attempt, m.Raised(0, f"raised {error!r}", "", None), m.Exited(0, 1, "", False), m.Ended())
 
 
 def make_job(sweep_dir, overrides, num, subdir=None):
-    config = json.dumps(dict(override.lstrip("+").split("=") for override in overrides))
+    config = json.dumps(dict(override.lstrip("+").split("=", 1) for override in overrides))
     spec = m.JobSpec(num, "", config.encode(), str(sweep_dir / (subdir or str(num))), {}, False, "auto", 1, 0)
     fingerprint = hashlib.sha256(config.encode()).hexdigest()
     return Job(spec, overrides, list(overrides), Demand(1), None, fingerprint)

@@ -3,28 +3,33 @@
 import functools
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import optuna
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from ddp_launcher.app.compose import resolve_settings
 from ddp_launcher.app.runner import Runner
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.search.final_round import FinalRound
+from ddp_launcher.search.overrides import key_of
 from ddp_launcher.search.search import Search
-from ddp_launcher.search.settings import SearchSettings, build_sampler, read_search_settings
+from ddp_launcher.search.settings import SearchSettings, read_search_settings
 from ddp_launcher.search.space import SearchSpace
+from ddp_launcher.search.study import Study
+from ddp_launcher.settings.schema import SweepSettings, read_settings
 
 
 def run_search(runner: Runner, context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        settings, space = _read(context, config, arguments)
-        suggest_more = functools.partial(settings.custom_search_space, config) if settings.custom_search_space else None
-        search = Search(runner.sweep, settings, space, runner.make_job, suggest_more)
+        settings, space, final = _read(context, config, arguments)
+        search = Search(runner.sweep, settings, space, final, runner.make_job)
         OmegaConf.save(config, runner.sweep.folder.dir / "multirun.yaml")
         try:
-            with runner.batch(search.size, at_once=settings.n_jobs):
+            with runner.batch(search.size, at_once=settings.n_jobs and settings.n_jobs * len(space.repeats)):
                 search.run()
         finally:
             search.save_results()
@@ -32,21 +37,24 @@ def run_search(runner: Runner, context: HydraContext, config: DictConfig, argume
 
 
 def draw_example(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> list[str]:
-    """The overrides of one trial."""
-    settings, space = _read(context, config, arguments)
-    trial = optuna.create_study(sampler=build_sampler(settings, 0)).ask()
-    space.suggest(trial)
-    return space.overrides(trial.params)
+    """The overrides of one trial, as the final round would run it if there is one."""
+    settings, space, final = _read(context, config, arguments)
+    draw = Study(replace(settings, storage=None), space, "example").draw(0)
+    return final.overrides(draw[1] if draw else [])
 
 
-def _read(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> tuple[SearchSettings, SearchSpace]:
+def _read(
+    context: HydraContext, config: DictConfig, arguments: Sequence[str]
+) -> tuple[SearchSettings, SearchSpace, FinalRound]:
     with hydra_state.current_job(config):
         settings = read_search_settings(config)
-    lines = [*(f"{key}={text}" for key, text in settings.params.items()), *arguments]
-    space = SearchSpace(lines, context.config_loader)
-    if not (space.lines or settings.custom_search_space):
+        mean_over = read_settings(SweepSettings, resolve_settings(config, ["mean_over"]), {}).mean_over or ()
+    suggest_more = functools.partial(settings.custom_search_space, config) if settings.custom_search_space else None
+    space = SearchSpace([*settings.params, *arguments], mean_over, suggest_more, context.config_loader)
+    for key in set(mean_over) - space.keys.keys() - set(map(key_of, settings.final_params)):
         raise LauncherError(
-            "The search has nothing to vary. Give a range such as 'lr=interval(0.001,0.1)' on the command line, "
-            "or in hydra.sweeper.params."
+            f"hydra.launcher.mean_over names {key}, for which the search has no values. "
+            f"Give some, such as {key}=0,1,2, on the command line or in hydra.sweeper.params."
         )
-    return settings, space
+    default_of = functools.partial(OmegaConf.select, config, throw_on_resolution_failure=False)
+    return settings, space, FinalRound(settings, space, default_of)

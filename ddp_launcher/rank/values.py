@@ -9,7 +9,9 @@ import json
 import math
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from ddp_launcher.errors import JobError
@@ -20,6 +22,7 @@ from ddp_launcher.protocol.program import Script
 _LARGEST_JSON = 4096
 _DEEPEST_JSON = 20
 _LONGEST_TEXT = 1000
+_MOST_OBJECTIVES = 8  # a vector up to this length may be the objectives of a search, so its numbers are kept
 
 
 def describe_value(value: object, script: Script | None) -> Value:
@@ -87,7 +90,9 @@ def _approximate_json(value: object) -> str | None:
 
     def convert(item: Any, depth: int) -> Any:
         nonlocal budget
-        is_container = isinstance(item, Mapping | list | tuple)
+        if getattr(item, "ndim", 0) == 1 and 1 < len(item) <= _MOST_OBJECTIVES:
+            item = item.tolist()
+        is_container = isinstance(item, Sequence | Mapping) and not isinstance(item, str | bytes)
         if is_container and depth < _DEEPEST_JSON and len(item) <= (budget // 8 if depth else budget):
             budget -= len(item)
             if isinstance(item, Mapping):
@@ -97,6 +102,8 @@ def _approximate_json(value: object) -> str | None:
             item = item.item()
         if isinstance(item, int | float):
             return fitting_float(item)
+        if isinstance(item, Decimal | Fraction):
+            return float(item)
         if isinstance(item, str) and len(item) < 100:
             return printable(item)
         return None if item is None else short_repr(item)

@@ -67,11 +67,11 @@ def returned_value(record: JobRecord) -> Any:
 def objective_of(record: JobRecord, info: SweepInfo, curves_of: CurvesOf) -> Objective:
     """For a job that is not done, it comes from what the job has logged so far."""
     returned, count = returned_value(record), len(info.directions)
-    numbers = [_as_number(item) for item in (returned if isinstance(returned, list) else [returned])]
+    values: Sequence[float] | None
     try:
         if info.metrics:
             values = [_metric_value(record, info, index, returned, curves_of) for index in range(count)]
-        elif len(values := [number for number in numbers if number is not None]) != count or None in numbers:
+        elif (values := as_numbers(returned, count)) is None:
             wanted = "a number" if count == 1 else f"{count} numbers"
             raise _NoValue(f"it gave {record.value_text}. Return {wanted}, or set hydra.sweeper.metric")
     except _NoValue as reason:
@@ -112,6 +112,13 @@ def first_job(record: JobRecord) -> int:
 
 def is_final_run(record: JobRecord) -> bool:
     return "finalist" in (record.trial or {})
+
+
+def as_numbers(value: object, count: int) -> tuple[float, ...] | None:
+    """A number or a list of numbers, if there are exactly `count`."""
+    items = value if isinstance(value, list) else [value]
+    numbers = tuple(number for item in items if (number := _as_number(item)) is not None)
+    return numbers if len(numbers) == len(items) == count else None
 
 
 def mean_of(scores: Sequence[Sequence[float]]) -> tuple[float, ...]:
@@ -194,7 +201,7 @@ def _candidate(records: list[JobRecord], info: SweepInfo, curves_of: CurvesOf) -
     statuses = {record.status for record in records}
     if len(records) < (records[0].trial or {}).get("repeats", 1) or statuses - {JobStatus.DONE, JobStatus.PRUNED}:
         return None
-    scores = [values for record in records if (values := objective_of(record, info, curves_of).values)]
+    scores = [score for record in records if (score := objective_of(record, info, curves_of).values)]
     if len(scores) < len(records) or any(map(math.isnan, values := mean_of(scores))):
         return None
     loss = tuple(-value if way == "maximize" else value for value, way in zip(values, info.directions, strict=True))

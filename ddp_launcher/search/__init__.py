@@ -1,4 +1,7 @@
-"""`hydra/sweeper=ddp_optuna`: Optuna's ask and tell, one trial at a time. Its modules import Optuna."""
+"""`hydra/sweeper=ddp_optuna`: Optuna's ask and tell, and a final round.
+
+Only `goal` and `results_file` may be imported where Optuna is not installed.
+"""
 
 import logging
 

@@ -1,11 +1,13 @@
 """`hydra.sweeper`, checked, and the sampler and pruner that it names."""
 
+import importlib.util
 from dataclasses import fields
 from typing import Any
 
 import optuna
 from hydra.utils import get_method, instantiate
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings import parsers as p
@@ -34,8 +36,12 @@ def read_search_settings(config: DictConfig) -> SearchSettings:
         p.word("minimize", "maximize").check("hydra.sweeper.direction", direction)
     if metrics and len(metrics) != len(directions):
         raise LauncherError(f"hydra.sweeper.metric names {len(metrics)} objective(s), and direction {len(directions)}.")
-    # Unresolved, since `${...}` in a parameter is for each job to resolve.
-    values["params"] = OmegaConf.to_container(node.params) if OmegaConf.is_dict(node.params) else {}
+    if values["objective"] in ("last", "best") and not metrics:
+        raise LauncherError(
+            f"hydra.sweeper.objective={values['objective']} needs hydra.sweeper.metric, the name of a value that the "
+            "task gives to ddp_launcher.log_metrics."
+        )
+    values["params"], values["final_params"] = _as_overrides(node, "params"), _as_overrides(node, "final_params")
     values["custom_search_space"] = node.custom_search_space and get_method(node.custom_search_space)
     values["storage"] = instantiate(node.storage) if OmegaConf.is_dict(node.storage) else node.storage
     values["pruner"] = _build("pruner", _as_mapping("pruner", node.pruner or "none", _PRUNERS, "median"))
@@ -50,13 +56,36 @@ def read_search_settings(config: DictConfig) -> SearchSettings:
     return SearchSettings(**values)
 
 
+def seed_of(settings: SearchSettings) -> int | None:
+    return settings.sampler.get("seed") if settings.seed is None else settings.seed
+
+
 def build_sampler(settings: SearchSettings, trials_before: int) -> Any:
-    options = dict(settings.sampler)
-    if (seed := options.pop("seed", None) if settings.seed is None else settings.seed) is not None:
-        options["seed"] = (seed + trials_before) % 2**32  # or a resumed search would draw its first trials again
+    options = {name: value for name, value in settings.sampler.items() if name != "seed"}
+    if (seed := seed_of(settings)) is not None:
+        # With the same seed, a study that has trials already would draw them again. The grid and QMC samplers count
+        # their way through one sequence instead, which their seed shuffles.
+        is_sequence = options["_target_"].endswith((".GridSampler", ".QMCSampler"))
+        options["seed"] = seed if is_sequence else (seed + trials_before) % 2**32
+    if options["_target_"].endswith(".CmaEsSampler") and importlib.util.find_spec("cmaes") is None:
+        raise LauncherError("hydra.sweeper.sampler=cmaes needs a package that Optuna leaves out: pip install cmaes")
     if options["_target_"].endswith(".TPESampler"):
         options.setdefault("constant_liar", True)  # so that TPE avoids the values of running trials
     return _build("sampler", options)
+
+
+def _as_overrides(node: DictConfig, setting: str) -> list[str]:
+    """As Hydra's Optuna sweeper does, resolve `${...}` first, so that a reference may hold a whole sweep."""
+    if node[setting] is None:
+        return []
+    if not OmegaConf.is_dict(node[setting]):
+        raise LauncherError(
+            f"hydra.sweeper.{setting}={node[setting]} is not valid. Use a mapping such as {{seed:'0,1'}}."
+        )
+    try:
+        return [f"{key}={'null' if value is None else value}" for key, value in node[setting].items()]
+    except OmegaConfBaseException as error:
+        raise LauncherError(f"hydra.sweeper.{setting} cannot be resolved: {str(error).splitlines()[0]}") from None
 
 
 def _as_mapping(setting: str, value: Any, classes: dict[str, str], default: str) -> dict[str, Any]:

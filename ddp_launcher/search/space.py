@@ -1,41 +1,71 @@
 """Overrides as a search space, in the syntax of Hydra's Optuna sweeper."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import hydra
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Transformer
-from optuna import Trial
+from optuna.trial import BaseTrial
 
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.search.overrides import as_text, each_value, grid, key_of, merged
 
-log = logging.getLogger(__name__)
-
-Suggest = Callable[[Trial], object]
+Suggest = Callable[[BaseTrial], object]
 
 
 class SearchSpace:
-    def __init__(self, lines: Sequence[str], loader: ConfigLoader | None = None) -> None:
-        parsed = OverridesParser.create(config_loader=loader).parse_overrides(list(lines))
-        # Of two for one key the later wins, so the command line beats `params`.
-        overrides = {override.get_key_element().lstrip("+"): override for override in parsed}.values()
-        swept = [override for override in overrides if override.is_sweep_override()]
-        self.lines = sorted(str(override.input_line) for override in swept)
-        self._fixed = [str(override.input_line) for override in overrides if not override.is_sweep_override()]
+    def __init__(
+        self,
+        lines: Sequence[str],
+        mean_over: Sequence[str] = (),
+        suggest_more: Suggest | None = None,
+        loader: ConfigLoader | None = None,
+    ) -> None:
+        """Of two `lines` for one key the later wins. `suggest_more` is the user's `custom_search_space`."""
+        self._loader, self._suggest_more = loader, suggest_more
+        parsed = {key_of(str(each.input_line)): each for each in self.parse(lines)}
+        swept = {key: each for key, each in parsed.items() if each.is_sweep_override()}
+        self.lines = sorted(str(each.input_line) for each in swept.values())  # a resume must have the same
+        self.keys = {key: each.get_key_element() for key, each in parsed.items()}  # as typed, with any leading +
+        self.fixed = {key: str(each.input_line) for key, each in parsed.items() if key not in swept}
+        self.repeated = {key: each_value(parsed[key], "hydra.launcher.mean_over") for key in mean_over if key in parsed}
+        self.repeats = grid(self.repeated.values())  # the overrides that tell a trial's jobs apart
         self._texts: dict[str, dict[str, str]] = {}  # key -> a choice's repr -> how to write it
-        self._suggestions = [self._suggestion(override) for override in swept]
+        self._suggestions = {key: self._suggestion(each) for key, each in swept.items() if key not in mean_over}
+        if not (self._suggestions or suggest_more):
+            raise LauncherError(
+                "The search has nothing to vary. Give a range such as 'lr=interval(0.001,0.1)' on the command line, "
+                "or in hydra.sweeper.params."
+            )
 
-    def suggest(self, trial: Trial) -> None:
-        for suggest in self._suggestions:
+    def parse(self, lines: Sequence[str]) -> list[Override]:
+        return OverridesParser.create(config_loader=self._loader).parse_overrides(list(lines))
+
+    def is_config_group(self, key: str) -> bool:
+        return bool(self._loader and self._loader.get_group_options(key_of(key).partition("@")[0]))
+
+    def suggest(self, trial: BaseTrial) -> None:
+        for suggest in self._suggestions.values():
             suggest(trial)
+        if self._suggest_more:
+            self._suggest_more(trial)
 
-    def overrides(self, params: Mapping[str, Any]) -> list[str]:
-        return [
-            f"{key}={self._texts.get(key, {}).get(repr(value), value)}" for key, value in params.items()
-        ] + self._fixed
+    def drawn(self, params: Mapping[str, Any]) -> list[str]:
+        """The overrides for a trial's drawn values."""
+        for name in params:
+            key = key_of(name)
+            if key in self.keys and (key not in self._suggestions or name != self.keys[key]):
+                raise LauncherError(
+                    f"hydra.sweeper.custom_search_space draws {name}, and an override sets {self.keys[key]} too. "
+                    "Remove one of them."
+                )
+        texts = self._texts
+        return [f"{name}={texts.get(name, {}).get(repr(value)) or as_text(value)}" for name, value in params.items()]
+
+    def overrides(self, drawn: Sequence[str], repeat: int = 0) -> list[str]:
+        """All overrides of one of a trial's jobs."""
+        return merged(drawn, self.repeats[repeat], self.fixed.values())
 
     def _suggestion(self, override: Override) -> Suggest:
         key, sweep = override.get_key_element(), override.value()
@@ -54,8 +84,6 @@ class SearchSpace:
             step: Any = abs(sweep.step)
             if steps:
                 low, high = sorted((steps[0], steps[-1]))  # as everywhere in Hydra, a range leaves out its end
-                if hydra.__version__.startswith("1.3."):  # whose own Optuna sweeper includes it
-                    log.info(f"{override.input_line} is searched from {low} to {high}, without the range's end.")
                 if isinstance(values, range):
                     return lambda trial: trial.suggest_int(key, low, high, step=step)
                 return lambda trial: trial.suggest_float(key, low, high, step=step)

@@ -12,7 +12,7 @@ from ddp_launcher.settings.schema import setting
 class SearchSettings:
     """`search/settings.py` checks the fields that take anything here, since that needs Optuna or the whole config."""
 
-    params: dict[str, Any] = setting(p.ANYTHING)
+    params: list[str] = setting(p.ANYTHING)  # a mapping in the config, and overrides once it is read
     n_trials: int = setting(p.whole(1), 20)
     direction: list[str] = setting(p.ANYTHING, "minimize")
     metric: list[str] = setting(p.ANYTHING)
@@ -23,6 +23,8 @@ class SearchSettings:
     n_jobs: int | None = setting(p.JOB_COUNT, "auto")
     timeout_s: float | None = setting(p.seconds(zero=False))
     max_failure_rate: float = setting(p.FRACTION, 1.0)
+    finalists: int = setting(p.whole(0), 0)
+    final_params: list[str] = setting(p.ANYTHING)  # as `params`
     storage: Any = setting(p.ANYTHING)
     study_name: str | None = setting(p.TEXT)
     custom_search_space: Callable[..., None] | None = setting(p.ANYTHING)

@@ -10,6 +10,7 @@ import signal
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ddp_launcher.coordinator import events, inputs
 from ddp_launcher.coordinator.failure import Failure
@@ -18,9 +19,10 @@ from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
 from ddp_launcher.protocol.node import Stop
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.job_store import JobStore
+from ddp_launcher.store.metrics import Curve, read_curves
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.sweep.loop import Loop
-from ddp_launcher.sweep.resume import Entered, MoveJob, enter_job
+from ddp_launcher.sweep.resume import Entered, MoveJob, enter_job, saved_result, stand_in
 from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.process import signal_for_ranks
 
@@ -59,6 +61,7 @@ class Sweep:
         self.first_failure: Outcome | None = None  # of the lowest job number, unless on_failure=ignore
         self._loop, self._store, self._move_job, self._on_outcome = loop, store, move_job, on_outcome
         self._events: Inbox[events.JobEnded | events.MetricsLogged | events.SlotFree | None] = Inbox()
+        self._queued: set[int] = set()  # the jobs that this run has submitted, rather than kept
         self._awaits_slot = self._has_warned_of_size = False
         loop.subscribe(self._keep_for_client)
         loop.on_crash = lambda: self._events.put(None)
@@ -68,25 +71,53 @@ class Sweep:
         """Whether a job that is submitted now would not start."""
         return bool(self.stop_signal or (self.first_failure and self.settings.on_failure == "stop"))
 
+    @property
+    def is_requeued(self) -> bool:
+        """Whether a scheduler has started this run, to go on with the last. Failed jobs then stay failed."""
+        return JobStatus.FAILED in self.folder.final_statuses
+
     def expect(self, first: Job, count: int) -> None:
         """Lets the nodes get ready for this many jobs like the first."""
         self._loop.post(inputs.ExpectBatch(first, count))
 
-    def submit(self, job: Job) -> Outcome | None:
+    def submit(self, job: Job, *, must_run: bool = False) -> Outcome | None:
         """Returns the outcome if an earlier run has finished the job. Otherwise that comes from `next_event`."""
-        entered = enter_job(job, self.folder, self._move_job)
+        entered = enter_job(job, self.folder, self._move_job, must_run=must_run)
         self._store.add(entered.entry, is_finished=entered.is_finished)
         if entered.is_finished:
             return self._keep_result(entered)
         self.unfinished += 1
+        self._queued.add(entered.job.num)
         self._loop.post(inputs.Submit(entered.job, entered.entry.status_until_started))
         return None
 
-    def request_slot(self, like: Job) -> None:
-        """Asks for one `SlotFree` event, when such a job could start."""
+    def keep(self, record: JobRecord, like: Job) -> Outcome | None:
+        """Takes an earlier run's job into this run without composing it. Returns None if it has to be submitted."""
+        is_finished, value = saved_result(record, self.folder)
+        if not is_finished:
+            return None
+        job = stand_in(record, self.folder, like)
+        self._store.add(entry := self.folder.enter(job), is_finished=True)
+        return self._keep_result(Entered(job, entry, is_finished, value))
+
+    def amend_trial(self, job: Job, trial: dict[str, Any]) -> None:
+        """It reaches the disk with the job's next change of status."""
+        self._store.record_of(job).trial = trial
+
+    def wait_for_disk(self, record: JobRecord) -> None:
+        if record.job in self._queued:
+            self._store.wait_for_disk(record.job)
+
+    def curves_of(self, record: JobRecord) -> dict[str, Curve]:
+        """Of a job of this run, with every point that the client has heard of."""
+        self.wait_for_disk(record)
+        return read_curves(self.folder.job_folder(record))
+
+    def request_slot(self, like: Job, count: int = 1) -> None:
+        """Asks for one `SlotFree` event, when such a job could start. A cluster may grow for `count` such jobs."""
         if not self._awaits_slot:
             self._awaits_slot = True
-            self._loop.post(inputs.RequestSlot(like.demand))
+            self._loop.post(inputs.RequestSlot(like.demand, count))
 
     def answer(self, logged: events.MetricsLogged, *, prune: bool) -> None:
         self._loop.post(inputs.PrunerAnswer(logged.attempt_id, logged.metrics.question or 0, prune))

@@ -87,8 +87,7 @@ def test_resume_after_a_kill(app, has_storage):
     app.run(*sweeper(n_trials=6, **options), X, n_jobs=1, resume=True)
     assert app.statuses() == ["done", "pruned", "failed", "done", "done", "done"]
     assert app.facts("folder") == list("0123345") and len(set(app.facts("x"))) == 6
-    abandoned = [["FAIL", 1]] * has_storage
-    assert app.facts("trials")[-1] == [["COMPLETE", 2], ["PRUNED", 1], ["FAIL", 0], *abandoned, *[["COMPLETE", 2]] * 2]
+    assert app.facts("trials")[-1] == [["COMPLETE", 2], ["PRUNED", 1], ["FAIL", 0], *[["COMPLETE", 2]] * 2]
     assert results(app)["best_value"] == min(note["x"] for note in app.notes("x") if note["job"] not in (1, 2))
     if has_storage:
         assert optuna.load_study(study_name="named", storage=storage).best_value == results(app)["best_value"]

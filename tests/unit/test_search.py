@@ -1,71 +1,20 @@
 """The search, on a real `Sweep` whose node runs no process."""
 
-import dataclasses
-import functools
 import itertools
+import json
 import threading
 import time
 
 import optuna
 import pytest
-from omegaconf import OmegaConf
 
 from ddp_launcher.errors import JobError, LauncherError
 from ddp_launcher.lifecycle import StopReason
-from ddp_launcher.search.search import Search
-from ddp_launcher.search.settings import read_search_settings
-from ddp_launcher.search.space import SearchSpace
-from ddp_launcher.settings.configs import DDPOptunaSweeperConf
-from ddp_launcher.store.records import read_sweep
+from ddp_launcher.search import results_file
+from ddp_launcher.store.records import read_records, read_sweep
 from ddp_launcher.store.sweep_folder import SweepFolder
-from fake_sweep import HANG, fake_sweep, make_job
-
-X = "+x=interval(0,1)"
-PRUNER = {"_target_": "optuna.pruners.ThresholdPruner", "upper": 5}
-
-
-def read_settings(**values):
-    sweeper = {**dataclasses.asdict(DDPOptunaSweeperConf()), "sampler": "random", **values}
-    del sweeper["defaults"]
-    return read_search_settings(OmegaConf.create({"hydra": {"sweeper": sweeper}}))
-
-
-def search(sweep_dir, task, space=X, launcher=None, on_draw=None, **values):
-    """`task` also gets the job's number. Returns the study."""
-    studies = []
-
-    def note_draw(trial):
-        studies.append(trial.study)
-        on_draw and on_draw(trial, sweep)
-
-    def numbered(config, folder):
-        return task(int(folder.rpartition("/")[2]), float(config["x"]))
-
-    with fake_sweep(sweep_dir, numbered, **(launcher or {})) as sweep:
-        running = Search(
-            sweep, read_settings(**values), SearchSpace([space]), functools.partial(make_job, sweep_dir), note_draw
-        )
-        running.run()
-        running.save_results()
-        running.raise_if_failed()
-    return studies[0]
-
-
-def returns_x(num, x):
-    yield from ()
-    return x
-
-
-def states(study):
-    return [trial.state.name for trial in study.trials]
-
-
-def statuses(sweep_dir):
-    return [record.status for record in read_sweep(sweep_dir)]
-
-
-def results(sweep_dir):
-    return OmegaConf.load(sweep_dir / "optimization_results.yaml")
+from fake_search import PRUNER, RESUME, X, needs_storage, results, returns_x, search, states, statuses
+from fake_sweep import HANG
 
 
 def test_a_trial_is_drawn_when_a_slot_is_free_and_knows_the_results_so_far(tmp_path):
@@ -115,7 +64,7 @@ def test_trials_without_a_usable_objective_fail_with_the_reason(tmp_path, caplog
         yield 0, {"loss": 100}
         yield 1, {"loss": x}
         assert num != 1
-        return [{"size": 0}, None, {"size": float("nan")}, None, {"size": 10**400}, {"size": -5}][num]
+        return [{"size": 0}, None, {"size": float("nan")}, None, {"size": "big"}, {"size": -5}][num]
 
     study = search(tmp_path, task, n_trials=6, metric=["loss", "size"], direction=["minimize", "maximize"])
     assert states(study) == ["COMPLETE", "FAIL", "FAIL", "FAIL", "FAIL", "COMPLETE"]
@@ -150,10 +99,8 @@ def test_the_search_ends_at_whichever_look_its_deadline_passes(tmp_path, monkeyp
     assert set(states(study)) == {"COMPLETE"} and len(study.trials) < looks
 
 
-@pytest.mark.parametrize("has_storage", [False, True])
+@pytest.mark.parametrize("has_storage", [False, pytest.param(True, marks=needs_storage)])
 def test_resume_rebuilds_the_study_and_runs_only_the_interrupted_trial_again(tmp_path, has_storage):
-    if has_storage and optuna.__version__ < "3":
-        pytest.skip("this Optuna does not work with today's SQLAlchemy")
     ran, sweeps = [], []
 
     def task(num, x):
@@ -183,6 +130,155 @@ def test_resume_rebuilds_the_study_and_runs_only_the_interrupted_trial_again(tmp
         run(6, "+x=interval(0,2)")
 
 
+def overfits(returns):
+    """Trial 1 has the best checkpoint, and trial 0 the best last value."""
+
+    def task(num, x):
+        curve = [[0.9, 0.6, 0.5], [0.5, 0.1, 0.8]][num % 2]
+        yield from ((step, {"loss": loss, "accuracy": 1 - loss}) for step, loss in enumerate(curve))
+        return returns(num, curve)
+
+    return task
+
+
+@pytest.mark.parametrize("pruner", ["none", "median"])
+def test_the_log_the_file_and_the_study_name_one_winner_with_or_without_a_pruner(tmp_path, caplog, pruner):
+    caplog.set_level("INFO")
+    study = search(tmp_path, overfits(lambda num, curve: min(curve)), n_trials=4, metric="loss", pruner=pruner)
+    found = results(tmp_path)
+    assert (found.best_value, found.best_jobs, found.tied_jobs) == (0.1, [1], [3])
+    assert study.best_trial.params == found.best_params and study.user_attrs["winner"]["best_jobs"] == [1]
+    assert "Best among the 4 jobs that ran to their end: job 1, with 0.1, tied with job 3" in caplog.text
+    (tmp_path / "optimization_results.yaml").unlink()
+    results_file.refresh(tmp_path)
+    assert results(tmp_path) == found
+
+
+@pytest.mark.parametrize("has_storage", [False, pytest.param(True, marks=needs_storage)])
+@pytest.mark.parametrize("objective, best", [("returned", 40), ("last", 0.5), ("best", 0.1)])
+def test_an_ambiguous_trial_stops_the_search_and_a_resume_keeps_it(tmp_path, objective, best, has_storage):
+    ran = []
+    task = overfits(lambda num, curve: ran.append(num) or 42 - num)
+    options = {"n_trials": 3, "metric": "loss", "storage": f"sqlite:///{tmp_path}/s.db" if has_storage else None}
+    for _ in range(2):
+        with pytest.raises(LauncherError, match=r"returned 42, but logged loss last as 0.5.*sweeper\.objective="):
+            search(tmp_path, task, launcher=RESUME, **options)
+    study = search(tmp_path, task, launcher=RESUME, objective=objective, **options)
+    assert ran == [0, 1, 2] and results(tmp_path).best_value == study.best_value == best
+    assert states(study).count("COMPLETE") == 3
+
+
+@needs_storage
+def test_another_objective_needs_a_new_study_if_it_changes_a_stored_value(tmp_path):
+    task, storage = overfits(lambda num, curve: None), f"sqlite:///{tmp_path}/s.db"
+    options = {"launcher": RESUME, "metric": "loss", "storage": storage, "n_trials": 2}
+    search(tmp_path, task, **options)
+    with pytest.raises(LauncherError, match="Resume with a new study_name"):
+        search(tmp_path, task, objective="best", **options)
+    search(tmp_path, None, objective="best", study_name="new", **options)
+    assert optuna.load_study(study_name="new", storage=storage).best_value == results(tmp_path).best_value == 0.1
+
+
+@pytest.mark.parametrize("change", [{"metric": "accuracy"}, {"direction": "maximize"}, {"metric": None}])
+def test_a_resume_with_another_metric_or_direction_is_refused(tmp_path, change):
+    search(tmp_path, overfits(lambda num, curve: None), n_trials=1, metric="loss")
+    with pytest.raises(LauncherError, match=f"continues a search with hydra.sweeper.{next(iter(change))}="):
+        search(tmp_path, None, launcher=RESUME, **{"metric": "loss", **change})
+
+
+def edit_records(sweep_dir, edit):
+    for path in [*read_records(sweep_dir), sweep_dir / ".ddp/sweep.json"]:
+        edit(data := json.loads(path.read_text()))
+        path.write_text(json.dumps(data))
+
+
+def test_a_search_of_the_last_release_goes_on_with_its_objective_and_its_rungs(tmp_path):
+    def as_released(data):
+        data.pop("objective", None)
+        data["trial"] = data.get("trial") and {name: data["trial"][name] for name in ("search", "space", "params")}
+
+    task, options = overfits(lambda num, curve: 42), {"metric": "loss", "pruner": "successive_halving"}
+    before = search(tmp_path, task, n_trials=2, objective="last", **options)
+    edit_records(tmp_path, as_released)
+    for n_trials in (3, 4):
+        study = search(tmp_path, task, launcher=RESUME, n_trials=n_trials, **options)
+        assert results(tmp_path).best_value == 0.5 and len(study.trials) == n_trials
+    assert study.trials[1].system_attrs == before.trials[1].system_attrs != {}
+
+
+@needs_storage
+def test_a_trial_that_the_study_has_and_the_records_lack_is_not_told_twice(tmp_path):
+    options = {"launcher": RESUME, "storage": f"sqlite:///{tmp_path}/s.db"}
+    search(tmp_path, returns_x, n_trials=2, **options)
+    edit_records(tmp_path, lambda data: data.get("job") == 1 and data.update(status="running"))
+    assert states(search(tmp_path, returns_x, n_trials=3, **options)) == ["COMPLETE"] * 3
+    assert statuses(tmp_path) == ["done"] * 3
+
+
+def test_a_resume_composes_a_sample_of_the_finished_jobs_and_all_of_them_after_a_change(tmp_path):
+    ran, composed = [], []
+
+    def task(num, x):
+        ran.append(num)
+        return returns_x(num, x)
+
+    space = [X, "+act=relu,gelu"]
+    search(tmp_path, task, space, n_trials=20)
+    search(tmp_path, task, space, RESUME, on_compose=composed.append, n_trials=21)
+    assert len(composed) <= 4 and ran == list(range(21))
+    search(tmp_path, lambda num, x: returns_x(num, x + 1), [*space, "+new=1"], RESUME, n_trials=21)
+    assert results(tmp_path).best_value > 1 and len(read_sweep(tmp_path)) == 42
+
+
+def logs_loss(num, x):
+    yield 0, {"loss": x}
+
+
+def crashes(num, x):
+    yield from ()
+    raise KeyError("lr")
+
+
+@pytest.mark.parametrize(
+    "task, metric, cause, runs_again",
+    [
+        (crashes, "loss", r"Job 0 .* failed: .*KeyError", True),
+        (logs_loss, "los", r"metric=los \(it has: loss\)", False),
+        (lambda num, x: iter([(0, {"los": x})]), "loss", r"metric=loss \(it has: los\)", True),
+    ],
+)
+def test_a_search_that_cannot_give_a_result_stops_early_and_resumes_after_a_fix(
+    tmp_path, task, metric, cause, runs_again
+):
+    broken = lambda num, x: (point for point in task(num, x))  # noqa: E731
+    with pytest.raises(JobError, match=f"stopped early.*{cause}"):
+        search(tmp_path, broken, n_trials=8, metric=metric)
+    assert len(statuses(tmp_path)) == 5
+    assert states(search(tmp_path, logs_loss, launcher=RESUME, n_trials=8, metric="loss")) == ["COMPLETE"] * 8
+    assert [record.attempts for record in read_sweep(tmp_path)] == [1 + runs_again] * 5 + [1] * 3
+
+
+def test_quick_failures_do_not_stop_a_search_whose_first_good_trial_still_runs(tmp_path):
+    def on_draw(trial, sweep):
+        trial.number == 7 and sweep.cancel_job(0)
+
+    def task(num, x):
+        return iter([HANG]) if num == 0 else crashes(num, x) if num < 8 else returns_x(num, x)
+
+    assert states(search(tmp_path, task, launcher={"n_jobs": 2}, on_draw=on_draw, n_trials=9))[-1] == "COMPLETE"
+
+
+def test_a_trial_that_the_pruner_rejects_at_its_last_step_finishes(tmp_path):
+    curves = [[0, 0], [0, 0, 0, 0], [0, 9], [0, 0, 0, 9], [0, 9, 0, 0], [0, 0, 9, 0]]
+
+    def task(num, x):
+        yield from ((step, {"loss": loss}) for step, loss in enumerate(curves[num]))
+
+    study = search(tmp_path, task, n_trials=6, metric="loss", pruner=PRUNER)
+    assert statuses(tmp_path) == ["done"] * 4 + ["pruned"] * 2
+    assert [trial.last_step for trial in study.trials[4:]] == [2, 2]
+
+
 @pytest.mark.parametrize(
     "values, text",
     [
@@ -194,6 +290,9 @@ def test_resume_rebuilds_the_study_and_runs_only_the_interrupted_trial_again(tmp
         ({"trials": 5}, "The closest is n_trials"),
         ({"sampler": {"seed": 1}}, "names no class"),
         ({"storage": "study.db"}, "such as sqlite:///study.db"),
+        ({"objective": "best"}, "objective=best needs hydra.sweeper.metric"),
+        ({"objective": "lowest"}, "Use auto or returned or last or best"),
+        ({"params": {"y": "${nothing}"}}, "hydra.sweeper.params cannot be resolved"),
         ({"space": "+x=tag(log,interval(0,1))"}, "above 0 for log"),
     ],
 )

@@ -15,3 +15,7 @@ hydra:
       optimizer: choice(sgd, adam)
       optimizer.lr: tag(log, interval(0.00001, 1))
       batch_size: choice(16, 32, 64, 128)
+    # The best three run again on five seeds that the search has not used. That round alone names the winner.
+    finalists: 3
+    final_params:
+      seed: range(100, 105)

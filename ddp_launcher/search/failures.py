@@ -1,0 +1,58 @@
+"""When trials without a result stop a search early, and what the user is told."""
+
+import logging
+
+from ddp_launcher.errors import JobError, LauncherError
+from ddp_launcher.search.settings import SearchSettings
+from ddp_launcher.search.trial import Trial
+
+log = logging.getLogger(__name__)
+
+# If a run's first so many draws all fail, and no trial has given a result, the fault is hardly in the drawn values.
+# They are counted in the order of drawing, since bad values fail sooner than good values finish.
+_FIRST_DRAWS = 5
+
+
+class Failures:
+    def __init__(self, settings: SearchSettings) -> None:
+        self._most = settings.max_failure_rate * settings.n_trials
+        self._count = 0
+        self._first_draws: list[Trial] = []
+        self._has_result = False
+        self._ambiguity = self._first_problem = ""
+
+    @property
+    def stop_the_search(self) -> bool:
+        return bool(self._ambiguity) or self._count > self._most or self._is_hopeless
+
+    def note_draw(self, trial: Trial) -> None:
+        if len(self._first_draws) < _FIRST_DRAWS:
+            self._first_draws.append(trial)
+
+    def note_end(self, trial: Trial, *, has_result: bool) -> None:
+        self._count += bool(trial.problem)
+        self._first_problem = self._first_problem or trial.problem
+        self._has_result |= has_result
+
+    def note_ambiguity(self, problem: str) -> None:
+        if not self._ambiguity:
+            self._ambiguity = problem
+            log.error(f"No further trial starts, since the objective is ambiguous. {problem}.")
+
+    def raise_if_stopped(self) -> None:
+        if self._ambiguity:
+            raise LauncherError(
+                f"{self._ambiguity}. Say which value ranks a trial: hydra.sweeper.objective=returned, last or best. "
+                "With that, hydra.launcher.resume=true and the same hydra.sweep.dir, the search keeps its trials."
+            )
+        if self._count > self._most:
+            raise JobError(f"{self._count} trials failed: more than hydra.sweeper.max_failure_rate allows.")
+
+    def explain_no_result(self) -> JobError:
+        early = f" It stopped early, since its first {_FIRST_DRAWS} trials all failed." * self._is_hopeless
+        cause = f" {self._first_problem}. After a fix, hydra.launcher.resume=true tries the failed trials again."
+        return JobError(f"No trial of the search has given a result.{early}{cause if self._first_problem else ''}")
+
+    @property
+    def _is_hopeless(self) -> bool:
+        return not self._has_result and sum(bool(trial.problem) for trial in self._first_draws) == _FIRST_DRAWS

@@ -1,0 +1,97 @@
+"""After the search, its best configs run again on fresh seeds.
+
+The best of many noisy trials owes part of its score to luck. Runs that played no part in choosing it do not.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.results.objective import Winner, first_job
+from ddp_launcher.search.earlier import Earlier
+from ddp_launcher.search.overrides import each_value, grid, key_of, merged
+from ddp_launcher.search.settings import SearchSettings
+from ddp_launcher.search.space import SearchSpace
+from ddp_launcher.search.trial import Trial
+from ddp_launcher.sweep.sweep import Sweep
+
+log = logging.getLogger(__name__)
+
+MakeJob = Callable[[Sequence[str], int], Job]  # from overrides and a job number
+
+
+class FinalRound:
+    def __init__(self, settings: SearchSettings, space: SearchSpace, default_of: Callable[[str], object]) -> None:
+        """`default_of` gives the value that a key has in the config without any override."""
+        self._settings, self._space = settings, space
+        self.runs: list[list[str]] = []  # the overrides that tell a finalist's jobs apart
+        if not settings.finalists:
+            return
+        if len(settings.direction) > 1:
+            raise LauncherError("hydra.sweeper.finalists needs one objective, since several have no best few.")
+        if not settings.final_params:
+            raise LauncherError(
+                f"hydra.sweeper.finalists={settings.finalists} needs fresh seeds in final_params, "
+                "such as '+hydra.sweeper.final_params={seed:\"range(100,105)\"}'."
+            )
+        # A key that the search adds with a plus needs that here too, and a mapping on the command line cannot say so.
+        typed = (line.partition("=") for line in settings.final_params)
+        parsed = space.parse([f"{space.keys.get(key, key)}={text}" for key, _, text in typed])
+        axes = {key_of(str(each.input_line)): each_value(each, "hydra.sweeper.final_params") for each in parsed}
+        self._refuse_used_seeds({key: lines for key, lines in axes.items() if len(lines) > 1}, default_of)
+        self.runs = grid({**space.repeated, **axes}.values())
+
+    def overrides(self, drawn: Sequence[str], run: int = 0) -> list[str]:
+        return merged(self._space.overrides(drawn), self.runs[run] if self.runs else ())
+
+    def choose(self, winner: Winner, trials: Mapping[int, Trial]) -> list[Trial]:
+        """A pruned trial competes with the value that it had reached, but never displaces the best finished trial."""
+        finalists: dict[tuple[str, ...], Trial] = {}
+        for candidate in [*winner.best, *sorted(winner.ranked, key=lambda each: each.loss)]:
+            if len(finalists) < self._settings.finalists:
+                trial = trials[first_job(candidate.records[0])]
+                finalists.setdefault(tuple(self.overrides(trial.drawn)), trial)  # a config may have been drawn twice
+        return list(finalists.values())
+
+    def run(self, sweep: Sweep, make_job: MakeJob, finalists: list[Trial], earlier: Earlier, next_job: int) -> None:
+        """Runs that an earlier start has finished are kept, and a finalist keeps its job numbers."""
+        log.info(
+            f"Final round: {len(self.runs)} runs each of jobs {', '.join(str(each.jobs[0]) for each in finalists)}"
+        )
+        numbers = {
+            saved["finalist"]: first_job(record)
+            for record in earlier.final_runs
+            if (saved := record.trial or {})["final_runs"] == self.runs
+        }
+        failed = {record.job for record in earlier.final_runs if record.status is JobStatus.FAILED}
+        retried = set() if sweep.is_requeued else failed
+        most_at_once = (self._settings.n_jobs or math.inf) * len(self._space.repeats)
+        for trial in finalists:
+            if (first := numbers.get(trial.jobs[0], next_job)) == next_job:
+                next_job += len(self.runs)
+            saved = {name: trial.saved[name] for name in ("search", "space", "params")}
+            saved.update(first_job=first, repeats=len(self.runs), finalist=trial.jobs[0], final_runs=self.runs)
+            for run in range(len(self.runs)):
+                while sweep.unfinished >= most_at_once:
+                    sweep.next_event()
+                if not sweep.is_ending:
+                    job = make_job(self.overrides(trial.drawn, run), first + run)
+                    sweep.submit(replace(job, trial=saved), must_run=job.num in retried)
+        while sweep.next_event():
+            pass
+
+    def _refuse_used_seeds(self, varied: Mapping[str, list[str]], default_of: Callable[[str], object]) -> None:
+        def used_before(key: str) -> list[str]:
+            lines = self._space.repeated.get(key) or [self._space.fixed.get(key, f"{key}={default_of(key)}")]
+            texts = {line.partition("=")[2] for line in lines}
+            return [line for line in varied[key] if line.partition("=")[2] in texts]
+
+        if varied and (used := grid(map(used_before, varied))):
+            raise LauncherError(
+                f"hydra.sweeper.final_params has {' '.join(used[0])}, which the search's own trials use. "
+                "A finalist's luck with it would count again. Use fresh values, such as range(100,105)."
+            )

@@ -1,0 +1,93 @@
+"""Following the trials: what their jobs log and how they end goes to the pruner and the study."""
+
+import logging
+
+import optuna
+from optuna.trial import TrialState
+
+from ddp_launcher.coordinator.events import MetricsLogged
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.results.objective import as_numbers, objective_of
+from ddp_launcher.search.failures import Failures
+from ddp_launcher.search.pruning import Pruning
+from ddp_launcher.search.settings import SearchSettings
+from ddp_launcher.search.study import Study
+from ddp_launcher.search.trial import JobResult, Trial
+from ddp_launcher.store.metrics import read_curves
+from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.sweep_info import read_info
+from ddp_launcher.sweep.sweep import Outcome, Sweep
+
+log = logging.getLogger(__name__)
+
+_MOST_POINTS = 50  # told to Optuna of a curve that no pruner needs; with a database, each point takes milliseconds
+_WITH_RUNGS = (optuna.pruners.SuccessiveHalvingPruner, optuna.pruners.HyperbandPruner)
+
+
+class Progress:
+    def __init__(self, sweep: Sweep, settings: SearchSettings, study: Study) -> None:
+        self._sweep, self._settings, self._study = sweep, settings, study
+        self.info = sweep.folder.info or read_info(sweep.folder.dir)  # under Slurm, the login node has written it
+        self.failures = Failures(settings)
+        self.curve_metric = settings.metric[0] if len(settings.metric) == 1 else ""
+        self.has_rungs = isinstance(settings.pruner, _WITH_RUNGS)
+        self._pruning = Pruning(study)
+        self._has_warned_of_silence = False
+
+    def on_metrics(self, trial: Trial, logged: MetricsLogged) -> None:
+        job, step = logged.job, logged.metrics.step
+        if (value := logged.metrics.values.get(self.curve_metric)) is not None:
+            trial.add_point(job.num, logged.attempt_id, step, value)
+        if logged.metrics.question:
+            must_stop = self._pruning.must_stop(trial, job.num, step)
+            if trial.number is not None and self.has_rungs:
+                self._sweep.amend_trial(job, {**trial.saved, "rungs": self._study.rungs(trial.number)})
+            self._sweep.answer(logged, prune=must_stop)
+
+    def load_curve(self, trial: Trial, record: JobRecord) -> None:
+        """What the job has logged in earlier runs."""
+        curves = read_curves(self._sweep.folder.job_folder(record)) if self.curve_metric else {}
+        for step, value in curves.get(self.curve_metric, []):
+            trial.add_point(record.job, None, step, value)
+
+    def take_curve(self, trial: Trial) -> dict[int, float]:
+        """The points that the study lacks."""
+        return trial.take_unreported(None if self._settings.pruner else _MOST_POINTS)
+
+    def add_result(self, trial: Trial, outcome: Outcome) -> None:
+        job, result = outcome.job, JobResult(outcome.status)
+        if outcome.status is JobStatus.DONE:
+            result = self._result_of_done(trial, outcome)
+        elif outcome.status is JobStatus.FAILED:
+            # With on_failure=ignore its value is failure_value. The sampler sees that, but the job cannot win.
+            values = as_numbers(outcome.value, len(self._settings.direction))
+            reason = outcome.failure.summary if outcome.failure else outcome.record.failure
+            result = JobResult(outcome.status, values, "" if values else f"{job.title} failed: {reason}")
+        trial.results[job.num] = result
+        trial.is_rejected |= outcome.status is JobStatus.PRUNED
+
+    def finish(self, trial: Trial) -> None:
+        """Call it once all of the trial's jobs have ended."""
+        state, values = trial.ending()
+        self.failures.note_end(trial, has_result=state != TrialState.FAIL)
+        if trial.number is not None:
+            for step, value in self.take_curve(trial).items():
+                self._study.report(trial.number, step, value)
+            self._study.tell(trial.number, state, values)
+
+    def _result_of_done(self, trial: Trial, outcome: Outcome) -> JobResult:
+        job, objective = outcome.job, objective_of(outcome.record, self.info, self._sweep.curves_of)
+        problem = objective.problem and f"{job.title}: {objective.problem}"
+        if objective.is_ambiguous:
+            self.failures.note_ambiguity(problem)
+        elif problem:
+            log.warning(f"{job.title} counts as a failed trial: {objective.problem}.")
+        if (step := trial.last_step(job.num)) is not None:
+            self._pruning.last_steps.add(step)
+        elif self._settings.pruner and not self._has_warned_of_silence:
+            self._has_warned_of_silence = True
+            log.warning(
+                f"Job {job.num} never gave {self.curve_metric} to ddp_launcher.log_metrics, "
+                "so hydra.sweeper.pruner cannot stop such trials early."
+            )
+        return JobResult(outcome.status, objective.values, problem)

@@ -1,0 +1,73 @@
+"""Announcing a search's winner: in the log, and in `optimization_results.yaml`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from ddp_launcher.program.configs import as_literal
+from ddp_launcher.results.objective import Candidate, Winner, find_winner, saved_curves
+from ddp_launcher.results.verdict import interval
+from ddp_launcher.store.aside import EARLIER
+from ddp_launcher.store.files import write_atomically
+from ddp_launcher.store.records import current_jobs, read_sweep
+from ddp_launcher.store.sweep_info import read_info
+
+log = logging.getLogger(__name__)
+
+_RESULTS_FILE = "optimization_results.yaml"
+
+
+def describe(winner: Winner) -> dict[str, Any]:
+    """In the form of Hydra's Optuna sweeper, with some more keys."""
+    results: dict[str, Any] = {"name": "optuna"}
+    best = winner.best[0]
+    if len(best.values) > 1:
+        solutions = [{"params": _params(each), "values": list(each.values), "jobs": each.jobs} for each in winner.best]
+        return {**results, "solutions": solutions, "among": winner.among}
+    results.update(best_params=_params(best), best_value=best.values[0], best_jobs=best.jobs, among=winner.among)
+    if winner.tied:
+        results["tied_jobs"] = [job for each in winner.tied for job in each.jobs]
+    if winner.is_final and (bounds := interval([score for (score,) in best.scores], among=len(winner.ranked))):
+        results["interval"] = list(map(float, bounds))
+    return results
+
+
+def announce(results: dict[str, Any], sweep_dir: Path) -> None:
+    if jobs := results.get("best_jobs"):
+        who = f"job {jobs[0]}, with" if len(jobs) == 1 else f"jobs {jobs[0]}-{jobs[-1]}, with a mean of"
+        bounds = " (95% interval {:g} to {:g})".format(*results["interval"]) if "interval" in results else ""
+        tie = f", tied with job {', '.join(map(str, results['tied_jobs'][:20]))}" if "tied_jobs" in results else ""
+        params = " ".join(f"{key}={value}" for key, value in results["best_params"].items())
+        log.info(f"Best among {results['among']}: {who} {results['best_value']:g}{bounds}{tie}: {params}")
+    write_atomically(sweep_dir / _RESULTS_FILE, OmegaConf.to_yaml(OmegaConf.create(_literal(results))).encode())
+
+
+def refresh(sweep_dir: Path) -> None:
+    """From the folder alone, for a search whose results have changed since it ended."""
+    records = current_jobs(read_sweep(sweep_dir))
+    if any(record.trial for record in records):
+        if (winner := find_winner(records, read_info(sweep_dir), saved_curves(sweep_dir))).best:
+            announce(describe(winner), sweep_dir)
+        else:
+            move_aside(sweep_dir, records[0].run + 1)
+
+
+def move_aside(sweep_dir: Path, run: int) -> None:
+    if (old := sweep_dir / _RESULTS_FILE).exists():
+        (sweep_dir / EARLIER).mkdir(exist_ok=True)
+        old.rename(sweep_dir / EARLIER / f"before-run-{run}-{_RESULTS_FILE}")
+
+
+def _params(candidate: Candidate) -> dict[str, Any]:
+    return dict((candidate.records[0].trial or {})["params"])
+
+
+def _literal(value: Any) -> Any:
+    """So that `OmegaConf.load` gives a drawn text back as it is, also if it holds `${`."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_literal, value))
+    return as_literal(value) if isinstance(value, str) else value

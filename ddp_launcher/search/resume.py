@@ -1,0 +1,85 @@
+"""Putting an earlier run's trials back into the sweep and the study, in the order in which they were drawn."""
+
+import logging
+from collections.abc import Callable
+
+from optuna.trial import TrialState
+
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.results.objective import objective_of, rank, saved_curves
+from ddp_launcher.search.earlier import Earlier, EarlierTrial
+from ddp_launcher.search.progress import Progress
+from ddp_launcher.search.study import Study
+from ddp_launcher.search.trial import Trial
+from ddp_launcher.store.records import JobRecord
+from ddp_launcher.sweep.sweep import Sweep
+
+log = logging.getLogger(__name__)
+
+
+class Resume:
+    def __init__(self, sweep: Sweep, study: Study, progress: Progress) -> None:
+        self._sweep, self._study, self._progress = sweep, study, progress
+        self._info, self._curves_of = progress.info, saved_curves(sweep.folder.dir)
+
+    def run(self, earlier: Earlier, compose: Callable[[Trial, int], Job]) -> list[Trial]:
+        """Returns the trials that have jobs left to run."""
+        like = compose(earlier.trials[0].trial, earlier.trials[0].records[0].job)
+        changed = earlier.changed_jobs(compose)
+        for each in earlier.trials:
+            self._refuse_stale_result(each, changed)
+        # Where no trial has given a result, the fault was the script's or the settings', and may have been fixed.
+        retries = not (self._sweep.is_requeued or rank(earlier.records, self._info, self._curves_of))
+        for each in earlier.trials:
+            for record in (record for record in each.records if record.job not in changed):
+                self._progress.load_curve(each.trial, record)
+                if not (retries and self._has_failed(record)) and (kept := self._sweep.keep(record, like)):
+                    self._progress.add_result(each.trial, kept)
+                else:
+                    each.trial.must_run.add(record.job)
+            self._restore(each.trial)
+        self._study.is_exhausted = False  # with a trial that runs again, the next draw has to find out
+        unfinished = [each.trial for each in earlier.trials if not each.trial.has_ended]
+        log.info(f"Resuming: {len(earlier.trials) - len(unfinished)} trials are finished already")
+        return unfinished
+
+    def _refuse_stale_result(self, earlier: EarlierTrial, changed: set[int]) -> None:
+        """Optuna cannot change a trial that has ended."""
+        job = earlier.trial.jobs[0]
+        if (stored := self._study.stored.get(job)) is None or stored.state in (TrialState.RUNNING, TrialState.FAIL):
+            return
+        if changed.intersection(earlier.trial.jobs):
+            raise LauncherError(
+                f"The config has changed since job {job} ran, and hydra.sweeper.storage holds its result. "
+                "Undo the change, or search with another hydra.sweep.dir and study_name."
+            )
+        if stored.state == TrialState.PRUNED or earlier.trial.saved.get("objective") == self._info.objective:
+            return
+        if any(each.values != tuple(stored.values) for each in rank(earlier.records, self._info, self._curves_of)):
+            raise LauncherError(
+                f"hydra.sweeper.objective={self._info.objective} gives job {job} another value than "
+                "hydra.sweeper.storage holds. Resume with a new study_name: that study gets all trials so far."
+            )
+
+    def _has_failed(self, record: JobRecord) -> bool:
+        """A job with an ambiguous objective has not, if it has logged all that `hydra.sweeper.objective` may need."""
+        if record.status is not JobStatus.DONE:
+            return record.status is JobStatus.FAILED
+        objective = objective_of(record, self._info, self._curves_of)
+        return not (objective.values or (objective.is_ambiguous and record.metrics.keys() >= set(self._info.metrics)))
+
+    def _restore(self, trial: Trial) -> None:
+        """A trial whose result the storage has gets no number, so that it is never told twice."""
+        stored = self._study.stored.get(trial.jobs[0])
+        stays_failed = trial.has_ended and trial.ending()[0] == TrialState.FAIL
+        if stored and stored.state == TrialState.RUNNING:  # its launcher was killed
+            trial.number = stored.number
+        elif not stored or (stored.state == TrialState.FAIL and not stays_failed):
+            # An earlier release has saved no rungs, so the pruner has to see such a curve point by point.
+            lacks_rungs = self._progress.has_rungs and "draw" not in trial.saved
+            curve = self._progress.take_curve(trial) if trial.has_ended and not lacks_rungs else {}
+            trial.number = self._study.restore(trial.jobs[0], trial.saved, curve)
+        if trial.has_ended:
+            self._progress.finish(trial)

@@ -1,0 +1,54 @@
+"""Opening the study, in memory or in `hydra.sweeper.storage`."""
+
+from typing import Any
+
+import optuna
+from optuna.storages import BaseStorage
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.search.settings import SearchSettings, build_sampler, seed_of
+
+
+def open_study(settings: SearchSettings, search_id: str) -> tuple[BaseStorage, optuna.Study]:
+    directions: Any = settings.direction
+    sampler = build_sampler(settings, 0)
+    try:
+        storage = optuna.storages.get_storage(settings.storage)
+        name = settings.study_name or _default_name(storage, search_id, seed_of(settings))
+        study = optuna.create_study(
+            storage=storage,
+            study_name=name,
+            sampler=sampler,
+            pruner=settings.pruner,
+            directions=directions,
+            load_if_exists=True,
+        )
+    except Exception as error:  # the message leaves out the URL, which may hold a password
+        if isinstance(error, AssertionError) and optuna.__version__.startswith("2."):  # an error without any text
+            raise LauncherError(
+                f"hydra.sweeper.storage cannot be opened: Optuna {optuna.__version__} does not work with SQLAlchemy 2. "
+                "Upgrade Optuna, or pip install 'sqlalchemy<2'."
+            ) from None
+        raise LauncherError(
+            f"hydra.sweeper.storage cannot be opened: {error}. Use a database's URL, such as sqlite:///study.db."
+        ) from None
+    if (stored := [direction.name.lower() for direction in study.directions]) != settings.direction:
+        raise LauncherError(
+            f"The study {name} in hydra.sweeper.storage has the direction {','.join(stored)}. "
+            "Use that hydra.sweeper.direction, or another study_name."
+        )
+    return storage, study
+
+
+def _default_name(storage: BaseStorage, search_id: str, seed: int | None) -> str:
+    """Hyperband chooses a trial's bracket from the study's name, so a seeded search repeats only under one name."""
+
+    def searches_in(name: str) -> set[str | None]:
+        try:
+            trials = storage.get_all_trials(storage.get_study_id_from_name(name), deepcopy=False)
+        except KeyError:
+            return set()
+        return {trial.user_attrs.get("search") for trial in trials}
+
+    own, seeded = f"search-{search_id}", f"search-seed-{seed}"
+    return own if seed is None or searches_in(own) or searches_in(seeded) - {search_id, None} else seeded
