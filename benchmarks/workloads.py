@@ -5,11 +5,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from statistics import median
+from statistics import mean, median
 
 from omegaconf import OmegaConf
 
-from measure import CORES, ENVIRONMENT, HERE, TORCHRUN, alternate, run_sweep, spread, started, sweep, timed
+from ddp_launcher import load_results
+from measure import CORES, ENVIRONMENT, HERE, ROUNDS, TORCHRUN, alternate, run_sweep, spread, started, sweep, timed
 
 APP = HERE / "contenders/ddp.py"
 TWO_RANKS = "hydra.launcher.nproc_per_node=2"
@@ -61,12 +62,64 @@ def slots():
         print(f"{len(results)} trials on {SLOTS} slots, {sweeper}: {busy:.1%} busy until the last one starts")
 
 
+def repeats():
+    _, results = timed(
+        [sys.executable, *sleeping_search("ddp_optuna", 40), "+seed=0,1,2", "hydra.launcher.mean_over=seed"]
+    )
+    print(
+        f"{len(results)} jobs of 40 trials on {SLOTS} slots: {busy_share(results):.1%} busy until the last one starts"
+    )
+
+
+def long_resume():
+    trials = 2000
+    with tempfile.TemporaryDirectory() as sweep_dir:
+        command = [
+            sys.executable,
+            HERE / "probes/quick_trial.py",
+            "-m",
+            "hydra/launcher=ddp",
+            "hydra/sweeper=ddp_optuna",
+        ]
+        command += ["+x=interval(0,1)", "+depth=range(1,9)", "+act=relu,gelu", f"hydra.sweep.dir={sweep_dir}", AT_ONCE]
+        command += [
+            "hydra.sweeper.metric=loss",
+            "hydra.sweeper.pruner=successive_halving",
+            "hydra.launcher.resume=true",
+        ]
+        timed([*command, f"hydra.sweeper.n_trials={trials}", "hydra.sweeper.sampler=random"])
+        waits = []
+        for more in range(1, 1 + ROUNDS):
+            start = time.time()
+            (began,) = timed([*command, f"hydra.sweeper.n_trials={trials + more}"])[1].values()
+            waits.append(float(began) - start)
+    print(f"Resuming {trials} trials with TPE: the first new trial begins after {spread(waits)}")
+
+
+def final_round():
+    """Whether the winner's interval holds for seeds that neither the search nor its final round has seen."""
+    train, inside = [sys.executable, HERE.parent / "examples/digits/train.py", "-m", AT_ONCE], []
+    epochs = OmegaConf.load(HERE.parent / "examples/digits/conf/search.yaml").epochs
+    for seed in range(int(os.environ.get("SEEDS", 5))):
+        with tempfile.TemporaryDirectory() as folder:
+            timed([*train, "-cn", "search", f"hydra.sweeper.seed={seed}", f"hydra.sweep.dir={folder}/search"])
+            found = OmegaConf.load(f"{folder}/search/optimization_results.yaml")
+            winner = [f"{key}={value}" for key, value in found.best_params.items()]
+            timed([*train, *winner, f"epochs={epochs}", "seed=range(200,208)", f"hydra.sweep.dir={folder}/again"])
+            again = mean(row["value"] for row in load_results(f"{folder}/again"))
+        low, high = found.interval
+        inside.append(low <= again <= high)
+        print(f"Seed {seed}: {found.best_value:.4f} ({low:.4f} to {high:.4f}); on 8 more seeds {again:.4f}", flush=True)
+    print(f"The mean of 8 more seeds is inside the interval in {sum(inside)} of {len(inside)} searches")
+
+
 def search():
     digits = HERE.parent / "examples/digits"
     config = OmegaConf.load(digits / "conf/search.yaml")
     shared = [f"hydra.sweeper.{name}={config.hydra.sweeper[name]}" for name in ("n_trials", "direction")]
     shared += [f"{key}={text}" for key, text in config.hydra.sweeper.params.items()]
-    choices = {"ddp_optuna": ["-cn", "search"], "optuna": ["hydra/sweeper=optuna", f"epochs={config.epochs}", *shared]}
+    ours = ["-cn", "search", "hydra.sweeper.finalists=0"]
+    choices = {"ddp_optuna": ours, "optuna": ["hydra/sweeper=optuna", f"epochs={config.epochs}", *shared]}
     seconds, best = {name: [] for name in choices}, {name: [] for name in choices}
     for seed in range(int(os.environ.get("SEEDS", 5))):
         for name, words in choices.items():
@@ -112,4 +165,7 @@ def ray():
     print(f"Each further job: {on_ray:.0f} ms on Ray, {on_ray / local:.2f} times the {local:.0f} ms on one machine")
 
 
-WORKLOADS = {workload.__name__: workload for workload in (lightning, one_job, slots, search, ray)}
+WORKLOADS = {
+    workload.__name__: workload
+    for workload in (lightning, one_job, slots, repeats, long_resume, final_round, search, ray)
+}

@@ -1,4 +1,4 @@
-"""A trial that lasts as long as its parameter says, and notes when it ran."""
+"""A trial that lasts about as long as its parameter says, and notes when it ran."""
 
 import os
 import time
@@ -10,7 +10,7 @@ import hydra
 @hydra.main(version_base="1.3")
 def main(cfg):
     start = time.time()
-    time.sleep(cfg.seconds)
+    time.sleep(cfg.seconds * (1 + cfg.get("seed", 0) / 4))
     Path(os.environ["RESULTS"], os.environ["DDP_JOB_NUM"]).write_text(f"{start} {time.time()}")
     return cfg.seconds
 
