@@ -98,14 +98,16 @@ def long_resume():
 
 def final_round():
     """Whether the winner's interval holds for seeds that neither the search nor its final round has seen."""
-    train, inside = [sys.executable, HERE.parent / "examples/digits/train.py", "-m", AT_ONCE], []
+    train, inside = [sys.executable, HERE.parent / "examples/digits/train.py", "-m"], []
     epochs = OmegaConf.load(HERE.parent / "examples/digits/conf/search.yaml").epochs
     for seed in range(int(os.environ.get("SEEDS", 5))):
         with tempfile.TemporaryDirectory() as folder:
-            timed([*train, "-cn", "search", f"hydra.sweeper.seed={seed}", f"hydra.sweep.dir={folder}/search"])
+            timed([*train, "-cn", "search", AT_ONCE, f"hydra.sweeper.seed={seed}", f"hydra.sweep.dir={folder}/search"])
             found = OmegaConf.load(f"{folder}/search/optimization_results.yaml")
             winner = [f"{key}={value}" for key, value in found.best_params.items()]
-            timed([*train, *winner, f"epochs={epochs}", "seed=range(200,208)", f"hydra.sweep.dir={folder}/again"])
+            timed(
+                [*train, AT_ONCE, *winner, f"epochs={epochs}", "seed=range(200,208)", f"hydra.sweep.dir={folder}/again"]
+            )
             again = mean(row["value"] for row in load_results(f"{folder}/again"))
         low, high = found.interval
         inside.append(low <= again <= high)

@@ -72,7 +72,8 @@ class Earlier:
         # The repeat that the pruner has judged last has the most rungs.
         saved = max((record.trial or {} for record in records), key=lambda each: len(each.get("rungs", "")))
         # As they were written then, since an earlier release wrote some values in another way.
-        written = {line.partition("=")[0]: line for line in records[0].overrides}
+        own = (line for line in records[0].overrides if line not in records[0].rerun_overrides)
+        written = {line.partition("=")[0]: line for line in own}
         drawn = [written.get(line.partition("=")[0], line) for line in self._space.drawn(saved["params"])]
         return Trial(range(first, first + len(self._space.repeats)), drawn, saved)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.results.objective import Winner, first_job
+from ddp_launcher.results.objective import Candidate, Winner, first_job
 from ddp_launcher.search.earlier import Earlier
 from ddp_launcher.search.overrides import each_value, grid, key_of, merged
 from ddp_launcher.search.settings import SearchSettings
@@ -49,19 +49,33 @@ class FinalRound:
         return merged(self._space.overrides(drawn), self.runs[run] if self.runs else ())
 
     def choose(self, winner: Winner, trials: Mapping[int, Trial]) -> list[Trial]:
-        """A pruned trial competes with the value that it had reached, but never displaces the best finished trial."""
+        """The best finished trial, and then the most promising of all others."""
+        if not winner.best:
+            return []
+        sign = -1 if self._settings.direction == ["maximize"] else 1
+        lowest: dict[int, float] = {}  # by step, the lowest loss that a finished trial had there
+        for finished in (each for each in winner.ranked if not each.is_pruned):
+            for step, value in trials[finished.jobs[0]].mean_curve().items():
+                lowest[step] = min(lowest.get(step, math.inf), sign * value)
+
+        def expected_loss(candidate: Candidate) -> float:
+            """For a pruned trial: as far behind the best as it was when it stopped, but no worse than it was."""
+            curve = trials[candidate.jobs[0]].mean_curve() if candidate.is_pruned else {}
+            if (step := max(curve, default=-1)) not in lowest:
+                return candidate.loss[0]
+            return min(candidate.loss[0], winner.best[0].loss[0] + sign * curve[step] - lowest[step])
+
         finalists: dict[tuple[str, ...], Trial] = {}
-        for candidate in [*winner.best, *sorted(winner.ranked, key=lambda each: each.loss)]:
+        for candidate in [*winner.best, *sorted(winner.ranked, key=expected_loss)]:
             if len(finalists) < self._settings.finalists:
-                trial = trials[first_job(candidate.records[0])]
+                trial = trials[candidate.jobs[0]]
                 finalists.setdefault(tuple(self.overrides(trial.drawn)), trial)  # a config may have been drawn twice
         return list(finalists.values())
 
     def run(self, sweep: Sweep, make_job: MakeJob, finalists: list[Trial], earlier: Earlier, next_job: int) -> None:
         """Runs that an earlier start has finished are kept, and a finalist keeps its job numbers."""
-        log.info(
-            f"Final round: {len(self.runs)} runs each of jobs {', '.join(str(each.jobs[0]) for each in finalists)}"
-        )
+        jobs = ", ".join(str(trial.jobs[0]) for trial in finalists)
+        log.info(f"Final round: {len(self.runs)} runs of each finalist. They have the configs of jobs {jobs}.")
         numbers = {
             saved["finalist"]: first_job(record)
             for record in earlier.final_runs

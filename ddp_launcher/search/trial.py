@@ -53,6 +53,12 @@ class Trial:
             if len(values) == len(self.jobs):
                 self.unreported[step] = sum(sorted(values)) / len(values)
 
+    def mean_curve(self) -> dict[int, float]:
+        """By step, at the steps that all jobs have logged."""
+        curves = [self._curves.get(job, {}) for job in self.jobs]
+        steps = (step for step in curves[0] if all(step in curve for curve in curves))
+        return {step: sum(curve[step] for curve in curves) / len(curves) for step in steps}
+
     def last_step(self, job: int) -> int | None:
         return max(self._curves.get(job, ()), default=None)
 

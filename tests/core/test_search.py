@@ -139,6 +139,31 @@ def test_ranks_leave_together_after_rank_0_has_paused(app):
     assert app.statuses() == ["pruned"] * 2 and app.facts("total") == [2] * 4
 
 
+def test_repeats_a_final_round_and_an_edit_to_one_config_group(app):
+    for name in ("small", "large"):
+        app.file(f"model/{name}.yaml", "size: 1")
+    config = """
+        defaults: [_self_, model: small]
+        seed: 0
+        models: choice(small, large)
+    """
+    top = "def draw(cfg, trial): trial.suggest_categorical('+text', ['1'])"
+    app.write("note(text=cfg.text); return cfg.model.size + cfg.seed", top=top, config=config)
+    grid = "{_target_:optuna.samplers.GridSampler,search_space:{model:[small,large]}}"
+    search = sweeper(finalists=1, custom_search_space="__main__.draw")
+    search += [f"++hydra.sweeper.sampler={grid}", "+hydra.sweeper.params={model:'${models}'}", "seed=0,1"]
+    final = "+hydra.sweeper.final_params={seed:'10,11'}"
+    typo = final.replace("seed", "sead")
+    assert "Could not override 'sead'" in app.run(*search, typo, mean_over="seed", code=1) and not app.notes()
+    app.run(*search, final, mean_over="seed")
+    assert app.facts("text") == ["1"] * 6 and results(app)["best_value"] == 11.5
+    loser = {"small": "large", "large": "small"}[results(app)["best_params"]["model"]]
+    app.file(f"model/{loser}.yaml", "size: 0")
+    output = app.run(*search, final, mean_over="seed", resume=True)
+    assert len(app.notes()) == 10 and results(app)["best_params"]["model"] == loser
+    assert "jobs 6-7, with a mean of 10.5 (95% interval" in output
+
+
 def test_a_search_with_nothing_to_vary_or_no_result_fails(app):
     assert "nothing to vary" in app.write("note()").run(OURS, "+x=1", code=1) and not app.notes()
     assert "No trial of the search has given a result" in app.run(*sweeper(n_trials=2), X, code=1)

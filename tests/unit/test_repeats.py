@@ -117,14 +117,17 @@ def test_the_winner_and_its_score_come_from_the_final_round_alone(tmp_path):
     assert found.interval[1] - found.best_value == pytest.approx(6.2053 / 3**0.5, abs=1e-3)
 
 
-def test_a_promising_pruned_trial_is_a_finalist_and_runs_to_its_end(tmp_path):
-    def task(num, x, seed):
-        yield from ((step, {"loss": [4, 5, 1, 2][min(num, 3)] + 9 * (num > 3)}) for step in range(3))
+@pytest.mark.parametrize("direction, sign", [("minimize", 1), ("maximize", -1)])
+def test_a_trial_that_was_pruned_close_behind_the_best_is_a_finalist_and_runs_to_its_end(tmp_path, direction, sign):
+    curves = [[4.9, 2, 1], [5, 4, 3], [9, 9, 9], [5.1, 2, 1]]
 
-    pruner = {**PRUNER, "lower": 3}
-    search(tmp_path, task, [X, "+seed=0"], n_trials=4, metric="loss", pruner=pruner, **FINAL)
+    def task(num, x, seed):
+        yield from ((step, {"loss": sign * loss}) for step, loss in enumerate(curves[min(num, 3)]))
+
+    pruner = {**PRUNER, "lower": -5}
+    search(tmp_path, task, [X, "+seed=0"], n_trials=4, metric="loss", direction=direction, pruner=pruner, **FINAL)
     assert statuses(tmp_path) == ["done", "done", "pruned", "pruned"] + ["done"] * 6
-    assert [record.trial["finalist"] for record in final_runs(tmp_path)] == [0, 0, 0, 2, 2, 2]
+    assert [record.trial["finalist"] for record in final_runs(tmp_path)] == [0, 0, 0, 3, 3, 3]
 
 
 @pytest.mark.parametrize("is_requeued", [False, True])
