@@ -168,13 +168,13 @@ def test_a_job_that_only_saves_on_a_user_signal_and_trains_on_is_done(app):
     app.write(
         """
         import psutil
-        handler = lambda *_: note(saved=True)
+        handler = lambda *_: cfg.saves and (HERE / "checkpoint").write_text("saved")
         assert signal.signal(signal.SIGUSR1, handler) == signal.SIG_DFL and signal.getsignal(signal.SIGUSR1) is handler
         os.kill(os.getpid(), signal.SIGUSR1)
         time.sleep(2 * (time.time() - psutil.Process().parent().create_time() + 1))  # longer than it has run so far
         """
-    ).run(grace_s=0.1)
-    assert (app.facts("saved"), app.statuses()) == ([True], ["done"])
+    ).run("+saves=true,false", n_jobs=2, grace_s=0.1, code=1)
+    assert app.statuses() == ["done", "interrupted"]  # the second may have looked at its flag only at its end
 
 
 def test_user_signals_reach_each_rank_once_and_the_sweep_goes_on(app):

@@ -103,15 +103,44 @@ def test_death_by_a_signal(signum, is_interrupted):
 
 
 @pytest.mark.parametrize(
-    "signalled_at, ended_at, is_interrupted",
-    [(1, 2, True), (1, 30, True), (1, 32, False), (600, 1100, True), (600, 1300, False)],
+    "signalled_at, saved_at, ended_at, is_interrupted",
+    [
+        (1, [1], 2, True),
+        (1, [1], 30, True),
+        (1, [1], 32, False),
+        (600, [600], 1100, True),
+        (600, [600, 1299], 1300, False),
+        (1, [3600], 3601, True),  # it looks at its flag once in an hour
+        (1, [], 3600, True),
+        (1, [3600], 7300, False),
+    ],
 )
-def test_after_a_user_signal_only_a_task_that_goes_on_for_long_is_done(signalled_at, ended_at, is_interrupted):
+def test_after_a_user_signal_only_a_task_that_saves_and_goes_on_for_long_is_done(
+    signalled_at, saved_at, ended_at, is_interrupted
+):
     stopping, signalled = supervising(), [Signalled(0, SIGUSR1)] * is_interrupted
+    stopping.on_saved(0)
     assert stopping.on_signal(0, SIGUSR1, signalled_at) == []
+    for time in saved_at:
+        stopping.on_saved(time)
     events = stopping.on_report(0, Returned(0, False), ended_at)
     assert events == [*signalled, Returned(0, False, stopped=is_interrupted)]
     assert stopping.on_exit(0, 0, "", ended_at) == [Exited(0, 0, "", is_interrupted)]
+
+
+def test_a_peer_needs_a_save_after_its_user_signal_only_if_rank_0_does_not_answer_for_it():
+    alone, after_rank_0, on_other_node = supervising(), supervising(), Stopping([1], 30, 0, lambda *_: True)
+    after_rank_0.on_signal(0, SIGUSR1, 1)
+    after_rank_0.on_saved(1)
+    for stopping in (alone, after_rank_0, on_other_node):
+        stopping.on_signal(1, SIGUSR1, 2)
+        assert stopping.on_report(1, Returned(1, False), 3600)[-1].stopped == (stopping is alone)
+
+
+def test_an_error_long_after_a_user_signal_is_a_failure():
+    stopping, raised = supervising(), Raised(0, "", "", None)
+    stopping.on_signal(0, SIGUSR1, 1)
+    assert stopping.on_report(0, raised, 3600) == [raised]
 
 
 @pytest.mark.parametrize("code, is_interrupted", [(0, True), (1, True), (-SIGSEGV, False)])

@@ -250,7 +250,12 @@ class Supervisor:
                     with self._deciding:
                         self._stopping.on_pruned(rank.number)
                     self._worker.send(message)
-                case m.Joining() | m.Resolved() | m.Metrics() | m.CallingCallbacks() | m.RankWarning() | m.FileUsed():
+                case m.FileUsed():
+                    if message.use is m.FileUse.WRITE:
+                        with self._deciding:
+                            self._stopping.on_saved(time.monotonic())
+                    self._worker.send(message)
+                case m.Joining() | m.Resolved() | m.Metrics() | m.CallingCallbacks() | m.RankWarning():
                     self._worker.send(message)
                 case _:
                     assert_never(message)

@@ -26,6 +26,7 @@ class _Rank:
     has_stop_signal: bool = False  # a second one could interrupt the handler that saves
     user_signal: int = 0  # the last SIGUSR1 or SIGUSR2 that it has handled
     may_leave_until: float = -math.inf  # an end before this time is put down to `user_signal`
+    awaits_save: bool = False  # no file has been written since `user_signal`, so the script may not have acted on it
 
 
 class Stopping:
@@ -103,12 +104,26 @@ class Stopping:
         """A rank handles a signal, whoever sent it."""
         rank = self._ranks[number]
         if signum in USER_SIGNALS:
-            # A script may look at its flag only once in an epoch. The time that it has run is the best bound that
-            # we have on an epoch's length, so only a task that goes on for longer than that has trained on.
-            rank.user_signal, rank.may_leave_until = signum, now + max(self._grace_s, now - self._started_at)
+            # Often rank 0 saves for all. A peer does not wait for a save that may be on another node, or already over.
+            rank.awaits_save = number == 0 or (0 in self._ranks and not self._ranks[0].user_signal)
+            rank.user_signal, rank.may_leave_until = signum, self._time_to_leave_by(now)
             return []
         rank.has_stop_signal = True
         return [] if rank.has_reported else self._cut_short(number, signum)
+
+    def on_saved(self, now: float) -> None:
+        """Any of the ranks writes a file.
+
+        A script may look at its flag only once in an epoch, however long that is. So a task counts as having trained
+        on after SIGUSR1 or SIGUSR2 only if it has saved, and has gone on for long after that.
+        """
+        for rank in self._ranks.values():
+            if rank.awaits_save:
+                rank.awaits_save, rank.may_leave_until = False, self._time_to_leave_by(now)
+
+    def _time_to_leave_by(self, now: float) -> float:
+        """The time that the job has run is the best bound that we have on the rest of an epoch and a last test."""
+        return now + max(self._grace_s, now - self._started_at)
 
     def on_own_signal(self, signum: int) -> list[m.Event]:
         """The supervisor got SIGTERM or SIGINT, as it does when a scheduler signals every process of a step."""
@@ -120,7 +135,7 @@ class Stopping:
     def on_report(self, number: int, report: Report, now: float) -> list[m.Event]:
         """The events to pass on for it."""
         rank = self._ranks[number]
-        events = self._blame_user_signal(number, now)
+        events = self._blame_user_signal(number, now, has_failed=isinstance(report, m.Raised))
         rank.has_reported = True
         return [*events, replace(report, stopped=rank.is_stopped)]
 
@@ -139,12 +154,13 @@ class Stopping:
         if -code in (*STOP_SIGNALS, *USER_SIGNALS):
             events = self._cut_short(number, -code)
         elif code >= 0:
-            events = self._blame_user_signal(number, now)
+            events = self._blame_user_signal(number, now, has_failed=code > 0)
         return [*events, m.Exited(number, code, stderr_tail, self._ranks[number].is_stopped)]
 
-    def _blame_user_signal(self, number: int, now: float) -> list[m.Event]:
+    def _blame_user_signal(self, number: int, now: float, has_failed: bool) -> list[m.Event]:
         rank = self._ranks[number]
-        return self._cut_short(number, rank.user_signal) if now < rank.may_leave_until and not rank.has_reported else []
+        may_be_the_cause = now < rank.may_leave_until or (rank.awaits_save and not has_failed)
+        return self._cut_short(number, rank.user_signal) if may_be_the_cause and not rank.has_reported else []
 
     def _cut_short(self, number: int, signum: int) -> list[m.Event]:
         rank = self._ranks[number]
