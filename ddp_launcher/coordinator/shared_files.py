@@ -2,7 +2,7 @@
 
 A job that reads back its own file after another job has replaced it would compute a wrong result, so it fails. Any
 other file that two jobs write, or that one writes and another reads, is named once. A cache is no such file: it is
-written under a lock, or renamed into place with the same content by whoever comes first.
+written under a lock that its writers have in common, or renamed into place with the same content by each.
 """
 
 from dataclasses import dataclass, field
@@ -24,6 +24,7 @@ class _File:
     # By job, with the latest writer last. A version has a digest only if it was renamed into place.
     versions: dict[int, str | None] = field(default_factory=dict)
     reader: int | None = None  # the latest job that has read it
+    locks: frozenset[str] = frozenset()  # those that the latest writer held
     is_cache: bool = False
     is_named: bool = False
 
@@ -45,9 +46,10 @@ class SharedFiles:
             case FileUse.WRITE:
                 file.versions.pop(job, None)
                 file.versions[job] = used.digest
-                if writer != job and (digest is None or digest != used.digest):
+                file.is_cache, file.locks = writer != job and bool(file.locks & used.locks), used.locks
+                if writer != job and not file.is_cache and (digest is None or digest != used.digest):
                     return self._name(file, f"Jobs {writer} and {job} both write {used.path}.")
-                if file.reader not in (None, job) and used.digest is None:
+                if file.reader not in (None, job) and used.digest is None and not used.locks:
                     return self._name(file, f"Job {job} writes {used.path}, which job {file.reader} has read.")
             case FileUse.READ:
                 file.reader = job
@@ -55,7 +57,7 @@ class SharedFiles:
                     return Failure(
                         f"it has written {used.path}, and read it back after job {writer} had replaced it", hint=_CURE
                     )
-                if writer != job and digest is None:
+                if writer != job and digest is None and not file.locks:
                     return self._name(file, f"Job {job} reads {used.path}, which job {writer} has written.")
             case FileUse.REMOVE:
                 file.versions.pop(job, None)

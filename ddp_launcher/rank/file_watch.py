@@ -16,9 +16,14 @@ from typing import Any
 
 from ddp_launcher.compat.torch.file_hooks import watch_native_io
 from ddp_launcher.protocol.node import FileUse, FileUsed, Stamp
+from ddp_launcher.system.process import IS_LINUX
 
 # Code, the kernel's files, Hydra's saved config, and the folders of trackers that keep their runs apart by themselves.
-_IGNORED = re.compile(r"^/(proc|sys)/|/((site|dist)-packages|__pycache__|\.hydra|wandb|ml(runs|artifacts))/|\.py$")
+_IGNORED = re.compile(
+    r"^/(proc|sys)/|/((site|dist)-packages|__pycache__|\.hydra|wandb|ml(runs|artifacts))/|\.py$"
+    # huggingface_hub 0.x writes a branch's commit into its cache at each download, in place and without a lock.
+    r"|/(models|datasets|spaces)--[^/]+/refs/"
+)
 _LOCK_NAME = re.compile(r"[/._-](lock|lck)$", re.IGNORECASE)
 _CACHE_NAME = re.compile(r"cache|torchinductor|/\.", re.IGNORECASE)  # libraries keep their state in hidden folders
 # Lightning's loggers take the next free number, and jobs that start together take the same one.
@@ -32,7 +37,7 @@ class FileWatch:
     def __init__(self, stamp: Stamp, send: Callable[[FileUsed], None]) -> None:
         self._send, self._started_at, self._pid = send, stamp.started_at, os.getpid()
         self._reported: dict[str, int | None] = {}  # by path: the time of change at which we last reported a read
-        self._locks: dict[int, int] = {}  # each locked descriptor's inode
+        self._locks: dict[int, tuple[int, str]] = {}  # each locked descriptor's inode and path
         self._lock_files: set[str] = set()  # for locks that consist in a file's existence
         self._busy_threads: set[int] = set()  # in which the hook is running, and must not hear its own calls
         record = _stat(stamp.record_file)
@@ -75,7 +80,7 @@ class FileWatch:
             if flags & os.O_EXCL and not found:
                 self._lock_files.add(path)
         elif flags & os.O_TRUNC or (flags & os.O_EXCL and not found):
-            self._report(FileUse.CACHE if self._holds_lock() else FileUse.WRITE, path)
+            self._report(FileUse.WRITE, path)
         elif found and flags & os.O_ACCMODE == os.O_RDONLY and self._reported.get(path) != found.st_mtime_ns:
             is_new = found.st_mtime >= self._started_at
             if is_new or len(self._reported) < _MOST_OLD_FILES:
@@ -86,7 +91,7 @@ class FileWatch:
         if _IGNORED.search(new):
             return
         if os.path.isfile(old):
-            is_cache = self._holds_lock() or _CACHE_NAME.search(new.removeprefix(os.getcwd()))
+            is_cache = _CACHE_NAME.search(new.removeprefix(os.getcwd()))
             self._report(*(FileUse.CACHE, new) if is_cache else (FileUse.WRITE, new, _digest(old)))
         moved = [path for path in list(self._reported) if path.startswith(old + "/")] if os.path.isdir(old) else [old]
         for path in moved:
@@ -96,29 +101,31 @@ class FileWatch:
         self._lock_files.discard(path := _absolute(name, dir_fd))
         if path in self._reported:
             self._report(FileUse.REMOVE, path)
-            del self._reported[path]
+            self._reported.pop(path, None)
 
     def _on_lock(self, fd: int, operation: int, *_: object) -> None:
         if operation & fcntl.LOCK_EX:
-            self._locks[fd] = os.fstat(fd).st_ino
-            if (path := _absolute("", fd)) in self._reported:
+            path = _absolute("", fd) if IS_LINUX else ""  # elsewhere, all such locks count as one
+            self._locks[fd] = os.fstat(fd).st_ino, path
+            if path in self._reported:
                 self._report(FileUse.CACHE, path)
         else:
             self._locks.pop(fd, None)
 
-    def _holds_lock(self) -> bool:
+    def _held_locks(self) -> frozenset[str]:
         """Closing a descriptor releases its lock too, and has no audit event."""
-        still_open = (found.st_ino == inode for fd, inode in list(self._locks.items()) if (found := _stat(fd)))
-        return bool(self._lock_files) or any(still_open)
+        held = [path for fd, (inode, path) in list(self._locks.items()) if (now := _stat(fd)) and now.st_ino == inode]
+        return frozenset([*held, *self._lock_files])
 
     def _report(self, use: FileUse, path: str, digest: str | None = None, changed_at: int | None = None) -> None:
         if path in self._reported or len(self._reported) < _MOST_FILES:
             self._reported[path] = changed_at
             real = os.path.realpath(path)
             is_on_shared_disk = os.stat(os.path.dirname(real)).st_dev == self._shared_device
+            locks = self._held_locks() if use is FileUse.WRITE else frozenset()
             if use is FileUse.WRITE and (run_folder := _RUN_FOLDER.match(real)):
-                self._send(FileUsed(use, run_folder[0], is_on_shared_disk))
-            self._send(FileUsed(use, real, is_on_shared_disk, digest))
+                self._send(FileUsed(use, run_folder[0], is_on_shared_disk, locks=locks))
+            self._send(FileUsed(use, real, is_on_shared_disk, digest, locks))
 
 
 def _absolute(name: Any, dir_fd: int = -1) -> str:

@@ -113,6 +113,7 @@ def test_a_file_that_one_job_writes_and_another_reads_is_named_in_either_order(j
         (under_lock(filelock.SoftFileLock), "tokens.bin", True),
         (under_odd_lock, "tokens.bin", True),
         (by_appending, "results.csv", True),
+        (plainly, "hub/models--org--name/refs/main", False),
     ],
 )
 def test_caches_and_logs_draw_no_word(job, write, name, differs):
@@ -133,11 +134,31 @@ def test_a_loggers_numbered_folder_is_named_even_if_the_files_in_it_differ(job):
     assert job.named == ["Jobs 0 and 1 both write logs/version_0"]
 
 
+@pytest.mark.parametrize("kind", [filelock.FileLock, filelock.SoftFileLock])
+def test_a_lock_of_each_jobs_own_makes_no_cache(job, kind):
+    for num in (0, 1):
+        with job(num), kind(f"run{num}.lock"):
+            plainly("best.pt", str(num))
+    with job(0):
+        Path("best.pt").read_text()
+    assert (job.failed, job.named) == ([0], ["Jobs 0 and 1 both write best.pt"])
+
+
+def test_a_cache_that_one_job_fills_under_a_lock_draws_no_word_from_its_readers(job):
+    plainly("tokens.bin", "outdated")
+    for num in (0, 1, 2):
+        with job(num):
+            Path("tokens.bin").read_text()
+            if num == 1:
+                under_odd_lock("tokens.bin", "new")
+    assert (job.failed, job.named) == ([], [])
+
+
 def test_a_lock_covers_no_write_after_its_release(job):
     for num in (0, 1):
         with job(num):
             under_odd_lock("tokens.bin", "")
-            under_lock(filelock.SoftFileLock)("tokens.bin", "")
+            under_lock(filelock.SoftFileLock)("vocabulary", "")
             plainly("model", "")
     assert job.named == ["Jobs 0 and 1 both write model"]
 
