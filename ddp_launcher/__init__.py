@@ -1,7 +1,7 @@
 """The machinery of hydra-ddp-launcher. `__all__` lists its public Python names."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 __all__ = ["Ranks", "init", "load_results", "log_metrics"]
@@ -36,14 +36,23 @@ def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
         log(metrics, step)
 
 
-def load_results(dir: str | os.PathLike[str], *, unpickle: bool = False) -> list[dict[str, Any]]:
+def load_results(
+    dir: str | os.PathLike[str],
+    *,
+    mean_over: str | Sequence[str] | None = None,
+    all: bool = False,
+    unpickle: bool = False,
+) -> list[dict[str, Any]]:
     """One flat dict for each job of the sweep in this folder, ready for `pandas.DataFrame`.
 
+    With `mean_over`, a key such as "seed" or a list of keys, it gives one dict for each config: `n`, and for each
+    result `X` its mean as `X`, and `X.std`. `all=True` adds the jobs that later runs have superseded.
     A returned value that is no plain data is given as text. `unpickle=True` loads it, so trust the folder.
     """
     from pathlib import Path
 
     from ddp_launcher.backends.queue import is_live
-    from ddp_launcher.results.rows import load_results
+    from ddp_launcher.results.queries import load_results
 
-    return load_results(Path(dir), is_live=is_live(Path(dir)), unpickle=unpickle)
+    keys = [mean_over] if isinstance(mean_over, str) else mean_over or ()
+    return load_results(Path(dir), is_live=is_live(Path(dir)), mean_over=keys, every_job=all, unpickle=unpickle)

@@ -1,4 +1,4 @@
-"""`hydra-ddp status DIR`"""
+"""`hydra-ddp status DIR...`"""
 
 import argparse
 import contextlib
@@ -10,61 +10,81 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_launcher.backends import queue
+from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
-from ddp_launcher.report.table import render_table
+from ddp_launcher.report.means_table import render_means, render_own_means
+from ddp_launcher.report.table import render_jobs
 from ddp_launcher.report.writer import is_terminal
-from ddp_launcher.results.rows import describe_damage, shown_status, tabulate
-from ddp_launcher.store.records import FORMAT, JobRecord, current_jobs, read_sweep
+from ddp_launcher.results.means import average, choose_groups
+from ddp_launcher.results.rows import Results, SweepJobs, describe_damage, tabulate
+from ddp_launcher.results.selection import HasCells, View, choose_jobs
+from ddp_launcher.store.records import FORMAT, current_jobs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", type=Path, metavar="DIR", help="the sweep's folder (hydra.sweep.dir)")
-    parser.add_argument("--sort", metavar="KEY", help="order by a column: value, seconds, a swept key or a metric")
-    parser.add_argument("--descending", action="store_true", help="put the highest first")
-    parser.add_argument("--all", action="store_true", help="give every job a row, however many there are")
+    add, names = parser.add_argument, lambda text: [name.strip() for name in text.split(",")]
+    add("dirs", type=Path, nargs="+", metavar="DIR", help="a sweep's folder (hydra.sweep.dir)")
+    add("--mean-over", type=names, action="extend", metavar="KEY", help="a row for each config: its mean over this key")
+    add("--where", action="append", default=[], metavar="KEY=VALUE", help="only rows with this value; may be repeated")
+    add("--columns", type=names, action="extend", default=[], metavar="A,B", help="only these columns")
+    add("--sort", metavar="KEY", help="order by a column: value, seconds, a swept key or a metric")
+    add("--descending", action="store_true", help="put the highest first")
+    add("--all", action="store_true", help="show every job, also those that later runs have superseded")
     formats = parser.add_mutually_exclusive_group()
-    formats.add_argument("--csv", action="store_true", help="print every job with every column, for spreadsheets")
+    formats.add_argument("--csv", action="store_true", help="print every row with every column, for spreadsheets")
     formats.add_argument("--json", action="store_true", help="print every job's record, for scripts")
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    if arguments.descending and not arguments.sort:
-        arguments.sort = "job"
-    state = queue.SweepState(arguments.dir)  # first, or a sweep that ends in between would seem to have been killed
-    render = _as_json if arguments.json else _as_csv if arguments.csv else _as_table
-    output = render(records := read_sweep(arguments.dir), state.is_live, arguments)
-    if render is _as_table:
-        output += state.describe(current_jobs(records))
-    if arguments.json or arguments.csv:  # the table names them itself
-        for note in describe_damage(arguments.dir):
-            print(note, file=sys.stderr)
+    over = arguments.mean_over
+    if arguments.json and (over or arguments.columns):
+        raise LauncherError("--json prints whole records. For --mean-over or --columns, use --csv.")
+    sort = arguments.sort or ("job" if arguments.descending and not over else None)
+    view = View(arguments.where, sort, arguments.descending, arguments.columns, arguments.all)
+    folders = {folder.resolve(): folder for folder in arguments.dirs}.values()  # a folder named twice counts once
+    # The states first, or a sweep that ends in between would seem to have been killed.
+    states = {folder: queue.SweepState(folder) for folder in folders}
+    sweeps = [SweepJobs.read(folder, is_live=state.is_live) for folder, state in states.items()]
+    results = tabulate(sweeps, with_superseded=arguments.all)
+    if arguments.json or arguments.csv:
+        output = _as_json(results, view) if arguments.json else _as_csv(results, view, over)
+        for sweep in sweeps:
+            sys.stderr.writelines(f"{note}\n" for note in describe_damage(sweep.dir))
+    else:
+        queued = "".join(states[sweep.dir].describe(current_jobs(sweep.table)) for sweep in sweeps)
+        output = _as_table(results, view, over) + queued
     # A reader such as `head` may leave early. Any other error, as from a full disk, fails the command.
     with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
         stdout.write(output.encode(sys.stdout.encoding, "replace"))
 
 
-def _as_table(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:
-    shown = records if arguments.all else current_jobs(records)
-    others = len(records) - len(shown)
-    note = f"{others} more from earlier runs in this folder: add --all.\n" if others else ""
-    order = {"sort": arguments.sort, "descending": arguments.descending}
-    table = render_table(shown, arguments.dir, is_live=is_live, every_job=arguments.all, **order)
-    return table + note
+def _as_table(results: Results, view: View, over: list[str] | None) -> str:
+    if over:
+        return render_means(average(results, over, view.where, every_job=view.every_job), view)
+    is_plain = not (view.where or view.sort or view.columns or view.every_job) and len(results.sweeps) == 1
+    return render_jobs(results, view) + (render_own_means(results) if is_plain else "")
 
 
-def _as_json(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:
-    if arguments.sort:
-        results = tabulate(records, arguments.dir, is_live=is_live)
-        records = [row.record for row in results.sorted_by(arguments.sort, arguments.descending)]
-    jobs = [{**record.as_json(), "status": shown_status(record, is_live)} for record in records]
+def _as_json(results: Results, view: View) -> str:
+    jobs = [
+        row.record.as_json()
+        | {"status": row.cells["status"]}
+        | {source[1]: row.cells[name] for source, name in results.names.items() if source[0] == "place"}
+        for row in choose_jobs(results, view)
+    ]
+    is_live = any(sweep.is_live for sweep in results.sweeps)
     return json.dumps({"format": FORMAT, "live": is_live, "jobs": jobs}, indent=2) + "\n"
 
 
-def _as_csv(records: list[JobRecord], is_live: bool, arguments: argparse.Namespace) -> str:
-    results = tabulate([record for record in records if not record.replaced], arguments.dir, is_live=is_live)
-    rows = results.sorted_by(arguments.sort, arguments.descending) if arguments.sort else results.rows
-    columns, on_terminal, file = results.columns, is_terminal(sys.stdout), io.StringIO()
-    lines: list[Sequence[object]] = [columns, *([row.cells.get(name) for name in columns] for row in rows)]
+def _as_csv(results: Results, view: View, over: list[str] | None) -> str:
+    rows: Sequence[HasCells]
+    if over:
+        means = average(results, over, view.where, every_job=view.every_job)
+        rows, columns = choose_groups(means, view), view.columns or means.columns
+    else:
+        rows, columns = choose_jobs(results, view), view.columns or results.columns
+    on_terminal, file = is_terminal(sys.stdout), io.StringIO()
+    lines: list[Sequence[object]] = [columns, *([row.get(name) for name in columns] for row in rows)]
     csv.writer(file).writerows([_csv_cell(value, on_terminal) for value in line] for line in lines)
     return file.getvalue()
 

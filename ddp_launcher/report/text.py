@@ -27,9 +27,13 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def counts(records: Sequence[JobRecord], is_live: bool) -> Text:
-    found = Counter(shown_status(record, is_live) for record in records)
+    return count_statuses([shown_status(record, is_live) for record in records])
+
+
+def count_statuses(statuses: Sequence[str]) -> Text:
+    found = Counter(statuses)
     parts = [Text(f"{found[status]} {status}", style) for status, style in STYLES.items() if found[status]]
-    return Text(f"{len(records)} job{'s' * (len(records) != 1)}: ") + Text(", ").join(parts)
+    return Text(f"{len(statuses)} job{'s' * (len(statuses) != 1)}: ") + Text(", ").join(parts)
 
 
 def duration(seconds: float | None) -> str:

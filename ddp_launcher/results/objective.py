@@ -3,11 +3,13 @@
 Both come from the records, the logged curves and the sweep's info alone.
 """
 
+import contextlib
+import copy
 import json
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,7 +62,9 @@ def returned_value(record: JobRecord) -> Any:
     if record.status != JobStatus.DONE:
         return None
     if record.plain_value is not None:
-        return json.loads(record.plain_value)
+        # Earlier releases stored values of any depth. One that is too deep to copy would also be too deep to show.
+        with contextlib.suppress(ValueError, RecursionError):
+            return copy.deepcopy(json.loads(record.plain_value))
     return record.value_text if record.value_file else record.value
 
 
@@ -81,19 +85,32 @@ def objective_of(record: JobRecord, info: SweepInfo, curves_of: CurvesOf) -> Obj
 
 def find_winner(records: Sequence[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> Winner:
     """Among the current jobs. Once a search has begun its final round, only that round counts."""
+    final = final_runs(records)
+    ranked = rank(final or [record for record in current_jobs(records) if not is_final_run(record)], info, curves_of)
+    has_repeats = any(len(each.records) > 1 for each in ranked)
+    return _winner(ranked, info, "finalist" if final else "trial" if has_repeats else "job")
+
+
+def winner_among(groups: Iterable[list[JobRecord]], info: SweepInfo, curves_of: CurvesOf) -> Winner:
+    """For a table of means, which chooses each config's repeats itself."""
+    return _winner(_rank_groups(groups, info, curves_of), info, "config")
+
+
+def final_runs(records: Sequence[JobRecord]) -> list[JobRecord]:
+    """The jobs of the current final round, if it has begun."""
     current = current_jobs(records)
     last_run = max((record.run for record in current), default=0)
     # A resume may choose other finalists. It includes the final runs that still count, which moves them to its run.
-    final = [record for record in current if is_final_run(record) and record.run == last_run]
-    ranked = rank(final or [record for record in current if not is_final_run(record)], info, curves_of)
+    return [record for record in current if is_final_run(record) and record.run == last_run]
+
+
+def _winner(ranked: list[Candidate], info: SweepInfo, noun: str) -> Winner:
     finished = [each for each in ranked if not each.is_pruned]
     best = _pareto_front(finished) if len(info.directions) > 1 else finished[:1]
     tied = [each for each in finished[1:] if each.loss == best[0].loss] if len(info.directions) == 1 else []
-    noun = "finalist" if final else "trial" if any(len(each.records) > 1 for each in finished) else "job"
     among = f"the {len(finished)} {noun}s that ran to their end"
-    return Winner(
-        best, tied, ranked, f"the one {noun} that ran to its end" if len(finished) == 1 else among, bool(final)
-    )
+    among = f"the one {noun} that ran to its end" if len(finished) == 1 else among
+    return Winner(best, tied, ranked, among, is_final=noun == "finalist")
 
 
 def rank(records: Sequence[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> list[Candidate]:
@@ -101,7 +118,12 @@ def rank(records: Sequence[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> 
     groups = defaultdict(list)
     for record in sorted(records, key=lambda record: record.job):
         groups[first_job(record)].append(record)
-    found = [_candidate(group, info, curves_of) for group in groups.values()] if info.directions else []
+    whole = (group for group in groups.values() if len(group) >= (group[0].trial or {}).get("repeats", 1))
+    return _rank_groups(whole, info, curves_of)
+
+
+def _rank_groups(groups: Iterable[list[JobRecord]], info: SweepInfo, curves_of: CurvesOf) -> list[Candidate]:
+    found = [_candidate(group, info, curves_of) for group in groups] if info.directions else []
     return sorted(filter(None, found), key=lambda each: (each.is_pruned, each.loss))
 
 
@@ -199,7 +221,7 @@ def _is_rounded(returned: float, logged: float) -> bool:
 
 def _candidate(records: list[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> Candidate | None:
     statuses = {record.status for record in records}
-    if len(records) < (records[0].trial or {}).get("repeats", 1) or statuses - {JobStatus.DONE, JobStatus.PRUNED}:
+    if statuses - {JobStatus.DONE, JobStatus.PRUNED}:
         return None
     scores = [score for record in records if (score := objective_of(record, info, curves_of).values)]
     if len(scores) < len(records) or any(map(math.isnan, values := mean_of(scores))):

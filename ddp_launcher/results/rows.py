@@ -1,15 +1,10 @@
-"""A sweep's records as rows of typed values. The table, the CSV, the page and `load_results` all start here."""
+"""Sweeps' records as rows of typed values. The table, the CSV, the page and `load_results` all start here."""
 
-import contextlib
-import copy
 import functools
-import json
 import math
-import operator
 import pickle
 import re
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,124 +15,177 @@ from hydra.errors import HydraException
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.store import records as stored
+from ddp_launcher.results.configs import Config, comparable, differing_keys, read_configs
+from ddp_launcher.results.objective import Winner, find_winner, objective_of, returned_value, saved_curves
 from ddp_launcher.store.metrics import read_curves
-from ddp_launcher.store.records import JobRecord, current_jobs, damaged_records, read_sweep
+from ddp_launcher.store.records import JobRecord, current_jobs, damaged_records, jobs_dir, read_sweep
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
+from ddp_launcher.store.table_jobs import split_table
 
 # Shown in place of `running` and `waiting` once the sweep's launcher is gone. No record holds these words.
 KILLED, NOT_RUN = "killed", "not run"
 
 _FIRST, _LAST = ("job", "status", "best"), ("seconds", "run", "folder", "failure")
 # Where a column's values come from. If two columns have one name, the later origin adds a prefix: `logged.loss`.
-_ORIGINS = ("override", "returned", "logged")
+_ORIGINS = ("override", "config", "returned", "logged", "search", "record", "place")
 _PLAIN_NUMBER = re.compile(r"\+{0,2}([\w.]+)=(-?(?:0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?)", re.ASCII)
 
 _Source = tuple[Any, ...]  # an origin, and the keys that lead to the value there
+_CODE, _SWEEP, _SUPERSEDED = ("record", "code"), ("place", "sweep"), ("place", "superseded")
+# Besides the code, what a record knows of a job's setup that its config does not show.
+_SETUP = ("record", "world_size"), ("record", "variables")
+
+
+@dataclass(eq=False)
+class SweepJobs:
+    """The jobs of one folder."""
+
+    dir: Path
+    is_live: bool
+    table: Sequence[JobRecord]
+    superseded: Sequence[JobRecord] = ()
+
+    @classmethod
+    def read(cls, sweep_dir: Path, *, is_live: bool) -> "SweepJobs":
+        return cls(sweep_dir, is_live, *split_table(read_sweep(sweep_dir), is_live=is_live))
+
+    @functools.cached_property
+    def info(self) -> SweepInfo:
+        return read_info(self.dir)
+
+    @functools.cached_property
+    def winner(self) -> Winner:
+        return find_winner(self.table, self.info, saved_curves(self.dir))
 
 
 @dataclass(eq=False, slots=True)
 class Row:
     record: JobRecord
+    sweep: SweepJobs
     cells: dict[str, Any]  # by column name; a column in which this job has no value is left out
-    scores: list[float | None] = field(default_factory=list)  # for each objective, whatever the job's status
-    competes: bool = False  # False for a job of an earlier sweep in the same folder
-    loss: tuple[float, ...] | None = None  # the scores, signed so that lower is better; only if done or pruned
+    config: Config | None
+    scores: tuple[float, ...] | None  # its objective, whatever its status
+    is_superseded: bool
+    competes: bool  # for its sweep's objective; False for a job of an earlier sweep in the same folder
+
+    def get(self, name: str) -> Any:
+        """A cell, or else a config value that has no column since all jobs share it."""
+        return self.cells[name] if name in self.cells else (self.config or {}).get(name)
 
 
 @dataclass(frozen=True)
 class Results:
+    sweeps: Sequence[SweepJobs]
     rows: list[Row]
-    keys: list[str]  # the columns of all overrides
-    swept: list[str]  # the keys whose values differ between jobs
-    outputs: list[str]  # the columns of returned and logged values that some job has
+    names: dict[_Source, str]  # of the columns, apart from the fixed ones
+    swept: list[str]  # the overrides' keys whose values differ between jobs
+    goal: SweepInfo  # empty if the sweeps have different objectives
     objectives: list[str]  # a column for each direction
-    directions: list[str]
+    config_keys: list[str] = field(default_factory=list)  # all, also those without a column
+
+    def columns_from(self, *origins: str) -> list[str]:
+        return [name for source, name in self.names.items() if source[0] in origins]
 
     @property
-    def places(self) -> list[str]:
-        """The `run` and `folder` columns, where a job's number alone does not lead to the job."""
-        has_own_folders = any(row.record.folder not in (str(row.record.job), ".") for row in self.rows)
-        return ["run"] * (len({row.record.run for row in self.rows}) > 1) + ["folder"] * has_own_folders
+    def outputs(self) -> list[str]:
+        """The columns of returned and logged values that some job has."""
+        return self.columns_from("returned", "logged", "search")
 
     @property
     def objectives_first(self) -> list[str]:
         return sorted(self.outputs, key=lambda name: name not in self.objectives)
 
     @property
+    def objective_names(self) -> list[str]:
+        return self.goal.metrics or self.objectives
+
+    @property
+    def code(self) -> str:
+        """The name of the column with the code's hash."""
+        return self.names.get(_CODE, "code")
+
+    @property
+    def sweep_column(self) -> list[str]:
+        return [self.names[_SWEEP]] if _SWEEP in self.names else []
+
+    @property
+    def also_differing(self) -> list[str]:
+        """The columns that tell jobs apart although no override has set them."""
+        has_other_code = len({row.record.code for row in self.rows if row.record.attempts}) > 1
+        return [name for name in self.columns_from("record", "config") if name != self.code or has_other_code]
+
+    @property
+    def places(self) -> list[str]:
+        """The columns that lead to a job where its number alone does not."""
+        has_own_folders = any(row.record.folder not in (str(row.record.job), ".") for row in self.rows)
+        has_runs = len({(row.sweep, row.record.run) for row in self.rows}) > len(self.sweeps)
+        return self.columns_from("place") + ["run"] * has_runs + ["folder"] * has_own_folders
+
+    @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([*_FIRST, *self.keys, "value", *self.outputs, *_LAST]))
+        keys, last = self.columns_from("override", "config"), self.columns_from("record", "place")
+        return list(dict.fromkeys([*self.sweep_column, *_FIRST, *keys, "value", *self.outputs, *_LAST, *last]))
+
+    @property
+    def awaited(self) -> list[str]:
+        """Until a job is done, nothing tells whether jobs return a value or log their objective."""
+        return [] if any(row.record.status == JobStatus.DONE for row in self.rows) else ["value", *self.objectives]
+
+    @property
+    def known(self) -> list[str]:
+        """The columns that an option may name."""
+        return [name for name in self.columns if name != "value" or name in self.outputs] + self.awaited
 
     def ranked(self) -> list[Row]:
-        """From the best down. Pruned jobs come last, since their scores are from an earlier step."""
-        scored = (row for row in self.rows if row.loss)
-        return sorted(scored, key=lambda row: (not row.cells["best"], row.record.status == JobStatus.PRUNED, row.loss))
+        """The jobs that compete, from each sweep's best down."""
+        row_of = {id(row.record): row for row in self.rows}
+        candidates = [each for sweep in self.sweeps for each in sweep.winner.best]
+        candidates += [each for sweep in self.sweeps for each in sweep.winner.ranked]
+        return list(dict.fromkeys(row_of[id(record)] for each in candidates for record in each.records))
 
-    def unranked(self) -> list[int]:
+    def unranked(self) -> list[Row]:
         """The jobs that are done, but whose objective is missing, NaN, or readable only by unpickling."""
-        done = (row for row in self.rows if row.record.status == JobStatus.DONE and row.competes)
-        return [row.record.job for row in done if self.directions and not row.loss]
-
-    def sorted_by(self, column: str, descending: bool) -> list[Row]:
-        """Numbers, then text, and in either direction NaN and empty cells last."""
-        # Until a job is done, nothing tells whether jobs return a value or log their objective.
-        awaited = [] if any(row.record.status == JobStatus.DONE for row in self.rows) else ["value", *self.objectives]
-        known = dict.fromkeys([*_FIRST, *self.keys, *self.outputs, *awaited, *_LAST])
-        if column not in known:
-            names = ", ".join(name if name.isprintable() else repr(name) for name in known)
-            raise LauncherError(f"--sort {column}: no job has that. The columns are: {names}.")
-        numbers, words, empty = [], [], []
-        for row in self.rows:
-            cell = row.cells.get(column)
-            if cell is None or (is_number(cell) and cell != cell):
-                empty.append(row)
-            elif is_number(cell):
-                numbers.append(row)
-            else:
-                words.append(row)
-        numbers.sort(key=lambda row: row.cells[column], reverse=descending)
-        words.sort(key=lambda row: str(row.cells[column]), reverse=descending)
-        return numbers + words + empty
+        return [row for row in self.rows if row.record.status == JobStatus.DONE and row.competes and not row.scores]
 
 
-def load_results(sweep_dir: Path, *, is_live: bool, unpickle: bool = False) -> list[dict[str, Any]]:
-    records = [record for record in read_sweep(sweep_dir) if not record.replaced]
-    results = tabulate(records, sweep_dir, is_live=is_live, unpickle=unpickle)
-    for note in describe_damage(sweep_dir):
-        warnings.warn(note, stacklevel=3)  # the caller of `ddp_launcher.load_results`
-    empty = dict.fromkeys(results.columns)
-    return [empty | row.cells for row in results.rows]
-
-
-def tabulate(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, unpickle: bool = False) -> Results:
-    info = read_info(sweep_dir)
-    parse = functools.cache(functools.partial(_parse_override, OverridesParser.create()))
-    shared = set(shared_overrides(records))
-    current = set(map(id, current_jobs(records)))
-    rows, found = [], []
-    swept: set[_Source] = set()
-    for record in records:
-        value, logged = _plain_value(record), _last_metrics(record, sweep_dir)
-        row = Row(record, _fixed_cells(record, is_live), _scores(value, logged, info), id(record) in current)
-        if unpickle and record.status == JobStatus.DONE and record.value_file:
-            value = _unpickle(record, stored.jobs_dir(sweep_dir) / record.value_file)
-        cells = dict(map(parse, record.overrides))
-        swept.update(parse(override)[0] for override in record.overrides if override not in shared)
-        cells.update(_returned_cells(value, info))
-        cells.update({("logged", name): last for name, last in logged.items()})
-        rows.append(row)
-        found.append(cells)
+def tabulate(sweeps: Sequence[SweepJobs], *, with_superseded: bool = False, unpickle: bool = False) -> Results:
+    rows = [row for sweep in sweeps for row in _rows_of(sweep, with_superseded)]
+    parse = functools.cache(functools.partial(parse_override, OverridesParser.create()))
+    found = [dict(map(parse, row.record.overrides)) for row in rows]
+    overridden = {source: None for cells in found for source in cells}
+    configs = [row.config for row in rows if row.config is not None]
+    from_config = [*overridden, *(("config", key) for key in differing_keys(configs))]
+    from_config = [
+        source for source in from_config if source in overridden or ("override", source[1]) not in overridden
+    ]
+    started = [row.record for row in rows if row.record.attempts]
+    recorded = [_CODE, *(source for source in _SETUP if len({getattr(each, source[1]) for each in started}) > 1)]
+    has_superseded = any(row.is_superseded for row in rows)
+    for row, cells in zip(rows, found, strict=True):
+        config = row.config or {}
+        cells.update(
+            {source: config[source[1]] for source in from_config if source not in cells and source[1] in config}
+        )
+        cells.update(_output_cells(row, unpickle))
+        cells.update({source: getattr(row.record, source[1]) for source in recorded})
+        cells.update({_SWEEP: str(row.sweep.dir)} if len(sweeps) > 1 else {})
+        cells.update({_SUPERSEDED: row.is_superseded} if has_superseded else {})
+    goals = {str([each.info.directions, each.info.metrics, each.info.objective]): each.info for each in sweeps}
+    goal = sweeps[0].info if len(goals) == 1 else SweepInfo()
+    objectives = _objective_sources(rows, found, goal)
     names = _name_columns(dict.fromkeys(source for cells in found for source in cells))
     for row, cells in zip(rows, found, strict=True):
         row.cells.update({names[source]: cell for source, cell in cells.items()})
-    _mark_best(rows, info.directions)
+    # A job that has not saved its config has no value for a key that only other jobs override.
+    swept = [source for source in overridden if len({comparable(cells.get(source, ...)) for cells in found}) > 1]
     return Results(
+        sweeps,
         rows,
-        keys=[name for source, name in names.items() if source[0] == "override"],
-        swept=[name for source, name in names.items() if source in swept],
-        outputs=[name for source, name in names.items() if source[0] != "override"],
-        objectives=_objective_columns(names, info),
-        directions=info.directions,
+        names,
+        swept=[names[source] for source in (swept if len(rows) > 1 else overridden)],
+        goal=goal,
+        objectives=[names.get(source) or ".".join(map(str, source[1:])) or "value" for source in objectives],
+        config_keys=list(dict.fromkeys(key for config in configs for key in config)),
     )
 
 
@@ -183,7 +231,6 @@ def _fixed_cells(record: JobRecord, is_live: bool) -> dict[str, Any]:
     return {
         "job": record.job,
         "status": shown_status(record, is_live),
-        "best": False,
         "seconds": elapsed(record, is_live),
         "run": record.run,
         "folder": record.folder,
@@ -191,7 +238,26 @@ def _fixed_cells(record: JobRecord, is_live: bool) -> dict[str, Any]:
     }
 
 
-def _parse_override(parser: OverridesParser, override: str) -> tuple[_Source, Any]:
+def _rows_of(sweep: SweepJobs, with_superseded: bool) -> Iterator[Row]:
+    records = [*sweep.table, *(sweep.superseded if with_superseded else ())]
+    current = set(map(id, current_jobs(sweep.table) if sweep.info.directions else ()))
+    best = {id(record) for candidate in sweep.winner.best for record in candidate.records}
+    configs = read_configs(records, sweep.dir, sweep.info.output_subdir)
+    for index, (record, config) in enumerate(zip(records, configs, strict=True)):
+        cells = _fixed_cells(record, sweep.is_live) | {"best": id(record) in best}
+        scores = objective_of(record, sweep.info, saved_curves(sweep.dir)).values if sweep.info.directions else None
+        yield Row(record, sweep, cells, config, scores, index >= len(sweep.table), id(record) in current)
+
+
+def _output_cells(row: Row, unpickle: bool) -> dict[_Source, Any]:
+    record, value = row.record, returned_value(row.record)
+    if unpickle and record.status == JobStatus.DONE and record.value_file:
+        value = _unpickle(record, jobs_dir(row.sweep.dir) / record.value_file)
+    logged = {("logged", name): last for name, last in _last_metrics(record, row.sweep.dir).items()}
+    return dict(_returned_cells(value, row.sweep.info)) | logged
+
+
+def parse_override(parser: OverridesParser, override: str) -> tuple[_Source, Any]:
     # A search draws new numbers for every job, so the cache cannot help, and Hydra's parser takes 0.4 ms for each.
     if number := _PLAIN_NUMBER.fullmatch(override):
         return ("override", number[1]), float(number[2]) if number[3] or number[4] else int(number[2])
@@ -204,16 +270,6 @@ def _parse_override(parser: OverridesParser, override: str) -> tuple[_Source, An
     except HydraException:  # written for another version of Hydra
         return source, written
     return source, written if parsed.is_sweep_override() else parsed.value()
-
-
-def _plain_value(record: JobRecord) -> Any:
-    if record.status != JobStatus.DONE:
-        return None
-    if record.plain_value is not None:
-        # Earlier releases stored values of any depth. One that is too deep to copy would also be too deep to show.
-        with contextlib.suppress(ValueError, RecursionError):
-            return copy.deepcopy(json.loads(record.plain_value))
-    return record.value_text if record.value_file else record.value
 
 
 def _unpickle(record: JobRecord, path: Path) -> Any:
@@ -263,39 +319,19 @@ def _name_columns(sources: Iterable[_Source]) -> dict[_Source, str]:
     return names
 
 
-def _objective_columns(names: dict[_Source, str], info: SweepInfo) -> list[str]:
-    if info.metrics:
-        return [names.get(("returned", name)) or names.get(("logged", name), name) for name in info.metrics]
-    if len(info.directions) == 1:
-        return ["value"]
-    return [names.get(("returned", "value", index), f"value.{index}") for index in range(len(info.directions))]
-
-
-def _scores(value: Any, logged: dict[str, float], info: SweepInfo) -> list[float | None]:
-    if info.metrics:
-        returned = value if isinstance(value, dict) else {}
-        found = [returned.get(name, logged.get(name)) for name in info.metrics]
-    else:
-        found = value if isinstance(value, list) else [value]
-    if len(found) != len(info.directions):
-        return [None] * len(info.directions)
-    return [score if is_number(score) and score == score else None for score in found]
-
-
-def _mark_best(rows: list[Row], directions: list[str]) -> None:
-    signs = [-1 if direction == "maximize" else 1 for direction in directions]
-    ranked = []
-    for row in rows:
-        scores = [score for score in row.scores if score is not None]
-        if row.record.status in (JobStatus.DONE, JobStatus.PRUNED) and row.competes and 0 < len(scores) == len(signs):
-            row.loss = tuple(map(operator.mul, signs, scores))
-            if row.record.status == JobStatus.DONE:
-                ranked.append((row.loss, row))
-    ranked.sort(key=operator.itemgetter(0))
-    front: list[tuple[float, ...]] = []
-    for loss, row in ranked[:1] if len(signs) == 1 else ranked:
-        # After sorting, only an earlier job can beat this job. With two objectives, the front's last job decides that.
-        rivals = front[-1:] if len(signs) == 2 else front
-        if not any(rival != loss and all(map(operator.le, rival, loss)) for rival in rivals):
-            front.append(loss)
-            row.cells["best"] = True
+def _objective_sources(rows: list[Row], found: list[dict[_Source, Any]], goal: SweepInfo) -> list[_Source]:
+    """Where no column shows an objective, as under `objective=best`, this adds one to the cells in `found`."""
+    sources = []
+    for index in range(len(goal.directions)):
+        place = (index,) if len(goal.directions) > 1 else ()
+        source: _Source = ("returned", "value", index) if place else ("returned",)
+        if goal.metrics:
+            source = "returned", goal.metrics[index]
+            source = source if any(source in cells for cells in found) else ("logged", goal.metrics[index])
+        scored = [(cells, row.scores[index]) for row, cells in zip(rows, found, strict=True) if row.scores]
+        if not all(is_number(cells.get(source)) and as_float(cells[source]) == score for cells, score in scored):
+            source = "search", "objective", *place
+            for cells, score in scored:
+                cells[source] = score
+        sources.append(source)
+    return sources

@@ -51,7 +51,7 @@ def test_swept_returned_and_logged_values_have_columns(app):
     assert "In all jobs: +model=mlp" in table and "*" not in table
 
     first, second = load_results(app.sweep_dir)
-    assert first.pop("seconds") > 0
+    assert first.pop("seconds") > 0 and first.pop("code") == second["code"]
     assert first == {
         **{"job": 0, "status": "done", "best": False, "lr": 0.25, "model": "mlp", "value": None},
         **{"test.accuracy": 0.75, "loss": 0.5, "run": 1, "folder": "0", "failure": None},

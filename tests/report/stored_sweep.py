@@ -2,16 +2,24 @@
 
 import json
 
+from omegaconf import OmegaConf
+
 from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.report.table import render_jobs
+from ddp_launcher.results.rows import SweepJobs, tabulate
+from ddp_launcher.results.selection import View
 from ddp_launcher.store.metrics import for_record
 from ddp_launcher.store.records import JobRecord, jobs_dir
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
 
 
-def write_sweep(sweep_dir, jobs, directions=(), metrics=()):
-    """Each job is a dict of its record's fields. It may also have `curves`: each metric's values, from step 0."""
+def write_sweep(sweep_dir, jobs, directions=(), metrics=(), **info):
+    """Each job is a dict of its record's fields.
+
+    It may also have `curves`, each metric's values from step 0, and `config`, which is saved as Hydra saves it.
+    """
     jobs_dir(sweep_dir).mkdir(parents=True)
-    write_info(sweep_dir, SweepInfo(directions=list(directions), metrics=list(metrics)))
+    write_info(sweep_dir, SweepInfo(directions=list(directions), metrics=list(metrics), **info))
     for number, job in enumerate(jobs):
         usual = {"job": number, "overrides": [], "fingerprint": "", "folder": str(number), "status": "done"}
         fields = {**usual, "attempts": 1, "started_at": 1e9 + number, "seconds": 1.0, **job}
@@ -22,4 +30,13 @@ def write_sweep(sweep_dir, jobs, directions=(), metrics=()):
             lines = [{"step": step, "_attempt": 1, **dict(zip(curves, values, strict=True))} for step, values in steps]
             (sweep_dir / fields["folder"]).mkdir()
             (sweep_dir / fields["folder"] / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in lines))
+        if (config := fields.pop("config", None)) is not None:
+            (sweep_dir / fields["folder"] / ".hydra").mkdir(parents=True)
+            (sweep_dir / fields["folder"] / ".hydra/config.yaml").write_text(OmegaConf.to_yaml(config))
         (jobs_dir(sweep_dir) / f"{number}.json").write_text(json.dumps(JobRecord(**fields).as_json()))
+
+
+def table_of(sweep_dir, *, is_live=False, **options):
+    """The table of jobs, as `hydra-ddp status` prints it."""
+    view = View(**options)
+    return render_jobs(tabulate([SweepJobs.read(sweep_dir, is_live=is_live)], with_superseded=view.every_job), view)

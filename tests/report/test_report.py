@@ -41,7 +41,10 @@ def test_a_finished_search(app, browser):
     ]
     write_sweep(app.sweep_dir, jobs, ["minimize"], ["loss"])
     show(app, browser)
-    assert browser.texts(".card")[0] == "Best: job 1, with the lowest loss" + "9" + "lr=0.001 net=b"
+    assert (
+        browser.texts(".card")[0]
+        == "Best among the 2 jobs that ran to their end: job 1, with the lowest loss" + "9" + "lr=0.001 net=b"
+    )
     assert browser.texts("#about")[0].endswith("no plain number: 1 job")
     assert browser.texts("th") == ["job", "status", "lr", "net", "loss", "seconds"]
     assert column(browser, "job") == list("1023") and browser.texts("tr.best td:first-child") == ["1"]
@@ -134,7 +137,7 @@ def test_a_damaged_record_is_named_and_odd_values_are_shown(app, browser):
     (damaged := app.sweep_dir / ".ddp/jobs/0.json").write_text("{")
     show(app, browser)
     assert browser.texts("#damage p") == [f"{damaged} is damaged, so its job is missing here, and may be the best."]
-    assert browser.texts(".card")[0].startswith("Best among the readable jobs: job 1,")
+    assert browser.texts(".card")[0].count("whose records are readable: job 1,") == 1
     assert column(browser, "value") == ["2", str(10**400)]
 
 

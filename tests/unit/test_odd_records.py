@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 import ddp_launcher
 from ddp_launcher.report.html.data import collect
 from ddp_launcher.report.live import LiveView
-from ddp_launcher.report.table import render_table
-from ddp_launcher.results.rows import load_results
+from ddp_launcher.results.queries import load_results
 from ddp_launcher.store.records import jobs_dir, read_sweep
-from report.stored_sweep import write_sweep
+from report.stored_sweep import table_of, write_sweep
 
 HUGE, SURROGATE = 10**400, "\ud800"
 TEXTS = st.text() | st.sampled_from([SURROGATE, "", "job", "value", "\u200b" * 200, "\u4e16" * 200, "[/]\x1b[2J"])
@@ -25,10 +24,6 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner),
     max_leaves=4,
 )
-
-
-def table_of(sweep_dir, **options):
-    return render_table(read_sweep(sweep_dir), sweep_dir, is_live=False, **options)
 
 
 def live_view_of(sweep_dir, bar=""):
@@ -83,8 +78,8 @@ def test_a_progress_bar_with_a_broken_colour_code_is_shown(tmp_path):
 @pytest.mark.parametrize(
     "values, winner",
     [
-        ([1, 2, 3], "Best among the readable jobs: job 2,"),
-        ([[1, 1], [2, 2], [3, 3]], "front among the readable jobs ("),
+        ([1, 2, 3], "whose records are readable: job 2,"),
+        ([[1, 1], [2, 2], [3, 3]], "whose records are readable ("),
     ],
 )
 def test_damaged_records_are_named_wherever_a_winner_is(tmp_path, values, winner):

@@ -30,7 +30,6 @@ def test_the_table_stays_short_shows_failures_and_takes_text_literally():
     assert re.search(r"900 +900 +failed +why", table)
     assert "Failed: 700-701, 900." in table
     assert r"model=[bold]x\x1b[2J" in table
-    assert len(render_table(records, Path("dir"), is_live=False, every_job=True).splitlines()) > 1000
 
 
 def test_the_estimate():

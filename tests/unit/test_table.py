@@ -6,14 +6,8 @@ import re
 import pytest
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.report.table import render_table
-from ddp_launcher.results.rows import load_results
-from ddp_launcher.store.records import current_jobs, read_sweep
-from report.stored_sweep import write_sweep
-
-
-def table_of(sweep_dir, *, is_live=False, **options):
-    return render_table(read_sweep(sweep_dir), sweep_dir, is_live=is_live, **options)
+from ddp_launcher.results.queries import load_results
+from report.stored_sweep import table_of, write_sweep
 
 
 def jobs_in(table):
@@ -57,7 +51,9 @@ def test_a_long_table_shows_the_best_jobs_and_the_failed(tmp_path, direction, or
     goal = "highest" if direction == "maximize" else "lowest"
     assert jobs_in(table) == [*order, 50]
     assert re.findall(r"^ *\* (\d+)", table, re.MULTILINE) == [str(best)]
-    assert f"Best: job {best}, with the {goal} value, {best / 100}: x={best}\n" in table
+    assert (
+        f"among the 98 jobs that ran to their end: job {best}, with the {goal} value, {best / 100}: x={best}\n" in table
+    )
     assert "\n70 more" in table and "no plain number: 0." in table
     assert jobs_in(table_of(tmp_path, every_job=True)) == list(range(100))
 
@@ -77,18 +73,18 @@ def test_several_objectives_mark_the_pareto_front(tmp_path, values, front):
     directions = ["minimize", "maximize", "minimize"][: len(values[0])]
     write_sweep(tmp_path, [{"value": value} for value in values], directions)
     assert best_in(tmp_path) == front
-    assert re.search(rf"Pareto front \(lowest value.0, highest value.1.*\): 0-1, {front[2]}\n", table_of(tmp_path))
+    assert re.search(rf"front among .* \(lowest value.0, highest value.1.*\): 0-1, {front[2]}\n", table_of(tmp_path))
 
 
 @pytest.mark.parametrize("search, shown, best", [("new", [0], (0, 2)), ("old", [0, 1], (1, 1))])
 def test_an_earlier_runs_trial_is_best_only_if_its_search_was_continued(tmp_path, search, shown, best):
     earlier = [{"value": value, "trial": {"search": "old"}} for value in (1, 2)]
     write_sweep(tmp_path, [*earlier, {"job": 0, "run": 2, "value": 3, "trial": {"search": search}}], ["minimize"])
-    current = render_table(current_jobs(read_sweep(tmp_path)), tmp_path, is_live=False)
-    assert jobs_in(current) == shown and f"Best: job {best[0]}," in current
+    current = table_of(tmp_path)
+    assert jobs_in(current) == shown and f" end: job {best[0]}," in current
     assert [(row["job"], row["run"]) for row in load_results(tmp_path, is_live=False) if row["best"]] == [best]
     table = table_of(tmp_path, every_job=True)
-    assert table.split()[:3] == ["job", "run", "folder"] and "Not ranked" not in table
+    assert table.split()[:4] == ["job", "superseded", "run", "folder"] and "Not ranked" not in table
 
 
 def test_sorting_puts_numbers_before_text_and_nan_last_in_both_directions(tmp_path):

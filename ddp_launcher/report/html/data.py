@@ -6,12 +6,17 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.html.timeline import make_timeline
-from ddp_launcher.results.rows import Results, Row, describe_damage, is_number, shared_overrides, tabulate
+from ddp_launcher.report.layout import ranges
+from ddp_launcher.report.means_table import verdicts
+from ddp_launcher.report.notes import best_title, other_code_note
+from ddp_launcher.results.means import average, own_keys
+from ddp_launcher.results.rows import Results, Row, SweepJobs, describe_damage, is_number, shared_overrides, tabulate
+from ddp_launcher.results.selection import View
 from ddp_launcher.store.metrics import Curve, read_curves
-from ddp_launcher.store.records import read_sweep
 
 _ALL_POINTS = 400_000  # shared by all curves, so that the file stays small
 _FEWEST_POINTS, _MOST_POINTS = 20, 1000  # of one curve
@@ -20,11 +25,12 @@ _MOST_TRACEBACKS, _LONGEST_TRACEBACK = 200, 8000
 
 
 def collect(sweep_dir: Path, is_live: bool) -> dict[str, Any]:
-    records = [record for record in read_sweep(sweep_dir) if not record.replaced]
-    results = tabulate(records, sweep_dir, is_live=is_live)
-    outputs = results.objectives_first
-    columns = ["job", "status", *results.swept, *outputs, "seconds", *results.places]
+    sweep = SweepJobs.read(sweep_dir, is_live=is_live)
+    results, records = tabulate([sweep]), list(sweep.table)
+    swept = [*results.swept, *results.also_differing]
     index = {row: number for number, row in enumerate(results.rows)}
+    outputs = results.objectives_first
+    columns = ["job", "status", *swept, *outputs, "seconds", *results.places]
     counts = Counter(row.cells["status"] for row in results.rows)
     return {
         "name": "/".join(sweep_dir.resolve().parts[1:][-2:]),  # Hydra's default folders are DATE/TIME
@@ -33,13 +39,14 @@ def collect(sweep_dir: Path, is_live: bool) -> dict[str, Any]:
         "counts": [(status, counts[status]) for status in text.STYLES if counts[status]],
         "shared": shared_overrides(records),
         "columns": columns,
-        "swept": results.swept,
+        "swept": swept,
         "outputs": outputs,
-        "objectives": results.objectives,
-        "directions": results.directions,
-        "rows": [_row(row, columns) for row in results.rows],
+        "objectives": results.objective_names,
+        "rows": [_row(row, columns, len(results.objectives)) for row in results.rows],
         "ranked": [index[row] for row in results.ranked()],
         "unranked": len(results.unranked()),
+        "best": _best(sweep, results),
+        "notes": [*other_code_note(sweep, results), *_verdicts(results)],
         "damage": describe_damage(sweep_dir),
         "curves": _curves(results, sweep_dir),
         "timeline": make_timeline(records, sweep_dir, is_live),
@@ -47,11 +54,25 @@ def collect(sweep_dir: Path, is_live: bool) -> dict[str, Any]:
     }
 
 
-def _row(row: Row, columns: list[str]) -> dict[str, Any]:
-    cells = {name: cell for name, cell in row.cells.items() if name != "seconds" or cell is not None}
+def _best(sweep: SweepJobs, results: Results) -> dict[str, Any] | None:
+    if not (best := sweep.winner.best):
+        return None
+    tied = [job for each in sweep.winner.tied for job in each.jobs]
+    return {"title": best_title(sweep, results), "score": _cell(best[0].values[0]), "tied": ranges(tied)}
+
+
+def _verdicts(results: Results) -> list[str]:
+    try:
+        return verdicts(average(results, over), View()) if (over := own_keys(results)) else []
+    except LauncherError:  # no job has the key
+        return []
+
+
+def _row(row: Row, columns: list[str], objectives: int) -> dict[str, Any]:
+    cells = {name: cell for name, cell in row.cells.items() if name not in ("seconds", "code") or cell is not None}
     return {
         "cells": [_cell(cells[name]) if name in cells else None for name in columns],
-        "scores": [None if score is None else _cell(score) for score in row.scores],
+        "scores": list(map(_cell, row.scores)) if row.scores else [None] * objectives,
         "isBest": row.cells["best"],
     }
 
@@ -76,7 +97,7 @@ def _curves(results: Results, sweep_dir: Path) -> list[dict[str, Any]]:
             metric["isThinned"] |= len(points) < len(curve)
             values = [float(f"{value:.6g}") if math.isfinite(value) else None for _, value in points]
             metric["jobs"][number] = [step for step, _ in points], values
-    return sorted(found.values(), key=lambda metric: metric["name"] not in results.objectives)
+    return sorted(found.values(), key=lambda metric: metric["name"] not in results.objective_names)
 
 
 def _thin(curve: Curve, most: int) -> Curve:

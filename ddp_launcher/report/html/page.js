@@ -19,7 +19,7 @@ function statusLabel(status, text = status) {
 }
 
 const plural = (count, word) => `${count.toLocaleString("en")} ${word}${count === 1 ? "" : "s"}`;
-const overridesOf = (job) => data.swept.filter((name) => cellOf(job, name) !== null)
+const overridesOf = (job, names) => names.filter((name) => cellOf(job, name) !== null)
   .map((name) => `${name}=${shorten(String(cellOf(job, name)), 60)}`).join(" ");
 
 function showHeading() {
@@ -30,16 +30,16 @@ function showHeading() {
     ...data.unranked ? [`not ranked, since the objective is no plain number: ${plural(data.unranked, "job")}`] : [],
   ].join(" · ");
   find("#damage").append(...data.damage.map((sentence) => element("p", {}, sentence)));
-  const among = data.damage.length ? " among the readable jobs" : "";
+  find("#notes").append(...data.notes.map((sentence) => element("p", {}, sentence)));
   const note = (...parts) => element("span", { className: "note" }, ...parts);
   const card = (label, figure, ...detail) =>
     find("#cards").append(element("div", { className: "card" }, note(label), element("strong", {}, figure), note(...detail)));
-  const goals = data.objectives.map((name, at) => `${data.directions[at] === "maximize" ? "highest" : "lowest"} ${name}`);
   const best = allJobs.filter((job) => data.rows[job].isBest);
-  if (best.length && goals.length > 1) {
-    card(`Pareto front${among}`, plural(best.length, "job"), goals.join(", "));
-  } else if (best.length) {
-    card(`Best${among}: job ${cellOf(best[0], "job")}, with the ${goals[0]}`, format(data.rows[best[0]].scores[0]), overridesOf(best[0]));
+  if (data.best && data.objectives.length > 1) {
+    card(data.best.title, plural(best.length, "job"));
+  } else if (data.best) {
+    const common = data.swept.filter((name) => best.every((job) => cellOf(job, name) === cellOf(best[0], name)));
+    card(data.best.title, format(data.best.score), overridesOf(best[0], common), data.best.tied && ` (tied with ${data.best.tied})`);
   }
   card("Jobs", allJobs.length.toLocaleString("en"), ...data.counts.map(([status, count]) => statusLabel(status, `${count} ${status}`)));
   if (data.timeline?.busy != null) {

@@ -1,0 +1,145 @@
+"""Fitting rows of cells to the screen. We lay them out here, since rich's table takes seconds for thousands of rows."""
+
+import itertools
+import re
+import sys
+import textwrap
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.cells import cell_len, chop_cells
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
+from rich.text import Text
+
+from ddp_launcher.report import text
+from ddp_launcher.report.writer import is_terminal
+from ddp_launcher.results.rows import is_number
+
+Cells = Mapping[str, Any]  # by column name, with `best`, `status` and perhaps `failure`
+
+MOST_ROWS = 30
+_MOST_COLUMNS = 40
+_MOST_LISTED = 20
+_PIPE_WIDTH = 200
+_GAP = "  "
+# A float's digits and a column's greatest width, tried in turn until the table fits. Each width holds any float.
+_SQUEEZES = ((6, 120), (6, 40), (6, 24), (4, 16), (4, 11))
+
+
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    head: list[str]  # the heading's lines
+    cells: list[str]
+    width: int
+    is_numeric: bool
+
+    def pad(self, cell: str) -> str:
+        space = " " * (self.width - cell_len(cell))
+        return space + cell if self.is_numeric else cell + space
+
+
+class Layout:
+    """The first column gets the star. Columns that are not `needed` are dropped from the right until the rest fit."""
+
+    def __init__(
+        self, rows: Sequence[Cells], names: Iterable[str], needed: Collection[str], minor: Sequence[str] = ()
+    ) -> None:
+        """`minor` columns are dropped first."""
+        on_terminal = is_terminal(sys.stdout)
+        self._console = Console(force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH, highlight=False)
+        self._rows, names = rows, list(dict.fromkeys(names))
+        spare = sorted((name for name in names if name not in needed), key=set(minor).__contains__)
+        kept = {*needed, *spare[:_MOST_COLUMNS]}
+        for digits, most_width in _SQUEEZES:
+            columns = {
+                name: _make_column(name, rows, digits, most_width, name == names[0]) for name in names if name in kept
+            }
+            if _total_width(list(columns.values())) <= self._console.width:
+                break
+        while spare and _total_width(list(columns.values())) > self._console.width:
+            columns.pop(spare.pop(), None)
+        self._columns = list(columns.values())
+        self.hidden = [name for name in names if name not in columns]
+
+    def render(self, notes: Iterable[Text]) -> str:
+        with self._console.capture() as capture:
+            self._console.print(Segments(_draw(self._columns, self._rows, self._console)), end="", crop=False)
+            for note in notes:
+                self._console.print(note, soft_wrap=True)
+        return "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
+
+
+def some(items: Sequence[str]) -> str:
+    return ", ".join(items[:_MOST_LISTED]) + " and more" * (len(items) > _MOST_LISTED)
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """[1, 2, 3, 7] is `1-3, 7`."""
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), key=lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return some([str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in spans])
+
+
+def _total_width(columns: list[_Column]) -> int:
+    return sum(column.width for column in columns) + len(_GAP) * (len(columns) - 1)
+
+
+def _make_column(name: str, rows: Sequence[Cells], digits: int, most_width: int, has_star: bool) -> _Column:
+    if name == "seconds":
+        cells = [text.duration(row.get(name)) for row in rows]
+    else:
+        cells = [text.escape(text.cell(row[name], digits)) if name in row else "" for row in rows]
+        cells = [cell if name == "status" else _shorten(cell, most_width) for cell in cells]
+    if has_star:
+        cells = ["* " * row["best"] + cell for row, cell in zip(rows, cells, strict=True)]
+    head = ["time"] if name == "seconds" else _fold_name(text.escape(name), most_width)
+    is_numeric = has_star or any(is_number(row.get(name)) for row in rows)
+    return _Column(name, head, cells, max(map(cell_len, head + cells)), is_numeric)
+
+
+def _shorten(cell: str, width: int) -> str:
+    """Cuts out the middle, since paths and names often differ only at their ends."""
+    if cell_len(cell) <= width:
+        return cell
+    half = (width - 1) // 2
+    return chop_cells(cell[:width], half)[0] + "…" + chop_cells(cell[: -width - 1 : -1], half)[0][::-1]
+
+
+def _fold_name(name: str, width: int) -> list[str]:
+    lines = [""]
+    for word in re.split(r"(?<=[._/])", _shorten(name, 4 * width)):
+        if lines[-1] and cell_len(lines[-1] + word) > width:
+            lines.append("")
+        lines[-1] += word
+    return [piece for line in lines for piece in chop_cells(line, width)] or [""]
+
+
+def _draw(columns: list[_Column], rows: Sequence[Cells], console: Console) -> Iterator[Segment]:
+    bold = Style(bold=True)
+    for line in range(-max(len(column.head) for column in columns), 0):
+        heads = (column.pad(column.head[line] if -line <= len(column.head) else "") for column in columns)
+        yield from (Segment(_GAP.join(heads).rstrip(), bold), Segment.line())
+    yield Segment(("-" if console.options.ascii_only else "─") * _total_width(columns) + "\n")
+    at = next((at for at, column in enumerate(columns) if column.name == "status"), len(columns))
+    for index, row in enumerate(rows):
+        cells = [column.pad(column.cells[index]) + _GAP for column in columns]
+        before, status, after = "".join(cells[:at]), "".join(cells[at : at + 1]), "".join(cells[at + 1 :]).rstrip()
+        style = bold if row["best"] else None
+        yield Segment(before, style)
+        yield Segment(status, Style.parse(text.STYLES.get(row["status"], "yellow")))  # or repeats of mixed statuses
+        yield Segment(after, style)
+        if row.get("failure"):
+            yield Segment(_place_failure(row["failure"], cell_len(before + status + after), console.width))
+        yield Segment.line()
+
+
+def _place_failure(failure: str, used: int, width: int) -> str:
+    """Beside its row if there is room, else below it."""
+    cause = text.escape(failure if len(failure) <= 120 else failure[:117] + "...")
+    if used + cell_len(_GAP + cause) <= width:
+        return _GAP + cause
+    return "".join(f"\n     {line}" for line in textwrap.wrap(cause, max(20, width - 5)))

@@ -1,0 +1,119 @@
+"""The table of means, which ends with the verdict."""
+
+import shlex
+from collections import Counter
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.report import text
+from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some
+from ddp_launcher.results.means import Group, Means, average, choose_groups, own_keys
+from ddp_launcher.results.rows import Results, as_float, describe_damage, is_number
+from ddp_launcher.results.selection import View
+from ddp_launcher.results.verdict import Sample, verdict
+
+_LONGEST_NAME = 80  # of a config in the verdict
+
+
+def render_own_means(results: Results) -> str:
+    """What follows the table of jobs if the sweep has repeats."""
+    if not (over := own_keys(results)):
+        return ""
+    try:
+        return "\n" + render_means(average(results, over), View())
+    except LauncherError as error:  # no job has the key, which is no reason to withhold the table of jobs
+        return text.escape(str(error).replace("--mean-over ", "hydra.launcher.mean_over=", 1)) + "\n"
+
+
+def render_means(means: Means, view: View) -> str:
+    results, groups = means.results, choose_groups(means, view)
+    shown = groups if view.every_job else groups[:MOST_ROWS]
+    outputs = [name for name in map(means.name_of, means.outputs) if name != "seconds"]
+    keys = [
+        means.name_of(key) for key in means.keys if key in (*results.swept, *results.also_differing, *results.places)
+    ]
+    with_spread = [f"{name}{part}" for name in outputs for part in ("", ".std")]
+    names = ["jobs", *(view.columns or [*keys, "status", "n", "seconds", *with_spread, *filter(None, [view.sort])])]
+    needed = {
+        "jobs",
+        "status",
+        "n",
+        view.sort or "",
+        *view.columns,
+        *with_spread[: 2 * max(1, len(results.objectives))],
+    }
+    rows = [{name: group.get(name) for name in view.columns} | group.cells | {"jobs": _jobs(group)} for group in shown]
+    layout = Layout(rows, names, needed, minor=results.columns_from("config"))
+
+    noun = "finalist" if means.is_final and not view.every_job else "config"
+    notes = [f"{len(groups)} {noun}{'s' * (len(groups) != 1)}, each a mean over {', '.join(means.over)}"]
+    folders = shlex.join(str(sweep.dir) for sweep in results.sweeps)
+    command = f"hydra-ddp status {folders} --mean-over {shlex.quote(','.join(means.over))}"
+    notes += [note for sweep in results.sweeps for note in describe_damage(sweep.dir)]
+    if results.code in means.keys:
+        notes.append(f"Jobs of other code have rows of their own. To join them: {command},{results.code}")
+    if layout.hidden:
+        notes.append(f"No room for {some(layout.hidden)}: {command} --csv")
+    if len(shown) < len(groups):
+        notes.append(f"{len(groups) - len(shown)} more: {command} --all")
+    return layout.render(map(text.literal, notes + verdicts(means, view)))
+
+
+def verdicts(means: Means, view: View) -> list[str]:
+    """One sentence, or one for each objective, or without a direction one for each end of the first result."""
+    results = means.results
+    outputs = [name for name in means.outputs if name != "seconds"]
+    sort = next((name for name in means.outputs if means.name_of(name) == view.sort), None)
+    objectives = list(zip(results.objectives, results.objective_names, results.goal.directions, strict=True))
+    if len(objectives) > 1:
+        front = "; ".join(_jobs(group) for group in means.groups[:MOST_ROWS] if group.cells["best"])
+        return [f"* Pareto front of the means: jobs {front}"] * bool(front) + [_verdict(means, *x) for x in objectives]
+    if objectives:
+        return [_verdict(means, *objectives[0])]
+    if sort:
+        return [_verdict(means, sort, sort, "maximize" if view.descending else "minimize")]
+    if not outputs:
+        return ["No finished job has returned or logged a number, so no config leads."]
+    column = outputs[0]
+    lower, higher = (_verdict(means, column, column, direction) for direction in ("minimize", "maximize"))
+    if lower == higher:
+        return [lower]
+    return [
+        f"If {end} is better: {sentence[0].lower()}{sentence[1:]}"
+        for end, sentence in (("lower", lower), ("higher", higher))
+    ]
+
+
+def _verdict(means: Means, column: str, title: str, direction: str) -> str:
+    contenders = [group for group in means.groups if group.competes]
+    names = _names(means, contenders)
+    samples = [
+        Sample(names[group], {seed: as_float(row.cells[column]) for seed, row in group.by_seed.items()})
+        for group in contenders
+        if group.is_complete and is_number(mean := group.cells.get(means.name_of(column))) and mean == mean
+    ]
+    among = f"the {len(samples)} {'finalists' if means.is_final else 'configs'}"
+    if len(samples) < len(contenders):
+        among += f" (of {len(contenders)}) with a result from every repeat"
+    return verdict(samples, title, direction, among, is_final=means.is_final)
+
+
+def _names(means: Means, groups: list[Group]) -> dict[Group, str]:
+    """The overrides that differ, and other columns only as far as they are needed to tell the configs apart."""
+    names = dict.fromkeys(groups, "")
+    overridden = means.results.columns_from("override")
+    for key in sorted(means.keys, key=lambda key: key not in overridden):
+        column = means.name_of(key)
+        cells = {group: f"{key}={text.cell(group.cells[column], 6)}" * (column in group.cells) for group in groups}
+        longer = {group: f"{names[group]} {cells[group]}".strip() for group in groups}
+        tells_more = len(set(longer.values())) > len(set(names.values()))
+        if tells_more or (key in overridden and len(set(cells.values())) > 1):
+            names = longer
+    counts = Counter(names.values())
+    return {
+        group: name if counts[name] == 1 and 0 < len(name) <= _LONGEST_NAME else f"the config of jobs {_jobs(group)}"
+        for group, name in names.items()
+    }
+
+
+def _jobs(group: Group) -> str:
+    return ranges(group.cells["jobs"]).replace(", ", ",")

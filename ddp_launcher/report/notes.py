@@ -1,0 +1,62 @@
+"""Sentences about a sweep's best job and its code, for the table and the page."""
+
+import shlex
+
+from ddp_launcher.report import text
+from ddp_launcher.report.layout import ranges
+from ddp_launcher.results.objective import Candidate
+from ddp_launcher.results.rows import Results, Row, SweepJobs
+from ddp_launcher.store.records import damaged_records
+
+
+def best_note(sweep: SweepJobs, results: Results, shared: list[str]) -> list[str]:
+    best = sweep.winner.best
+    if not best:
+        return []
+    if len(sweep.info.directions) > 1:
+        return [f"* {best_title(sweep, results)}: {ranges(job for each in best for job in each.jobs)}"]
+    note = f"* {best_title(sweep, results)}, {text.cell(best[0].values[0], 6)}"
+    if sweep.winner.tied:
+        note += f" (tied with {_jobs(sweep.winner.tied)})"
+    # The overrides are not shortened, so that they can be pasted into a command.
+    of_all_repeats = (
+        each for each in best[0].records[0].overrides if all(each in x.overrides for x in best[0].records)
+    )
+    overrides = shlex.join(override for override in of_all_repeats if override not in shared)
+    return [f"{note}: {overrides}" if overrides else note]
+
+
+def best_title(sweep: SweepJobs, results: Results) -> str:
+    """For a sweep that has a winner."""
+    winner, info = sweep.winner, sweep.info
+    among = winner.among + " and whose records are readable" * bool(damaged_records(sweep.dir))
+    names = info.metrics or results.objectives or ["value"] * len(info.directions)
+    mean = "mean " * (len(winner.best[0].records) > 1)
+    goals = [f"{end_of(direction)} {mean}{name}" for name, direction in zip(names, info.directions, strict=True)]
+    if len(goals) > 1:
+        return f"Pareto front among {among} ({', '.join(goals)})"
+    return f"Best among {among}: {_jobs(winner.best)}, with the {goals[0]}"
+
+
+def end_of(direction: str) -> str:
+    return "highest" if direction == "maximize" else "lowest"
+
+
+def other_code(sweep: SweepJobs, results: Results) -> list[Row]:
+    """The jobs whose code was not that of the sweep's latest job. Records of earlier releases do not say."""
+    known = [row for row in results.rows if row.sweep is sweep and row.record.code and row.record.attempts]
+    latest = max(known, key=lambda row: row.record.started_at or 0, default=None)
+    return [row for row in known if latest and row.record.code != latest.record.code]
+
+
+def other_code_note(sweep: SweepJobs, results: Results) -> list[str]:
+    stale = [row.record for row in other_code(sweep, results) if not row.is_superseded]
+    if not stale:
+        return []
+    rerun = f"hydra-ddp rerun {shlex.quote(str(sweep.dir))} --where {results.code}={stale[0].code} --replace"
+    return [f"! Ran other code than the latest job: {ranges(record.job for record in stale)}. To redo them: {rerun}"]
+
+
+def _jobs(candidates: list[Candidate]) -> str:
+    jobs = [job for each in candidates for job in each.jobs]
+    return f"job{'s' * (len(jobs) > 1)} {ranges(jobs)}"

@@ -1,0 +1,92 @@
+"""Choosing and ordering a table's rows and columns: `--where`, `--sort` and `--columns`."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.results.configs import comparable
+from ddp_launcher.results.rows import Results, Row, is_number, parse_override
+
+
+class HasCells(Protocol):
+    def get(self, name: str) -> Any: ...
+
+
+AnyRow = TypeVar("AnyRow", bound=HasCells)
+
+
+@dataclass(frozen=True)
+class View:
+    """The options of `hydra-ddp status`."""
+
+    where: Sequence[str] = ()
+    sort: str | None = None
+    descending: bool = False
+    columns: Sequence[str] = ()
+    every_job: bool = False
+
+
+@dataclass(frozen=True)
+class Condition:
+    key: str
+    value: Any
+
+    def holds_for(self, row: HasCells) -> bool:
+        return bool(comparable(row.get(self.key)) == comparable(self.value))
+
+
+def parse_conditions(conditions: Sequence[str], results: Results) -> list[Condition]:
+    """A value has the type that it would have in an override, so a job's overrides can be pasted."""
+    # A hash may look like a number, and so may a folder's name.
+    texts = {results.code, *results.sweep_column, "folder", "failure"}
+    parsed = []
+    for condition in conditions:
+        key, has_value, written = condition.lstrip("+").partition("=")
+        if not (key and has_value):
+            raise LauncherError(f"--where {condition}: write KEY=VALUE, such as status=done.")
+        _, value = parse_override(OverridesParser.create(), f"key={written}")
+        parsed.append(Condition(key, written if key in texts else value))
+    return parsed
+
+
+def choose_jobs(results: Results, view: View) -> list[Row]:
+    conditions = parse_conditions(view.where, results)
+    check_names("--where", [each.key for each in conditions], results.known, results.config_keys)
+    check_view(view, results.known, results.config_keys)
+    rows = [row for row in results.rows if all(each.holds_for(row) for each in conditions)]
+    return sorted_by(rows, view.sort, view.descending) if view.sort else rows
+
+
+def check_view(view: View, columns: Sequence[str], config_keys: Sequence[str]) -> None:
+    check_names("--sort", [view.sort] if view.sort else [], columns, config_keys)
+    check_names("--columns", view.columns, columns, config_keys)
+
+
+def check_names(option: str, names: Sequence[str], columns: Sequence[str], config_keys: Sequence[str]) -> None:
+    for name in names:
+        if name not in columns and name not in config_keys:
+            close = difflib.get_close_matches(name, [*columns, *config_keys], n=1)
+            hint = f" Did you mean {close[0]}?" if close and close[0].isprintable() else ""
+            listed = ", ".join(each if each.isprintable() else repr(each) for each in dict.fromkeys(columns))
+            also = " Any key of the config works too." * bool(config_keys)
+            raise LauncherError(f"{option} {name}: no job has that.{hint} The columns are: {listed}.{also}")
+
+
+def sorted_by(rows: Sequence[AnyRow], column: str, descending: bool) -> list[AnyRow]:
+    """Numbers, then text, and in either direction NaN and empty cells last."""
+    numbers, words, empty = [], [], []
+    for row in rows:
+        cell = row.get(column)
+        if cell is None or (is_number(cell) and cell != cell):
+            empty.append(row)
+        elif is_number(cell):
+            numbers.append(row)
+        else:
+            words.append(row)
+    numbers.sort(key=lambda row: row.get(column), reverse=descending)
+    words.sort(key=lambda row: str(row.get(column)), reverse=descending)
+    return numbers + words + empty
