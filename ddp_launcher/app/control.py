@@ -1,4 +1,4 @@
-"""What signals and `hydra-ddp cancel` mean for a running sweep, and what its allocation learns of its end."""
+"""What signals and `hydra-ddp cancel` mean for a running sweep, and telling the allocation how the sweep ended."""
 
 import logging
 import signal
@@ -44,7 +44,7 @@ class Control:
             return
         statuses = [record.status for record in self._sweep.records]
         has_unfinished = not {JobStatus.WAITING, JobStatus.RUNNING, JobStatus.INTERRUPTED}.isdisjoint(statuses)
-        # A sweeper that a stop has cut short may have had more jobs to submit.
+        # If a stop has interrupted the sweeper, it may not have submitted all of its jobs.
         may_have_more = self._stop_reason and error and not (allocation.jobs and len(allocation.jobs) == len(statuses))
         has_work_left = bool(has_unfinished or may_have_more)
         allocation.note_end(SweepEnd(self._stop_reason, has_work_left, self._sweep.first_failure is not None))

@@ -26,7 +26,8 @@ def set_up(
     setup = read_setup(context, task, config, app_modules, _BACKEND_SETTINGS[name])
     if setup.settings.run_in_ranks == "task" or setup.invocation.run_command:
         return _start(name, setup)
-    # With run_in_ranks=script under `python`, Hydra must not return to the script. `hydra-ddp run` sees to that itself.
+    # With run_in_ranks=script, only the ranks may run the rest of the script, so the launcher exits after the sweep.
+    # Under `hydra-ddp run`, `LauncherPass` does that.
     try:
         sweep = _start(name, setup)
     except SystemExit as follower_is_done:

@@ -22,11 +22,14 @@ from ddp_launcher.system.signals import handling_signals
 
 log = logging.getLogger(__name__)
 
-# A batch up to this size is checked whole before any job starts. In a larger one, that would keep the devices idle.
+# In a batch up to this size, all jobs are composed and checked before the first starts.
+# In a larger batch, that would keep the devices idle for too long.
 _CHECKED_FIRST = 200
 
 
 class HydraSweep:
+    """A `Sweep` as Hydra sees it. It wraps the sweeper's `sweep()`, to handle signals and to close everything after."""
+
     def __init__(
         self, runner: Runner, control: Control, resources: contextlib.ExitStack, given_jobs: dict[int, list[str]] | None
     ) -> None:
@@ -91,7 +94,7 @@ class HydraSweep:
         raise shorter
 
     def _raise_fatal_failure(self) -> None:
-        """A failure that the sweeper has not seen, or that ends the sweep whatever the sweeper would do."""
+        """Raises the first job's failure, if we have hidden it from the sweeper or if on_failure=stop."""
         failed = self._sweep.first_failure
         if failed and (self._hides_failures or self._sweep.settings.on_failure == "stop"):
             self._fatal_error = as_exception(failed)

@@ -23,12 +23,12 @@ class Runner:
         self.is_in_batch = False
         self._composer, self._console, self._is_on_cluster = composer, console, is_on_cluster
         self._terminal: Terminal | None = None
-        self._expected_at_once = 0  # until the batch's first job is composed
+        self._expected_at_once = 0  # how many jobs may run at once; 0 again once `Sweep.expect` has been told
         self._named_ports: Counter[int] = Counter()
 
     @contextlib.contextmanager
     def batch(self, count: int, at_once: int | None = None) -> Iterator[None]:
-        """Submit up to `count` jobs within it. Even after an error, it is left only when they have all ended."""
+        """Submit up to `count` jobs inside this context. An error leaves it only once those jobs have ended."""
         sweep, progress = self.sweep, self.sweep.settings.progress
         check_size(count, sweep.settings.max_jobs)
         log.info(f"Launching {count} job{'s' * (count != 1)} in {sweep.folder.dir}")
@@ -53,7 +53,7 @@ class Runner:
         if self._expected_at_once:
             self.sweep.expect(job, self._expected_at_once)
             self._expected_at_once = 0
-            job = self._composer.verified(job)  # it takes a while, so only now that the fork server is starting
+            job = self._composer.verified(job)  # slow, so it runs while the fork server is starting
         if (port := job.demand.port) is not None:
             self._named_ports[port] += 1
             if self._named_ports[port] == 2:

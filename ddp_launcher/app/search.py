@@ -37,7 +37,7 @@ def run_search(runner: Runner, context: HydraContext, config: DictConfig, argume
 
 
 def draw_example(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> list[str]:
-    """The overrides of one trial, as the final round would run it if there is one."""
+    """The overrides of one drawn trial. If the search has a final round, they include `final_params`."""
     settings, space, final = _read(context, config, arguments)
     draw = Study(replace(settings, storage=None), space, "example").draw(0)
     return final.overrides(draw[1] if draw else [])

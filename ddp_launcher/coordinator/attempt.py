@@ -4,7 +4,7 @@ An attempt goes through these steps:
 
 1. Its nodes get `Prepare`, and answer `Prepared` once they hold the devices and the port.
 2. The coordinator admits it, and the job store records the start. Then the nodes get `Start`.
-3. Ranks report how their task ended. Whatever stops the attempt early goes through `_stop`.
+3. Ranks report how their task ended. A failure, the pruner or a signal stops the attempt early, through `_stop`.
 4. When every node has sent `Ended`, the attempt ends with its `status`.
 """
 
@@ -37,7 +37,8 @@ from ddp_launcher.protocol import node as m
 _CAUSE_WAIT_S = 1
 # The time that an earlier attempt on a lost node needs to see the new record and end. See node/supervisor/fence.py.
 _FENCE_WAIT_S = 3
-# How long rank 0's verdict waits for peers that have returned. They may fail as they exit, or be waiting for rank 0.
+# How long rank 0's `Verdict` waits for the other ranks to exit, once they have returned from the task.
+# They may still fail as they exit, but they may also be waiting for rank 0.
 _PEER_EXIT_WAIT_S = 1
 # A node counts as lost if it has not sent `Ended` so long after the grace period, or after its ranks have exited.
 _END_WAIT_S = 120
@@ -63,6 +64,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Report:
+    """An event from one of the attempt's nodes."""
+
     node: str
     event: m.AttemptEvent
 
@@ -81,13 +84,13 @@ class Attempt:
         self._layout, self._grace_s = layout, grace_s
         self._prepared: dict[str, m.Prepared] = {}
         self._start: m.Start | None = None
-        # The first `Failure.is_symptom`, which counts only if no cause turns up, and a rank that had returned by then.
+        # The first failure with `is_symptom`, and the first rank to return before it. Used only if no cause is found.
         self._symptom: tuple[Failure, int | None] | None = None
         # A rank's signal is reported only at the end, since the same signal may be ending its node or the whole sweep.
         self._interruption: Failure | None = None
         self._task_ended: m.TaskEnded | None = None  # set while rank 0 waits for its `Verdict`
         self._are_peers_trusted = False  # see `Timer.PEERS_TRUSTED`
-        self._has_fault = False  # unlike `failure`, also one that was found while the attempt was stopping
+        self._has_fault = False  # unlike `failure`, this also counts a failure while the attempt was stopping
 
     def admit(self) -> JobStarting:
         """From here on, the attempt counts as started."""
@@ -134,7 +137,7 @@ class Attempt:
             case m.Joining(rank):
                 self.ranks.joins[rank] += 1
                 yield from self._fail(self.ranks.find_hopeless_join())
-            case m.Pruned():
+            case m.Pruned():  # the user's code has raised `optuna.TrialPruned`; no `log_metrics` call waits
                 yield from self._on_pruner_answer(question=0, prune=True)
             case m.Signalled():
                 if self.status is JobStatus.RUNNING:
@@ -166,7 +169,7 @@ class Attempt:
                     failure = failures.from_timeout(self.state.job.timeout_s or 0, self.ranks.slowest())
                     yield from self._fail(failure, StopReason.TIMEOUT)
             case Timer.NO_CAUSE_FOUND:
-                # The status stays open, since the cause may still be reported while the ranks stop.
+                # The status stays RUNNING, since the cause may still be reported while the ranks stop.
                 if self.status is JobStatus.RUNNING:
                     yield from self._send_stop(m.Stop(StopReason.FAILURE, self._grace_s))
             case Timer.PEERS_TRUSTED:
@@ -196,7 +199,7 @@ class Attempt:
     def _on_pruner_answer(self, question: int, prune: bool) -> Effects:
         if prune and self.status is JobStatus.RUNNING:
             yield from self._stop(m.Stop(StopReason.PRUNE, self._grace_s, question=question))
-        elif question and self.status is not JobStatus.PRUNED:  # ranks that stop for another reason may go on to save
+        elif question and self.status is not JobStatus.PRUNED:  # in any other stop, the ranks go on, and may save
             yield from self._send_to_all(m.ContinueTrial(question))
 
     def _on_returned(self, event: m.Returned) -> Effects:
@@ -243,7 +246,7 @@ class Attempt:
             yield ReportFailure(self.failure)
         elif self._symptom:
             yield from self._stop_for(self.ranks.explain(*self._symptom), StopReason.FAILURE)
-        else:  # no effect if the attempt has been stopped already
+        else:  # no effect if the attempt has been stopped already, as by the pruner
             yield from self._stop_for(Failure("a node stopped its ranks by itself", rank=0), StopReason.INTERRUPT)
         yield EndAttempt()
 
@@ -280,7 +283,7 @@ class Attempt:
             yield AnswerRank0(node, verdict)
 
     def _verdict(self, task_ended: m.TaskEnded) -> m.Verdict | None:
-        """What rank 0 may tell Hydra's `on_job_end`. None while the other ranks can still change that."""
+        """What rank 0 may tell Hydra's `on_job_end`. None while another rank may still fail the job."""
         title, rank_0_finished = self.state.job.title, not task_ended.stopped and 0 not in self.ranks.raised
         if self.state.callbacks_ran or self._interruption or (self._symptom and self.status is JobStatus.RUNNING):
             return m.Verdict(is_final=False)

@@ -1,4 +1,4 @@
-"""Every decision of a sweep: which job starts where and when, and what follows a failure.
+"""Deciding which job starts where and when, and what follows a failure. attempt.py follows each running job.
 
 The coordinator has no thread, process or clock of its own. `handle` takes one input, and answers by sending commands
 to nodes and by publishing events. `sweep/loop.py` drives it in a real sweep, and a simulation drives it in the tests.
@@ -24,7 +24,7 @@ from ddp_launcher.protocol import node as m
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.network import LOOPBACK
 
-_MOST_NODES_LOST = 10  # under one job. After that it is not retried, since it may be what brings them down
+_MOST_NODES_LOST = 10  # a job that has lost so many nodes is not retried, since it may be what brings them down
 _NO_GROUP = (
     "Job {num} had several ranks, but none formed a process group, so each probably trained a model of its own. "
     "The usual causes: no call to init_process_group(); Lightning without strategy='ddp' and devices equal to "
@@ -76,7 +76,7 @@ class Coordinator:
                 self._requested_slot = message
                 self._offer_slot()
             case inputs.PrunerAnswer(attempt_id):
-                self._tell(attempt_id, message)
+                self._to_attempt(attempt_id, message)
             case inputs.CancelJob(num):
                 self._cancelled_jobs.add(num)
                 if state := self._jobs.get(num):
@@ -95,7 +95,7 @@ class Coordinator:
             case inputs.StartRecorded(attempt_id):
                 if self._is_staggering:
                     self._timers.enter(self._settings.stagger_s, 0, self._end_stagger)
-                self._tell(attempt_id, message)
+                self._to_attempt(attempt_id, message)
             case inputs.NodeAdded(info, send):
                 self._senders[info.name] = send
                 self._placer.add_node(info)
@@ -106,7 +106,7 @@ class Coordinator:
                 self._senders.pop(name, None)
                 self._placer.remove_node(name)
             case inputs.NodeEvent(name, from_node):
-                if attempt := self._attempts.get(from_node.attempt_id):  # else it is from a node that was given up
+                if attempt := self._attempts.get(from_node.attempt_id):  # else its node was declared lost
                     self._on_node_event(name, attempt, from_node.event)
             case inputs.ReviewGrants():
                 self._review_grants(message)
@@ -119,7 +119,7 @@ class Coordinator:
 
     def _submit(self, job: Job, last_status: JobStatus) -> None:
         state = self._jobs[job.num] = JobState(job, job.spec.max_restarts, last_status)
-        state.may_still_run = last_status is not JobStatus.WAITING  # an earlier run may have lost its node
+        state.may_still_run = last_status is not JobStatus.WAITING  # an earlier run's ranks may live on a lost node
         self._publish(events.JobQueued(job))
         if job.num in self._cancelled_jobs:
             self._end_queued(state, StopReason.CANCEL)
@@ -182,7 +182,7 @@ class Coordinator:
             case m.FileUsed():
                 finding = self._shared_files.note(attempt.state.job.num, node, event)
                 if isinstance(finding, Failure):
-                    self._tell(attempt.id, finding)
+                    self._to_attempt(attempt.id, finding)
                 elif finding:
                     self._publish(events.Notice(finding))
             case m.RankWarning(text):
@@ -190,9 +190,9 @@ class Coordinator:
             case _:
                 if isinstance(event, m.Ended) and event.node_lost:  # the node is leaving; its other jobs may still save
                     self._retire_node(node, event.problem or "")
-                self._tell(attempt.id, Report(node, event))
+                self._to_attempt(attempt.id, Report(node, event))
 
-    def _tell(self, attempt_id: int, event: AttemptInput) -> None:
+    def _to_attempt(self, attempt_id: int, event: AttemptInput) -> None:
         """Give an attempt an event, and carry out the effects. Events for an attempt that has ended are dropped."""
         if attempt := self._attempts.get(attempt_id):
             for effect in attempt.handle(event):
@@ -203,7 +203,7 @@ class Coordinator:
             case effects.Send(node, command):
                 self._send(node, attempt.id, command)
             case effects.SetTimer(timer, delay_s):
-                self._timers.enter(delay_s, 0, self._tell, (attempt.id, timer))
+                self._timers.enter(delay_s, 0, self._to_attempt, (attempt.id, timer))
             case effects.ReadyToStart():
                 self._ready.append(attempt)
                 self._admit_ready()
@@ -235,7 +235,7 @@ class Coordinator:
             self._end_queued(state, stop.reason)
             self._place_jobs()
         else:
-            self._tell(state.attempt_id, stop)
+            self._to_attempt(state.attempt_id, stop)
 
     def _halt(self, reason: StopReason = StopReason.INTERRUPT) -> None:
         self._is_halted = True
@@ -243,7 +243,7 @@ class Coordinator:
             self._end_queued(state, reason)
         for attempt in list(self._attempts.values()):
             if attempt.status is JobStatus.WAITING:
-                self._tell(attempt.id, m.Stop(reason, grace_s=0))
+                self._to_attempt(attempt.id, m.Stop(reason, grace_s=0))
 
     def _stop_sweep(self, stop: m.Stop, cause: str) -> None:
         if not (self._is_stopped or self.is_idle):
@@ -258,7 +258,7 @@ class Coordinator:
         job, has_log = attempt.state.job, failure.rank is not None and attempt.has_started
         log_path = job.spec.console_log(failure.rank or 0, attempt.state.starts - 1) if has_log else None
         self._publish(events.FailureFound(job, failures.report(job.title, failure, log_path, attempt.status)))
-        if not self._will_retry(attempt):  # at once, since the job's ranks may take long to stop
+        if not self._will_retry(attempt):  # do not wait for the attempt's end, since its ranks may take long to stop
             self._apply_failure_policy()
 
     def _apply_failure_policy(self) -> None:
@@ -306,7 +306,7 @@ class Coordinator:
         self, state: JobState, status: JobStatus, failure: Failure | None = None, result: m.Returned | None = None
     ) -> None:
         del self._jobs[state.job.num]
-        if status is JobStatus.INTERRUPTED:  # a job that had not started stays as its latest attempt left it
+        if status is JobStatus.INTERRUPTED:  # if this attempt never started, the job keeps its earlier status
             status, failure = state.last_status, state.last_failure
         failure = None if status is JobStatus.CANCELLED else failure
         self._publish(events.JobEnded(state.job, status, result, failure, state.starts, state.callbacks_ran))
@@ -323,11 +323,11 @@ class Coordinator:
         for attempt in [attempt for attempt in self._attempts.values() if name in attempt.active_nodes]:
             attempt.state.may_still_run |= attempt.has_started
             if are_jobs_at_fault and attempt.has_started:
-                self._tell(attempt.id, Failure(f"node {name} {reason}"))
-            self._tell(attempt.id, Report(name, m.Ended(reason, node_lost=True)))
+                self._to_attempt(attempt.id, Failure(f"node {name} {reason}"))
+            self._to_attempt(attempt.id, Report(name, m.Ended(reason, node_lost=True)))
 
     def _retire_node(self, name: str, reason: str) -> None:
-        """Place no further job on it."""
+        """Place no further job on this node. Queued jobs that need it fail, or wait for another node to join."""
         if name not in self._placer.nodes:
             return
         self._losses.append(f"node {name} {reason}")

@@ -8,7 +8,7 @@ from ddp_launcher.protocol.node import Command, Verdict
 
 
 class Timer(Enum):
-    FENCE_PASSED = auto()  # an earlier attempt on a lost node has had the time to end
+    FENCE_PASSED = auto()  # an earlier attempt's ranks on a lost node have had time to see the new record and end
     TIMEOUT = auto()
     NO_CAUSE_FOUND = auto()  # a rank has lost a peer, and no report says why
     PEERS_TRUSTED = auto()  # the other ranks have returned, and are not expected to fail any more
@@ -54,7 +54,7 @@ class GiveUpNode:
 
 @dataclass(frozen=True)
 class EndAttempt:
-    """Nothing of the attempt is left on any node."""
+    """Every node has sent `Ended`, or is lost. The coordinator then ends the job or queues it again."""
 
 
 Effect = Send | SetTimer | ReadyToStart | ReportFailure | AnswerRank0 | GiveUpNode | EndAttempt

@@ -63,7 +63,7 @@ class ValueRejected:
 
 @dataclass(frozen=True)
 class MetricsLogged:
-    """If the metrics carry a question, the ranks wait for a `PrunerAnswer`."""
+    """If `metrics.question` is set, the ranks wait in `log_metrics` until the client calls `Sweep.answer`."""
 
     job: Job
     attempt_id: int

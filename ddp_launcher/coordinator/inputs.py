@@ -37,6 +37,8 @@ class RequestSlot:
 
 @dataclass(frozen=True)
 class PrunerAnswer:
+    """The answer to a `MetricsLogged` with a question. The nodes get it as `Stop` or as `ContinueTrial`."""
+
     attempt_id: int
     question: int  # see `Metrics.question`
     prune: bool
@@ -98,7 +100,7 @@ class NodeAdded:
 class NodeLost:
     name: str
     reason: str
-    are_jobs_at_fault: bool = False  # as when they used up its memory; a job that had started then uses a restart
+    are_jobs_at_fault: bool = False  # as when they used up the node's memory; each started job then uses a restart
 
 
 @dataclass(frozen=True)

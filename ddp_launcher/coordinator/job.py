@@ -43,7 +43,7 @@ class JobState:
 
     job: Job
     restarts_left: int
-    # From its latest attempt, in this run or an earlier one. The job keeps both if it does not start again.
+    # These two are from the job's latest attempt, in any run. They become final if the job does not start again.
     last_status: JobStatus
     last_failure: Failure | None = None
     attempt_id: int | None = None  # None while the job is in the queue

@@ -41,7 +41,7 @@ class AttemptTask:
         self._job, self._share, self._base_port = prepare.job, prepare.share, prepare.base_port
         self._is_alone = prepare.share.group_world_size == 1  # the job has no ranks on other nodes
         self._start: m.Start | None = None
-        self._answered = threading.Event()  # by Start or Stop
+        self._has_start_or_stop = threading.Event()
         self._has_turn = threading.Event()  # by Locked or Stop
         self._stopped = threading.Event()
         self.supervisor = SupervisorClient()
@@ -81,12 +81,12 @@ class AttemptTask:
         match command:
             case m.Start():
                 self._start = command
-                self._answered.set()
+                self._has_start_or_stop.set()
             case m.Locked():
                 self._has_turn.set()
             case m.Stop():
                 self.supervisor.command(command)
-                for awaited in (self._stopped, self._answered, self._has_turn):
+                for awaited in (self._stopped, self._has_start_or_stop, self._has_turn):
                     awaited.set()
             case m.Signal() | m.ContinueTrial() | m.Resolved() | m.Verdict() | m.Release():
                 self.supervisor.command(command)
@@ -130,10 +130,10 @@ class AttemptTask:
                 ) from None
 
     def _wait_for_start(self, port: int, threads: str) -> m.Start:
-        if not self._answered.is_set():
+        if not self._has_start_or_stop.is_set():
             count = int(threads) if threads.isdecimal() else None
             self._emit(m.Prepared(port, count, self._node.versions, self._share.devices or ()))
-        self._answered.wait()
+        self._has_start_or_stop.wait()
         if self._stopped.is_set() or self._start is None:
             raise Cancelled
         return self._start

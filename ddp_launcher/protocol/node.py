@@ -152,9 +152,9 @@ class Verdict:
 
 @dataclass(frozen=True)
 class ContinueTrial:
-    """The pruner has seen this many of the job's values, and lets it go on."""
+    """The pruner lets the job go on."""
 
-    answered: int
+    answered: int  # the `Metrics.question` that this answers
 
 
 Command = Warm | Prepare | Start | Stop | Locked | Signal | Release | Resolved | Verdict | ContinueTrial
@@ -213,13 +213,13 @@ class Metrics:
 
     step: int
     values: dict[str, float]
-    line: bytes | None  # for the metrics file, if the rank has left that to the leader
-    question: int | None  # counts from 1, if the rank waits for the pruner
+    line: bytes | None  # on a cluster, the line that the leader appends to the metrics file
+    question: int | None  # if the rank waits for the pruner: the number of this call among such calls, from 1
 
 
 @dataclass(frozen=True)
 class Pruned:
-    """The user's code has raised `optuna.TrialPruned` in this rank."""
+    """The user's code has raised `optuna.TrialPruned` in this rank. A rank that the pruner stops does not send it."""
 
     rank: int
 

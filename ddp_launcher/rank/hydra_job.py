@@ -68,7 +68,7 @@ class HydraJob:
             raise self._ending
 
     def finish(self, ending: BaseException | None) -> BaseException | None:
-        """At the script's end, which may be long after the task's. Returns the exception to exit with."""
+        """Reports the rank's result at the script's end, unless it is pruned. Returns the exception to exit with."""
         try:
             if self._is_pruned(ending):
                 if self._callbacks:
@@ -123,6 +123,7 @@ class HydraJob:
             if os.getpid() != pid:
                 raise
             self._ending = JobPruned() if self._is_pruned(error) else error
+            # Hydra's `run_job` sees a normal return. For `JobPruned` and sys.exit(0), `run` then raises `_ending`.
             if isinstance(self._ending, SystemExit) and not self._ending.code:
                 return None
             # At once, not after the callbacks: peers may be waiting in a collective.

@@ -1,8 +1,8 @@
 """The one reader of the messages that a rank gets from its supervisor.
 
-A plain script has no second thread, and one would make `os.fork` warn and be lost in the exec of a cold start. So
-the listener's thread starts only when it is needed: when the rank forms a process group, which brings threads of
-its own, or has to hear from the coordinator. Until then, messages wait in the socket.
+A second thread would make the script's `os.fork` warn, and the exec of a cold start would lose it. So the listener's
+thread starts only when it is needed: when the rank forms a process group, which brings threads of its own, or waits
+for a message from the coordinator. Until then, messages wait in the socket.
 """
 
 import _thread

@@ -1,8 +1,9 @@
 """How a rank leaves the task of a pruned job: inside `log_metrics` or inside a collective, and nowhere else.
 
-Each call of `log_metrics` that has the pruner's metric is a question, and all ranks count their questions alike.
-The `Stop` names the question that the pruner said no to, and a rank leaves when it comes to that call. A rank that
-does not come shuts its process groups' connections, so that its current or next collective raises.
+A call of `log_metrics` with the pruner's metric is a question, and each rank numbers its questions from 1.
+`Stop.question` is the number of the call that caused the pruning, and a rank raises `JobPruned` when it reaches that
+call. A rank that does not reach it in time shuts its process groups' connections, so that its current or next
+collective raises. The decision to prune is made in the leader, in search/pruning.py.
 """
 
 import sys
@@ -14,10 +15,10 @@ from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol import node as m
 from ddp_launcher.rank.listener import Listener, start_hidden_thread
 
-# How long ranks wait for each other at a question: before they have met at one, and after.
+# How long a rank other than 0 waits for an answer: at first or after a timeout, and once an answer has come in time.
 _FIRST_WAIT_S, _IN_STEP_WAIT_S = 5, 120
-_MOST_MISSES = 3  # after so many questions in a row without an answer, a rank waits no more
-_OUT_OF_STEP_WAIT_S = 1  # lets a collective finish that rank 0 has completed already
+_MOST_MISSES = 3  # after so many timeouts in a row, a rank no longer waits for answers
+_OUT_OF_STEP_WAIT_S = 1  # for a rank whose calls do not match rank 0's, to finish a collective that rank 0 has left
 _STOP_DELAY_S = 1  # a pruned peer's exit may be noticed before this rank's `Stop` arrives
 
 
@@ -49,7 +50,7 @@ class Pruning:
         return self._questions
 
     def wait_for_answer(self, question: int) -> None:
-        """Only rank 0 asks. The others wait too, but not for ever, since their calls may not match rank 0's."""
+        """Only rank 0 sends the value. Other ranks wait with a timeout, since their calls may not match rank 0's."""
         if self._misses >= _MOST_MISSES:
             return
         listener, timeout_s = self._listener, None if self._rank == 0 else self._wait_s
@@ -59,14 +60,14 @@ class Pruning:
             self._misses, self._wait_s = self._misses + 1, _FIRST_WAIT_S
 
     def leave_if_due(self) -> None:
-        """For `log_metrics`. A call in a `finally` block or an exit handler does not raise a second time."""
+        """Raises `JobPruned` from `log_metrics`, but not a second time in a `finally` block or an exit handler."""
         is_cleaning_up = self.has_script_ended or (self.is_leaving and sys.exc_info()[1] is not None)
         if self._stop and self._questions >= self._stop.question and not is_cleaning_up:
             self.is_leaving = True
             raise JobPruned
 
     def is_pruned(self, ending: BaseException | None) -> bool:
-        """Takes the exception that ended the task or the script, if any."""
+        """Takes the exception that ended the task or the script, if any. `optuna.TrialPruned` prunes the whole job."""
         if is_trial_pruned(ending) and not self._is_pruned_by_script:
             self._is_pruned_by_script = True
             self._send(m.Pruned(self._rank))
@@ -87,8 +88,8 @@ class Pruning:
 
 
 def time_to_leave_s(stop: m.Stop, questions: int) -> float:
-    """How long a rank that has asked so many questions may take to come to the one that ends the job."""
-    if 0 < questions <= stop.question:  # it has logged along with rank 0
+    """How long a rank that has made `questions` calls gets to reach call `stop.question`, before it disconnects."""
+    if 0 < questions <= stop.question:  # this rank calls `log_metrics` too, and is not ahead of rank 0
         return stop.grace_s / 2
     may_still_come = stop.question == 0 or (stop.question == 1 and questions == 0)
     return min(stop.grace_s / 2, _FIRST_WAIT_S if may_still_come else _OUT_OF_STEP_WAIT_S)

@@ -1,4 +1,4 @@
-"""Following the trials: what their jobs log and how they end goes to the pruner and the study."""
+"""Passing the trials' progress to Optuna: logged values go to the pruner, and each trial's end to the study."""
 
 import logging
 
@@ -20,7 +20,7 @@ from ddp_launcher.sweep.sweep import Outcome, Sweep
 
 log = logging.getLogger(__name__)
 
-_MOST_POINTS = 50  # told to Optuna of a curve that no pruner needs; with a database, each point takes milliseconds
+_MOST_POINTS = 50  # without a pruner, Optuna gets about so many points of a curve; a database takes ms for each
 _WITH_RUNGS = (optuna.pruners.SuccessiveHalvingPruner, optuna.pruners.HyperbandPruner)
 
 
@@ -45,7 +45,7 @@ class Progress:
             self._sweep.answer(logged, prune=must_stop)
 
     def load_curve(self, trial: Trial, record: JobRecord) -> None:
-        """What the job has logged in earlier runs."""
+        """Adds to the trial what the job has logged in earlier runs."""
         curves = read_curves(self._sweep.folder.job_folder(record)) if self.curve_metric else {}
         for step, value in curves.get(self.curve_metric, []):
             trial.add_point(record.job, None, step, value)
@@ -67,7 +67,7 @@ class Progress:
         trial.is_rejected |= outcome.status is JobStatus.PRUNED
 
     def finish(self, trial: Trial) -> None:
-        """Call it once all of the trial's jobs have ended."""
+        """Tells Optuna the trial's result. Call it once all of the trial's jobs have ended."""
         state, values = trial.ending()
         self.failures.note_end(trial, has_result=state != TrialState.FAIL)
         if trial.number is not None:

@@ -1,4 +1,4 @@
-"""Whether a job stops at the value that it has just logged."""
+"""Deciding in the leader whether a job stops at the value that it has just logged. rank/pruning.py then stops it."""
 
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import Trial
@@ -7,7 +7,7 @@ from ddp_launcher.search.trial import Trial
 class Pruning:
     def __init__(self, study: Study) -> None:
         self._study = study
-        self.last_steps: set[int] = set()  # of the jobs that ran to their end
+        self.last_steps: set[int] = set()  # the last logged step of each job that ran to its end
 
     def must_stop(self, trial: Trial, job: int, step: int) -> bool:
         """The pruner judges the mean of a trial's repeats, at each step that all of them have logged.
@@ -16,13 +16,14 @@ class Pruning:
         at the next value that it logs.
         """
         if trial.number is not None:
-            # Earlier points are those before the checkpoint that a job continues from. Successive halving needs them.
+            # A job that continues from a checkpoint also has unreported points from before it. Successive halving
+            # needs those, but only the pruner's answer for the current step counts.
             for each, value in trial.take_unreported().items():
                 trial.is_rejected |= self._study.report(trial.number, each, value) and each == step
         if not trial.is_rejected:
             return False
-        # Stopping at the last step would save nothing, and skip the task's final save. Where jobs differ in length,
-        # a job gets the benefit of the doubt once.
+        # Stopping at the last step would save nothing, and skip the task's final save. Jobs may differ in length,
+        # so a job is spared once at any step where another job has ended, and always at the highest such step.
         if step in self.last_steps and (job not in trial.spared or step == max(self.last_steps)):
             trial.spared.add(job)
             return False

@@ -1,4 +1,4 @@
-"""The search itself. A trial is drawn at the moment that a slot is free, and told as soon as its jobs have ended.
+"""The search itself. It draws a trial when a slot is free, and tells Optuna as soon as the trial's jobs have ended.
 
 The jobs' records and metrics files are enough to build the study again, so `resume` needs no database.
 """
@@ -82,7 +82,7 @@ class Search:
         return find_winner(self._sweep.records, self._progress.info, self._sweep.curves_of)
 
     def _was_in_final_round(self) -> bool:
-        """`timeout_s` counts from each start, and must not open the search again when Slurm requeues it."""
+        """`timeout_s` counts anew in each run. A requeue during the final round must still draw no more trials."""
         curves_of = saved_curves(self._sweep.folder.dir)
         return self._sweep.is_requeued and find_winner(self._earlier.records, self._progress.info, curves_of).is_final
 
@@ -99,7 +99,7 @@ class Search:
                 assert_never(event)
 
     def _room_for_trials(self) -> int:
-        """How many would start now, if there were slots for them."""
+        """How many trials would start now, if there were slots for them."""
         if self._sweep.is_ending or self._failures.stop_the_search:
             return 0
         may_draw = time.monotonic() <= self._deadline and not self._study.is_exhausted
@@ -128,7 +128,7 @@ class Search:
             if trial.number is not None:
                 self._study.tell(trial.number, TrialState.FAIL)
             raise
-        if not (self._sweep.records or self._earlier.records):  # now, since a killed search saves no results
+        if not (self._sweep.records or self._earlier.records):  # a killed search must leave no older results file
             results_file.move_aside(self._sweep.folder.dir, self._sweep.folder.run)
         self._running.add(trial)
         for job in jobs:
@@ -146,7 +146,7 @@ class Search:
 
     def _on_outcome(self, trial: Trial, outcome: Outcome) -> None:
         self._progress.add_result(trial, outcome)
-        if self._settings.storage:  # or a kill could leave a result in the study that no record has
+        if self._settings.storage:  # or after a kill, the database could hold a result that no record has
             self._sweep.wait_for_disk(outcome.record)
         if trial.has_ended:
             self._running.remove(trial)

@@ -1,6 +1,6 @@
 """Optuna's study: drawing a trial, putting an earlier run's trial back, and telling the results.
 
-Trials go by their numbers, through the storage's public methods, since Optuna gives a `Trial` only for a new draw.
+We address trials by number through the storage's public methods, since Optuna gives a `Trial` only for a new draw.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class Study:
         self._storage, self._study = open_study(settings, search_id)
         self._id = self._storage.get_study_id_from_name(self._study.study_name)
         stored = self._study.get_trials(deepcopy=False)
-        # What `storage` holds of this search: the latest trial for each first job.
+        # What `storage` holds of this search: the latest Optuna trial, by the number of the trial's first job.
         self.stored = {each.user_attrs["job"]: each for each in stored if each.user_attrs.get("search") == search_id}
         self.is_exhausted = self._has_drawn = False
         self._count = len(stored)
@@ -76,7 +76,7 @@ class Study:
         return bool(self._settings.pruner and self._settings.pruner.prune(self._study, self._frozen(number)))
 
     def rungs(self, number: int) -> str:
-        """What the pruner has noted in the trial, for `restore`."""
+        """The values that successive halving has stored in the trial, as text for its records and for `restore`."""
         return draws.dumps({name: value for name, value in self._frozen(number).system_attrs.items() if "rung" in name})
 
     def tell(self, number: int, state: TrialState, values: Sequence[float] | None = None) -> None:
@@ -115,7 +115,7 @@ class Study:
         return any(other.params == trial.params and other.number != trial.number for other in others)
 
     def _new_attrs(self) -> dict[str, Any]:
-        """Those that have changed since the last draw. A `storage` keeps them itself."""
+        """The study's `system_attrs` that have changed since the last draw. Empty with a `storage`, which has them."""
         attrs = {} if self._settings.storage else dict(self._storage.get_study_system_attrs(self._id))
         before, self._saved_attrs = self._saved_attrs, attrs
         return {name: value for name, value in attrs.items() if before.get(name) != value}

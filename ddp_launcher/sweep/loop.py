@@ -27,7 +27,7 @@ _SUSPENDED_S = 1  # a longer pause between two ticks means that the process was 
 class RunningTime:
     """A clock that stands still while the launcher is suspended, as by Ctrl-Z.
 
-    It stays still for a moment more, so that the ranks' reports from that time arrive before any timer is due.
+    After the launcher continues, the clock waits a moment more, so that delayed reports arrive before any timer is due.
     """
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Loop:
         self._thread = start_thread(self._run)
 
     def subscribe(self, subscriber: Callable[[SweepEvent], None]) -> None:
-        """Subscribers hear each event in the order in which they subscribed. None of them may wait for the disk."""
+        """Each event goes to the subscribers in the order of subscribing. None of them may wait for the disk."""
         self._subscribers.append(subscriber)
 
     def post(self, message: Input) -> None:
@@ -64,7 +64,7 @@ class Loop:
         self._inbox.put(message)
 
     def crash(self, error: BaseException) -> None:
-        """For an error on any of our threads, which must not leave the sweep waiting."""
+        """Takes an error from any of our threads, and wakes the client so that `Sweep.next_event` raises it."""
         ours = "hydra-ddp-launcher has failed, and stops the sweep. Please report this:\n"
         text = str(error) if isinstance(error, LauncherError) else ours + "".join(traceback.format_exception(error))
         self._crash = self._crash or text
@@ -75,7 +75,7 @@ class Loop:
             raise LauncherError(self._crash)
 
     def close(self) -> None:
-        """Stop the jobs that are left, and wait until the subscribers have heard everything."""
+        """Stop the jobs that are left, and wait until the subscribers have been given every event."""
         self.post(StopSweep(Stop(StopReason.INTERRUPT, self._grace_s), "The sweep ends"))
         self._inbox.put(None)
         self._thread.join()

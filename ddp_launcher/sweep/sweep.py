@@ -1,7 +1,8 @@
 """Submit jobs, stop them, and take the next event.
 
-A client calls `submit` and `next_event` from one thread. Return values are unpickled there, since that runs the
-user's code. The methods that stop jobs only post a message, so any thread or signal handler may call them.
+The client is Hydra's `launch()` or the search. It calls `submit` and `next_event` from one thread. Jobs' return values
+are unpickled on that thread, since unpickling runs the user's code.
+The methods that stop jobs only post a message, so any thread or signal handler may call them.
 """
 
 import logging
@@ -54,16 +55,16 @@ class Sweep:
         move_job: MoveJob,
         on_outcome: Callable[[Outcome], None] = lambda outcome: None,
     ) -> None:
-        """`on_outcome` hears of each job that ends in this run, before the client does."""
+        """`on_outcome` is called for each job that ends in this run, before `next_event` returns its outcome."""
         self.settings, self.folder, self.records = settings, store.folder, store.records
         self.unfinished = 0
-        self.stop_signal: int | None = None  # once the whole sweep is stopped; it gives the exit code
+        self.stop_signal: int | None = None  # set once the whole sweep is stopped; the exit code is 128 plus this
         self.first_failure: Outcome | None = None  # of the lowest job number, unless on_failure=ignore
         self._loop, self._store, self._move_job, self._on_outcome = loop, store, move_job, on_outcome
         self._events: Inbox[events.JobEnded | events.MetricsLogged | events.SlotFree | None] = Inbox()
-        self._queued: set[int] = set()  # the jobs that this run has submitted, rather than kept
+        self._submitted: set[int] = set()  # the jobs that run now, unlike those whose earlier result is kept
         self._awaits_slot = self._has_warned_of_size = False
-        loop.subscribe(self._keep_for_client)
+        loop.subscribe(self._queue_for_client)
         loop.on_crash = lambda: self._events.put(None)
 
     @property
@@ -73,7 +74,7 @@ class Sweep:
 
     @property
     def is_requeued(self) -> bool:
-        """Whether a scheduler has started this run, to go on with the last. Failed jobs then stay failed."""
+        """Whether a scheduler has restarted the sweep, as after a time limit. Failed jobs then stay failed."""
         return JobStatus.FAILED in self.folder.final_statuses
 
     def expect(self, first: Job, count: int) -> None:
@@ -81,18 +82,18 @@ class Sweep:
         self._loop.post(inputs.ExpectBatch(first, count))
 
     def submit(self, job: Job, *, must_run: bool = False) -> Outcome | None:
-        """Returns the outcome if an earlier run has finished the job. Otherwise that comes from `next_event`."""
+        """Returns the outcome if an earlier run has finished the job. Otherwise `next_event` returns it later."""
         entered = enter_job(job, self.folder, self._move_job, must_run=must_run)
         self._store.add(entered.entry, is_finished=entered.is_finished)
         if entered.is_finished:
             return self._keep_result(entered)
         self.unfinished += 1
-        self._queued.add(entered.job.num)
+        self._submitted.add(entered.job.num)
         self._loop.post(inputs.Submit(entered.job, entered.entry.status_until_started))
         return None
 
     def keep(self, record: JobRecord, like: Job) -> Outcome | None:
-        """Takes an earlier run's job into this run without composing it. Returns None if it has to be submitted."""
+        """Keeps an earlier run's result without composing its job. Returns None if the job has to run again."""
         is_finished, value = saved_result(record, self.folder)
         if not is_finished:
             return None
@@ -101,25 +102,26 @@ class Sweep:
         return self._keep_result(Entered(job, entry, is_finished, value))
 
     def amend_trial(self, job: Job, trial: dict[str, Any]) -> None:
-        """It reaches the disk with the job's next change of status."""
+        """Replaces `JobRecord.trial` in memory. The record is written at the job's next change of status."""
         self._store.record_of(job).trial = trial
 
     def wait_for_disk(self, record: JobRecord) -> None:
-        if record.job in self._queued:
+        if record.job in self._submitted:
             self._store.wait_for_disk(record.job)
 
     def curves_of(self, record: JobRecord) -> dict[str, Curve]:
-        """Of a job of this run, with every point that the client has heard of."""
+        """The job's logged metrics, including every point that `next_event` has returned. It waits for the disk."""
         self.wait_for_disk(record)
         return read_curves(self.folder.job_folder(record))
 
     def request_slot(self, like: Job, count: int = 1) -> None:
-        """Asks for one `SlotFree` event, when such a job could start. A cluster may grow for `count` such jobs."""
+        """Asks for one `SlotFree` event, when a job like this could start. A cluster may grow for `count` jobs."""
         if not self._awaits_slot:
             self._awaits_slot = True
             self._loop.post(inputs.RequestSlot(like.demand, count))
 
     def answer(self, logged: events.MetricsLogged, *, prune: bool) -> None:
+        """Gives the pruner's decision to the ranks that wait in `log_metrics`."""
         self._loop.post(inputs.PrunerAnswer(logged.attempt_id, logged.metrics.question or 0, prune))
 
     def next_event(self, *, wait: bool = True) -> Event | None:
@@ -131,7 +133,7 @@ class Sweep:
         self._loop.raise_if_crashed()
         if isinstance(event, events.JobEnded):
             self.unfinished -= 1
-            outcome = self._note(self._load_result(event))
+            outcome = self._note_failure(self._load_result(event))
             self._on_outcome(outcome)
             return outcome
         if isinstance(event, events.SlotFree):
@@ -157,7 +159,7 @@ class Sweep:
     def forward_signal(self, signum: int) -> None:
         self._loop.post(inputs.ForwardSignal(signum))
 
-    def _keep_for_client(self, event: events.SweepEvent) -> None:
+    def _queue_for_client(self, event: events.SweepEvent) -> None:
         """Only a search needs its jobs' metrics."""
         if isinstance(event, events.JobEnded | events.SlotFree) or (
             isinstance(event, events.MetricsLogged) and event.job.trial
@@ -197,11 +199,11 @@ class Sweep:
         value = entered.value if record.status is JobStatus.DONE else self._value_if_not_done
         # A grid keeps a failed job only when Slurm has requeued the sweep, and that failure still counts.
         has_failed = record.status is JobStatus.FAILED and not job.trial
-        return self._note(
+        return self._note_failure(
             Outcome(job, record.status, record, value, Failure(str(record.failure)) if has_failed else None)
         )
 
-    def _note(self, outcome: Outcome) -> Outcome:
+    def _note_failure(self, outcome: Outcome) -> Outcome:
         is_first = self.first_failure is None or outcome.job.num < self.first_failure.job.num
         if outcome.failure and is_first and self.settings.on_failure != "ignore":
             self.first_failure = outcome

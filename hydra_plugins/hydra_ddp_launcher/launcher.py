@@ -27,6 +27,7 @@ class DDPLauncher(Launcher):
 
         from ddp_launcher.app.entry import set_up
 
+        # A `HydraSweep` of app/launch.py or, on Slurm's login node, a `SweepToSubmit` of app/submit.py.
         self.sweep = set_up(self.name, hydra_context, task_function, config, app_modules)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:

@@ -25,6 +25,7 @@ class DDPOptunaSweeper(Sweeper):
                 "hydra/sweeper=ddp_optuna needs Optuna: pip install 'hydra-ddp-launcher[optuna]'"
             )
         self._context, self._config = hydra_context, config
+        # This calls `DDPLauncher.setup`, which starts the sweep and keeps it in `DDPLauncher.sweep`.
         self._launcher: Any = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
 
     def sweep(self, arguments: list[str]) -> None:
