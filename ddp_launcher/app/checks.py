@@ -21,7 +21,7 @@ def check_job(job: Job, nodes: list[NodeInfo]) -> None:
     problems = (check(job, nodes) for check in (_misfit, _too_few_named, _nccl_on_mig, _auto_on_xpu))
     if problem := next(filter(None, problems), None) or _bad_folder(job.spec.output_dir):
         raise LauncherError(f"{job.title} cannot run: {problem}")
-    # Only a job that is sure to run on this machine. Any other is checked by its nodes, before its ranks start.
+    # Only for a job that is sure to run on this machine. Other jobs are checked by their nodes, before ranks start.
     if job.demand.devices and nodes[0].is_real and (len(nodes) == 1 or job.demand.nodes is None):
         check_env_set(job.spec.env_set, os.environ)
 
@@ -50,7 +50,7 @@ def _misfit(job: Job, nodes: list[NodeInfo]) -> str | None:
 
 
 def _too_few_named(job: Job, nodes: list[NodeInfo]) -> str | None:
-    """A script may well put several ranks on one device, but the group that we form gives each its own."""
+    """A script may put several ranks on one device, but with init_process_group=true each rank needs its own."""
     demand = job.demand
     if not (job.spec.init_process_group and demand.devices):
         return None
@@ -65,7 +65,7 @@ def _too_few_named(job: Job, nodes: list[NodeInfo]) -> str | None:
 
 
 def _nccl_on_mig(job: Job, nodes: list[NodeInfo]) -> str | None:
-    """Where no lease can avoid it. Otherwise, and for a script's own group, a rank finds out."""
+    """Only if every possible lease has a MIG device. Other leases, and a script's own group, are left to the rank."""
     demand, backend = job.demand, job.spec.backend
     if not (job.spec.init_process_group and (backend == "auto" or "nccl" in backend)):
         return None
@@ -80,7 +80,7 @@ def _nccl_on_mig(job: Job, nodes: list[NodeInfo]) -> str | None:
 
 
 def _auto_on_xpu(job: Job, nodes: list[NodeInfo]) -> str | None:
-    """torchrun would count them, where we would start a rank for each core."""
+    """torchrun's `auto` counts Intel GPUs. We do not see them, and would start a rank for each CPU core."""
     wants_count = job.demand.nproc == "auto" and job.demand.devices_per_rank
     if wants_count and nodes[0].is_real and not nodes[0].devices and has_xpu():
         return "hydra.launcher.nproc_per_node=auto cannot count Intel GPUs (XPU). Give a number of ranks, or cpu."

@@ -16,11 +16,11 @@ from ddp_launcher.program.configs import resolve_references
 from ddp_launcher.settings import variables
 
 _READS_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)")
-# Too wide, since it takes in a user's MASTER_SEED. `resolved_digest` makes up for that.
+# This also matches a user's own variable such as MASTER_SEED. `resolved_digest` covers such variables instead.
 _NOT_IN_FINGERPRINT = re.compile(
     r"(SLURM|SGE|PET|OMPI|PMI|MASTER)_.*(?<!TASK_ID)|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|DDP_JOB_NUM|PWD"
 )
-# Where and when a job runs, not what it computes: these may change before a resume.
+# These variables say where a job runs, not what it computes, so they may change before a resume.
 _INCIDENTAL = re.compile(
     r"(SLURM|SGE|OMPI|PMI)_.*(?<!TASK_ID)|(PET_)?MASTER_(ADDR|PORT)|PET_(RDZV_.*|LOCAL_ADDR|NODE_RANK)"
     r"|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|PWD"
@@ -29,7 +29,7 @@ _INCIDENTAL = re.compile(
 
 @dataclass(frozen=True)
 class Identity:
-    fingerprint: str  # of the config as it is written, and of the variables that it plainly names
+    fingerprint: str  # of the config as it is written, and of the variables that it names in `${oc.env:NAME}`
     variables: str | None  # for these two, see `Job`
     depends_on_num: bool
 
@@ -52,7 +52,7 @@ def identify(config: DictConfig, num: int, environ: Mapping[str, str]) -> Identi
 
 
 def variables_named(config: DictConfig) -> set[str]:
-    """Those that the app's config plainly reads, and that say what a job computes and not where."""
+    """The variables that the app's config names in `${oc.env:NAME}`, except those that only say where a job runs."""
     names = _READS_VARIABLE.findall(str([item for item in config.items_ex(False) if item[0] != "hydra"]))
     return {name for name in names if not (_INCIDENTAL.fullmatch(name) or name in variables.PER_RANK)}
 
@@ -62,9 +62,9 @@ def combined(digest: str, more: object) -> str:
 
 
 def resolved_digest(config: DictConfig, environ: Mapping[str, str], sizes: Mapping[str, int]) -> str:
-    """Of what the config's references give in a rank, which has `environ` and, by variable name, these `sizes`.
+    """A digest of the config's interpolations, as a rank would resolve them. `sizes` has WORLD_SIZE and the like.
 
-    `${now:}`, custom resolvers and the job's place on disk stand for themselves. None of the user's code runs.
+    `${now:}`, custom resolvers and the job's folders give placeholders, so none of the user's code runs.
     """
     env_set = config.hydra.job.env_set
     app_keys = [key for key in config if key != "hydra"]
@@ -80,7 +80,7 @@ def resolved_digest(config: DictConfig, environ: Mapping[str, str], sizes: Mappi
             value = "0"
         else:
             value = environ.get(name, next((item if item is None else str(item) for item in default), "unset"))
-        found.append([name, value])  # it counts even if the value that holds it cannot be resolved here
+        found.append([name, value])  # the variable counts even if the key that reads it cannot be resolved here
         return value
 
     with quick_copies():

@@ -87,7 +87,7 @@ class LauncherPass:
         script_exit.leave(None)
 
     def _prepare_sweep(self, args: Namespace, task: TaskFunction) -> RunCommand:
-        """Ends the world of one, and changes Hydra's arguments so that it starts our launcher."""
+        """Undoes the stubs and variables of the pass, and changes Hydra's arguments so that it starts our launcher."""
         self._until_entry.close()
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
         set_after = self._variables_set_after_imports()

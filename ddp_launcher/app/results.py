@@ -51,7 +51,7 @@ class LazyJobReturn(JobReturn):
 
 
 class RankTraceback(Exception):
-    """The cause of an exception that comes from a rank. A traceback cannot be pickled, so this holds it as text."""
+    """The `__cause__` of a rank's exception. A traceback cannot be pickled, so this holds it as text."""
 
 
 def for_sweeper(outcome: Outcome, *, hides_failures: bool) -> LazyJobReturn:

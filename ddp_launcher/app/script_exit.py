@@ -18,7 +18,7 @@ from ddp_launcher.compat import python
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.program import shutdown
 
-# Their exit handlers only tidy up: they flush logs, and remove temporary folders and semaphores.
+# These modules' exit handlers still run, since they only flush logs, and remove temporary folders and semaphores.
 _HOUSEKEEPING = ("logging", "weakref", "multiprocessing", "coverage")
 
 
@@ -31,7 +31,7 @@ class _AnyHandlerOfTheScript:
 
 class ScriptExit:
     def __init__(self) -> None:
-        """Make it when the script has entered Hydra. Exit handlers that are registered later still run."""
+        """Drops the script's exit handlers, so call it when the script enters Hydra. Later handlers still run."""
         atexit.unregister(_AnyHandlerOfTheScript())  # type: ignore[arg-type]
         self._children = psutil.Process().children()
 
@@ -44,7 +44,7 @@ class ScriptExit:
                 print(error, file=sys.stderr)  # as Hydra would
             elif error:
                 traceback.print_exception(error)
-            for child in self._children:  # the code that we skip might have ended them
+            for child in self._children:  # the rest of the script, which we skip, might have ended these processes
                 with contextlib.suppress(psutil.Error):
                     child.terminate()
             python.run_atexit()

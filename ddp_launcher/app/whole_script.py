@@ -1,4 +1,4 @@
-"""What `run_in_ranks=script` changes in the launcher, under `hydra-ddp run` and in the plugin form."""
+"""What `run_in_ranks=script` changes in the launcher, under `hydra-ddp run` and under `python SCRIPT -m`."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ _DEFAULT_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
 
 def capture(libraries: Libraries, run_command: RunCommand | None) -> tuple[Script, Libraries, dict[str, str]]:
-    """Also gives the variables as they were before the script's first line, since each rank runs that again."""
+    """Also returns the environment from before the script's first line, since each rank runs the script again."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         log.warning(
             "The script uses the GPU before it enters Hydra, so the launcher holds GPU memory during the sweep."
@@ -56,7 +56,7 @@ def refuse_hidden_launcher(context: HydraContext, config: DictConfig, run_comman
 
 
 def choose_folder(config: DictConfig, invocation: Invocation) -> None:
-    """One job under `hydra-ddp run` goes where it would under torchrun, if the user has said where that is."""
+    """A single job under `hydra-ddp run` uses `hydra.run.dir`, as under torchrun, if the user has set that."""
     if invocation.rerun:
         return
     hydra: Any = OmegaConf.to_container(config.hydra)

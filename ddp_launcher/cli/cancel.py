@@ -10,7 +10,8 @@ from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store import lock, records, requests
 from ddp_launcher.store.table_jobs import split_table
 
-# A network file system may take a minute to show a new file to another host. Not all of them share their locks.
+# How long to wait for the leader. A network file system may take a minute to show a new file to another host.
+# Some do not share locks between hosts, so we wait briefly even if the sweep's folder seems unlocked.
 _ANSWER_S, _ANSWER_WITHOUT_LOCK_S = 90, 3
 _END_S = 3  # a job that still runs this long after its cancel is using its grace period
 _UNFINISHED = (JobStatus.WAITING, JobStatus.RUNNING)

@@ -14,7 +14,7 @@ from ddp_launcher.program.configs import as_override_value
 from ddp_launcher.protocol.program import Script
 from ddp_launcher.settings import parsers, schema
 
-# Each is the setting of the same name.
+# torchrun's options that become the `hydra.launcher` setting of the same name, with their help texts.
 _OPTIONS = {
     "nproc_per_node": "ranks of a job on each node: a number, gpu, cpu or auto",
     "nnodes": "nodes in the sweep: N or MIN:MAX",
@@ -38,7 +38,7 @@ _IGNORED = {
     "shutdown_timeout": "see hydra.launcher.grace_s",
     "signals_to_handle": "SIGINT, SIGTERM and SIGHUP stop the sweep, and SIGUSR1 and SIGUSR2 reach the ranks",
 }
-# Those that would change what a rank sees, with whether they take a value.
+# torchrun's options that we refuse, since they would change what a rank sees. True if the option takes a value.
 _REFUSED = {"role": True, "numa_binding": True, "no_python": False, "run_path": False, "virtual_local_rank": False}
 _SHORT = {"redirects": ["-r"], "tee": ["-t"]}
 
@@ -77,7 +77,7 @@ def _spellings(name: str) -> list[str]:
 def _as_overrides(arguments: argparse.Namespace) -> list[str]:
     overrides = ["hydra.launcher.standalone=true"] * arguments.standalone
     for name in _OPTIONS:
-        if text := getattr(arguments, name):  # as for torchrun, an empty value is none
+        if text := getattr(arguments, name):  # as in torchrun, an empty value counts as not given
             schema.parser_of(name).check(_spellings(name)[0], text)
             value = text if text.isascii() and text.isalnum() else as_override_value(text)
             overrides.append(f"hydra.launcher.{name}={value}")
@@ -98,7 +98,7 @@ def _find_script(name: str, is_module: bool, words: list[str]) -> Script:
         return whole_script(os.path.abspath(name), None, [name, *words], os.getcwd())
     if name.endswith(".py"):
         raise LauncherError(f"-m {name}: here -m names a module, as for torchrun. A sweep needs no -m: leave it out.")
-    # Part by part, since importing the parents would run them, and they may expect a rank's variables.
+    # Look up the name part by part. `find_spec` would import the parent packages, which may expect a rank's variables.
     first, *rest = name.split(".")
     spec = importlib.util.find_spec(first) if first else None
     for part in rest:

@@ -24,7 +24,7 @@ class Shape:
 class Grant:
     shape: Shape
     lease: Lease
-    jobs: int = 0  # that run in it
+    jobs: int = 0  # how many run in this grant now
     idle_since: float | None = None
 
 
@@ -56,7 +56,7 @@ class GrantPlacer(Placer[Ticket]):
         return +Counter({shape: math.ceil(count / self.jobs_per_grant(shape)) for shape, count in places.items()})
 
     def take_spare(self, now: float) -> list[Grant]:
-        """Removes the grants that can go back to the engine: idle for a while, or idle and short of a node."""
+        """Removes the grants that can go back to the engine: idle for a while, or idle and with a lost node."""
         spare = []
         for grant in self._grants:
             if not grant.jobs:

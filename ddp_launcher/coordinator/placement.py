@@ -57,14 +57,14 @@ class Placer(Generic[Ticket]):
 
     def __init__(self, n_jobs: int | None, jobs_per_device: int, fewest_nodes: int) -> None:
         self.nodes: dict[str, NodeInfo] = {}  # by name, in the order that they came
-        self.limited: NodeInfo | None = None  # the first node whose limit has made a job wait
+        self.limited: NodeInfo | None = None  # the first node whose ulimit has made a job wait
         self.is_cluster = False  # the sweep has, or may get, nodes that can be lost and may not share our disk
         self.waits_for_nodes_s = 0.0  # after a loss, for how long a job that no longer fits stays in the queue
         self.is_waiting_for_nodes = False
         self._n_jobs = n_jobs
         self._jobs_per_device = jobs_per_device
         self._fewest_nodes = fewest_nodes
-        # How many jobs may overtake the first in the queue, and how many have.
+        # How many jobs may overtake the first job in the queue, and how many have done so.
         self._most_passes = 2
         self._passes = 0
         self._waiting: deque[tuple[Ticket, Demand]] = deque()
@@ -170,7 +170,7 @@ class Placer(Generic[Ticket]):
         return self.take_stranded()
 
     def take_stranded(self) -> list[Ticket]:
-        """Takes the jobs that no longer fit on the nodes out of the queue."""
+        """Removes the queued jobs that no longer fit on the nodes, and returns them."""
         stranded = [ticket for ticket, demand in self._waiting if not self.can_ever_run(demand)]
         self._waiting = deque(entry for entry in self._waiting if self.can_ever_run(entry[1]))
         return stranded

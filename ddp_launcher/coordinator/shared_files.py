@@ -1,7 +1,7 @@
-"""Finding files that several jobs use, from what their ranks report. Pure, like the rest of the coordinator.
+"""Finding files that several jobs use, from what their ranks report. It does no I/O.
 
 A job that reads back its own file after another job has replaced it would compute a wrong result, so it fails. Any
-other file that two jobs write, or that one writes and another reads, is named once. A cache is no such file: it is
+other file that two jobs write, or that one writes and another reads, gets one warning. Caches get none: a cache is
 written under a lock that its writers have in common, or renamed into place with the same content by each.
 """
 
@@ -24,7 +24,7 @@ class _File:
     # By job, with the latest writer last. A version has a digest only if it was renamed into place.
     versions: dict[int, str | None] = field(default_factory=dict)
     reader: int | None = None  # the latest job that has read it
-    locks: frozenset[str] = frozenset()  # those that the latest writer held
+    locks: frozenset[str] = frozenset()  # the file locks that the latest writer held
     is_cache: bool = False
     is_named: bool = False
 

@@ -14,7 +14,7 @@ _TUPLE = "__tuple__"  # a sampler looks a value up among the choices, where (1, 
 
 
 def plain(value: Any) -> Any:
-    """With NumPy's numbers and text as Python's own."""
+    """The same value, with NumPy's scalars turned into Python's numbers and strings."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -40,10 +40,10 @@ class Earlier:
         self.trials = [EarlierTrial(self._trial(first, group), group) for first, group in groups.items()]
 
     def changed_jobs(self, compose: Callable[[Trial, int], Job]) -> set[int]:
-        """Composing thousands of jobs takes long, so all are compared only if one of a sample has changed.
+        """Composing thousands of jobs takes long, so all are compared only if a job in a sample has changed.
 
         An edit to a config file, a fixed override or a variable changes every job that reads it. So the sample has a
-        job for each combination of config groups, and for each value that may refer to something.
+        job for each combination of config groups, and for each value that is no number and so may interpolate.
         """
 
         def has_changed(trial: Trial, record: JobRecord) -> bool:
@@ -71,7 +71,7 @@ class Earlier:
     def _trial(self, first: int, records: list[JobRecord]) -> Trial:
         # The repeat that the pruner has judged last has the most rungs.
         saved = max((record.trial or {} for record in records), key=lambda each: len(each.get("rungs", "")))
-        # As they were written then, since an earlier release wrote some values in another way.
+        # Use the record's own overrides, since an earlier release spelt some values differently.
         own = (line for line in records[0].overrides if line not in records[0].rerun_overrides)
         written = {line.partition("=")[0]: line for line in own}
         drawn = [written.get(line.partition("=")[0], line) for line in self._space.drawn(saved["params"])]

@@ -8,8 +8,8 @@ from ddp_launcher.search.trial import Trial
 
 log = logging.getLogger(__name__)
 
-# If a run's first so many draws all fail, and no trial has given a result, the fault is hardly in the drawn values.
-# They are counted in the order of drawing, since bad values fail sooner than good values finish.
+# If this many of a run's first draws all fail and no trial has a result, the script is probably broken, so we stop.
+# Trials count in the order of drawing, not of ending, since bad values fail sooner than good values finish.
 _FIRST_DRAWS = 5
 
 

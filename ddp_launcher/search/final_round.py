@@ -1,6 +1,7 @@
 """After the search, its best configs run again on fresh seeds.
 
-The best of many noisy trials owes part of its score to luck. Runs that played no part in choosing it do not.
+The best of many noisy trials owes part of its score to luck. New runs, which played no part in choosing it, give an
+unbiased score.
 """
 
 import logging
@@ -38,7 +39,7 @@ class FinalRound:
                 f"hydra.sweeper.finalists={settings.finalists} needs fresh seeds in final_params, "
                 "such as '+hydra.sweeper.final_params={seed:\"range(100,105)\"}'."
             )
-        # A key that the search adds with a plus needs that here too, and a mapping on the command line cannot say so.
+        # If the search has `+seed`, the final round needs the `+` too, which a dict's key in an override cannot have.
         typed = (line.partition("=") for line in settings.final_params)
         parsed = space.parse([f"{space.keys.get(key, key)}={text}" for key, _, text in typed])
         axes = {key_of(str(each.input_line)): each_value(each, "hydra.sweeper.final_params") for each in parsed}
@@ -59,7 +60,7 @@ class FinalRound:
                 lowest[step] = min(lowest.get(step, math.inf), sign * value)
 
         def expected_loss(candidate: Candidate) -> float:
-            """For a pruned trial: as far behind the best as it was when it stopped, but no worse than it was."""
+            """For a pruned trial: the best loss plus its gap to the finished trials at its last step, if lower."""
             curve = trials[candidate.jobs[0]].mean_curve() if candidate.is_pruned else {}
             if (step := max(curve, default=-1)) not in lowest:
                 return candidate.loss[0]
@@ -73,7 +74,7 @@ class FinalRound:
         return list(finalists.values())
 
     def run(self, sweep: Sweep, make_job: MakeJob, finalists: list[Trial], earlier: Earlier, next_job: int) -> None:
-        """Runs that an earlier start has finished are kept, and a finalist keeps its job numbers."""
+        """After a resume, the final jobs that have finished are kept, and a finalist keeps its job numbers."""
         jobs = ", ".join(str(trial.jobs[0]) for trial in finalists)
         log.info(f"Final round: {len(self.runs)} runs of each finalist. They have the configs of jobs {jobs}.")
         numbers = {

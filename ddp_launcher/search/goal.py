@@ -1,4 +1,4 @@
-"""What a resumed search optimises: the same as before, as long as its trials have given any result."""
+"""What a resumed search optimises: once a trial has a result, its metric and direction must not change."""
 
 from dataclasses import replace
 

@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Override
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.configs import as_override_value
 
-# Hydra reads such text as text without quotes: it is no number, and none of the grammar's own words.
+# Text that needs no quotes in an override, since Hydra cannot take it for a number, a boolean or null.
 _PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
 
 
@@ -23,7 +23,7 @@ def merged(*groups: Iterable[str]) -> list[str]:
 
 
 def each_value(override: Override, setting: str) -> list[str]:
-    """An override for each value of a sweep such as `seed=0,1,2`, which `setting` needs as a list."""
+    """An override for each value of a sweep such as `seed=0,1,2`. The error for an interval names `setting`."""
     if not override.is_sweep_override():
         return [str(override.input_line)]
     values = list(dict.fromkeys(override.sweep_string_iterator())) if override.is_discrete_sweep() else []

@@ -45,7 +45,7 @@ def announce(results: dict[str, Any], sweep_dir: Path) -> None:
 
 
 def refresh(sweep_dir: Path) -> None:
-    """From the folder alone, for a search whose results have changed since it ended."""
+    """Rewrites the results file from the records on disk, if a search's results have changed since it ended."""
     records = current_jobs(read_sweep(sweep_dir))
     if any(record.trial for record in records):
         if (winner := find_winner(records, read_info(sweep_dir), saved_curves(sweep_dir))).best:

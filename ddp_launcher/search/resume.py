@@ -30,7 +30,7 @@ class Resume:
         changed = earlier.changed_jobs(compose)
         for each in earlier.trials:
             self._refuse_stale_result(each, changed)
-        # Where no trial has given a result, the fault was the script's or the settings', and may have been fixed.
+        # If no trial has a result, the script or a setting was at fault and may be fixed now, so failed jobs run again.
         retries = not (self._sweep.is_requeued or rank(earlier.records, self._info, self._curves_of))
         for each in earlier.trials:
             for record in (record for record in each.records if record.job not in changed):
@@ -40,13 +40,13 @@ class Resume:
                 else:
                     each.trial.must_run.add(record.job)
             self._restore(each.trial)
-        self._study.is_exhausted = False  # with a trial that runs again, the next draw has to find out
+        self._study.is_exhausted = False  # a trial may run again, so let the next draw check this anew
         unfinished = [each.trial for each in earlier.trials if not each.trial.has_ended]
         log.info(f"Resuming: {len(earlier.trials) - len(unfinished)} trials are finished already")
         return unfinished
 
     def _refuse_stale_result(self, earlier: EarlierTrial, changed: set[int]) -> None:
-        """Optuna cannot change a trial that has ended."""
+        """Refuses to resume if a result in `storage` is out of date, since Optuna cannot change a finished trial."""
         job = earlier.trial.jobs[0]
         if (stored := self._study.stored.get(job)) is None or stored.state in (TrialState.RUNNING, TrialState.FAIL):
             return
@@ -64,14 +64,14 @@ class Resume:
             )
 
     def _has_failed(self, record: JobRecord) -> bool:
-        """A job with an ambiguous objective has not, if it has logged all that `hydra.sweeper.objective` may need."""
+        """An ambiguous objective is no failure if all metrics were logged: `hydra.sweeper.objective` can settle it."""
         if record.status is not JobStatus.DONE:
             return record.status is JobStatus.FAILED
         objective = objective_of(record, self._info, self._curves_of)
         return not (objective.values or (objective.is_ambiguous and record.metrics.keys() >= set(self._info.metrics)))
 
     def _restore(self, trial: Trial) -> None:
-        """A trial whose result the storage has gets no number, so that it is never told twice."""
+        """If `storage` has the trial's result already, `trial.number` stays None, so that Optuna is not told twice."""
         stored = self._study.stored.get(trial.jobs[0])
         stays_failed = trial.has_ended and trial.ending()[0] == TrialState.FAIL
         if stored and stored.state == TrialState.RUNNING:  # its launcher was killed

@@ -63,8 +63,8 @@ def seed_of(settings: SearchSettings) -> int | None:
 def build_sampler(settings: SearchSettings, trials_before: int) -> Any:
     options = {name: value for name, value in settings.sampler.items() if name != "seed"}
     if (seed := seed_of(settings)) is not None:
-        # With the same seed, a study that has trials already would draw them again. The grid and QMC samplers count
-        # their way through one sequence instead, which their seed shuffles.
+        # With the same seed, a study that has trials already would draw them again. The grid and QMC samplers keep
+        # their seed: it shuffles one fixed sequence, in which they go on from the number of trials.
         is_sequence = options["_target_"].endswith((".GridSampler", ".QMCSampler"))
         options["seed"] = seed if is_sequence else (seed + trials_before) % 2**32
     if options["_target_"].endswith(".CmaEsSampler") and importlib.util.find_spec("cmaes") is None:

@@ -41,7 +41,7 @@ def open_study(settings: SearchSettings, search_id: str) -> tuple[BaseStorage, o
 
 
 def _default_name(storage: BaseStorage, search_id: str, seed: int | None) -> str:
-    """Hyperband chooses a trial's bracket from the study's name, so a seeded search repeats only under one name."""
+    """Hyperband chooses a trial's bracket from the study's name, so a seeded search needs a fixed name to repeat."""
 
     def searches_in(name: str) -> set[str | None]:
         try:

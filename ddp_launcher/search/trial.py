@@ -24,12 +24,12 @@ class Trial:
     saved: dict[str, Any]  # `JobRecord.trial`
     number: int | None = None  # in the study; None if the study has this trial's result already
     results: dict[int, JobResult] = field(default_factory=dict)  # by job number
-    must_run: set[int] = field(default_factory=set)  # jobs whose earlier result does not stand
+    must_run: set[int] = field(default_factory=set)  # jobs that run again although they have an earlier record
     unreported: dict[int, float] = field(default_factory=dict)  # by step, the mean at steps that all jobs have logged
     is_rejected: bool = False  # by the pruner
-    spared: set[int] = field(default_factory=set)  # jobs that went on after that, since they seemed to be at their end
+    spared: set[int] = field(default_factory=set)  # jobs not stopped after the rejection, as they seemed nearly done
     _curves: dict[int, dict[int, float]] = field(default_factory=dict)  # by job number and step
-    _attempts: dict[int, int | None] = field(default_factory=dict)  # that of each job's latest point
+    _attempts: dict[int, int | None] = field(default_factory=dict)  # by job number, the attempt of its latest point
 
     @property
     def has_ended(self) -> bool:
@@ -42,7 +42,7 @@ class Trial:
 
     def add_point(self, job: int, attempt: int | None, step: int, value: float) -> None:
         """`attempt` is None for a point that an earlier run has saved."""
-        if self._attempts.setdefault(job, attempt) != attempt:  # it replaces the curve from the step where it begins
+        if self._attempts.setdefault(job, attempt) != attempt:  # a new attempt replaces the curve from this step on
             self._attempts[job] = attempt
             self._curves[job] = {earlier: point for earlier, point in self._curves[job].items() if earlier < step}
             self.unreported = {earlier: point for earlier, point in self.unreported.items() if earlier < step}
@@ -63,7 +63,7 @@ class Trial:
         return max(self._curves.get(job, ()), default=None)
 
     def take_unreported(self, most: int | None = None) -> dict[int, float]:
-        """Evenly thinned out to about `most` points, with the last."""
+        """Removes and returns the unreported points, evenly thinned out to about `most`. The last point is kept."""
         points, self.unreported = list(self.unreported.items()), {}
         stride = 1 + len(points) // most if most else 1
         return dict(points[(len(points) - 1) % stride :: stride])

@@ -33,7 +33,7 @@ class Displaced:
 
     same_config: list[Entry]  # in whichever folder
     same_folder: list[Entry]
-    must_move: bool = False  # the folder holds only other configs; the same config stays, with its checkpoint
+    must_move: bool = False  # only other configs ran in the folder; else its files, such as a checkpoint, stay
 
 
 class History:
@@ -44,7 +44,7 @@ class History:
         self._by_config: dict[str, list[Entry]] = defaultdict(list)
         self._by_folder: dict[str, list[Entry]] = defaultdict(list)
         entries = list(earlier)
-        # Copies, since a trial keeps its stored number, whichever number the table shows for it.
+        # Pass copies, since `split_table` renumbers records and a trial must keep its stored number.
         table, _ = split_table([replace(entry.record) for entry in entries])
         self._reserved_numbers = {record.job for record in table}
         self._own_numbers: dict[Hashable, list[int]] = defaultdict(list)  # by `_key`, and by `request_key`
@@ -74,10 +74,10 @@ class History:
         return num
 
     def resume(self, job: Job, folder: str) -> Entry:
-        """An earlier job with the same config, or else a new entry. That never gets an earlier job's folder."""
+        """An earlier job's entry with the same config, or else a new entry, in a folder that no earlier job has."""
         if earlier := self._same_config(job.fingerprint, job.resolved):
-            entry = min(earlier, key=lambda old: _reluctance(old.record, job.num))
-            for old in earlier:  # with the records that it has replaced in its folder, which no other job may get
+            entry = min(earlier, key=lambda old: _resume_order(old.record, job.num))
+            for old in earlier:  # also drop the folder's replaced records, so that no other job resumes there
                 if old is entry or (old.record.replaced and old.record.folder == entry.record.folder):
                     self._by_config[_key(job.fingerprint)].remove(old)
             entry.record.job, entry.record.fingerprint = job.num, job.fingerprint
@@ -118,7 +118,7 @@ class History:
 
 
 def stand_in_for_damaged(name: str) -> Entry | None:
-    """A record's name still tells the job's config and, by its number, its likely folder. That must not be reused."""
+    """The file's name still gives the job's fingerprint and number, so we can keep other jobs out of its folder."""
     num, _, key = name.partition("-")
     if not num.isdecimal():
         return None
@@ -134,6 +134,6 @@ def _has_config(record: JobRecord, fingerprint: str, resolved: str | None) -> bo
     return _key(record.fingerprint) == _key(fingerprint) and record.resolved in (None, resolved)
 
 
-def _reluctance(record: JobRecord, num: int) -> tuple[bool, ...]:
-    """Among earlier jobs with one config, prefer one that still counts, then the same number, then one that is done."""
+def _resume_order(record: JobRecord, num: int) -> tuple[bool, ...]:
+    """Among earlier jobs with one config, prefer one not replaced, then the same number, then one that is done."""
     return record.replaced, record.job != num, record.status is not JobStatus.DONE

@@ -35,16 +35,16 @@ def withdraw(sweep_dir: Path, name: str) -> None:
 
 
 def withdraw_stale(sweep_dir: Path) -> None:
-    """Removes the requests for an earlier run. A `hydra-ddp cancel` that still waits keeps its request fresh."""
+    """Removes the requests for an earlier run. A `hydra-ddp cancel` that still waits keeps touching its request."""
     with contextlib.suppress(OSError):
-        now = lock_file(sweep_dir).stat().st_mtime  # we have just written it, and a file server has its own clock
+        now = lock_file(sweep_dir).stat().st_mtime  # by the file server's clock: we have just written this file
         for path in _folder(sweep_dir).iterdir():
             if path.stat().st_mtime < now - _STALE_S:
                 path.unlink()
 
 
 def is_waiting(request: Path) -> bool:
-    """Whether no leader has taken the request yet. If so, it is kept fresh."""
+    """Whether no leader has taken the request yet. If so, touches it, so that `withdraw_stale` leaves it."""
     try:
         os.utime(request)
     except FileNotFoundError:
@@ -54,7 +54,7 @@ def is_waiting(request: Path) -> bool:
 
 @contextlib.contextmanager
 def taking_requests(sweep_dir: Path, take: Callable[[str], bool]) -> Iterator[None]:
-    """Calls `take` for each request, first for those that wait already. It returns whether that was for this leader."""
+    """Calls `take` for each request, old or new. `take` returns whether the request was meant for this leader."""
     is_over = threading.Event()
     taken: set[str] = set()  # remembered, since we may not be allowed to remove another user's file
 

@@ -8,10 +8,10 @@ from ddp_launcher.store.records import JobRecord, current_jobs, latest_search
 
 
 def split_table(records: Sequence[JobRecord], *, is_live: bool = False) -> tuple[list[JobRecord], list[JobRecord]]:
-    """The table's jobs, in order, and the superseded jobs. It changes `job` where two of the table's have one number.
+    """The table's jobs, in order, and the superseded jobs. If two jobs share a number, one is renumbered in place.
 
     A job is superseded by a later run's job with the same overrides and variables, as after an edit of the config
-    file, and a trial by a later search. A job that its sweep has ended without starting supersedes nothing.
+    file, and a trial by a later search. A job that never started supersedes nothing once its run has ended.
     """
     counting = [record for record in records if not record.replaced]
     by_overrides = defaultdict(list)
@@ -32,7 +32,7 @@ def request_key(overrides: Sequence[str], variables: str | None) -> Hashable:
 
 
 def _number_uniquely(table: list[JobRecord]) -> list[JobRecord]:
-    """A run without `resume` numbers its jobs from 0 again. They keep those numbers, which its log shows."""
+    """A run without `resume` numbers its jobs from 0 again. Its log shows those numbers, so older jobs get new ones."""
     current = set(map(id, current_jobs(table)))
     free_numbers = itertools.count(1 + max((record.job for record in table), default=0))
     numbered: dict[int, JobRecord] = {}
