@@ -59,7 +59,7 @@ def capture_program(context: HydraContext, task: TaskFunction, script: Script | 
         script=script,
         task=pickled_task,
         sources=sources,
-        process_state={} if is_whole else process_state.capture(script),
+        process_state={} if is_whole else process_state.capture(script, task),
         context=pickled_context,
         # Together, since Hydra's config loader holds the ConfigStore too.
         singletons=pickling.dumps({kind: singletons[kind] for kind in _pickle_each(singletons, script)}, script),

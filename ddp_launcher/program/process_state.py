@@ -11,7 +11,7 @@ import functools
 import inspect
 import marshal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -24,8 +24,11 @@ from ddp_launcher.system.import_hook import after_import
 _UNREADABLE = (KeyError, AttributeError, RuntimeError)
 
 
-def capture(script: Script | None) -> dict[str, SettingValue]:
-    named = set(_named_by(marshal.loads(script.guard_code), vars(sys.modules["__main__"]), set())) if script else set()
+def capture(script: Script | None, task: Callable[..., Any]) -> dict[str, SettingValue]:
+    # The guard may name the task, as in `hydra.main()(train)()`, but none of the task's code has run here.
+    skipped = {code} if (code := getattr(inspect.unwrap(task), "__code__", None)) else set()
+    namespace = vars(sys.modules["__main__"])
+    named = set(_named_by(marshal.loads(script.guard_code), namespace, skipped)) if script else set()
     values = {}
     for setting in SETTINGS:
         with contextlib.suppress(*_UNREADABLE):

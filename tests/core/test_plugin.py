@@ -138,7 +138,7 @@ def test_ranks_keep_their_own_seeds_and_get_nothing_that_the_guard_did_not_set(a
     top = "import random, numpy as np\ntorch.manual_seed(RANK + 10)"
     guard = """
         from ddp_launcher.program import process_state
-        note(carried=list(process_state.capture(None)))
+        note(carried=list(process_state.capture(None, print)))
         only_here = 1
     """
     task = "note(seed=torch.initial_seed(), draws=[random.random(), np.random.rand()]); JOB and only_here"

@@ -46,8 +46,8 @@ def run(monkeypatch):
 
     def run(top, guard):
         code = compile(guard, "script.py", "exec")
-        exec(code, new_process(top, 0))
-        values = process_state.capture(types.SimpleNamespace(guard_code=marshal.dumps(code)))
+        exec(code, namespace := new_process(top, 0))
+        values = process_state.capture(types.SimpleNamespace(guard_code=marshal.dumps(code)), namespace.get("task"))
         draws = [(random.random(), np.random.rand())]
         for rank in range(2):
             new_process(top, rank)
@@ -89,3 +89,8 @@ def test_unseeded_generators_differ_between_ranks(run, guard):
 def test_seeds_that_the_top_level_makes_for_each_rank_stay(run):
     _, *ranks = run(f"{PER_RANK}\nclass args: seed = 1", "print(args.seed); np.random.seed(7)")
     assert ranks == [(random.Random(rank).random(), np.random.RandomState(7).rand()) for rank in range(2)]
+
+
+def test_a_guard_that_hands_the_task_to_hydra_has_not_run_the_tasks_seeds(run):
+    _, *ranks = run(f"{HELPER}def task(): prepare()\n{PER_RANK}", "print(task)")
+    assert ranks == [(random.Random(rank).random(), np.random.RandomState(rank).rand()) for rank in range(2)]
