@@ -74,7 +74,8 @@ class Composer:
         except KeyError as error:
             raise _explain_unset_variable(error, describe(num, overrides)) from None
         if self._rerun:
-            self._rerun.restore_config(config)
+            unchanged = self._loader.load(self._rerun.overrides_of(num, added=[])) if self._rerun.overrides else config
+            self._rerun.restore_config(num, config, unchanged)
         hydra = config.hydra
         found = identity.identify(config, num, self._environ)
         hydra.job.id, hydra.job.num = str(num), num
@@ -104,7 +105,9 @@ class Composer:
         if self._shell_setup and named:
             resolved = identity.combined(resolved, list(self._shell_setup))
         if self._rerun:
-            self._rerun.warn_if_changed(resolved)
+            self._rerun.warn_if_changed(num, resolved)
+            if threads := self._rerun.jobs[num].threads:
+                env_set.setdefault("OMP_NUM_THREADS", str(threads))
         with flag_override(hydra.job, "struct", False):
             # Hydra resolves env_set again in the rank: 1.3 without the app's keys, and 1.4 twice over. So the config
             # keeps only values that resolving cannot change. The rank's environment has all of them from its start.

@@ -1,72 +1,150 @@
 """The launcher's side of `hydra-ddp rerun`, which starts the sweep's own command again with a variable set."""
 
+import contextlib
 import dataclasses
 import json
 import logging
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from ddp_launcher.compat.hydra.hydra_state import is_custom
-from ddp_launcher.program.configs import as_literal, override_for_sweep
+from ddp_launcher.program.configs import as_literal, as_override_value, override_for_sweep
+from ddp_launcher.search import results_file
+from ddp_launcher.search.overrides import key_of
+from ddp_launcher.store.lock import holding_lock
+from ddp_launcher.store.replacing import replace_jobs
 
 log = logging.getLogger(__name__)
 
-VARIABLE = "DDP_LAUNCHER_RERUN"
+VARIABLE = "DDP_LAUNCHER_RERUN"  # the path of a `Rerun` as JSON
 
 
 @dataclass(frozen=True)
-class Rerun:
-    job: int
-    overrides: list[str]
+class RerunJob:
+    record_name: str
+    overrides: list[str]  # those that it ran with
     saved_config: str
     original_folder: str
     folder: str
     world_size: int
+    threads: int | None
     resolved: str | None
+
+
+@dataclass(frozen=True)
+class Rerun:
+    sweep_dir: str  # the original's
+    folder: str  # the rerun is a sweep of its own
+    jobs: dict[int, RerunJob]
+    overrides: list[str]  # that the user adds
+    replaces: bool
+    has_saved_code: bool
 
     @staticmethod
     def requested() -> "Rerun | None":
-        return Rerun(**json.loads(text)) if (text := os.environ.pop(VARIABLE, None)) else None
+        if not (path := os.environ.pop(VARIABLE, None)):
+            return None
+        data = json.loads(Path(path).read_bytes())
+        return Rerun(**{**data, "jobs": {int(num): RerunJob(**job) for num, job in data["jobs"].items()}})
 
     def as_variables(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(dataclasses.asdict(self))}
+        (path := Path(self.folder, ".ddp", "rerun.json")).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(dataclasses.asdict(self)))
+        return {VARIABLE: str(path)}
 
     def prepare(self, master: DictConfig) -> None:
-        """All the job's ranks run on one node."""
-        launcher = {"nproc_per_node": self.world_size, "nodes_per_job": 1, "standalone": True, "resume": False}
-        override_for_sweep(master, {"sweep.dir": self.folder, "sweep.subdir": ".", "run.dir": self.folder})
+        """All of a job's ranks run on one node."""
+        launcher = {"nodes_per_job": 1, "standalone": True, "resume": False}
+        override_for_sweep(master, {"sweep.dir": self.folder})
         override_for_sweep(master, {f"launcher.{name}": value for name, value in launcher.items()})
+        for override in OverridesParser.create().parse_overrides(self.overrides):
+            if override.key_or_group.startswith("hydra.launcher."):  # some of these hold for the whole sweep
+                with flag_override(master.hydra, "readonly", False):
+                    OmegaConf.update(master, override.key_or_group, override.value())
+                    master.hydra.overrides.hydra.append(override.input_line)
 
-    def restore_config(self, config: DictConfig) -> None:
-        """The config files may have changed since the job ran. Keys that are unchanged keep their types."""
-        saved: Any = OmegaConf.to_container(OmegaConf.load(self.saved_config))
-        saved = self._redirect(saved)
-        now: Any = OmegaConf.to_container(OmegaConf.create(OmegaConf.to_yaml(config)))
-        changed = [
-            key for key in {**now, **saved} if key != "hydra" and repr(now.get(key, ...)) != repr(saved.get(key, ...))
-        ]
-        if names := sorted(filter(is_custom, set(re.findall(r"\$\{([\w.]+):", str(saved))))):
-            log.warning(
-                f"Job {self.job}'s config calls the resolver {', '.join(names)}, which may answer differently now."
-            )
+    def given_jobs(self) -> dict[int, list[str]]:
+        return {num: self.overrides_of(num, self.overrides) for num in self.jobs}
+
+    def overrides_of(self, num: int, added: list[str]) -> list[str]:
+        job = self.jobs[num]
+        subdir = as_override_value(os.path.relpath(job.folder, self.folder))
+        places = [f"hydra.sweep.subdir={subdir}", f"hydra.run.dir={as_override_value(job.folder)}"]
+        by_key = {key_of(override): override for override in job.overrides}
+        for override in added:
+            was_new_key = by_key.get(key_of(override), "").startswith("+") and not override.startswith(("+", "~"))
+            by_key[key_of(override)] = "+" * was_new_key + override
+        return [*places, f"hydra.launcher.nproc_per_node={job.world_size}", *by_key.values()]
+
+    def restore_config(self, num: int, config: DictConfig, unchanged: DictConfig) -> None:
+        """Gives the job its saved config, since the config files may have changed. Unchanged keys keep their types.
+
+        `config` is composed with the overrides that the user adds, and `unchanged` without them.
+        """
+        job, now = self.jobs[num], _as_saved(config)
+        saved = _redirect(OmegaConf.to_container(OmegaConf.load(job.saved_config)), job)
+        named = {tuple(re.split("[./]", key_of(override).rpartition("@")[2])) for override in self.overrides}
+        wanted = _apply_changes(saved, _as_saved(unchanged), now, named)
+        if names := sorted(filter(is_custom, set(re.findall(r"\$\{([\w.]+):", str(wanted))))):
+            log.warning(f"Job {num}'s config calls the resolver {', '.join(names)}, which may answer differently now.")
         with flag_override(config, ["struct", "readonly"], False):
-            for key in changed:
-                if key in saved:
-                    config[key] = saved[key]
-                else:
+            for key in {**now, **wanted}:
+                if key not in wanted:
                     del config[key]
+                elif repr(now.get(key, ...)) != repr(wanted[key]):
+                    config[key] = wanted[key]
 
-    def _redirect(self, value: Any) -> Any:
-        """A config may name the job's folder by itself, as with `hydra.run.dir=${output_dir}`. That must stay whole."""
-        if isinstance(value, dict):
-            return {key: self._redirect(item) for key, item in value.items()}
-        is_original = isinstance(value, str) and "\0" not in value and os.path.realpath(value) == self.original_folder
-        return as_literal(self.folder) if is_original and self.original_folder != os.getcwd() else value
+    def warn_if_changed(self, num: int, resolved: str) -> None:
+        if self.jobs[num].resolved not in (None, resolved) and not self.overrides:
+            log.warning(f"A variable or setting that job {num}'s config refers to has changed since it ran.")
 
-    def warn_if_changed(self, resolved: str) -> None:
-        if self.resolved not in (None, resolved):
-            log.warning(f"A variable or setting that job {self.job}'s config refers to has changed since it ran.")
+    @contextlib.contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Keeps other sweeps out of the original folder. At the end, the jobs that are done replace their originals."""
+        sweep_dir, names = Path(self.sweep_dir), {num: job.record_name for num, job in self.jobs.items()}
+        with holding_lock(sweep_dir):
+            try:
+                yield
+            finally:
+                for_app = [override for override in self.overrides if not key_of(override).startswith("hydra.")]
+                replace_jobs(sweep_dir, Path(self.folder), names, for_app)
+                results_file.refresh(sweep_dir)
+
+
+def _as_saved(config: DictConfig) -> dict[str, Any]:
+    """As Hydra would write it into `.hydra/config.yaml`."""
+    plain: Any = OmegaConf.to_container(OmegaConf.create(OmegaConf.to_yaml(config)))
+    return {key: value for key, value in plain.items() if key != "hydra"}
+
+
+def _apply_changes(saved: Any, before: Any, after: Any, named: set[tuple[str, ...]]) -> Any:
+    """`saved`, with what has changed from `before` to `after`, and with `after`'s values at the `named` paths."""
+    if () in named:
+        return after
+    if not (isinstance(saved, dict) and isinstance(before, dict) and isinstance(after, dict)):
+        return saved if repr(before) == repr(after) and not named else after
+    changed = dict(saved)
+    for key in {**before, **after}:
+        below = {path[1:] for path in named if path[0] == str(key)}
+        if key not in after:
+            changed.pop(key, None)
+        elif key in saved:
+            changed[key] = _apply_changes(saved[key], before.get(key, ...), after[key], below)
+        elif below or repr(before.get(key, ...)) != repr(after[key]):
+            changed[key] = after[key]
+    return changed
+
+
+def _redirect(value: Any, job: RerunJob) -> Any:
+    """A config may name the job's folder itself, as with `hydra.run.dir=${output_dir}`. A rerun must not go there."""
+    if isinstance(value, dict):
+        return {key: _redirect(item, job) for key, item in value.items()}
+    is_original = isinstance(value, str) and "\0" not in value and os.path.realpath(value) == job.original_folder
+    return as_literal(job.folder) if is_original and job.original_folder != os.getcwd() else value

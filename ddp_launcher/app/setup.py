@@ -1,10 +1,14 @@
 """What a launcher does first in `Launcher.setup()`, whether it will run the jobs or submit them to a scheduler."""
 
+import functools
+import logging
 import os
 import sys
 import time
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import configure_log, setup_globals
@@ -27,9 +31,12 @@ from ddp_launcher.settings import schema
 from ddp_launcher.settings.backends import RaySettings
 from ddp_launcher.settings.objectives import objective_rule, objectives
 from ddp_launcher.store import requests
+from ddp_launcher.store.code import CodeVersion, Manifest, SweepCode, keep_code
 from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.store.sweep_info import SweepInfo
 from ddp_launcher.system.guest import fill_standard_descriptors
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -91,8 +98,8 @@ def capture(setup: Setup, *, is_first_launcher: bool) -> tuple[Program, Mapping[
     return program, {name: text for name, text in environ.items() if name != RERUN_VARIABLE}
 
 
-def open_folder(setup: Setup, cwd: str) -> SweepFolder:
-    config = setup.config
+def open_folder(setup: Setup, program: Program) -> SweepFolder:
+    config, cwd = setup.config, (program.script or program).cwd
     with hydra_state.current_job(config):
         sweep_dir, (directions, metrics) = str(config.hydra.sweep.dir), objectives(config)
         rule, mean_over = objective_rule(config), list(setup.settings.mean_over or ())
@@ -108,4 +115,25 @@ def open_folder(setup: Setup, cwd: str) -> SweepFolder:
     except LauncherError:
         folder.close()
         raise
+    folder.code = SweepCode(folder.dir, _code_keeper(setup, program, folder.dir))
+    if setup.settings.resume and not folder.resumable_records():
+        raw: Any = OmegaConf.to_container(config.hydra.sweep)
+        advice = " To continue an earlier sweep, name its folder in hydra.sweep.dir." * ("${now:" in str(raw["dir"]))
+        log.warning(f"There is nothing to resume in {folder.dir}, so all jobs run.{advice}")
     return folder
+
+
+def _code_keeper(setup: Setup, program: Program, sweep_dir: Path) -> Callable[[], CodeVersion]:
+    main, run_command, rerun = program.script, setup.invocation.run_command, setup.invocation.rerun
+    files = {**program.sources.files, **({main.path: zlib.compress(main.source, 1)} if main else {})}
+    manifest = Manifest(
+        root=os.path.dirname(main.path) if main else program.cwd,
+        script=main.path if main else None,
+        module=main.module if main else None,
+        argv=(main or program).argv,
+        cwd=(main or program).cwd,
+        options=run_command.options if run_command else None,
+        command=list(sys.orig_argv),
+        first_path=next(entry for entry in program.path if not (main and entry in main.added_paths)),
+    )
+    return functools.partial(keep_code, sweep_dir, files, manifest, ask_git=not (rerun and rerun.has_saved_code))

@@ -50,8 +50,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
             override_for_sweep(config, {"sweep.dir": str(allocation.sweep_dir)})  # `${now:}` would give another folder
             OmegaConf.get_cache(config)["now"].clear()
             hydra_state.fix_now(allocation.submitted_at)  # so that it is the same after a requeue
-        cwd = (program.script or program).cwd
-        folder = allocation.open_folder(settings.resume) if allocation else open_folder(setup, cwd)
+        folder = allocation.open_folder(settings.resume) if allocation else open_folder(setup, program)
         resources.callback(folder.close)
         composer = Composer(
             SweepLoader(setup.context.config_loader, config),
@@ -67,6 +66,8 @@ def start_sweep(setup: Setup) -> HydraSweep:
         loop = Loop(settings, backend.placer)
         store = JobStore(folder, loop.post, loop.crash)
         resources.callback(lambda: console.summary(folder.table_jobs() if store.records else [], folder.dir))
+        if rerun and rerun.replaces:
+            resources.enter_context(rerun.replacing())
         resources.callback(store.close)
         loop.subscribe(store.on_event)
         loop.subscribe(functools.partial(announce, console))
@@ -79,7 +80,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
         resources.push(control.on_sweep_end)
         resources.enter_context(taking_requests(folder.dir, control.on_request))
         runner = Runner(sweep, composer, console, is_on_cluster=backend.placer.is_cluster)
-        given_jobs = {rerun.job: rerun.overrides} if rerun else allocation.jobs if allocation else None
+        given_jobs = rerun.given_jobs() if rerun else allocation.jobs if allocation else None
         return HydraSweep(runner, control, resources.pop_all(), given_jobs)
 
 

@@ -38,10 +38,10 @@ class SweepToSubmit:
         self._submitter = Submitter(setup.backend_settings, on_one_node=rerun is not None, search=search)
         whole_script.choose_folder(setup.config, setup.invocation)
         # A task that cannot be sent to its ranks must be refused now, and not hours later in the allocation.
-        program, _ = capture(setup, is_first_launcher=True)
+        self._program, _ = capture(setup, is_first_launcher=True)
         loader, nodes_for = SweepLoader(setup.context.config_loader, setup.config), self._submitter.nodes_for
         self._composer = Composer(
-            loader, program.script, "", nodes_for, setup.explicit, rerun, shell_setup=setup.backend_settings.setup
+            loader, self._program.script, "", nodes_for, setup.explicit, rerun, shell_setup=setup.backend_settings.setup
         )
         self._grid: list[Job] = []
         sweepers.wrap_sweep(sweeper, self._submit_and_exit)
@@ -63,11 +63,14 @@ class SweepToSubmit:
         environ = {**environment_at_start(), **(rerun.as_variables() if rerun else {})}
         options = run_command.options if run_command else None
         freeze_project = functools.partial(take_snapshot, self._script, options, self._setup.config)
-        with contextlib.closing(open_folder(self._setup, self._script.cwd)) as folder:
+        with contextlib.closing(open_folder(self._setup, self._program)) as folder:
             if sweepers.is_basic(self._sweeper) and not rerun:
                 sweep(arguments)
             else:
-                self._make_job(rerun.overrides if rerun else _one_job_of(self._sweeper, arguments), 0)
+                for num, overrides in (
+                    rerun.given_jobs() if rerun else {0: _one_job_of(self._sweeper, arguments)}
+                ).items():
+                    self._make_job(overrides, num)
             sys.exit(self._submitter.submit(folder, self._grid, self._composer.move, freeze_project, environ))
 
 

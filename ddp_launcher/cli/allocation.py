@@ -11,18 +11,11 @@ from ddp_launcher.errors import LauncherError
 
 def run_task(allocation: SlurmAllocation) -> None:
     """Runs the user's command again, on the project as it was at submission."""
-    from ddp_launcher.app.invocation import Invocation, InvokedTask
-    from ddp_launcher.app.launcher_pass import LauncherPass
-    from ddp_launcher.compat.hydra import entry
-    from ddp_launcher.program.script import run_as_main
+    from ddp_launcher.app.replay import replay  # the batch step needs none of its slow imports
 
     snapshot = allocation.sweep.snapshot
     snapshot.restore()
-    if snapshot.options is None:
-        entry.intercept(lambda _, task, run_hydra: run_hydra(InvokedTask(task, Invocation(allocation=allocation))))
-        run_as_main(snapshot.script)
-    else:
-        LauncherPass(snapshot.script, snapshot.options, allocation).run()
+    replay(snapshot.script, snapshot.options, allocation)
 
 
 if __name__ == "__main__":

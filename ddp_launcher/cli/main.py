@@ -11,19 +11,25 @@ _COMMANDS = {
     "status": "show the jobs of a running, finished or killed sweep",
     "report": "write a sweep's table, curves and timeline into one HTML file",
     "cancel": "stop some jobs of a running sweep, or all of it",
-    "rerun": "run one job of a sweep again, in a new folder",
+    "rerun": "run jobs of a sweep again, in new folders",
+    "clean": "free the disk of all but the best jobs",
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="hydra-ddp")
     commands = parser.add_subparsers(dest="command", required=True)
+    chosen = None
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=name != "run")
         if sys.argv[1:2] == [name]:  # only now, since `run` must import no library ahead of the script
             module = importlib.import_module(f"ddp_launcher.cli.{name}")
             module.add_arguments(command)
-    arguments = parser.parse_args()
+            chosen = command
+    # A subparser by itself also takes job numbers after an option, as in `rerun DIR --replace 3`.
+    arguments = (
+        parser.parse_args() if chosen is None or sys.argv[1] == "run" else chosen.parse_intermixed_args(sys.argv[2:])
+    )
     try:
         module.execute(arguments)
     except (LauncherError, OSError) as error:

@@ -1,46 +1,125 @@
-"""`hydra-ddp rerun DIR JOB`"""
+"""`hydra-ddp rerun DIR [JOB...] [--where KEY=VALUE] [--replace] [--saved-code] [OVERRIDE...]`"""
 
 import argparse
 import itertools
 import os
 from pathlib import Path
 
-from ddp_launcher.app.rerun import Rerun
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+
+from ddp_launcher.app.rerun import Rerun, RerunJob
+from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.store import records
-from ddp_launcher.store.sweep_info import read_info
+from ddp_launcher.results.queries import matching_records
+from ddp_launcher.search.overrides import key_of
+from ddp_launcher.store.code import code_file
+from ddp_launcher.store.records import JobRecord, read_records, read_sweep
+from ddp_launcher.store.sweep_info import SweepInfo, read_info
+from ddp_launcher.store.table_jobs import split_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", type=Path, metavar="DIR", help="the sweep's folder (hydra.sweep.dir)")
-    parser.add_argument("job", type=int, metavar="JOB", help="the job's number")
+    parser.add_argument("words", nargs="*", metavar="JOB|OVERRIDE", help="job numbers, and overrides such as epochs=50")
+    parser.add_argument("--where", action="append", default=[], metavar="KEY=VALUE", help="the jobs with this value")
+    parser.add_argument("--replace", action="store_true", help="let each new result take the old one's place")
+    parser.add_argument("--saved-code", action="store_true", help="run the code that the sweep has kept, not today's")
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    sweep_dir = arguments.dir.resolve()
-    jobs = records.current_jobs(records.read_sweep(sweep_dir))
-    record = next((record for record in jobs if record.job == arguments.job), None)
-    if record is None or not record.attempts:
-        raise LauncherError(f"No job {arguments.job} has run in {sweep_dir}. `hydra-ddp status` lists its jobs.")
-    info = read_info(sweep_dir)
+    sweep_dir, overrides = arguments.dir.resolve(), [word for word in arguments.words if not word.isdecimal()]
+    read_sweep(sweep_dir)  # it refuses a folder without a sweep
+    records, info = read_records(sweep_dir), read_info(sweep_dir)
+    table, _ = split_table(list(records.values()))
+    chosen = _choose(table, sweep_dir, [int(word) for word in arguments.words if word.isdecimal()], arguments.where)
+    _check_overrides(overrides, chosen if arguments.replace else [])
+    if arguments.replace and queue.SweepState(sweep_dir).is_live:
+        raise LauncherError(f"The sweep in {sweep_dir} is still running. Wait for it, or leave out --replace.")
+    names = {id(record): path.stem for path, record in records.items()}
+    jobs = {record.job: _describe(record, names[id(record)], table, sweep_dir, info) for record in chosen}
+    command = info.command
+    if arguments.saved_code:
+        command = [command[0], "-m", "ddp_launcher.cli.saved_code", str(_saved_code(chosen, sweep_dir))]
+    # One job has its folder to itself. Several are one sweep, whose records are in a folder beside theirs.
+    folder = jobs[chosen[0].job].folder if len(jobs) == 1 else _unused_folder(sweep_dir, "sweep")
+    rerun = Rerun(str(sweep_dir), folder, jobs, overrides, arguments.replace, arguments.saved_code)
+    for job in jobs.values():
+        os.makedirs(job.folder)
+    threads = {"OMP_NUM_THREADS": str(chosen[0].threads)} if chosen[0].threads else {}
+    os.chdir(info.cwd)
+    os.execve(command[0], command, {**os.environ, **threads, **rerun.as_variables()})
+
+
+def _choose(table: list[JobRecord], sweep_dir: Path, nums: list[int], conditions: list[str]) -> list[JobRecord]:
+    if not (nums or conditions):
+        raise LauncherError("Name the jobs to run again: by their numbers, or with --where KEY=VALUE.")
+    started = {record.job: record for record in table if record.attempts}
+    if missing := [num for num in nums if num not in started]:
+        raise LauncherError(f"No job {missing[0]} has run in {sweep_dir}. `hydra-ddp status` lists its jobs.")
+    matching = (
+        {record.job for record in matching_records(sweep_dir, conditions, is_live=False)} if conditions else started
+    )
+    chosen = [record for num, record in started.items() if num in matching and (num in nums or not nums)]
+    if not chosen:
+        raise LauncherError(f"None of these jobs has run with {' '.join(conditions)}. `hydra-ddp status` lists them.")
+    return chosen
+
+
+def _check_overrides(overrides: list[str], replaced: list[JobRecord]) -> None:
+    searched = {key_of(key) for record in replaced for key in (record.trial or {}).get("params", ())}
+    for text in overrides:
+        try:
+            is_sweep = OverridesParser.create().parse_override(text).is_sweep_override()
+        except HydraException:
+            is_sweep = None
+        if is_sweep is None or not ("=" in text or text.startswith("~")):
+            raise LauncherError(f"{text} is neither a job's number nor an override such as epochs=50.")
+        if is_sweep:
+            raise LauncherError(f"{text} is a sweep, and a rerun takes one value. Quote it if it is meant as text.")
+        if key_of(text).startswith(("hydra/", "hydra.sweep", "hydra.run.")):
+            raise LauncherError(f"{text} cannot be changed: a rerun uses the sweep's launcher, and folders of its own.")
+        if key_of(text) in searched:
+            raise LauncherError(f"{text} changes a value that the search has drawn. Leave it out, or drop --replace.")
+
+
+def _describe(record: JobRecord, name: str, table: list[JobRecord], sweep_dir: Path, info: SweepInfo) -> RerunJob:
     if not info.command or record.world_size is None:
         raise LauncherError(f"The sweep in {sweep_dir} has not recorded how job {record.job} was started.")
-    if others := [other.job for other in jobs if other.folder == record.folder and other is not record]:
+    if others := [other.job for other in table if other.folder == record.folder and other is not record]:
         raise LauncherError(
             f"Job {record.job} shares its folder with job {others[0]}, so the config there may not be its own."
         )
     if info.output_subdir is None:
         raise LauncherError(f"Job {record.job} cannot run again: with hydra.output_subdir=null, no config was saved.")
-    saved_config = sweep_dir / record.folder / info.output_subdir / "config.yaml"
-    if not saved_config.is_file():
-        raise LauncherError(f"Job {record.job} cannot run again without its config, {saved_config}.")
-    folders = (sweep_dir / "reruns" / f"{record.job}-{count}" for count in itertools.count(1))
-    folder = next(folder for folder in folders if not folder.exists())
-    folder.mkdir(parents=True)
-    folders_and_config = str(saved_config), str((sweep_dir / record.folder).resolve()), str(folder)
-    rerun = Rerun(record.job, record.overrides, *folders_and_config, record.world_size, record.resolved)
-    environ = {**os.environ, **rerun.as_variables()}
-    if record.threads:
-        environ["OMP_NUM_THREADS"] = str(record.threads)
-    os.chdir(info.cwd)
-    os.execve(info.command[0], info.command, environ)
+    original = (sweep_dir / record.folder).resolve()
+    if not (config := original / info.output_subdir / "config.yaml").is_file():
+        raise LauncherError(f"Job {record.job} cannot run again without its config, {config}.")
+    overrides = [*record.overrides, *_variable_overrides(config.with_name("hydra.yaml"))]
+    folder = _unused_folder(sweep_dir, str(record.job))
+    return RerunJob(
+        name, overrides, str(config), str(original), folder, record.world_size, record.threads, record.resolved
+    )
+
+
+def _variable_overrides(saved: Path) -> list[str]:
+    """The sweep's latest command may set other variables than the command of this job's run did."""
+    typed = OmegaConf.to_container(OmegaConf.load(saved).hydra.overrides.hydra) if saved.is_file() else []
+    return [
+        f"++{text.lstrip('+')}" for text in map(str, typed or ()) if text.lstrip("+").startswith("hydra.job.env_set")
+    ]
+
+
+def _saved_code(chosen: list[JobRecord], sweep_dir: Path) -> Path:
+    for record in chosen:
+        if not (record.code and code_file(sweep_dir, record.code).is_file()):
+            raise LauncherError(f"The sweep has not kept the code of job {record.job}. Leave out --saved-code.")
+    if len(versions := sorted({str(record.code) for record in chosen})) > 1:
+        raise LauncherError(f"These jobs ran different code. Take one version at a time: --where code={versions[0]}")
+    return code_file(sweep_dir, versions[0])
+
+
+def _unused_folder(sweep_dir: Path, name: str) -> str:
+    folders = (sweep_dir / "reruns" / f"{name}-{count}" for count in itertools.count(1))
+    return str(next(folder for folder in folders if not folder.exists()))

@@ -35,7 +35,7 @@ from ddp_launcher.protocol import node as m
 
 # A rank's error about a lost peer can arrive before the report of what happened to that peer.
 _CAUSE_WAIT_S = 1
-# The time that an earlier attempt on a lost node needs to see the new record and end. See node/supervisor/fence.py.
+# The time that an earlier attempt on a lost node needs to see the new record and end. The supervisor watches for that.
 _FENCE_WAIT_S = 3
 # How long rank 0's `Verdict` waits for the other ranks to exit, once they have returned from the task.
 # They may still fail as they exit, but they may also be waiting for rank 0.

@@ -21,6 +21,10 @@ from ddp_launcher.settings.variables import JOB_NUM
 from ddp_launcher.system.process import IS_LINUX
 from ddp_launcher.system.threads import Background, start_thread
 
+# A record has the version of each of these that the app imports.
+_MAIN_LIBRARIES = frozenset(
+    {"accelerate", "lightning", "numpy", "pytorch_lightning", "torchmetrics", "torchvision", "transformers"}
+)
 _SAME_SIGNAL_S = 2
 _CHECK_EVERY_S = 0.5
 
@@ -41,7 +45,7 @@ class Node:
         self._fork_servers = ForkServerPool(program, inherited, settings.start_method, head_start)
         is_locking = settings.lock_devices and IS_LINUX and JOB_NUM not in environ  # an outer sweep has the locks
         locks = DeviceLocks(info.devices, settings.jobs_per_device, inherited) if is_locking else None
-        self._context = NodeContext(info, program, inherited, self._fork_servers, locks, settings, _versions())
+        self._context = NodeContext(info, program, inherited, self._fork_servers, locks, settings, _versions(program))
         self._emit = emit
         self._tasks: dict[int, AttemptTask] = {}
         self._last_signal: dict[int, tuple[float, bool]] = {}
@@ -113,9 +117,10 @@ class Node:
                 task.command(m.Signal(signum))
 
 
-def _versions() -> dict[str, str]:
+def _versions(program: Program) -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in ("torch", "hydra-core", "hydra-ddp-launcher"):
+    imported = sorted(_MAIN_LIBRARIES.intersection(program.libraries.modules))
+    for name in ("torch", "hydra-core", "hydra-ddp-launcher", *imported):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions

@@ -14,7 +14,7 @@ _PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_][\w./-]*", re.ASC
 
 
 def key_of(line: str) -> str:
-    return line.partition("=")[0].lstrip("+")
+    return line.partition("=")[0].lstrip("+~")
 
 
 def merged(*groups: Iterable[str]) -> list[str]:

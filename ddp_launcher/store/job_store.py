@@ -40,6 +40,7 @@ class JobStore:
 
     def add(self, entry: Entry, *, is_finished: bool) -> None:
         """Call it before the job is submitted."""
+        self.folder.code.start()
         self._entries[entry.record.job] = entry
         self.records.append(entry.record)
         if is_finished:  # it gets no events, but its number and run have changed
@@ -89,6 +90,7 @@ class JobStore:
         if is_first_attempt:
             record.metrics, record.first_started_at = {}, record.started_at
         stamp = Stamp(str(self.folder.record_file(entry.name)), record.started_at, record.attempts)
+        self.folder.code.stamp(record, wait=False)
         displaced, started = self.folder.displace(record), replace(record)
         folder = Path(event.job.spec.output_dir)
 
@@ -126,10 +128,12 @@ class JobStore:
             record.value, record.value_file = (
                 (json.loads(value.json), None) if value.json else (None, f"{entry.name}.pkl")
             )
-        write = functools.partial(self._write, entry.name, replace(record), value)
+        write = functools.partial(self._write, entry.name, replace(record), value, has_run=start_time is not None)
         self._lanes.add(entry, write, is_urgent=start_time is not None)
 
-    def _write(self, name: str, record: JobRecord, value: Value | None) -> None:
+    def _write(self, name: str, record: JobRecord, value: Value | None, *, has_run: bool) -> None:
+        if has_run:  # at its start, git may not have answered yet
+            self.folder.code.stamp(record, wait=True)
         if record.status in (JobStatus.DONE, JobStatus.PRUNED):
             record.folder_seen = os.path.isdir(self.folder.job_folder(record))
         self.folder.save(name, record, value.pickled if value else None)

@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ddp_launcher.errors import LauncherError
@@ -37,6 +38,13 @@ def take_lock(fd: int, sweep_dir: Path) -> None:
     with contextlib.suppress(OSError):
         os.ftruncate(fd, 0)
         os.write(fd, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+
+
+@contextlib.contextmanager
+def holding_lock(sweep_dir: Path) -> Iterator[None]:
+    with lock_file(sweep_dir).open("a+b") as lock:
+        take_lock(lock.fileno(), sweep_dir)
+        yield
 
 
 def is_locked(sweep_dir: Path) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.store.files import read_latest
+from ddp_launcher.store.files import read_latest, write_atomically
 
 FORMAT = 1
 
@@ -109,6 +109,10 @@ def latest_search(records: Sequence[JobRecord]) -> list[JobRecord]:
     latest = [(record.trial or {})["search"] for record in trials[-1:]]
     by_job = {record.job: record for record in trials if (record.trial or {})["search"] in latest}
     return [by_job[job] for job in sorted(by_job)]
+
+
+def write_record(path: Path, record: JobRecord) -> None:
+    write_atomically(path, json.dumps(record.as_json()).encode())
 
 
 def read_record(path: Path) -> JobRecord | None:

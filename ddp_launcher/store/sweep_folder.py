@@ -1,7 +1,6 @@
 """A sweep's folder, locked for one run: reading the earlier runs' records, and writing this run's."""
 
 import contextlib
-import json
 import logging
 import os
 import pickle
@@ -15,9 +14,9 @@ from typing import Any
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
-from ddp_launcher.protocol.node import METRICS_FILE
 from ddp_launcher.store import aside
 from ddp_launcher.store import records as stored
+from ddp_launcher.store.code import SweepCode, latest_version
 from ddp_launcher.store.files import read_latest, write_atomically
 from ddp_launcher.store.history import Displaced, Entry, History, stand_in_for_damaged
 from ddp_launcher.store.lock import lock_file, take_lock
@@ -36,13 +35,14 @@ class SweepFolder:
             self.final_statuses |= {JobStatus.FAILED, JobStatus.CANCELLED}
         self.dir = Path(os.path.abspath(sweep_dir))
         self.info: SweepInfo | None = None  # None where another process has written it
+        self.code = SweepCode(self.dir, lambda: latest_version(self.dir))
         self._jobs_dir, self._resume = stored.jobs_dir(self.dir), resume
         # It holds the number of a run without `resume` that has begun, and has not started all its jobs yet.
         # If that run is cut short, the next resume must not fill the gaps with results from before it.
         self._replacing_file = self._jobs_dir.parent / "replacing"
         self._must_note_replacing = self._is_info_saved = self._has_warned_of_disk = False
         self._owners: dict[str, int] | None = {}  # this run's job in each folder, until two have shared one
-        self._amending = threading.Lock()
+        self._amending, self._restoring = threading.Lock(), threading.Lock()
         self._on_disk: dict[str, JobRecord] = {}  # by name, to write them again if a task deletes them
         try:
             self._make_files()
@@ -93,10 +93,12 @@ class SweepFolder:
                 yield entry
 
     def close(self) -> None:
+        self.code.version()  # it may still be writing
         self._lock.close()
 
     def save_info(self) -> None:
         """Call it only once a job has passed all checks, since it replaces the earlier run's info."""
+        self.code.start()
         if self.info and not self._is_info_saved:
             self._is_info_saved = True
             with contextlib.suppress(OSError):  # the records' own write reports a full disk
@@ -146,24 +148,17 @@ class SweepFolder:
         for old in displaced.same_config:
             if not old.record.replaced:
                 self._amend(old, replaced=True)
+        copied: set[str] = set()
         if displaced.must_move:
-            self._move_aside(record, displaced.same_folder)
+            latest = max(displaced.same_folder, key=lambda old: old.record.run)
+            target, copied = aside.move_aside(self.dir, latest, record, self._history.folders)
+            for old in displaced.same_folder:
+                self._amend(old, folder=target, found_files=[])
+            folder = self.job_folder(record)
+            log.info(f"Job {record.job} has another config than the earlier job in {folder}, which is now in {target}.")
         elif displaced.same_folder:
             return displaced.same_folder[-1].record.found_files
-        return aside.list_files(self.job_folder(record))
-
-    def _move_aside(self, record: JobRecord, occupants: list[Entry]) -> None:
-        folder, latest = Path(self.job_folder(record)), max(occupants, key=lambda old: old.record.run)
-        target = os.path.join(aside.EARLIER, latest.name)
-        staying = set(latest.record.found_files)
-        if record.folder == ".":
-            staying.update(Path(other).parts[0] for other in self._history.folders())
-        if Path.cwd().is_relative_to(folder.resolve()):  # as with hydra.run.dir=. ; the project itself must not move
-            staying.update(set(aside.list_files(str(folder))) - {".hydra", "console", METRICS_FILE, "failure.txt"})
-        aside.move_aside(folder, self.dir / target, staying, is_sweep_dir=record.folder == ".")
-        for old in occupants:
-            self._amend(old, folder=target, found_files=[])
-        log.info(f"Job {record.job} has another config than the earlier job in {folder}, which is now in {target}.")
+        return [name for name in aside.list_files(self.job_folder(record)) if name not in copied]
 
     def _amend(self, old: Entry, **changes: Any) -> None:
         """Starts from the disk, since the start of another job, perhaps in another allocation, may have changed it."""
@@ -179,10 +174,11 @@ class SweepFolder:
         self._on_disk[name] = record
         try:
             if not self._jobs_dir.is_dir():
-                self._restore()
+                with self._restoring:
+                    self._restore()
             if pickled_value and record.value_file:
                 write_atomically(self._jobs_dir / record.value_file, pickled_value)
-            write_atomically(self.record_file(name), json.dumps(record.as_json()).encode())
+            stored.write_record(self.record_file(name), record)
         except OSError as error:  # the job's result still reaches the sweeper
             if not self._has_warned_of_disk:
                 self._has_warned_of_disk = True
@@ -190,13 +186,15 @@ class SweepFolder:
 
     def _restore(self) -> None:
         """A single job may have the sweep's folder as its own, and its task may have emptied that."""
+        if self._jobs_dir.is_dir():  # another job's write has come first
+            return
         self._lock.close()
         self._make_files()
         take_lock(self._lock.fileno(), self.dir)
         if self.info:
             write_info(self.dir, self.info)
         for name, record in list(self._on_disk.items()):
-            write_atomically(self.record_file(name), json.dumps(record.as_json()).encode())
+            stored.write_record(self.record_file(name), record)
 
     def saved_value(self, record: JobRecord) -> object:
         """Raises LauncherError, with the reason, if the job has to run again."""

@@ -40,9 +40,12 @@ def saved_result(record: JobRecord, folder: SweepFolder) -> tuple[bool, object]:
     # A failed trial is a result of its search, whereas a grid's failed job is work that is left.
     if record.status in folder.final_statuses or (record.trial and record.status is JobStatus.FAILED):
         try:
-            return True, folder.saved_value(record)
+            value = folder.saved_value(record)
         except LauncherError as reason:
             log.warning(f"Job {record.job} runs again, since {reason}.")
+        else:
+            folder.code.warn_if_other(record)
+            return True, value
     return False, None
 
 

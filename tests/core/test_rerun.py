@@ -2,6 +2,7 @@
 
 import pytest
 
+from ddp_launcher import load_results
 from harness import HYDRA_DDP
 
 
@@ -47,3 +48,54 @@ def test_jobs_that_share_a_folder_draw_a_warning_and_cannot_run_again(app):
     output = app.write("pass").run("+x=1,2", "+model=a,b", "hydra.sweep.subdir=${model}", n_jobs=1)
     assert output.count("share the folder") == 1 and f"Jobs 0 and 2 share the folder {app.sweep_dir}/a," in output
     assert "shares its folder with job 2" in app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "0"]).wait(1).output
+
+
+@pytest.mark.parametrize("form", ["command", "plugin"])
+def test_after_an_edit_a_resume_names_the_file_and_rerun_redoes_jobs_with_either_code(app, form):
+    app.file("model.py", "VERSION = 'buggy'")
+    app.write(
+        "note(); assert cfg.x != 2 or cfg.mended; return (model.VERSION, cfg.x)", top="import model", config="mended: 0"
+    )
+
+    def sweep(code=0):
+        overrides, options = ["+x=0,1,2"], {"resume": True}
+        command = (
+            app.run_command("", *overrides, **options) if form == "command" else app.command(*overrides, **options)
+        )
+        return app.spawn(command).wait(code).output
+
+    def rerun(*words, code=0):
+        return app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, *words]).wait(code).output
+
+    def values():
+        return [row["value"] for row in load_results(app.sweep_dir)]
+
+    assert "nothing to resume" in sweep(code=1)
+    app.file("model.py", "VERSION = 'fixed code'")
+    old_code = app.records()[0]["code"]
+    assert (
+        f"Changed: model.py. To redo all such jobs: hydra-ddp rerun {app.sweep_dir} --where code={old_code}" in sweep(1)
+    )
+    rerun("0", "--saved-code")
+    assert load_results(app.sweep_dir / "reruns/0-1")[0]["value"] == ["buggy", 0]
+    assert "Job 2 keeps its earlier result" in rerun("--replace", "1", "2", code=1)
+    assert values() == [["buggy", 0], ["fixed code", 1], None]
+    rerun("--where", "status=failed", "--replace", "mended=1")
+    app.forget_notes()
+    assert "3 jobs: 3 done" in sweep() and not app.notes()
+    assert values() == [["buggy", 0], ["fixed code", 1], ["fixed code", 2]]
+    assert app.records()[2]["overrides"] == ["+x=2", "mended=1"] and (app.sweep_dir / "2/failure.txt").exists()
+
+
+def test_a_search_takes_a_replaced_result_as_its_own_and_still_resumes_after_clean(app):
+    task = "note(); Path(HydraConfig.get().runtime.output_dir, 'model').touch(); return cfg.bonus or JOB + 1"
+    search = ["hydra/sweeper=ddp_optuna", "hydra.sweeper.n_trials=3", "+x=interval(0,1)"]
+    app.write(task, config="bonus: 0").run(*search)
+    app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "2", "bonus=-1", "--replace"]).wait()
+    assert [row["best"] for row in load_results(app.sweep_dir)] == [False, False, True]
+    assert "best_value: -1" in (app.sweep_dir / "optimization_results.yaml").read_text()
+    app.spawn([*HYDRA_DDP, "clean", app.sweep_dir, "--keep", "1", "--yes"]).wait()
+    assert list(app.sweep_dir.glob("**/model")) == [app.sweep_dir / "reruns/2-1/model"]
+    app.forget_notes()
+    app.run(*search, "hydra.sweeper.n_trials=4", resume=True)
+    assert app.facts("job") == [3] and "best_value: -1" in (app.sweep_dir / "optimization_results.yaml").read_text()

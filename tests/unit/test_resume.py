@@ -129,6 +129,7 @@ def test_the_same_config_keeps_its_folder_and_its_earlier_record_and_metrics(tmp
 
 
 def test_in_the_sweeps_own_folder_only_the_jobs_files_move(tmp_path):
+    (tmp_path := tmp_path / "exp").mkdir()
     (tmp_path / "tokenizer").write_text("the user's input")
     run(tmp_path, "a", subdir=".")
     run(tmp_path, "a", subdir=".")
@@ -136,6 +137,13 @@ def test_in_the_sweeps_own_folder_only_the_jobs_files_move(tmp_path):
     assert run(tmp_path, "b", subdir=".") == [("b", ".", None)]
     assert checkpoints(tmp_path) == {"a": "a", "grid": "grid", "b": "b"}
     assert (tmp_path / "tokenizer").exists() and (tmp_path / "0/checkpoint").exists()
+
+
+def test_a_file_that_an_override_names_stays_for_that_job_alone(tmp_path):
+    run(tmp_path, "a")
+    assert run(tmp_path, named := f"{tmp_path}/0/checkpoint") == [(named, "0", "a")]
+    assert run(tmp_path, "c") == [("c", "0", None)]
+    assert checkpoints(tmp_path) == {"a": "a", named: named, "c": "c"}
 
 
 def test_the_project_does_not_move_when_it_is_the_jobs_folder(tmp_path, monkeypatch):
@@ -172,14 +180,15 @@ def test_a_job_whose_folder_is_gone_runs_again_unless_the_leader_never_saw_it(tm
     assert run(tmp_path, "a", "b", resume=True) == [("a", "0", None)]
 
 
-def test_records_come_back_after_a_task_has_emptied_the_sweeps_folder(tmp_path):
+def test_records_and_earlier_results_outlast_a_task_that_empties_the_sweeps_folder(tmp_path):
     def tidy(config, folder):
         shutil.rmtree(folder)
         os.mkdir(folder)
         yield from ()
 
-    run(tmp_path, "a")
+    run(tmp_path := tmp_path / "exp", "a", subdir=".")
     run(tmp_path, "b", task=tidy, subdir=".")
+    assert [path.read_text() for path in tmp_path.parent.glob("**/checkpoint")] == ["a"]
     assert sorted((record.overrides, record.status) for record in read_sweep(tmp_path)) == [
         (["x=a"], "done"),
         (["x=b"], "done"),

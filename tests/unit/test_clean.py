@@ -1,0 +1,122 @@
+"""`hydra-ddp clean`"""
+
+import argparse
+import contextlib
+import os
+
+import pytest
+
+from ddp_launcher.cli import clean as command
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.store.lock import holding_lock
+from ddp_launcher.store.records import JobRecord, jobs_dir, write_record
+from ddp_launcher.store.sweep_info import SweepInfo, write_info
+
+KEPT = [".hydra/config.yaml", "console/earlier_metrics.jsonl", "train.log", "metrics.jsonl", "logs/v0/metrics.csv"]
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    jobs_dir(tmp_path / "sweep").mkdir(parents=True)
+    write_info(tmp_path / "sweep", SweepInfo(cwd=str(tmp_path), directions=["minimize"]))
+    return tmp_path / "sweep"
+
+
+def add(sweep, job, value=None, status="done", folder=None, overrides=None, **fields):
+    record = JobRecord(job, overrides or [f"x={job}"], "", folder or str(job), JobStatus(status), attempts=1, **fields)
+    record.value = value
+    write_record(jobs_dir(sweep) / f"{job}-{record.run}.json", record)
+    for name in [*KEPT, "checkpoints/model.pt"]:
+        (path := sweep / record.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("x: 1")
+
+
+def clean(sweep, *words):
+    command.add_arguments(parser := argparse.ArgumentParser())
+    command.execute(parser.parse_args([str(sweep), *words]))
+    return sorted(os.path.relpath(path.parent.parent, sweep) for path in sweep.parent.glob("**/model.pt"))
+
+
+def test_it_lists_without_yes_and_keeps_the_best_and_what_describes_the_others(sweep, capsys):
+    for job, value in enumerate([3, 1, 2]):
+        add(sweep, job, value)
+    add(sweep, 3, status="failed")
+    assert clean(sweep, "--keep", "2") == ["0", "1", "2", "3"]
+    assert "Job 0 in 0: 4 bytes, model.pt" in (output := capsys.readouterr().out) and "this frees 8 bytes" in output
+    assert clean(sweep, "--keep", "2", "--yes") == ["1", "2"]
+    assert all((sweep / job / name).exists() for job in "03" for name in KEPT)
+    assert clean(sweep, "--keep", "1", "--sort", "value", "--descending", "--yes") == []  # job 0 has lost its file
+
+
+def test_all_repeats_of_the_best_config_stay(sweep):
+    write_info(sweep, SweepInfo(directions=["minimize"], mean_over=["seed"]))
+    for job, (x, seed, value) in enumerate([(0, 0, 1), (0, 1, 9), (1, 0, 3), (1, 1, 4)]):
+        add(sweep, job, value, overrides=[f"x={x}", f"seed={seed}"])
+    assert clean(sweep, "--keep", "1", "--yes") == ["2", "3"]
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_jobs_that_run_or_may_run_again_keep_their_checkpoints(sweep, is_live):
+    for job, status in enumerate(["done", "running", "interrupted", "waiting", "pruned", "cancelled"]):
+        add(sweep, job, 1, status, run=2)
+    add(sweep, 6, status="failed", run=1)
+    with holding_lock(sweep) if is_live else contextlib.nullcontext():
+        assert clean(sweep, "--keep", "1", "--yes") == ["0", "1", "2", "3"] + ["6"] * is_live
+
+
+def test_links_and_other_peoples_files_are_left_alone(sweep, tmp_path):
+    add(sweep, 0, 0)
+    add(sweep, 1, 1, folder="../outside")
+    (sweep / "2").symlink_to(tmp_path / "outside")
+    add(sweep, 2, 2)
+    add(sweep, 3, 3, found_files=["checkpoints"])
+    add(sweep, 4, 4)
+    (sweep / "4/data").symlink_to(tmp_path / "outside")
+    (sweep / "4/best.pt").symlink_to(sweep / "0/checkpoints/model.pt")
+    assert "4" not in clean(sweep, "--keep", "1", "--yes")
+    assert all((sweep / folder / "checkpoints/model.pt").exists() for folder in ("0", "../outside", "3"))
+    assert (sweep / "4/data").is_symlink() and (sweep / "4/best.pt").is_symlink()
+
+
+def test_a_folder_that_holds_or_is_a_better_jobs_folder_loses_only_its_own_files(sweep):
+    add(sweep, 0, 0)
+    add(sweep, 1, 1, folder="0")
+    add(sweep, 2, 2, folder=".")
+    (sweep / "reruns/0-1").mkdir(parents=True)
+    (sweep / "reruns/0-1/weights").touch()
+    assert clean(sweep, "--keep", "1", "--yes") == ["0"]
+    assert (sweep / "reruns/0-1/weights").exists() and len(list(jobs_dir(sweep).iterdir())) == 3
+
+
+def test_the_project_is_never_cleaned(sweep):
+    write_info(sweep, SweepInfo(cwd=str(sweep), directions=["minimize"]))
+    add(sweep, 0, 0, folder=".")
+    assert clean(sweep, "--keep", "0", "--yes") == ["."]
+
+
+def test_a_superseded_job_goes_unless_its_folder_is_now_the_best_jobs(sweep):
+    add(sweep, 0, 0, replaced=True)
+    add(sweep, 0, 5, run=2)
+    add(sweep, 1, 0, folder="earlier/1", replaced=True)
+    assert clean(sweep, "--keep", "1", "--yes") == ["0"]
+
+
+@pytest.mark.parametrize(
+    "words, text",
+    [
+        (["--keep", "1"], "--sort"),
+        (["--keep", "-1"], "--keep=-1 is not valid"),
+        (["--keep", "1", "--sort", "acc"], "acc"),
+        (["--keep", "1", "--descending"], "needs --sort"),
+    ],
+)
+def test_where_the_best_is_unclear_nothing_is_deleted(sweep, words, text):
+    write_info(sweep, SweepInfo())
+    add(sweep, 0, 0), add(sweep, 1, 1)
+    with pytest.raises(LauncherError, match=text):
+        clean(sweep, *words, "--yes")
+    (jobs_dir(sweep) / "0-1.json").write_text("")
+    with pytest.raises(LauncherError, match="is damaged"):
+        clean(sweep, "--keep", "1", "--sort", "value", "--yes")
+    assert len(list(sweep.glob("**/model.pt"))) == 2
