@@ -50,7 +50,8 @@ def best_first(
         )
     means = average(results, over, every_job=True) if (over := own_keys(results)) else None
     view = View(sort=sort, descending=descending)
-    if sort and means:
+    # Only ddp_optuna ranks repeats together. Under any other sweeper, one lucky seed must not carry its config.
+    if means and (sort or not any(row.record.trial for row in results.rows)):
         return [[row.record for row in group.rows] for group in choose_groups(means, view)]
     if sort:
         rows = choose_jobs(results, view)
