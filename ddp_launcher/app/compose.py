@@ -46,7 +46,7 @@ class Composer:
     ) -> None:
         """`explicit` holds the settings in the sweep's own config.
 
-        `lacking_variables` are set here but not on the nodes; a job takes along those that its config reads.
+        `lacking_variables` are set here but not on the nodes; those that a config reads join its env_set.
         `shell_setup` holds lines that a batch script runs first, and that may change what the config reads.
         """
         self._loader, self._script, self._sweep_id = loader, script, sweep_id
@@ -57,7 +57,7 @@ class Composer:
         self._warned: set[str] = set()
 
     def verified(self, job: Job) -> Job:
-        """The same job, composed again if the loader's short cuts turn out not to give Hydra's result."""
+        """The same job, composed again if the loader's cached result differs from Hydra's own."""
         return job if self._loader.verify(job.given) else self.compose(job.given, job.num)
 
     def move(self, job: Job, num: int, folder: str | None) -> Job:
@@ -67,7 +67,7 @@ class Composer:
         return dataclasses.replace(job, spec=spec, fingerprint=moved.fingerprint, resolved=moved.resolved)
 
     def compose(self, given: Sequence[str], num: int, folder: str | None = None) -> Job:
-        """`folder` takes the place of the one that the config names."""
+        """If given, `folder` replaces the job folder that the config names."""
         overrides = filter_overrides(given)
         try:
             config = self._loader.load(given)
@@ -97,7 +97,7 @@ class Composer:
             raise LauncherError(f"{describe(num, overrides)}: {error}") from None
         demand = _demand(settings, env_set)
         sizes = self._sizes(demand)
-        own_variables = {name: text for name, text in env_set.items() if not _refers_to_something(hydra.job, name)}
+        own_variables = {name: text for name, text in env_set.items() if not _is_interpolated(hydra.job, name)}
         resolved = identity.resolved_digest(
             config, {**self._environ, **own_variables, variables.JOB_NUM: str(num)}, sizes
         )
@@ -154,8 +154,8 @@ class Composer:
                 log.warning(text)
 
 
-def _refers_to_something(job: DictConfig, name: str) -> bool:
-    """For a resume, such a variable is compared by its reference, since its value may hold a time or a folder."""
+def _is_interpolated(job: DictConfig, name: str) -> bool:
+    """A resume compares such a variable unresolved, since its resolved value may hold a time or a folder."""
     return name not in job.env_copy and OmegaConf.is_interpolation(job.env_set, name)
 
 
@@ -194,7 +194,7 @@ def _resolve_env_set(job: DictConfig, environ: dict[str, str]) -> dict[str, str]
     for name in job.env_set:
         _check_name(name)
         try:
-            # A copied value is text, whatever it looks like.
+            # A value from env_copy is literal text, even if it holds `${`.
             value = environ[name] if name in job.env_copy else job.env_set[name]
         except OmegaConfBaseException as error:
             raise LauncherError(f"hydra.job.env_set.{name} has no value: {str(error).splitlines()[0]}") from None

@@ -29,7 +29,7 @@ VARIABLE = "DDP_LAUNCHER_RERUN"  # the path of a `Rerun` as JSON
 @dataclass(frozen=True)
 class RerunJob:
     record_name: str
-    overrides: list[str]  # those that it ran with
+    overrides: list[str]  # the original job's
     saved_config: str
     original_folder: str
     folder: str
@@ -40,10 +40,10 @@ class RerunJob:
 
 @dataclass(frozen=True)
 class Rerun:
-    sweep_dir: str  # the original's
-    folder: str  # the rerun is a sweep of its own
+    sweep_dir: str  # the original sweep's folder
+    folder: str  # the rerun's own sweep folder
     jobs: dict[int, RerunJob]
-    overrides: list[str]  # that the user adds
+    overrides: list[str]  # added by the user on the command line of `hydra-ddp rerun`
     replaces: bool
     has_saved_code: bool
 
@@ -60,7 +60,7 @@ class Rerun:
         return {VARIABLE: str(path)}
 
     def prepare(self, master: DictConfig) -> None:
-        """All of a job's ranks run on one node."""
+        """Changes the sweep's config for the rerun: it gets its own folder, and each job runs on one node."""
         launcher = {"nodes_per_job": 1, "standalone": True, "resume": False}
         override_for_sweep(master, {"sweep.dir": self.folder})
         override_for_sweep(master, {f"launcher.{name}": value for name, value in launcher.items()})
@@ -143,7 +143,7 @@ def _apply_changes(saved: Any, before: Any, after: Any, named: set[tuple[str, ..
 
 
 def _redirect(value: Any, job: RerunJob) -> Any:
-    """A config may name the job's folder itself, as with `hydra.run.dir=${output_dir}`. A rerun must not go there."""
+    """A config may name the original job's folder, as with `hydra.run.dir=${output_dir}`. Puts in the new folder."""
     if isinstance(value, dict):
         return {key: _redirect(item, job) for key, item in value.items()}
     is_original = isinstance(value, str) and "\0" not in value and os.path.realpath(value) == job.original_folder

@@ -68,7 +68,7 @@ def read_setup(
         invocation.rerun.prepare(config)
     names = [str(name) for name in config.hydra.launcher]
     schema.refuse_unknown(names, backend_kind)
-    refuse_saved_key(config)  # now, before the sweeper writes multirun.yaml
+    refuse_saved_key(config)  # before the sweeper can write the secret key into multirun.yaml
     with hydra_state.current_job(config):
         explicit = resolve_settings(config, names)
     settings = schema.read_settings(schema.SweepSettings, explicit, os.environ)
@@ -83,7 +83,7 @@ def read_setup(
 
 
 def capture(setup: Setup, *, is_first_launcher: bool) -> tuple[Program, Mapping[str, str]]:
-    """The program, and the variables that its ranks inherit."""
+    """The program, and the environment variables that its ranks inherit."""
     context, task, run_command = setup.context, setup.task, setup.invocation.run_command
     libraries = choose_libraries(setup.settings.preload, setup.app_modules, task)
     if setup.settings.run_in_ranks == "task":

@@ -49,7 +49,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
         if allocation:
             override_for_sweep(config, {"sweep.dir": str(allocation.sweep_dir)})  # `${now:}` would give another folder
             OmegaConf.get_cache(config)["now"].clear()
-            hydra_state.fix_now(allocation.submitted_at)  # so that it is the same after a requeue
+            hydra_state.fix_now(allocation.submitted_at)  # so that `${now:}` is the same after a requeue
         folder = allocation.open_folder(settings.resume) if allocation else open_folder(setup, program)
         resources.callback(folder.close)
         composer = Composer(
@@ -75,7 +75,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
         try:
             backend.connect(loop, folder)
         finally:
-            resources.callback(loop.close)  # it runs before the backend closes, so the nodes can still stop their ranks
+            resources.callback(loop.close)  # the loop closes before the backend, so nodes can still stop their ranks
         control = Control(sweep, allocation)
         resources.push(control.on_sweep_end)
         resources.enter_context(taking_requests(folder.dir, control.on_request))
@@ -86,7 +86,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
 
 def _open_backend(setup: Setup, resources: contextlib.ExitStack) -> tuple[Console, Backend, Program]:
     settings, run_command = setup.settings, setup.invocation.run_command
-    if setup.invocation.allocation:  # its tasks are always one sweep, so ignore torchrun's rendezvous settings
+    if setup.invocation.allocation:  # all of srun's tasks form one sweep, so ignore torchrun's rendezvous settings
         settings = replace(
             settings, standalone=False, nnodes=None, master_addr=None, rdzv_backend="static", rdzv_endpoint=None
         )

@@ -22,7 +22,7 @@ def main() -> None:
     chosen = None
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=name != "run")
-        if sys.argv[1:2] == [name]:  # only now, since `run` must import no library ahead of the script
+        if sys.argv[1:2] == [name]:  # import no other command: `run` must load no library before the script
             module = importlib.import_module(f"ddp_launcher.cli.{name}")
             module.add_arguments(command)
             chosen = command

@@ -39,7 +39,7 @@ def move_aside(
         names &= {".hydra", "console", METRICS_FILE, "failure.txt"}
     elif new.folder == ".":
         names -= {*filter(is_of_the_sweep, names), *(other.partition(os.sep)[0] for other in job_folders())}
-        if os.access(sweep_dir.parent, os.W_OK):  # beside the folder, since the new job's task may empty that
+        if os.access(sweep_dir.parent, os.W_OK):  # move beside the sweep's folder, which the new task may empty
             target = os.path.join(os.pardir, f"{sweep_dir.name}.{EARLIER}", old.name)
     copied = names & _named_by(new.overrides, folder)
     try:

@@ -26,13 +26,13 @@ class Cleaning:
 def plan_cleaning(
     sweep_dir: Path, records: Sequence[JobRecord], best: Collection[JobRecord], info: SweepInfo, *, is_live: bool
 ) -> list[Cleaning]:
-    """One entry for each folder of a job that is not among the `best`. `sweep_dir` must hold no link."""
+    """One entry for each folder of a job that is not among the `best`. `sweep_dir` must be a resolved path."""
     folders = {id(record): Path(os.path.normpath(sweep_dir / record.folder)) for record in records}
     best_ids, current = set(map(id, best)), set(map(id, current_jobs(records)))
     unfinished = {id(record) for record in records if record.status not in _ENDED and not record.replaced}
     owners = {folders[id(record)]: record for record in records if id(record) in best_ids | unfinished}
     plan: dict[Path, Cleaning] = {}
-    for record in sorted(records, key=lambda record: record.run):  # so the latest job speaks for a shared folder
+    for record in sorted(records, key=lambda record: record.run):  # the latest job decides for a shared folder
         folder = folders[id(record)]
         if id(record) in best_ids or not record.attempts:
             continue

@@ -72,7 +72,7 @@ class SweepCode:
         record.code, record.git_commit, record.git_dirty = dataclasses.astuple(self.version(wait=wait))
 
     def warn_if_other(self, kept: JobRecord) -> None:
-        """For a job whose result a resume keeps."""
+        """Warns, once for each version, if a resume keeps a result that other code has computed."""
         if kept.code is None or kept.code in self._named_versions or (now := self.version().code) in (None, kept.code):
             return
         self._named_versions.add(kept.code)

@@ -43,14 +43,14 @@ class JobStore:
         self.folder.code.start()
         self._entries[entry.record.job] = entry
         self.records.append(entry.record)
-        if is_finished:  # it gets no events, but its number and run have changed
+        if is_finished:  # a kept job gets no events, so save its new number and run here
             self._lanes.add(entry, functools.partial(self.folder.save, entry.name, entry.record), is_urgent=False)
 
     def record_of(self, job: Job) -> JobRecord:
         return self._entries[job.num].record
 
     def wait_for_disk(self, num: int) -> None:
-        """Until the job's record and metrics file hold all of its events so far."""
+        """Blocks until the job's record and metrics file hold all of its events so far."""
         written = threading.Event()
         self._lanes.add(self._entries[num], written.set)
         written.wait()
@@ -99,11 +99,11 @@ class JobStore:
                 record.found_files = started.found_files = self.folder.make_room(record, displaced)
             if is_first_attempt:
                 if has_lines(str(folder)):  # from an earlier run of the same config
-                    _file_away(folder / METRICS_FILE, "earlier_metrics.jsonl")
+                    _archive(folder / METRICS_FILE, "earlier_metrics.jsonl")
             else:  # a launcher that was killed has not put the last values into the record
                 last = {name: for_record(curve[-1][1]) for name, curve in read_curves(folder).items()}
                 record.metrics = started.metrics = {**record.metrics, **last}
-            _file_away(_report_file(event.job), "earlier_failures.txt")
+            _archive(_report_file(event.job), "earlier_failures.txt")
             self.folder.save(entry.name, started)
             self._post(StartRecorded(event.attempt_id, stamp, started.first_started_at or stamp.started_at))
 
@@ -149,7 +149,7 @@ def _write_report(job: Job, report: str) -> None:
         _report_file(job).write_text(report, errors="backslashreplace")
 
 
-def _file_away(path: Path, name: str) -> None:
+def _archive(path: Path, name: str) -> None:
     """Moves a file's content to the end of a file in the job's console folder."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         (path.parent / "console").mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""The lock that a running sweep holds on its folder. The kernel drops it with its process."""
+"""The lock that a running sweep holds on its folder. The kernel releases it when the launcher ends."""
 
 import contextlib
 import fcntl

@@ -39,7 +39,7 @@ class JobRecord:
     threads: int | None = None
     hosts: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
-    plain_value: str | None = None  # JSON text, in which NaN may stand
+    plain_value: str | None = None  # JSON text, which may contain NaN
     metrics: dict[str, float | str] = field(default_factory=dict)  # "nan", "inf" and "-inf" are text
     trial: dict[str, Any] | None = None
     first_started_at: float | None = None
@@ -71,14 +71,14 @@ def jobs_dir(sweep_dir: Path) -> Path:
 
 
 def scan_records(sweep_dir: Path) -> Iterator[tuple[Path, JobRecord | None]]:
-    """Each record's file, with None if that is damaged."""
+    """Each record's file and its record, which is None if the file is damaged."""
     for path in sorted(jobs_dir(sweep_dir).glob("*.json")):
         with contextlib.suppress(FileNotFoundError):  # a sweep that starts removes the records of jobs that never ran
             yield path, read_record(path)
 
 
 def read_records(sweep_dir: Path) -> dict[Path, JobRecord]:
-    """All whole records, in job order."""
+    """All undamaged records, in job order."""
     whole = [(path, record) for path, record in scan_records(sweep_dir) if record]
     return dict(sorted(whole, key=lambda item: item[1].job))
 

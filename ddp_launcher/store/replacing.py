@@ -40,7 +40,7 @@ def replace_jobs(sweep_dir: Path, rerun_dir: Path, names: Mapping[int, str], ove
 
 
 def _in_place_of(old: JobRecord, new: JobRecord, overrides: list[str]) -> JobRecord:
-    """With the original's identity, so that a resume and a search take it for that job."""
+    """The rerun's record with the original's identity, so that a resume and a search treat it as the original job."""
     record = replace(new, job=old.job, run=old.run, trial=old.trial, rerun_overrides=[*old.rerun_overrides, *overrides])
     record.fingerprint, record.resolved, record.variables = old.fingerprint, old.resolved, old.variables
     if new.code == old.code and new.git_commit is None:  # it has run the saved code

@@ -29,16 +29,16 @@ log = logging.getLogger(__name__)
 
 class SweepFolder:
     def __init__(self, sweep_dir: str, resume: bool, *, is_requeued: bool = False) -> None:
-        # A job with one of these statuses does not run again. After a requeue it is still the same run of the sweep.
+        # A job with one of these statuses does not run again. A requeue repeats no job that has ended.
         self.final_statuses = {JobStatus.DONE, JobStatus.PRUNED}
         if is_requeued:
             self.final_statuses |= {JobStatus.FAILED, JobStatus.CANCELLED}
         self.dir = Path(os.path.abspath(sweep_dir))
-        self.info: SweepInfo | None = None  # None where another process has written it
+        self.info: SweepInfo | None = None  # None in a Slurm allocation, since the login node has written it
         self.code = SweepCode(self.dir, lambda: latest_version(self.dir))
         self._jobs_dir, self._resume = stored.jobs_dir(self.dir), resume
-        # It holds the number of a run without `resume` that has begun, and has not started all its jobs yet.
-        # If that run is cut short, the next resume must not fill the gaps with results from before it.
+        # This file holds the number of a run without `resume`, until that run has started all its jobs.
+        # If the run is cut short, the next resume must run its missing jobs, and not take older results for them.
         self._replacing_file = self._jobs_dir.parent / "replacing"
         self._must_note_replacing = self._is_info_saved = self._has_warned_of_disk = False
         self._owners: dict[str, int] | None = {}  # this run's job in each folder, until two have shared one
@@ -76,7 +76,7 @@ class SweepFolder:
                 path.unlink()
             record.status = next_status(record.status, StopReason.INTERRUPT)  # if its launcher was killed
             record.replaced |= record.run < replacing_run
-        split_table([record for record in started.values() if not record.trial])  # from now on, these numbers stay
+        split_table([record for record in started.values() if not record.trial])  # renumbers; saved below
         for name, record in started.items():
             if record != as_read[name]:
                 self.save(name, record)
@@ -93,7 +93,7 @@ class SweepFolder:
                 yield entry
 
     def close(self) -> None:
-        self.code.version()  # it may still be writing
+        self.code.version()  # waits for the thread that saves the code
         self._lock.close()
 
     def save_info(self) -> None:
@@ -136,7 +136,7 @@ class SweepFolder:
         return entry
 
     def displace(self, record: JobRecord) -> Displaced:
-        """Decides in memory which earlier jobs give way to this one. `make_room` then changes the disk."""
+        """Decides in memory which earlier jobs this job replaces or moves. `make_room` then changes the disk."""
         return Displaced([], []) if self._resume else self._history.displace(record)
 
     def make_room(self, record: JobRecord, displaced: Displaced) -> list[str]:
@@ -161,7 +161,7 @@ class SweepFolder:
         return [name for name in aside.list_files(self.job_folder(record)) if name not in copied]
 
     def _amend(self, old: Entry, **changes: Any) -> None:
-        """Starts from the disk, since the start of another job, perhaps in another allocation, may have changed it."""
+        """Reads the record again first, since another job's start, perhaps in another allocation, may change it."""
         with self._amending, contextlib.suppress(FileNotFoundError):
             self.save(old.name, replace(stored.read_record(self.record_file(old.name)) or old.record, **changes))
 
@@ -185,7 +185,7 @@ class SweepFolder:
                 log.warning(f"Cannot record jobs in {self._jobs_dir}: {error.strerror}. A resume would repeat them.")
 
     def _restore(self) -> None:
-        """A single job may have the sweep's folder as its own, and its task may have emptied that."""
+        """Writes `.ddp` again. A single job may have the sweep's folder as its own, and its task may empty it."""
         if self._jobs_dir.is_dir():  # another job's write has come first
             return
         self._lock.close()

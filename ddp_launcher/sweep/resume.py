@@ -1,4 +1,4 @@
-"""Whether a job has to run, or an earlier run's result stands for it."""
+"""Whether a job has to run, or an earlier run's result is kept instead."""
 
 import logging
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ddp_launcher.store.sweep_folder import SweepFolder
 
 log = logging.getLogger(__name__)
 
-MoveJob = Callable[[Job, int, str | None], Job]  # gives the job with this number, in this folder or its default one
+MoveJob = Callable[[Job, int, str | None], Job]  # from a job, its new number, and a folder or None for the default
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def enter_job(job: Job, folder: SweepFolder, move_job: MoveJob, *, must_run: boo
 
 def saved_result(record: JobRecord, folder: SweepFolder) -> tuple[bool, object]:
     """Whether the record's job need not run again, and if so, what it has returned."""
-    # A failed trial is a result of its search, whereas a grid's failed job is work that is left.
+    # A search keeps a failed trial as a result, whereas a grid runs a failed job again.
     if record.status in folder.final_statuses or (record.trial and record.status is JobStatus.FAILED):
         try:
             value = folder.saved_value(record)
