@@ -104,6 +104,10 @@ def open_folder(setup: Setup, program: Program) -> SweepFolder:
         sweep_dir, (directions, metrics) = str(config.hydra.sweep.dir), objectives(config)
         rule, mean_over = objective_rule(config), list(setup.settings.mean_over or ())
         subdir = OmegaConf.select(config, "hydra.output_subdir", throw_on_resolution_failure=False)
+    if mean_over and directions and not rule:
+        raise LauncherError(
+            f"hydra.launcher.mean_over needs hydra/sweeper=ddp_optuna. This sweeper would tune {mean_over[0]}."
+        )
     queue.refuse_if_queued(sweep_dir)
     folder = SweepFolder(sweep_dir, setup.settings.resume)
     queue.forget(folder.dir)

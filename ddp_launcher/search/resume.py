@@ -30,6 +30,9 @@ class Resume:
         changed = earlier.changed_jobs(compose)
         for each in earlier.trials:
             self._refuse_stale_result(each, changed)
+        for job in self._study.stored.keys() - {each.trial.jobs[0] for each in earlier.trials}:
+            if (stored := self._study.stored[job]).state == TrialState.RUNNING:  # drawn, and killed before it started
+                self._study.tell(stored.number, TrialState.FAIL)
         # If no trial has a result, the script or a setting was at fault and may be fixed now, so failed jobs run again.
         retries = not (self._sweep.is_requeued or rank(earlier.records, self._info, self._curves_of))
         for each in earlier.trials:

@@ -4,6 +4,7 @@ from typing import Any
 
 import optuna
 from optuna.storages import BaseStorage
+from optuna.trial import TrialState
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.search.settings import SearchSettings, build_sampler, seed_of
@@ -37,6 +38,13 @@ def open_study(settings: SearchSettings, search_id: str) -> tuple[BaseStorage, o
             f"The study {name} in hydra.sweeper.storage has the direction {','.join(stored)}. "
             "Use that hydra.sweeper.direction, or another study_name."
         )
+    earlier = study.user_attrs.get("metric", settings.metric)
+    if earlier != settings.metric and study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED)):
+        raise LauncherError(
+            f"The study {name} in hydra.sweeper.storage has the metric {','.join(earlier) or 'null'}. "
+            "Use that hydra.sweeper.metric, or another study_name."
+        )
+    study.set_user_attr("metric", settings.metric)
     return storage, study
 
 

@@ -28,12 +28,12 @@ class Study:
         # What `storage` holds of this search: the latest Optuna trial, by the number of the trial's first job.
         self.stored = {each.user_attrs["job"]: each for each in stored if each.user_attrs.get("search") == search_id}
         self.is_exhausted = self._has_drawn = False
-        self._count = len(stored)
+        self._count = len(stored)  # of the trials that this run has not drawn
         self._saved_attrs: dict[str, Any] = {}  # the study's own `system_attrs`, as far as records hold them
 
     def draw(self, first_job: int) -> tuple[int, list[str], dict[str, Any]] | None:
         """The trial's number, its overrides, and what its records keep of it. None if the sampler has no new trial."""
-        if not self._has_drawn:
+        if not self._has_drawn:  # its seed depends on the number of earlier trials, which are all there only now
             self._has_drawn, self._study.sampler = True, build_sampler(self._settings, self._count)
         skipped: list[dict[str, Any]] = []
         while not self.is_exhausted:
@@ -60,9 +60,10 @@ class Study:
         if first_job not in self.stored:
             for skipped in draw["skipped"]:
                 self._add(TrialState.PRUNED, **draws.trial_options(skipped))
-        for name, value in {} if self._settings.storage else draw["study"].items():
-            self._storage.set_study_system_attr(self._id, name, value)
-            self._saved_attrs[name] = value
+        if not self._settings.storage:
+            for name, value in draw["study"].items():
+                self._storage.set_study_system_attr(self._id, name, value)
+                self._saved_attrs[name] = value
         options = draws.trial_options(draw["trial"])
         options["user_attrs"] = {**options["user_attrs"], "search": self._search_id, "job": first_job}
         options["system_attrs"] = {**options["system_attrs"], **draws.loads(saved.get("rungs", "{}"))}

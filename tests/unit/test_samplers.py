@@ -72,6 +72,8 @@ def test_a_stored_study_draws_new_trials_and_the_winner_is_this_searchs_own(tmp_
     search(tmp_path / "a", returns_x, **options)
     study = search(tmp_path / "b", lambda num, x: returns_x(num, x + 1), **options)
     assert len({trial.params["+x"] for trial in study.trials}) == 6 and results(tmp_path / "b").best_value > 1
+    with pytest.raises(LauncherError, match="has the metric null"):
+        search(tmp_path / "c", returns_x, metric="accuracy", **options)
 
 
 @needs_storage

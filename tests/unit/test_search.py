@@ -215,6 +215,15 @@ def test_a_trial_that_the_study_has_and_the_records_lack_is_not_told_twice(tmp_p
     assert statuses(tmp_path) == ["done"] * 3
 
 
+@needs_storage
+def test_a_resume_closes_a_stored_trial_whose_job_never_started(tmp_path):
+    options = {"launcher": RESUME, "storage": f"sqlite:///{tmp_path}/s.db"}
+    study = search(tmp_path, returns_x, n_trials=1, **options)
+    attrs = {**study.trials[0].user_attrs, "job": 1}
+    study.add_trial(optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING, user_attrs=attrs))
+    assert states(search(tmp_path, returns_x, n_trials=2, **options)) == ["COMPLETE", "FAIL", "COMPLETE"]
+
+
 def test_a_resume_composes_a_sample_of_the_finished_jobs_and_all_of_them_after_a_change(tmp_path):
     ran, composed = [], []
 
