@@ -22,31 +22,58 @@ _LARGEST_STEP = 2**53  # beyond it, neither a float nor the report page tells st
 current: "MetricsLog | None" = None
 
 
-def log(metrics: Mapping[str, Any], step: int | None) -> None:
+def log(metrics: Mapping[str, Any], step: int | None, *, asks_pruner: bool = True) -> None:
     if current and current.pid == os.getpid():
-        current.log(metrics, step)
+        current.log(metrics, step, asks_pruner)
     else:
         warnings.warn("log_metrics records nothing in a child process. Call it in the rank itself.", stacklevel=3)
 
 
+def record(metrics: Mapping[str, Any], step: int) -> None:
+    """For the frameworks' callbacks: as `log_metrics`, but the pruner is not asked until `ask_pruner`."""
+    if current and metrics:
+        log(metrics, step, asks_pruner=False)
+
+
+def ask_pruner(metrics: Mapping[str, Any], step: int) -> None:
+    """Takes what was given to `record`. If the pruner says no, the job ends here."""
+    if current and current.pid == os.getpid():
+        current.ask_pruner(metrics, step)
+
+
+def is_old_search() -> bool:
+    return current is not None and current.is_old_search
+
+
 class MetricsLog:
     def __init__(self, assignment: Assignment, reporter: Reporter, listener: Listener, pruning: Pruning) -> None:
-        self.pid = os.getpid()
+        self.pid, self.is_old_search = os.getpid(), assignment.job.is_old_search
         self._assignment, self._reporter, self._listener, self._pruning = assignment, reporter, listener, pruning
         self._lock = threading.RLock()  # re-entrant, since a signal handler may log in the middle of another call
         self._file: int | None = None
         self._next_steps: dict[str, int] = {}
 
-    def log(self, metrics: Mapping[str, Any], step: int | None) -> None:
+    def log(self, metrics: Mapping[str, Any], step: int | None, asks_pruner: bool = True) -> None:
         with self._lock:
-            is_question = isinstance(metrics, Mapping) and self._assignment.job.watched_metric in metrics
-            question = self._pruning.next_question() if is_question else None
+            is_watched = isinstance(metrics, Mapping) and self._assignment.job.watched_metric in metrics
+            question = self._pruning.next_question() if is_watched and asks_pruner else None
             if self._assignment.rank == 0:
                 self._record(metrics, step, question)
             if question:
                 self._pruning.wait_for_answer(question)
         if self._assignment.world_size > 1:
             self._listener.start()  # another rank may raise `optuna.TrialPruned`
+        self._pruning.leave_if_due()
+
+    def ask_pruner(self, metrics: Mapping[str, Any], step: int) -> None:
+        """Sends the value again, with a question and without a line for the file."""
+        if (name := self._assignment.job.watched_metric) is None or name not in metrics:
+            return
+        with self._lock:
+            question = self._pruning.next_question()
+            if self._assignment.rank == 0:
+                self._reporter.send(Metrics(step, {name: _number(name, metrics[name])}, None, question))
+            self._pruning.wait_for_answer(question)
         self._pruning.leave_if_due()
 
     def _record(self, metrics: Mapping[str, Any], step: int | None, question: int | None) -> None:

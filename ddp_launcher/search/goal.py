@@ -21,6 +21,7 @@ def continue_goal(info: SweepInfo, folder: SweepFolder) -> SweepInfo:
     if any(objective_of(record, before, saved_curves(folder.dir)).values for record in ended):
         _refuse_change("sweeper.metric", before.metrics, info.metrics)
         _refuse_change("sweeper.direction", before.directions, info.directions)
+    info = replace(info, is_old_search=before.is_old_search or before.objective is None)
     return replace(info, objective=before.objective) if info.objective == "auto" else info
 
 

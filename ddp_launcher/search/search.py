@@ -140,7 +140,8 @@ class Search:
         job = self._make_job(self._space.overrides(trial.drawn, trial.jobs.index(num)), num)
         if self._latest_job is None and self._final.runs:  # a typo in `final_params` must not wait for the search's end
             self._make_job(self._final.overrides(trial.drawn), num)
-        spec = replace(job.spec, watched_metric=self._progress.curve_metric if self._settings.pruner else None)
+        watched_metric = self._progress.curve_metric if self._settings.pruner else None
+        spec = replace(job.spec, watched_metric=watched_metric, is_old_search=self._progress.info.is_old_search)
         self._latest_job = replace(job, spec=spec, trial=trial.saved)
         return self._latest_job
 

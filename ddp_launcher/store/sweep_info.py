@@ -21,6 +21,7 @@ class SweepInfo:
     # which ranks by the returned dict's key or else by the last logged value.
     objective: str | None = None
     mean_over: list[str] = field(default_factory=list)  # keys without a leading +, such as seed
+    is_old_search: bool = False  # begun by 0.1.0, whose steps and names the `LogMetrics` callbacks then keep
 
 
 def write_info(sweep_dir: Path, info: SweepInfo) -> None:

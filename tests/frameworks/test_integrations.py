@@ -48,7 +48,7 @@ def test_lightning(app):
         trainer.validate(model, data)
     """
     done, pruned = search(app.write(task, top=PRUNER + top, torch=True), "lightning", "val")
-    assert done == {"val": [(0, 10), (1, 11), (2, 12), (2, 13)], "late": [(0, 0), (1, 1), (2, 2)]}
+    assert done == {"val": [(0, 10), (1, 11), (2, 12)], "late": [(0, 0), (1, 1), (2, 2)], "validate/val": [(2, 13)]}
     assert pruned["val"] == done["val"][:2]
 
 

@@ -13,6 +13,7 @@ from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.search import results_file
 from ddp_launcher.store.records import read_records, read_sweep
 from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.store.sweep_info import read_info
 from fake_search import PRUNER, RESUME, X, needs_storage, results, returns_x, search, states, statuses
 from fake_sweep import HANG
 
@@ -199,9 +200,11 @@ def test_a_search_of_the_last_release_goes_on_with_its_objective_and_its_rungs(t
 
     task, options = overfits(lambda num, curve: 42), {"metric": "loss", "pruner": "successive_halving"}
     before = search(tmp_path, task, n_trials=2, objective="last", **options)
+    assert not read_info(tmp_path).is_old_search
     edit_records(tmp_path, as_released)
     for n_trials in (3, 4):
         study = search(tmp_path, task, launcher=RESUME, n_trials=n_trials, **options)
+        assert read_info(tmp_path).is_old_search
         assert results(tmp_path).best_value == 0.5 and len(study.trials) == n_trials
     assert study.trials[1].system_attrs == before.trials[1].system_attrs != {}
 
