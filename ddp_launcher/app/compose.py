@@ -23,7 +23,8 @@ from ddp_launcher.program import configs
 from ddp_launcher.protocol.node import JobSpec, NodeInfo
 from ddp_launcher.protocol.program import Script
 from ddp_launcher.settings import parsers, variables
-from ddp_launcher.settings.schema import JobSettings, read_settings
+from ddp_launcher.settings.schema import JobSettings, read_settings, refuse_unknown
+from ddp_launcher.settings.submitit import SLURM_ONLY
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ class Composer:
     def move(self, job: Job, num: int, folder: str | None) -> Job:
         """The same job with another number or folder. Its config may refer to those, so it is composed again."""
         moved = self.compose(job.given, num, folder)
-        spec = dataclasses.replace(moved.spec, terminal=job.spec.terminal, watched_metric=job.spec.watched_metric)
+        kept = {name: getattr(job.spec, name) for name in ("terminal", "watched_metric", "is_old_search")}
+        spec = dataclasses.replace(moved.spec, **kept)
         return dataclasses.replace(job, spec=spec, fingerprint=moved.fingerprint, resolved=moved.resolved)
 
     def compose(self, given: Sequence[str], num: int, folder: str | None = None) -> Job:
@@ -82,6 +84,7 @@ class Composer:
         try:
             with hydra_state.current_job(config):
                 refuse_saved_key(config)
+                refuse_unknown(hydra.launcher.keys() - self._explicit.keys() - SLURM_ONLY, None)  # from a swept file
                 # The folder first, since variables may name it.
                 if folder:
                     hydra.sweep.subdir = configs.as_literal(os.path.relpath(folder, str(hydra.sweep.dir)))

@@ -26,6 +26,9 @@ from ddp_launcher.system.import_hook import is_only_a_search
 
 _WHY = "hydra-ddp runs the script once by itself, with WORLD_SIZE=1, up to where it calls its @hydra.main function."
 
+# Any other name may be a file of the user's that builds on one of our launchers.
+_HYDRAS_LAUNCHERS = ("basic", "joblib", "submitit_local", "submitit_slurm", "ray", "ray_aws", "rq")
+
 
 class LauncherPass:
     def __init__(self, script: Script, options: list[str], allocation: Allocation | None = None) -> None:
@@ -98,7 +101,7 @@ class LauncherPass:
                 added_paths.remove(known)
         script = replace(self._script, overrides=tuple(args.overrides), added_paths=tuple(added_paths))
         chosen = [override for override in args.overrides if override.lstrip("+").startswith("hydra/launcher=")]
-        if chosen and not chosen[-1].partition("=")[2].startswith("ddp"):
+        if chosen and chosen[-1].partition("=")[2] in _HYDRAS_LAUNCHERS:
             sys.exit(f"{chosen[-1]} does not go with `hydra-ddp run`, which uses hydra/launcher=ddp. Leave it out.")
         command = RunCommand(
             script,

@@ -27,7 +27,7 @@ from ddp_launcher.program.capture import capture_program, capture_script
 from ddp_launcher.program.libraries import choose_libraries
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.search.goal import continue_goal
-from ddp_launcher.settings import schema
+from ddp_launcher.settings import schema, submitit
 from ddp_launcher.settings.backends import RaySettings
 from ddp_launcher.settings.objectives import objective_rule, objectives
 from ddp_launcher.store import requests
@@ -66,7 +66,12 @@ def read_setup(
     task, invocation = unwrap(task)
     if invocation.rerun:
         invocation.rerun.prepare(config)
-    names = [str(name) for name in config.hydra.launcher]
+    if backend_kind:
+        names = [str(name) for name in config.hydra.launcher]
+    else:
+        if invocation.run_command:
+            whole_script.refuse_hidden_launcher(context, config, invocation.run_command)
+        names = submitit.local_names(config, is_run_command=bool(invocation.run_command))
     schema.refuse_unknown(names, backend_kind)
     refuse_saved_key(config)  # before the sweeper can write the secret key into multirun.yaml
     with hydra_state.current_job(config):

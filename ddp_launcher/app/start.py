@@ -90,8 +90,6 @@ def _open_backend(setup: Setup, resources: contextlib.ExitStack) -> tuple[Consol
         settings = replace(
             settings, standalone=False, nnodes=None, master_addr=None, rdzv_backend="static", rdzv_endpoint=None
         )
-    if run_command:
-        whole_script.refuse_hidden_launcher(setup.context, setup.config, run_command)
     is_on_ray = isinstance(setup.backend_settings, RaySettings)
     plan = None if is_on_ray else make_plan(settings, os.environ, is_from_shell())
     is_first_launcher = not (plan and plan.task and plan.task.rank)

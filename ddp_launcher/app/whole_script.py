@@ -43,7 +43,7 @@ def capture(libraries: Libraries, run_command: RunCommand | None) -> tuple[Scrip
 
 
 def refuse_hidden_launcher(context: HydraContext, config: DictConfig, run_command: RunCommand) -> None:
-    """`hydra-ddp run` picks `ddp` before it sees the config. If that wants Slurm, jobs must not run here."""
+    """`hydra-ddp run` picks `ddp` before it sees the config. A config's choice of another of ours must not be lost."""
     if run_command.names_launcher:
         return
     overrides: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
@@ -51,7 +51,9 @@ def refuse_hidden_launcher(context: HydraContext, config: DictConfig, run_comman
     with contextlib.suppress(HydraException):  # the defaults list may need a swept group, which is left out here
         defaults = context.config_loader.compute_defaults_list(config.hydra.job.config_name, groups, RunMode.MULTIRUN)
         name = str(defaults.overrides.known_choices.get("hydra/launcher"))
-        if name.startswith("ddp_"):
+        # A launcher file of the user's own has one of ours in its defaults list.
+        is_ours = any(str(each.config_path).startswith("hydra/launcher/ddp") for each in defaults.defaults)
+        if is_ours and name != "ddp":
             sys.exit(f"The config chooses {name}. Under `hydra-ddp run`, add hydra/launcher={name} to the command.")
 
 

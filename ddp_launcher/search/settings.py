@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings import parsers as p
+from ddp_launcher.settings import search_space
 from ddp_launcher.settings.objectives import objectives
 from ddp_launcher.settings.schema import refuse_others
 from ddp_launcher.settings.search import SearchSettings as SearchSettings
@@ -42,6 +43,8 @@ def read_search_settings(config: DictConfig) -> SearchSettings:
             "task gives to ddp_launcher.log_metrics."
         )
     values["params"], values["final_params"] = _as_overrides(node, "params"), _as_overrides(node, "final_params")
+    if node.params is None and node.search_space is not None:  # with both, Hydra's sweeper takes `params` too
+        values["params"] = search_space.as_overrides(node.search_space)
     values["custom_search_space"] = node.custom_search_space and get_method(node.custom_search_space)
     values["storage"] = instantiate(node.storage) if OmegaConf.is_dict(node.storage) else node.storage
     values["pruner"] = _build("pruner", _as_mapping("pruner", node.pruner or "none", _PRUNERS, "median"))

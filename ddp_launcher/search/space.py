@@ -1,5 +1,6 @@
 """Overrides as a search space, in the syntax of Hydra's Optuna sweeper."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -86,6 +87,8 @@ class SearchSpace:
                 low, high = sorted((steps[0], steps[-1]))  # as everywhere in Hydra, a range leaves out its end
                 if isinstance(values, range):
                     return lambda trial: trial.suggest_int(key, low, high, step=step)
+                # Hydra's 0.7 + 0.1 is just below 0.8, and Optuna would then leave that value out.
+                low, high = (round(end, 12 - math.floor(math.log10(step))) for end in (low, high))
                 return lambda trial: trial.suggest_float(key, low, high, step=step)
         items = list(override.sweep_iterator())
         choices: list[Any] = [Transformer.encode(item) for item in items]

@@ -25,10 +25,9 @@ def _defaults(*kinds: type) -> dict[str, Any]:
 
 def _config_class(name: str, target: str, defaults: dict[str, Any], *bases: type) -> type:
     entries = [
-        (key, Any, field(default_factory=functools.partial(copy.deepcopy, value)))
-        for key, value in {"_target_": f"{_PLUGIN}.{target}", **defaults}.items()
+        (key, Any, field(default_factory=functools.partial(copy.deepcopy, value))) for key, value in defaults.items()
     ]
-    kind = make_dataclass(name, entries, bases=bases)
+    kind = make_dataclass(name, [("_target_", Any, field(default=f"{_PLUGIN}.{target}")), *entries], bases=bases)
     kind.__module__ = __name__  # a pickled config refers to its class by module and name
     return kind
 

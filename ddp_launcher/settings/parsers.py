@@ -88,6 +88,11 @@ def either(first: Parser, second: Parser) -> Parser:
     return Parser(f"{first.expects}, or {second.expects}", parse)
 
 
+def or_empty(parser: Parser) -> Parser:
+    """Configs for submitit often have `""` for an option that is not used. It parses to None."""
+    return Parser(parser.expects, either(unset(""), parser).parse)
+
+
 def _flag(value: Any) -> bool:
     return _match("true|false|1|0", str(value).lower())[0] in ("true", "1")
 

@@ -13,6 +13,7 @@ class SearchSettings:
     """`search/settings.py` checks the fields that take anything here, since that needs Optuna or the whole config."""
 
     params: list[str] = setting(p.ANYTHING)  # a mapping in the config, and overrides once it is read
+    search_space: Any = setting(p.ANYTHING)  # an older form of `params`
     n_trials: int = setting(p.whole(1), 20)
     direction: list[str] = setting(p.ANYTHING, "minimize")
     metric: list[str] = setting(p.ANYTHING)

@@ -17,8 +17,10 @@ def __getattr__(name: str) -> Any:
     """The config classes, such as `DDPLauncherConf`, are imported on first use."""
     if not name.endswith("Conf"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ddp_launcher.compat.hydra import old_targets
     from ddp_launcher.settings import configs
 
+    old_targets.install()
     return getattr(configs, name)
 
 
@@ -31,7 +33,11 @@ class _LazyConfigNode(ConfigNode):
         """Not a property, since Hydra assigns to `node` in the copy that it loads."""
         if name != "node":
             raise AttributeError(name)
-        return OmegaConf.structured(__getattr__(self._class_name))
+        node = OmegaConf.structured(__getattr__(self._class_name))
+        if self._class_name == "DDPLauncherConf":
+            # `hydra-ddp run` merges configs with Slurm's settings into this one, so we check the keys ourselves.
+            OmegaConf.set_struct(node, False)
+        return node
 
 
 def _store_lazily(kind: str, name: str, class_name: str) -> None:
@@ -47,6 +53,6 @@ _store_lazily("sweeper", "ddp_optuna", "DDPOptunaSweeperConf")
 
 # Hydra's Optuna plugin owns this group, if it is installed.
 if importlib.util.find_spec("hydra_plugins.hydra_optuna_sweeper") is None:
-    for _name, _class in (("tpe", "TPESampler"), ("random", "RandomSampler"), ("nsgaii", "NSGAIISampler")):
-        _node = {"_target_": f"optuna.samplers.{_class}", "seed": None}
+    for _name, _class in (("tpe", "TPE"), ("random", "Random"), ("nsgaii", "NSGAII"), ("cmaes", "CmaEs")):
+        _node = {"_target_": f"optuna.samplers.{_class}Sampler", "seed": None}
         ConfigStore.instance().store(group="hydra/sweeper/sampler", name=_name, node=_node, provider=_PROVIDER)

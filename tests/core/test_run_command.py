@@ -202,3 +202,18 @@ def test_a_config_that_chooses_slurm_never_runs_here(app):
     app.write("note()", config="{defaults: [_self_, {override hydra/launcher: ddp_slurm}]}")
     assert "add hydra/launcher=ddp_slurm" in app.spawn(app.run_command("")).wait(1).output
     assert not app.notes()
+
+
+def test_a_config_for_submitit_runs_here_and_ones_own_launcher_file_is_not_lost(app):
+    target = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
+    config = f"""
+        defaults: [_self_, override hydra/launcher: submitit_slurm]
+        hydra: {{launcher: {{_target_: {target}, partition: gpu, tasks_per_node: 8}}}}
+    """
+    output = app.write("note()", config=config).spawn(app.run_command("--nproc-per-node 2")).wait().output
+    assert len(app.notes()) == 2 and "without the config's hydra.launcher.partition" in output
+    app.file("hydra/launcher/three.yaml", "{defaults: [ddp], nproc_per_node: 3}")
+    app.write("note()", config="defaults: [_self_, override hydra/launcher: three]")
+    assert "add hydra/launcher=three" in app.spawn(app.run_command("")).wait(1).output
+    app.spawn(app.run_command("", "hydra/launcher=three")).wait()
+    assert len(app.notes()) == 2 + 3

@@ -35,6 +35,8 @@ def test_a_config_for_hydras_sweeper_moves_over(app):
         text: ""
         hydra:
           sweeper:
+            _target_: hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper
+            storage: null
             sampler: {seed: 1}
             direction: maximize
             n_trials: 16
