@@ -1,12 +1,17 @@
 """Refusing a job that could never start."""
 
 import os
+from collections.abc import Sequence
+
+from omegaconf import OmegaConf
 
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.cards import has_xpu
 from ddp_launcher.node.devices import check_env_set
+from ddp_launcher.program import configs
 from ddp_launcher.protocol.node import NodeInfo
+from ddp_launcher.search.overrides import key_of
 
 
 def check_size(jobs: int, max_jobs: int) -> None:
@@ -24,6 +29,18 @@ def check_job(job: Job, nodes: list[NodeInfo]) -> None:
     # Only for a job that is sure to run on this machine. Other jobs are checked by their nodes, before ranks start.
     if job.demand.devices and nodes[0].is_real and (len(nodes) == 1 or job.demand.nodes is None):
         check_env_set(job.spec.env_set, os.environ)
+
+
+def check_mean_over(first: Job, keys: Sequence[str] | None) -> None:
+    """For a grid. A search checks these keys against its space."""
+    for key in set(keys or ()) - set(map(key_of, first.overrides)):
+        config, absent = configs.unpack(first.spec.config), object()
+        is_value = OmegaConf.select(config, key, default=absent, throw_on_resolution_failure=False) is not absent
+        if not (is_value or key in config.hydra.runtime.choices):
+            raise LauncherError(
+                f"hydra.launcher.mean_over names {key}, which is no key of the config and no config group. "
+                "Name the key that differs between repeats, as in mean_over=seed seed=0,1,2."
+            )
 
 
 def _misfit(job: Job, nodes: list[NodeInfo]) -> str | None:

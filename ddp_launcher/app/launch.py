@@ -11,7 +11,7 @@ from typing import Any
 
 from hydra.core.utils import JobReturn
 
-from ddp_launcher.app.checks import check_size
+from ddp_launcher.app.checks import check_mean_over, check_size
 from ddp_launcher.app.control import Control
 from ddp_launcher.app.results import as_exception, for_sweeper, for_the_terminal
 from ddp_launcher.app.runner import Runner
@@ -67,6 +67,8 @@ class HydraSweep:
                 jobs = (replace(self.runner.make_job(batch[num], num), shared=shared, position=num) for num in nums)
                 resumed = 0
                 for job in list(jobs) if len(batch) <= _CHECKED_FIRST else jobs:
+                    if not (sweep.records or self._given_jobs):
+                        check_mean_over(job, sweep.settings.mean_over)
                     if kept := sweep.submit(job):
                         outcomes[job.position], resumed = kept, resumed + 1
                     collect(wait=False)

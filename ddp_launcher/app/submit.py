@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 
 from ddp_launcher.app import whole_script
-from ddp_launcher.app.checks import check_job, check_size
+from ddp_launcher.app.checks import check_job, check_mean_over, check_size
 from ddp_launcher.app.compose import Composer
 from ddp_launcher.app.setup import Setup, capture, open_folder
 from ddp_launcher.backends.slurm.submitter import Submitter
@@ -50,6 +50,7 @@ class SweepToSubmit:
     def launch(self, batch: Sequence[Sequence[str]], first_num: int) -> Sequence[JobReturn]:
         check_size(len(self._grid) + len(batch), self._setup.settings.max_jobs)
         self._grid += [self._make_job(overrides, num) for num, overrides in enumerate(batch, first_num)]
+        check_mean_over(self._grid[0], self._setup.settings.mean_over)
         return [JobReturn(status=JobStatus.COMPLETED) for _ in batch]
 
     def _make_job(self, overrides: Sequence[str], num: int) -> Job:

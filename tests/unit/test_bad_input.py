@@ -7,7 +7,7 @@ import pytest
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 
-from ddp_launcher.app.checks import check_job
+from ddp_launcher.app.checks import check_job, check_mean_over
 from ddp_launcher.app.compose import Composer
 from ddp_launcher.compat.hydra.loader import SweepLoader
 from ddp_launcher.errors import LauncherError
@@ -68,9 +68,18 @@ def check(tmp_path, monkeypatch):
             loader = GlobalHydra.instance().config_loader()
             master = loader.load_configuration("config", ["hydra/launcher=ddp", *of_launcher], RunMode.MULTIRUN)
             composer = Composer(SweepLoader(loader, master), None, "sweep", lambda demand: nodes, {}, None)
-            check_job(composer.compose(of_job, 3), nodes)
+            job = composer.compose(of_job, 3)
+        check_job(job, nodes)
+        return job
 
     return check
+
+
+def test_mean_over_must_name_a_key(check):
+    job = check("+seed=0")
+    check_mean_over(job, ["seed", "n", "hydra/output"])
+    with pytest.raises(LauncherError, match="mean_over names sede, which is no key"):
+        check_mean_over(job, ["seed", "sede"])
 
 
 def test_a_good_job_passes(check):

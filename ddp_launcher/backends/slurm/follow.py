@@ -16,7 +16,8 @@ from ddp_launcher.backends.slurm.submission import Submission, files_of, is_canc
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.table import render_table
-from ddp_launcher.store.records import JobRecord, jobs_dir, read_records
+from ddp_launcher.store.records import JobRecord, jobs_dir, read_records, read_sweep
+from ddp_launcher.store.table_jobs import split_table
 from ddp_launcher.system import process
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,8 @@ def follow(submission: Submission, first_run: int) -> int:
     records = _records(submission.dir, first_run)
     updates.say_failures(records)  # of the jobs that ended last
     if any(record.attempts for record in records):
-        print(render_table(records, submission.dir, is_live=False), end="")
+        jobs, _ = split_table(read_sweep(submission.dir))
+        print(render_table(jobs, submission.dir, is_live=False), end="")
     if is_cancelled(submission.dir):
         log.warning("The sweep was cancelled.")
         return 128 + signal.SIGTERM
