@@ -7,6 +7,9 @@ from pathlib import Path
 
 import hydra
 import pytest
+from omegaconf import OmegaConf
+
+from ddp_launcher import load_results
 
 TASK = """
     note(x=str(cfg.x), folder=os.path.basename(HydraConfig.get().runtime.output_dir))
@@ -103,6 +106,30 @@ def test_format_1_opens_and_resumes(app):
     app.write(TASK, config=CONFIG).touch("mended")
     app.run("x=1,bad,[1,inf]", "+hydra.job.env_set.MODE=a", resume=True)
     assert app.facts("x") == ["bad"]
+
+
+def test_a_search_in_format_1_opens_and_goes_on_with_its_objective(app):
+    """Version 0.1.0 wrote this folder, and ranked by the last logged value whatever was returned. Never change it."""
+    shutil.copytree(Path(__file__).parent / "format_1_search", app.sweep_dir)
+    assert [(job["status"], job["best"]) for job in load_results(app.sweep_dir)] == [
+        ("done", False),
+        ("pruned", False),
+        ("done", True),
+    ]
+    task = """
+        note()
+        for step in range(3):
+            log_metrics({"loss": cfg.x - step}, step=step)
+        return -cfg.x
+    """
+    app.write(task, top="from ddp_launcher import log_metrics", config="{x: 0, stamp: '${now:%f}'}")
+    pruner = "+hydra.sweeper.pruner={_target_:optuna.pruners.MedianPruner,n_startup_trials:1}"
+    search = ["hydra/sweeper=ddp_optuna", "x=interval(0,1)", "hydra.sweeper.metric=loss", "hydra.sweeper.seed=1"]
+    app.run(*search, pruner, "hydra.sweeper.n_trials=5", resume=True, n_jobs=1)
+    jobs = load_results(app.sweep_dir)
+    assert app.facts("job") == [3, 4] and len({job["x"] for job in jobs}) == 5
+    assert [job["job"] for job in jobs if job["best"]] == [2]
+    assert OmegaConf.load(app.sweep_dir / "optimization_results.yaml").best_value == jobs[2]["loss"]
 
 
 def test_a_live_sweep_owns_its_folder_and_a_dead_one_does_not(app):
