@@ -1,6 +1,7 @@
 """Passing the trials' progress to Optuna: logged values go to the pruner, and each trial's end to the study."""
 
 import logging
+from collections import defaultdict
 
 import optuna
 from optuna.trial import TrialState
@@ -13,7 +14,7 @@ from ddp_launcher.search.pruning import Pruning
 from ddp_launcher.search.settings import SearchSettings
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import JobResult, Trial
-from ddp_launcher.store.metrics import read_curves
+from ddp_launcher.store.metrics import Curves, read_curves
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_info import read_info
 from ddp_launcher.sweep.sweep import Outcome, Sweep
@@ -32,11 +33,15 @@ class Progress:
         self.curve_metric = settings.metric[0] if len(settings.metric) == 1 else ""
         self.has_rungs = isinstance(settings.pruner, _WITH_RUNGS)
         self._pruning = Pruning(study)
+        # The objectives' curves, by job, until it ends. Waiting for its metrics file would delay the pruner's answers.
+        self._curves: dict[int, Curves] = defaultdict(Curves)
         self._has_warned_of_silence = False
 
     def on_metrics(self, trial: Trial, logged: MetricsLogged) -> None:
         job, step = logged.job, logged.metrics.step
-        if (value := logged.metrics.values.get(self.curve_metric)) is not None:
+        values = {name: value for name, value in logged.metrics.values.items() if name in self._settings.metric}
+        self._curves[job.num].add(step, ("this run", logged.attempt_id), values)
+        if (value := values.get(self.curve_metric)) is not None:
             trial.add_point(job.num, logged.attempt_id, step, value)
         if logged.metrics.question:
             must_stop = self._pruning.must_stop(trial, job.num, step)
@@ -46,7 +51,8 @@ class Progress:
 
     def load_curve(self, trial: Trial, record: JobRecord) -> None:
         """Adds to the trial what the job has logged in earlier runs."""
-        curves = read_curves(self._sweep.folder.job_folder(record)) if self.curve_metric else {}
+        curves = read_curves(self._sweep.folder.job_folder(record)) if self._settings.metric else Curves()
+        self._curves[record.job] = curves
         for step, value in curves.get(self.curve_metric, []):
             trial.add_point(record.job, None, step, value)
 
@@ -56,8 +62,9 @@ class Progress:
 
     def add_result(self, trial: Trial, outcome: Outcome) -> None:
         job, result = outcome.job, JobResult(outcome.status)
+        curves = self._curves.pop(job.num, Curves())
         if outcome.status is JobStatus.DONE:
-            result = self._result_of_done(trial, outcome)
+            result = self._result_of_done(trial, outcome, curves)
         elif outcome.status is JobStatus.FAILED:
             # With on_failure=ignore its value is failure_value. The sampler sees that, but the job cannot win.
             values = as_numbers(outcome.value, len(self._settings.direction))
@@ -75,8 +82,8 @@ class Progress:
                 self._study.report(trial.number, step, value)
             self._study.tell(trial.number, state, values)
 
-    def _result_of_done(self, trial: Trial, outcome: Outcome) -> JobResult:
-        job, objective = outcome.job, objective_of(outcome.record, self.info, self._sweep.curves_of)
+    def _result_of_done(self, trial: Trial, outcome: Outcome, curves: Curves) -> JobResult:
+        job, objective = outcome.job, objective_of(outcome.record, self.info, lambda _: curves)
         problem = objective.problem and f"{job.title}: {objective.problem}"
         if objective.is_ambiguous:
             self.failures.note_ambiguity(problem)

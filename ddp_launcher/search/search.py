@@ -24,7 +24,7 @@ from ddp_launcher.search.settings import SearchSettings
 from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import Trial
-from ddp_launcher.sweep.sweep import Event, Outcome, Sweep
+from ddp_launcher.sweep.sweep import Event, Outcome, Recorded, Sweep
 
 
 class Search:
@@ -39,6 +39,7 @@ class Search:
         self._trials = {job: each.trial for each in self._earlier.trials for job in each.trial.jobs}  # by job number
         self._unfinished: deque[Trial] = deque()  # earlier trials that wait to run again
         self._running: set[Trial] = set()
+        self._unrecorded: set[int] = set()  # with `storage`: jobs that have ended, until their records are on disk
         self._latest_job: Job | None = None
         self._next_job = self._earlier.next_job
         self._draws_left = 0 if self._was_in_final_round() else max(0, settings.n_trials - len(self._earlier.trials))
@@ -95,12 +96,16 @@ class Search:
                 self._progress.on_metrics(self._trials[event.job.num], event)
             case Outcome():
                 self._on_outcome(self._trials[event.job.num], event)
+            case Recorded(job):
+                self._unrecorded.remove(job.num)
+                self._finish_if_ended(self._trials[job.num])
             case _:
                 assert_never(event)
 
     def _room_for_trials(self) -> int:
         """How many trials would start now, if there were slots for them."""
-        if self._sweep.is_ending or self._failures.stop_the_search:
+        # While a record is being written, the sampler does not know that job's result yet.
+        if self._sweep.is_ending or self._failures.stop_the_search or self._unrecorded:
             return 0
         may_draw = time.monotonic() <= self._deadline and not self._study.is_exhausted
         left = len(self._unfinished) + self._draws_left * may_draw
@@ -147,8 +152,12 @@ class Search:
 
     def _on_outcome(self, trial: Trial, outcome: Outcome) -> None:
         self._progress.add_result(trial, outcome)
-        if self._settings.storage:  # or after a kill, the database could hold a result that no record has
-            self._sweep.wait_for_disk(outcome.record)
-        if trial.has_ended:
+        if self._settings.storage:  # the record first, or after a kill the database could hold a result without one
+            self._unrecorded.add(outcome.job.num)
+            self._sweep.request_recorded(outcome.job)
+        self._finish_if_ended(trial)
+
+    def _finish_if_ended(self, trial: Trial) -> None:
+        if trial.has_ended and self._unrecorded.isdisjoint(trial.jobs):
             self._running.remove(trial)
             self._progress.finish(trial)

@@ -8,7 +8,6 @@ import functools
 import json
 import os
 import shutil
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -49,11 +48,9 @@ class JobStore:
     def record_of(self, job: Job) -> JobRecord:
         return self._entries[job.num].record
 
-    def wait_for_disk(self, num: int) -> None:
-        """Blocks until the job's record and metrics file hold all of its events so far."""
-        written = threading.Event()
-        self._lanes.add(self._entries[num], written.set)
-        written.wait()
+    def after_writes(self, num: int, call: Callable[[], object]) -> None:
+        """Calls back, on another thread, once the job's record and metrics file hold all of its events so far."""
+        self._lanes.add(self._entries[num], call)
 
     def close(self) -> None:
         self._lanes.close()

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ddp_launcher.protocol.node import METRICS_FILE
@@ -12,15 +12,23 @@ from ddp_launcher.protocol.node import METRICS_FILE
 Curve = list[tuple[int, float]]  # steps and values
 
 
-def read_curves(folder: str | Path) -> dict[str, Curve]:
+class Curves(dict[str, Curve]):
     """By metric. A later attempt takes the place of the earlier ones from the step at which it begins."""
-    curves: dict[str, Curve] = {}
-    attempts: dict[str, object] = {}
-    for step, attempt, values in _read_lines(folder):
+
+    def __init__(self) -> None:
+        self._attempts: dict[str, object] = {}  # that of each metric's latest point
+
+    def add(self, step: int, attempt: object, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            if attempts.setdefault(name, attempt) != attempt:
-                attempts[name], curves[name] = attempt, [point for point in curves[name] if point[0] < step]
-            curves.setdefault(name, []).append((step, value))
+            if self._attempts.setdefault(name, attempt) != attempt:
+                self._attempts[name], self[name] = attempt, [point for point in self[name] if point[0] < step]
+            self.setdefault(name, []).append((step, value))
+
+
+def read_curves(folder: str | Path) -> Curves:
+    curves = Curves()
+    for line in _read_lines(folder):
+        curves.add(*line)
     return curves
 
 

@@ -8,6 +8,7 @@ The methods that stop jobs only post a message, so any thread or signal handler 
 import logging
 import pickle
 import signal
+import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,7 +44,14 @@ class Outcome:
     needs_callbacks: bool = False  # it has started, and no rank 0 has called Hydra's `on_job_end`
 
 
-Event = Outcome | events.MetricsLogged | events.SlotFree
+@dataclass(frozen=True)
+class Recorded:
+    """The answer to `Sweep.request_recorded`."""
+
+    job: Job
+
+
+Event = Outcome | Recorded | events.MetricsLogged | events.SlotFree
 
 
 class Sweep:
@@ -61,8 +69,9 @@ class Sweep:
         self.stop_signal: int | None = None  # set once the whole sweep is stopped; the exit code is 128 plus this
         self.first_failure: Outcome | None = None  # of the lowest job number, unless on_failure=ignore
         self._loop, self._store, self._move_job, self._on_outcome = loop, store, move_job, on_outcome
-        self._events: Inbox[events.JobEnded | events.MetricsLogged | events.SlotFree | None] = Inbox()
+        self._events: Inbox[events.JobEnded | Recorded | events.MetricsLogged | events.SlotFree | None] = Inbox()
         self._submitted: set[int] = set()  # the jobs that run now, unlike those whose earlier result is kept
+        self._awaited_records = 0
         self._awaits_slot = self._has_warned_of_size = False
         loop.subscribe(self._queue_for_client)
         loop.on_crash = lambda: self._events.put(None)
@@ -105,13 +114,16 @@ class Sweep:
         """Replaces `JobRecord.trial` in memory. The record is written at the job's next change of status."""
         self._store.record_of(job).trial = trial
 
-    def wait_for_disk(self, record: JobRecord) -> None:
-        if record.job in self._submitted:
-            self._store.wait_for_disk(record.job)
+    def request_recorded(self, job: Job) -> None:
+        """Asks for one `Recorded` event, when the job's record on disk is up to date."""
+        self._awaited_records += 1
+        self._store.after_writes(job.num, lambda: self._events.put(Recorded(job)))
 
     def curves_of(self, record: JobRecord) -> dict[str, Curve]:
-        """The job's logged metrics, including every point that `next_event` has returned. It waits for the disk."""
-        self.wait_for_disk(record)
+        """The job's logged metrics. It waits for the disk, so call it only when no job can wait for an `answer`."""
+        if record.job in self._submitted:
+            self._store.after_writes(record.job, (written := threading.Event()).set)
+            written.wait()
         return read_curves(self.folder.job_folder(record))
 
     def request_slot(self, like: Job, count: int = 1) -> None:
@@ -125,9 +137,9 @@ class Sweep:
         self._loop.post(inputs.PrunerAnswer(logged.attempt_id, logged.metrics.question or 0, prune))
 
     def next_event(self, *, wait: bool = True) -> Event | None:
-        """Returns None if no job or slot is left to wait for, so a client cannot wait for ever."""
+        """Returns None if no job, slot or record is left to wait for, so a client cannot wait for ever."""
         self._loop.raise_if_crashed()
-        if not (self.unfinished or self._awaits_slot) or not (wait or self._events.qsize()):
+        if not (self.unfinished or self._awaits_slot or self._awaited_records) or not (wait or self._events.qsize()):
             return None
         event = self._events.get()
         self._loop.raise_if_crashed()
@@ -138,6 +150,8 @@ class Sweep:
             return outcome
         if isinstance(event, events.SlotFree):
             self._awaits_slot = False
+        if isinstance(event, Recorded):
+            self._awaited_records -= 1
         return event
 
     def halt(self) -> None:

@@ -44,20 +44,36 @@ def test_the_pruner_ends_a_trial_at_its_step(tmp_path):
     assert [list(trial.intermediate_values.values()) for trial in study.trials] == [[0] * 4, [0, 3, 6], [0, 6]]
 
 
-def test_the_pruner_answers_while_another_job_waits_for_the_disk(tmp_path):
-    disk_answers = threading.Event()
+@pytest.mark.parametrize("has_storage", [False, pytest.param(True, marks=needs_storage)])
+@pytest.mark.parametrize("slow_status", ["running", "done"])
+def test_the_pruner_answers_while_another_job_waits_for_the_disk(tmp_path, slow_status, has_storage):
+    second_is_drawn, disk_is_slow, disk_answers = threading.Event(), threading.Event(), threading.Event()
+    studies, told_meanwhile = [], []
 
     class SlowFolder(SweepFolder):
         def save(self, name, record, pickled_value=None):
-            assert record.job != 0 or disk_answers.wait(60)
+            if record.job == 1:
+                second_is_drawn.set()
+                assert record.status != "running" or disk_is_slow.wait(60)
+            elif record.status != "waiting":
+                assert second_is_drawn.wait(60)
+                if record.status == slow_status:
+                    disk_is_slow.set()
+                    assert disk_answers.wait(60)
             super().save(name, record, pickled_value)
 
     def task(num, x):
-        yield 0, {"loss": 1}
-        disk_answers.set()
+        yield from ((step, {"loss": loss}) for step, loss in enumerate([1, 2]))
+        if num == 1:
+            told_meanwhile.append(states(studies[0])[0])
+            disk_answers.set()
+        return 1  # the best value, which only the curve shows
 
-    search(tmp_path, task, launcher={"n_jobs": 2, "folder_kind": SlowFolder}, n_trials=2, metric="loss", pruner=PRUNER)
-    assert statuses(tmp_path) == ["done", "done"]
+    options = {"metric": "loss", "pruner": PRUNER, "storage": f"sqlite:///{tmp_path}/s.db" if has_storage else None}
+    launcher = {"n_jobs": 2, "folder_kind": SlowFolder}
+    study = search(tmp_path, task, X, launcher, lambda trial, _: studies.append(trial.study), n_trials=2, **options)
+    assert [trial.value for trial in study.trials] == [1, 1]
+    assert told_meanwhile == ["COMPLETE" if slow_status == "done" and not has_storage else "RUNNING"]
 
 
 def test_trials_without_a_usable_objective_fail_with_the_reason(tmp_path, caplog):
