@@ -96,12 +96,20 @@ def test_nodes_need_no_copy_of_the_project_and_no_shared_disk(app, ray, cluster,
     assert 'assert (cfg.x, RANK) != (1, 1), "planned"' in (failed / "failure.txt").read_text()
 
 
+def test_a_search_shows_the_autoscaler_a_demand_for_n_jobs(app, ray):
+    search = ["hydra/sweeper=ddp_optuna", "hydra.sweeper.n_trials=9", "hydra.sweeper.n_jobs=3", "+x=interval(0,1)"]
+    run = start(app.write("note()"), ray, *search, resources="{absent:1}")
+    run.wait_for_output("A job waits until Ray grants")
+    pending = "[group['state'] for group in ray.util.placement_group_table().values()].count('PENDING')"
+    assert "3 pending" in app.spawn([*ray, sys.executable, "-c", f"{CONNECT}print({pending}, 'pending')"]).wait().output
+    run.process.terminate()
+    run.wait(143)
+
+
 def test_a_job_waits_for_a_node_and_outlives_its_loss_but_not_its_lack_of_memory(app, ray, cluster):
     app.write("note(); wait_for('never')")
     run = start(app, ray, resources="{extra:1}", devices_per_rank=0)
     run.wait_for_output("A job waits until Ray grants 1 node(s) with 1 CPU, 1 extra each. Only 0 of its nodes")
-    pending = f"{CONNECT}assert [g for g in ray.util.placement_group_table().values() if g['state'] == 'PENDING']"
-    app.spawn([*ray, sys.executable, "-c", pending]).wait()  # which is what the autoscaler reads
     try:
         cluster.call("ray", "add")
         app.wait_for_notes(1)
