@@ -6,7 +6,7 @@ FULL := .venv-full/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 
 .PHONY: demo demo-search test test-core lint test-differential test-frameworks test-report test-versions test-lowest test-install test-clusters test-gpu \
-	soak faults simulate bench bench-scale
+	soak faults simulate bench bench-scale bench-verdict
 
 demo: .venv/ready
 	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
@@ -78,11 +78,14 @@ bench: .venv-full/ready
 bench-scale: .venv-full/ready
 	$(FULL)/python benchmarks/scale.py $(ONLY)
 
+bench-verdict: .venv/ready
+	$(BIN)/python benchmarks/verdict.py
+
 FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper wandb mlflow coverage
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
 .venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd 'ray[default,tune,train]' $(FRAMEWORKS) $(PEERS)
 .venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'
-LOWEST := hydra-core==1.3.2 omegaconf==2.3.0 joblib==1.4.0 cloudpickle==3.0.0 psutil==6.0.0 rich==13.7.0 scipy==1.11.1 plotly==5.20.0
+LOWEST := hydra-core==1.3.2 omegaconf==2.3.0 joblib==1.4.0 cloudpickle==3.0.0 psutil==6.0.0 pyyaml==6.0 rich==13.7.0 scipy==1.11.1 plotly==5.20.0
 LOWEST_PYTHON ?= python3.10
 .venv-lowest/ready: EXTRA := $(LOWEST) optuna==2.10.0 'numpy<2' 'sqlalchemy<2'
 .venv-lowest/ready: PYTHON := $(LOWEST_PYTHON)

@@ -24,6 +24,7 @@ setup(
         "cloudpickle>=3.0",
         "nvidia-ml-py>=12",
         "psutil>=6",
+        "pyyaml>=6",
         "rich>=13.7",
         "scipy>=1.11",
     ],

@@ -16,7 +16,7 @@ from ddp_launcher.report.means_table import render_means, render_own_means
 from ddp_launcher.report.table import render_jobs
 from ddp_launcher.report.writer import is_terminal
 from ddp_launcher.results.means import average, choose_groups
-from ddp_launcher.results.rows import Results, SweepJobs, describe_damage, tabulate
+from ddp_launcher.results.rows import Results, SweepJobs, tabulate
 from ddp_launcher.results.selection import HasCells, View, choose_jobs
 from ddp_launcher.store.records import FORMAT, current_jobs
 
@@ -49,7 +49,7 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.json or arguments.csv:
         output = _as_json(results, view) if arguments.json else _as_csv(results, view, over)
         for sweep in sweeps:
-            sys.stderr.writelines(f"{note}\n" for note in describe_damage(sweep.dir))
+            sys.stderr.writelines(f"{note}\n" for note in sweep.damage)
     else:
         queued = "".join(states[sweep.dir].describe(current_jobs(sweep.table)) for sweep in sweeps)
         output = _as_table(results, view, over) + queued

@@ -1,13 +1,13 @@
 """The table of means, which ends with the verdict."""
 
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some
 from ddp_launcher.results.means import Group, Means, average, choose_groups, own_keys
-from ddp_launcher.results.rows import Results, as_float, describe_damage, is_number
+from ddp_launcher.results.rows import Results, as_float, is_number
 from ddp_launcher.results.selection import View
 from ddp_launcher.results.verdict import Sample, verdict
 
@@ -48,7 +48,7 @@ def render_means(means: Means, view: View) -> str:
     notes = [f"{len(groups)} {noun}{'s' * (len(groups) != 1)}, each a mean over {', '.join(means.over)}"]
     folders = shlex.join(str(sweep.dir) for sweep in results.sweeps)
     command = f"hydra-ddp status {folders} --mean-over {shlex.quote(','.join(means.over))}"
-    notes += [note for sweep in results.sweeps for note in describe_damage(sweep.dir)]
+    notes += [note for sweep in results.sweeps for note in sweep.damage]
     if results.code in means.keys:
         notes.append(f"Jobs of other code have rows of their own. To join them: {command},{results.code}")
     if layout.hidden:
@@ -104,10 +104,13 @@ def _names(means: Means, groups: list[Group]) -> dict[Group, str]:
     for key in sorted(means.keys, key=lambda key: key not in overridden):
         column = means.name_of(key)
         cells = {group: f"{key}={text.cell(group.cells[column], 6)}" * (column in group.cells) for group in groups}
-        longer = {group: f"{names[group]} {cells[group]}".strip() for group in groups}
-        tells_more = len(set(longer.values())) > len(set(names.values()))
-        if tells_more or (key in overridden and len(set(cells.values())) > 1):
-            names = longer
+        by_name = defaultdict(set)
+        for group in groups:
+            by_name[names[group]].add(cells[group])
+        is_swept = key in overridden and len(set(cells.values())) > 1
+        for group in groups:
+            if is_swept or len(by_name[names[group]]) > 1:
+                names[group] = f"{names[group]} {cells[group]}".strip()
     counts = Counter(names.values())
     return {
         group: name if counts[name] == 1 and 0 < len(name) <= _LONGEST_NAME else f"the config of jobs {_jobs(group)}"

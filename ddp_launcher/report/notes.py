@@ -6,7 +6,6 @@ from ddp_launcher.report import text
 from ddp_launcher.report.layout import ranges
 from ddp_launcher.results.objective import Candidate
 from ddp_launcher.results.rows import Results, Row, SweepJobs
-from ddp_launcher.store.records import damaged_records
 
 
 def best_note(sweep: SweepJobs, results: Results, shared: list[str]) -> list[str]:
@@ -29,7 +28,7 @@ def best_note(sweep: SweepJobs, results: Results, shared: list[str]) -> list[str
 def best_title(sweep: SweepJobs, results: Results) -> str:
     """For a sweep that has a winner."""
     winner, info = sweep.winner, sweep.info
-    among = winner.among + " and whose records are readable" * bool(damaged_records(sweep.dir))
+    among = winner.among + " and whose records are readable" * bool(sweep.damage)
     names = info.metrics or results.objectives or ["value"] * len(info.directions)
     mean = "mean " * (len(winner.best[0].records) > 1)
     goals = [f"{end_of(direction)} {mean}{name}" for name, direction in zip(names, info.directions, strict=True)]
@@ -53,8 +52,9 @@ def other_code_note(sweep: SweepJobs, results: Results) -> list[str]:
     stale = [row.record for row in other_code(sweep, results) if not row.is_superseded]
     if not stale:
         return []
+    which = "them" if len({record.code for record in stale}) == 1 else "those of one version"
     rerun = f"hydra-ddp rerun {shlex.quote(str(sweep.dir))} --where {results.code}={stale[0].code} --replace"
-    return [f"! Ran other code than the latest job: {ranges(record.job for record in stale)}. To redo them: {rerun}"]
+    return [f"! Ran other code than the latest job: {ranges(record.job for record in stale)}. To redo {which}: {rerun}"]
 
 
 def _jobs(candidates: list[Candidate]) -> str:

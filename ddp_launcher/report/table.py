@@ -9,8 +9,8 @@ from ddp_launcher.report import text
 from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some
 from ddp_launcher.report.means_table import render_own_means
 from ddp_launcher.report.notes import best_note, other_code, other_code_note
-from ddp_launcher.results.rows import Results, Row, SweepJobs, describe_damage, shared_overrides, tabulate
-from ddp_launcher.results.selection import View, choose_jobs
+from ddp_launcher.results.rows import Results, Row, SweepJobs, shared_overrides, tabulate
+from ddp_launcher.results.selection import View, choose_jobs, parse_conditions
 from ddp_launcher.store.records import JobRecord
 
 _MOST_URGENT_ROWS = 10  # kept for urgent jobs, even if the best jobs would fill the table
@@ -33,6 +33,9 @@ def render_jobs(results: Results, view: View) -> str:
     notes = [f"In all jobs: {' '.join(shared)}"] if shared else []
     if view.where:
         notes.insert(0, f"{len(results.rows) - len(matching)} more do not match {' '.join(view.where)}.")
+    if view.where and not matching:
+        for key in dict.fromkeys(each.key for each in parse_conditions(view.where, results)):
+            notes.append(f"{key} has: {some(list(dict.fromkeys(repr(row.get(key)) for row in results.rows)))}")
     for sweep in results.sweeps:
         prefix = f"{sweep.dir}: " * (len(results.sweeps) > 1)
         notes += [prefix + note for note in _sweep_notes(sweep, results, set(matching), shared)]
@@ -78,7 +81,7 @@ def _lay_out(results: Results, rows: list[Row], view: View) -> Layout:
 
 
 def _sweep_notes(sweep: SweepJobs, results: Results, matching: set[Row], shared: list[str]) -> list[str]:
-    notes = [*best_note(sweep, results, shared), *describe_damage(sweep.dir), *other_code_note(sweep, results)]
+    notes = [*best_note(sweep, results, shared), *sweep.damage, *other_code_note(sweep, results)]
     rows = {row for row in matching if row.sweep is sweep and not row.is_superseded}
     if unranked := [row.record.job for row in results.unranked() if row in rows]:
         notes.append(f"Not ranked, since their objective is no plain number: {ranges(unranked)}.")

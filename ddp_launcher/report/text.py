@@ -33,7 +33,7 @@ def counts(records: Sequence[JobRecord], is_live: bool) -> Text:
 def count_statuses(statuses: Sequence[str]) -> Text:
     found = Counter(statuses)
     parts = [Text(f"{found[status]} {status}", style) for status, style in STYLES.items() if found[status]]
-    return Text(f"{len(statuses)} job{'s' * (len(statuses) != 1)}: ") + Text(", ").join(parts)
+    return Text(f"{len(statuses)} job{'s' * (len(statuses) != 1)}{': ' * bool(parts)}") + Text(", ").join(parts)
 
 
 def duration(seconds: float | None) -> str:

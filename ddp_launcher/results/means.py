@@ -154,10 +154,16 @@ def _find_repeats(rows: list[Row], results: Results, over: list[str], keys: list
         run = (like.sweep, like.record.run) if like.config is None else None
         return _values(like, keys if _has_setup(like) else overridden), run, is_final_run(row.record), row.competes
 
+    configs = {row: (config_of(row), row.is_superseded) for row in rows}
+    # Several folders add up if they have run other seeds of a config. If they have run the same seeds, they stay apart.
+    sweeps_with = defaultdict(set)
+    for row in rows:
+        sweeps_with[configs[row], _values(row, over)].add(row.sweep)
+    apart = {config for (config, _), sweeps in sweeps_with.items() if len(sweeps) > 1}
     groups: dict[Hashable, dict[Hashable, Row]] = defaultdict(dict)
     seen: Counter[Hashable] = Counter()
     for row in rows:
-        config, seed = (config_of(row), row.is_superseded), _values(row, over)
+        config, seed = (configs[row], configs[row] in apart and row.sweep), _values(row, over)
         seen[config, seed] += 1  # the same seed again is no independent repeat, so it begins another row
         groups[config, seen[config, seed]][seed] = row
     return list(groups.values())

@@ -9,7 +9,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.means import average, choose_groups, own_keys
 from ddp_launcher.results.objective import is_final_run, rank, saved_curves
-from ddp_launcher.results.rows import SweepJobs, describe_damage, tabulate
+from ddp_launcher.results.rows import SweepJobs, tabulate
 from ddp_launcher.results.selection import View, choose_jobs
 from ddp_launcher.store.records import JobRecord
 
@@ -17,8 +17,9 @@ from ddp_launcher.store.records import JobRecord
 def load_results(
     sweep_dir: Path, *, is_live: bool, mean_over: Sequence[str] = (), every_job: bool = False, unpickle: bool = False
 ) -> list[dict[str, Any]]:
-    results = tabulate([SweepJobs.read(sweep_dir, is_live=is_live)], with_superseded=every_job, unpickle=unpickle)
-    for note in describe_damage(sweep_dir):
+    sweep = SweepJobs.read(sweep_dir, is_live=is_live)
+    results = tabulate([sweep], with_superseded=every_job, unpickle=unpickle)
+    for note in sweep.damage:
         warnings.warn(note, stacklevel=3)  # the caller of `ddp_launcher.load_results`
     if mean_over:
         means = average(results, mean_over, every_job=every_job)

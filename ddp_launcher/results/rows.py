@@ -54,6 +54,12 @@ class SweepJobs:
         return read_info(self.dir)
 
     @functools.cached_property
+    def damage(self) -> list[str]:
+        """A sentence for each record that cannot be read."""
+        paths = damaged_records(self.dir)
+        return [f"{path} is damaged, so its job is missing here, and may be the best." for path in paths]
+
+    @functools.cached_property
     def winner(self) -> Winner:
         return find_winner(self.table, self.info, saved_curves(self.dir))
 
@@ -187,13 +193,6 @@ def tabulate(sweeps: Sequence[SweepJobs], *, with_superseded: bool = False, unpi
         objectives=[names.get(source) or ".".join(map(str, source[1:])) or "value" for source in objectives],
         config_keys=list(dict.fromkeys(key for config in configs for key in config)),
     )
-
-
-def describe_damage(sweep_dir: Path) -> list[str]:
-    """A sentence for each record that cannot be read."""
-    return [
-        f"{path} is damaged, so its job is missing here, and may be the best." for path in damaged_records(sweep_dir)
-    ]
 
 
 def shown_status(record: JobRecord, is_live: bool) -> str:

@@ -5,8 +5,9 @@ import math
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ddp_launcher.results.objective import mean_of
 
@@ -39,6 +40,14 @@ class Comparison:
     tied: list[Sample]  # those that are not shown to be behind the leader. If there are none, the lead is real.
 
 
+@dataclass(frozen=True)
+class _Test:
+    """Of the leader against one rival."""
+
+    pvalue: float
+    bounds: Callable[[float], Bounds]  # the lead's interval, from the risk that it misses
+
+
 def interval(values: Sequence[float], among: int = 1) -> Bounds | None:
     """The 95% interval of the mean, widened for a config that was picked as the best of `among`."""
     if len(values) < 2 or not all(map(math.isfinite, values)):
@@ -53,13 +62,16 @@ def compare(samples: Sequence[Sample], direction: str) -> Comparison:
     """Of two or more configs. Among equal means, the first leads."""
     sign = 1 if direction == "maximize" else -1
     leader, *rivals = ranked = sorted(samples, key=lambda sample: -sign * sample.mean)
-    # A false lead needs a win over the true best, so it is enough to share the risk among the leader's comparisons.
-    # Short of a lead, the sentence calls some rivals behind and not others. Any pair could have been picked for that.
-    for comparisons in (len(rivals), math.comb(len(ranked), 2)):
-        bounds = _lead_bounds(leader, rivals, sign, 1 - _RISK / comparisons)
-        if not (tied := [rival for rival in rivals if not bounds[rival][0] > 0]):
-            break
-    return Comparison(ranked, abs(leader.mean - rivals[0].mean), bounds[rivals[0]], tied)
+    tests = _test_leads(leader, rivals, sign)
+    # Holm's method: the clearest difference has to pass the strictest level.
+    clearest_first = sorted(rivals, key=lambda rival: tests[rival].pvalue)
+    risks = {rival: _RISK / (len(rivals) - place) for place, rival in enumerate(clearest_first)}
+    if not all(tests[rival].pvalue < risks[rival] for rival in rivals):
+        # Now the sentence calls some rivals behind and not others, and luck could have picked any pair for that.
+        risks = dict.fromkeys(rivals, _RISK / math.comb(len(ranked), 2))
+    tied = [rival for rival in rivals if not tests[rival].pvalue < risks[rival]]
+    runner_up = rivals[0]
+    return Comparison(ranked, abs(leader.mean - runner_up.mean), tests[runner_up].bounds(risks[runner_up]), tied)
 
 
 def verdict(samples: Sequence[Sample], result: str, direction: str, among: str, *, is_final: bool = False) -> str:
@@ -82,13 +94,13 @@ def verdict(samples: Sequence[Sample], result: str, direction: str, among: str, 
     if all(len(sample.by_seed) == 1 for sample in samples):
         return f"{opening}, and {lead}, but with one run a config, noise was not measured."
     if all(len(set(sample.by_seed.values())) == 1 for sample in samples):
-        return f"{opening}, and {lead}, but each config's repeats gave one same result, so noise was not measured."
-    lead += _describe_bounds(found.bounds) or " (these runs give no interval)"
+        return f"{opening}, and {lead}, but each config's repeats gave identical results, so noise was not measured."
+    lead += _describe_bounds(found.bounds) or " (the noise in this lead was not measured)"
     if not found.tied:
         return f"{opening}, and {lead}: the lead is real."
     names = [sample.name for sample in found.tied[:_MOST_NAMED]]
     more = f" and {len(found.tied) - len(names)} more" * (len(found.tied) > len(names))
-    return f"{opening}, and {lead}: within noise, it is tied with {'; '.join(names)}{more}."
+    return f"{opening}, and {lead}: on these runs, it is tied with {'; '.join(names)}{more}."
 
 
 def _describe_bounds(bounds: Bounds | None) -> str:
@@ -100,13 +112,13 @@ def _describe_bounds(bounds: Bounds | None) -> str:
     return f" (95% interval {low:.{min(digits, 9)}g} to {high:.{min(digits, 9)}g})"
 
 
-def _lead_bounds(leader: Sample, rivals: Sequence[Sample], sign: int, confidence: float) -> dict[Sample, Bounds]:
-    """For each rival, the interval of the leader's advantage: by a paired t-test if the seeds match, else Welch's."""
-    bounds = dict.fromkeys(rivals, _UNBOUNDED)
+def _test_leads(leader: Sample, rivals: Sequence[Sample], sign: int) -> dict[Sample, _Test]:
+    """For each rival, a paired t-test if its seeds are the leader's, and else Welch's test."""
+    tests = dict.fromkeys(rivals, _Test(1, lambda risk: _UNBOUNDED))
     alike = defaultdict(list)  # SciPy takes a millisecond for a call, so each call tests many rivals
-    for rival in rivals:
-        if math.isinf(rival.mean) and math.isfinite(leader.mean):
-            bounds[rival] = math.inf, math.inf
+    for rival in rivals if math.isfinite(leader.mean) else ():
+        if math.isinf(rival.mean):
+            tests[rival] = _certain(math.inf)
         elif min(len(leader.by_seed), len(rival.by_seed)) > 1:
             alike[_can_pair(leader, rival), len(rival.by_seed)].append(rival)
     for (is_paired, count), batch in alike.items():
@@ -117,13 +129,24 @@ def _lead_bounds(leader: Sample, rivals: Sequence[Sample], sign: int, confidence
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # about samples without spread, which are handled below
             test = stats.ttest_rel if is_paired else functools.partial(stats.ttest_ind, equal_var=False)
-            lows, highs = test(ours, theirs, axis=1).confidence_interval(confidence)
-        for rival, low, high in zip(batch, map(float, lows), map(float, highs), strict=True):
-            if low < high:
-                bounds[rival] = low, high
-            elif min(count, len(leader.by_seed)) >= _FEWEST_TO_TRUST_NO_SPREAD and math.isfinite(leader.mean):
-                bounds[rival] = (abs(leader.mean - rival.mean),) * 2
-    return bounds
+            found = test(ours, theirs, axis=1)
+        for index, rival in enumerate(batch):
+            if math.isfinite(found.statistic[index]):
+                tests[rival] = _Test(float(found.pvalue[index]), functools.partial(_bounds_in, found, index))
+            elif min(count, len(leader.by_seed)) >= _FEWEST_TO_TRUST_NO_SPREAD:
+                tests[rival] = _certain(abs(leader.mean - rival.mean))
+    return tests
+
+
+def _certain(lead: float) -> _Test:
+    return _Test(0 if lead else 1, lambda risk: (lead, lead))
+
+
+def _bounds_in(found: Any, index: int, risk: float) -> Bounds:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # about other rivals in the same batch
+        lows, highs = found.confidence_interval(1 - risk)
+    return float(lows[index]), float(highs[index])
 
 
 def _can_pair(leader: Sample, rival: Sample) -> bool:

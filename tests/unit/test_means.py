@@ -209,6 +209,13 @@ def test_where_matches_exactly_and_by_type(tmp_path, conditions, jobs):
     assert [record.job for record in matching_records(tmp_path, conditions, is_live=False)] == jobs
 
 
+def test_where_without_a_match_lists_the_values(tmp_path, status):
+    write_sweep(tmp_path, repeats(1, [1, 2]))
+    assert "0 jobs\n2 more do not match seed=9.\nIn all jobs: lr=1\nseed has: 0, 1\n" in status(
+        tmp_path, "--where", "seed=9"
+    )
+
+
 def test_jobs_of_other_code_are_marked(tmp_path, status):
     write_sweep(tmp_path, repeats(1, [1, 2], code="old") + repeats(1, [3], 2, code="new", run=2))
     table = status(tmp_path)
@@ -230,6 +237,13 @@ def test_several_folders_give_one_table(tmp_path, status):
     assert f"{second}: * Best among the 3 jobs" in status(first, second)
     rows = status(first, second, "--mean-over", "seed", "--csv")
     assert [(row["lr"], row["n"], row["best"]) for row in rows] == [("2", "2", "true"), ("1", "3", "false")]
+
+
+def test_folders_that_ran_the_same_seeds_stay_apart(tmp_path, status):
+    write_sweep(first := tmp_path / "a", repeats(1, [1, 2], 1))
+    write_sweep(second := tmp_path / "b", repeats(1, [3, 4, 5]))
+    rows = status(first, second, "--mean-over", "seed", "--csv")
+    assert [(row["sweep"], row["value"]) for row in rows] == [(str(first), "1.5"), (str(second), "4.0")]
 
 
 def test_clean_gets_pruned_and_failed_jobs_last(tmp_path):

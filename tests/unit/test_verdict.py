@@ -38,8 +38,8 @@ def test_a_lead_that_is_real_among_two_configs_may_be_luck_among_many():
         "Among these, a has the lowest mean loss, 5.03333, and leads b by 0.5 (95% interval 0.252 to 0.748): "
         "the lead is real."
     )
-    far = {f"c{n}": [101 + n, 105 + n, 109.1 + n] for n in range(8)}
-    assert sentence(**close, **far).endswith("within noise, it is tied with b.")
+    as_close = {f"c{n}": close["b"] for n in range(6)}
+    assert sentence(**close, **as_close).endswith("on these runs, it is tied with b; c0; c1; c2; c3 and 2 more.")
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,11 @@ def test_a_lead_that_is_real_among_two_configs_may_be_luck_among_many():
         ({}, "from all its repeats, so none leads."),
         ({"a": [1]}, "nothing to compare; with one run, noise was not measured."),
         ({"a": [2], "b": [1]}, "leads a by 1, but with one run a config, noise was not measured."),
-        ({"a": [1, 1], "b": [2, 2]}, "one same result, so noise was not measured."),
-        ({"a": [1, 2, 3], "b": [1, 2, 3]}, "is level with b (95% interval 0 to 0): within noise, it is tied with b."),
-        ({"a": [1, 2], "b": [2, 3]}, "(95% interval -2.04 to 4.04): within noise, it is tied with b."),
+        ({"a": [1, 1], "b": [2, 2]}, "identical results, so noise was not measured."),
+        ({"a": [1, 2, 3], "b": [1, 2, 3]}, "is level with b (95% interval 0 to 0): on these runs, it is tied with b."),
+        ({"a": [1, 2], "b": [2, 3]}, "(95% interval -2.04 to 4.04): on these runs, it is tied with b."),
         ({"a": [1, 2, 3], "b": [2, 3, 4]}, "(95% interval 1 to 1): the lead is real."),
-        ({"a": [1, 2, 3], "b": [9]}, "(these runs give no interval): within noise, it is tied with b."),
+        ({"a": [1, 2, 3], "b": [9]}, "(the noise in this lead was not measured): on these runs, it is tied with b."),
         ({"a": [1, 2, 3], "b": [11, 12, 13.1], "c": [math.inf, 1, 2]}, "the lead is real."),
         ({"a": [1, 2, 3], "b": [11, 12, 13.1], "c": [-100, 0, 200]}, "it is tied with c."),
     ],

@@ -14,7 +14,7 @@ from ddp_launcher.report.layout import ranges
 from ddp_launcher.report.means_table import verdicts
 from ddp_launcher.report.notes import best_title, other_code_note
 from ddp_launcher.results.means import average, own_keys
-from ddp_launcher.results.rows import Results, Row, SweepJobs, describe_damage, is_number, shared_overrides, tabulate
+from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides, tabulate
 from ddp_launcher.results.selection import View
 from ddp_launcher.store.metrics import Curve, read_curves
 
@@ -47,7 +47,7 @@ def collect(sweep_dir: Path, is_live: bool) -> dict[str, Any]:
         "unranked": len(results.unranked()),
         "best": _best(sweep, results),
         "notes": [*other_code_note(sweep, results), *_verdicts(results)],
-        "damage": describe_damage(sweep_dir),
+        "damage": sweep.damage,
         "curves": _curves(results, sweep_dir),
         "timeline": make_timeline(records, sweep_dir, is_live),
         "failures": _failures(results.rows, sweep_dir),
