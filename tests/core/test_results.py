@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import subprocess
-from fractions import Fraction
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -119,12 +119,12 @@ def test_text_stays_text(app):
 
 
 def test_nothing_is_unpickled_unless_asked(app):
-    app.write("return [Fraction(1, 3), (1, float('inf'))][JOB]", top="from fractions import Fraction").run("+x=0,1")
-    assert [row["value"] for row in load_results(app.sweep_dir, unpickle=True)] == [Fraction(1, 3), (1, math.inf)]
+    app.write("return [date(2020, 1, 3), (1, float('inf'))][JOB]", top="from datetime import date").run("+x=0,1")
+    assert [row["value"] for row in load_results(app.sweep_dir, unpickle=True)] == [date(2020, 1, 3), (1, math.inf)]
     for path in app.sweep_dir.glob(".ddp/jobs/*.pkl"):
         path.write_bytes(b"no pickle")
-    assert [row["value"] for row in load_results(app.sweep_dir)] == ["Fraction(1, 3)", [1, math.inf]]
-    assert read_csv(app)[0]["value"] == "Fraction(1, 3)"
+    assert [row["value"] for row in load_results(app.sweep_dir)] == ["datetime.date(2020, 1, 3)", [1, math.inf]]
+    assert read_csv(app)[0]["value"] == "datetime.date(2020, 1, 3)"
     with pytest.raises(LauncherError, match="The value of job 0 cannot be loaded"):
         load_results(app.sweep_dir, unpickle=True)
 
