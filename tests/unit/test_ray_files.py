@@ -5,7 +5,10 @@ from dataclasses import replace
 import pytest
 
 from ddp_launcher.backends.ray.files import FileSender, lasting_copy, save_file, save_log
+from ddp_launcher.backends.ray.files_first import FilesFirst
 from ddp_launcher.protocol.agent import FilePiece, LogPiece
+from ddp_launcher.protocol.node import Ended, Exited, FromNode
+from harness import wait_until
 
 
 def test_a_jobs_folder_reaches_the_driver_and_a_new_job_does_not_inherit_it(tmp_path):
@@ -29,6 +32,18 @@ def test_a_jobs_folder_reaches_the_driver_and_a_new_job_does_not_inherit_it(tmp_
     sender.start(3, on_node, is_new_job=True)
     assert not on_node.exists() and next(tmp_path.glob("node/0.earlier-*/deep/model.pt")).read_text() == "12"
     sender.finish(3)
+
+
+@pytest.mark.parametrize("last_code, before_the_files", [(0, 1), (1, 2)])
+def test_a_job_cannot_be_done_before_its_files_are_sent_but_a_crash_is_told_at_once(last_code, before_the_files):
+    sent = []
+    node = FilesFirst(lambda attempt: sent.append("files"), lambda envelope: sent.append(envelope.event))
+    node.expect(7, ranks=2)
+    events = [Exited(1, 0, "", False), Exited(0, last_code, "", False), Ended()]
+    for event in events:
+        node.emit(FromNode(7, event))
+    wait_until(lambda: Ended() in sent)
+    assert sent == [*events[:before_the_files], "files", *events[before_the_files:]]
 
 
 def test_a_file_is_whole_or_absent(tmp_path):

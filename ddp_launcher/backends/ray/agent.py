@@ -9,6 +9,7 @@ from pathlib import Path
 import ray
 
 from ddp_launcher.backends.ray.files import FileSender, lasting_copy
+from ddp_launcher.backends.ray.files_first import FilesFirst
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.node import Node
 from ddp_launcher.program.shipping import settle_in
@@ -18,7 +19,6 @@ from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 from ddp_launcher.system.inbox import Inbox
-from ddp_launcher.system.threads import start_thread
 
 _MOST_EVENTS_PER_CALL = 256
 _MOST_WAITING_PIECES = 16  # so that a checkpoint is never in memory whole
@@ -39,6 +39,7 @@ class Agent:
         self._grace_s = setup.settings.grace_s
         self._outbox: Inbox[FromAgent | BaseException] = Inbox()
         self._files = None if read_info(setup.sweep_dir) == setup.sweep_info else FileSender(self._send_piece)
+        self._files_first = FilesFirst(self._files.finish, self._outbox.put) if self._files else None
         self._folders: dict[int | None, Path] = {}  # by attempt
         setup.sweep_dir.mkdir(parents=True, exist_ok=True)
         cwd = str(lasting_copy(Path.cwd(), setup.sweep_dir)) if setup.has_working_dir else None
@@ -46,14 +47,16 @@ class Agent:
         environ = dict(os.environ)
         if "OMP_NUM_THREADS" not in ray.get_runtime_context().runtime_env.get("env_vars", {}):
             environ.pop("OMP_NUM_THREADS", None)  # Ray has set it for this actor, and not for the ranks
-        self._node = Node(program, setup.settings, environ, info, self._emit, self._outbox.put)
+        emit = self._files_first.emit if self._files_first else self._outbox.put
+        self._node = Node(program, setup.settings, environ, info, emit, self._outbox.put)
 
     def sees_sweep_folder(self) -> bool:
         return self._files is None
 
     def send(self, commands: list[ToAgent]) -> None:
         for envelope in commands:
-            if self._files and isinstance(envelope.command, m.Prepare):
+            if self._files_first and isinstance(envelope.command, m.Prepare):
+                self._files_first.expect(envelope.attempt_id, len(envelope.command.share.ranks))
                 self._folders[envelope.attempt_id] = Path(envelope.command.job.output_dir)
             elif self._files and isinstance(envelope.command, m.Start):
                 folder, is_new_job = self._folders.pop(envelope.attempt_id), envelope.command.stamp.attempt == 1
@@ -78,20 +81,6 @@ class Agent:
 
     def close(self) -> None:
         self._node.close(m.Stop(StopReason.INTERRUPT, self._grace_s))
-
-    def _emit(self, envelope: m.FromNode) -> None:
-        if self._files and isinstance(envelope.event, m.Ended):
-            start_thread(self._send_files_and_end, self._files, envelope)
-        else:
-            self._outbox.put(envelope)
-
-    def _send_files_and_end(self, files: FileSender, ended: m.FromNode) -> None:
-        """The job ends only when the driver has its files."""
-        try:
-            files.finish(ended.attempt_id)
-        except OSError as error:
-            ended = m.FromNode(ended.attempt_id, m.Ended(f"its files cannot be sent to the driver: {error}"))
-        self._outbox.put(ended)
 
     def _send_piece(self, piece: LogPiece | FilePiece) -> None:
         while isinstance(piece, FilePiece) and self._outbox.qsize() > _MOST_WAITING_PIECES:
