@@ -129,7 +129,10 @@ class Composer:
         job = Job(
             spec, given, list(overrides), demand, settings.timeout_s, found.fingerprint, resolved, sizes["WORLD_SIZE"]
         )
-        return dataclasses.replace(job, variables=found.variables, depends_on_num=found.depends_on_num)
+        config_name = hydra.job.config_name and hydra.job.config_name.removesuffix(".yaml")
+        return dataclasses.replace(
+            job, variables=found.variables, config_name=config_name, depends_on_num=found.depends_on_num
+        )
 
     def _sizes(self, demand: Demand) -> dict[str, int]:
         ranks = [demand.ranks_on(node) for node in self.nodes_for(demand) if demand.can_run_on(node)][: demand.nodes]

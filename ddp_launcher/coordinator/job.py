@@ -26,6 +26,7 @@ class Job:
     shared: frozenset[str] = frozenset()  # overrides that every job of its batch has; a long title leaves them out
     position: int = 0  # in its batch. A resume may change the job's number, but the sweeper's order stays.
     variables: str | None = None  # a digest of the variables that its config reads, or that an override sets
+    config_name: str | None = None  # of the primary config, which `--config-name` chooses
     depends_on_num: bool = False  # its config refers to the job's number
 
     @property

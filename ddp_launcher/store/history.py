@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.records import JobRecord
-from ddp_launcher.store.table_jobs import request_key, split_table
+from ddp_launcher.store.table_jobs import first_config_name, request_key, split_table
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +48,11 @@ class History:
         table, _ = split_table([replace(entry.record) for entry in entries])
         self._reserved_numbers = {record.job for record in table}
         self._own_numbers: dict[Hashable, list[int]] = defaultdict(list)  # by `_key`, and by `request_key`
+        self._first_config_name = first_config_name(entry.record for entry in entries)
         for record in table:
             if not record.trial:
                 self._own_numbers[_key(record.fingerprint)].append(record.job)
-                self._own_numbers[request_key(record.overrides, record.variables)].append(record.job)
+                self._own_numbers[self._request_key(record)].append(record.job)
         self._numbers_in_run: set[int] = set()
         self._free_numbers = itertools.count(1 + max(self._reserved_numbers, default=-1))
         for entry in entries:
@@ -64,7 +65,7 @@ class History:
 
     def number_for(self, job: Job) -> int:
         """For a resume: a job keeps the number that the folder's table has for it, and a new job gets a free number."""
-        own = self._own_numbers[request_key(job.overrides, job.variables)] or self._own_numbers[_key(job.fingerprint)]
+        own = self._own_numbers[self._request_key(job)] or self._own_numbers[_key(job.fingerprint)]
         if job.depends_on_num and job.num not in self._numbers_in_run:
             candidates = [job.num]
         else:
@@ -102,6 +103,10 @@ class History:
 
     def folders(self) -> list[str]:
         return list(self._by_folder)
+
+    def _request_key(self, job: Job | JobRecord) -> Hashable:
+        name = self._first_config_name and (job.config_name or self._first_config_name)
+        return request_key(job.overrides, job.variables, name)
 
     def _same_config(self, fingerprint: str, resolved: str | None) -> list[Entry]:
         return [old for old in self._by_config[_key(fingerprint)] if _has_config(old.record, fingerprint, resolved)]

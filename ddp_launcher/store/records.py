@@ -44,6 +44,7 @@ class JobRecord:
     trial: dict[str, Any] | None = None
     first_started_at: float | None = None
     variables: str | None = None  # see `Job.variables`
+    config_name: str | None = None
     rerun_overrides: list[str] = field(default_factory=list)  # those that `rerun --replace` has added to `overrides`
     code: str | None = None  # a hash of the user's code; see store/code.py
     git_commit: str | None = None

@@ -43,6 +43,7 @@ def _in_place_of(old: JobRecord, new: JobRecord, overrides: list[str]) -> JobRec
     """The rerun's record with the original's identity, so that a resume and a search treat it as the original job."""
     record = replace(new, job=old.job, run=old.run, trial=old.trial, rerun_overrides=[*old.rerun_overrides, *overrides])
     record.fingerprint, record.resolved, record.variables = old.fingerprint, old.resolved, old.variables
+    record.config_name = old.config_name
     if new.code == old.code and new.git_commit is None:  # it has run the saved code
         record.git_commit, record.git_dirty = old.git_commit, old.git_dirty
     return record

@@ -127,6 +127,7 @@ class SweepFolder:
         entry = self._history.resume(job, folder) if self._resume else self._history.new_entry(job, folder)
         record = entry.record
         record.run, record.resolved, record.trial, record.variables = self.run, job.resolved, job.trial, job.variables
+        record.config_name = job.config_name
         if self._owners is not None and (owner := self._owners.setdefault(record.folder, job.num)) != job.num:
             self._owners = None
             log.warning(

@@ -84,10 +84,28 @@ def test_a_job_with_other_variables_supersedes_nothing_and_one_that_uses_its_num
     assert table(tmp_path) == [(0, "b", "0-2"), (1, "a", "1"), (2, "a", "0")]
 
 
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_job_with_another_primary_config_supersedes_nothing(tmp_path, resume):
+    run(tmp_path, "a")  # as in an earlier release, its record names no config
+    run(tmp_path, "a", resume=True, changes={"fingerprint": "edited", "config_name": "adam"})
+    assert table(tmp_path) == [(0, "a", "0-2")]
+    run(tmp_path, "a", resume=resume, changes={"fingerprint": "other file", "config_name": "sgd"})
+    names = [record.config_name for record in split_table(read_sweep(tmp_path))[0]]
+    assert names == (["adam", "sgd"] if resume else ["sgd", "adam"])
+
+
+def test_a_superseded_job_stays_so_when_a_rerun_with_other_overrides_replaces_its_successor():
+    old = JobRecord(0, ["x=a"], "", "0", attempts=1)
+    edited = replace(old, run=2, replaced=True)
+    rerun = replace(old, run=2, overrides=["x=a", "epochs=9"])
+    assert split_table([old, edited, rerun]) == ([rerun], [old, edited])
+
+
 def test_a_job_that_was_never_started_supersedes_only_while_its_sweep_lives():
     done, waiting = JobRecord(0, ["x=a"], "", "0", attempts=1), JobRecord(0, ["+x=a"], "", "0", run=2)
     assert split_table([done, waiting], is_live=True) == ([waiting], [done])
     assert split_table([done, waiting]) == ([done], [waiting])
+    assert split_table([replace(done, replaced=True), waiting])[0] == [waiting]
 
 
 def test_equal_jobs_are_counted_and_never_share_a_folder(tmp_path):

@@ -105,6 +105,7 @@ class SubmittedFolder(SweepFolder):
             log.warning(f"The record of job {job.num} is missing or damaged, so the job runs with a new record.")
             record = JobRecord(job.num, job.overrides, job.fingerprint, submitted.folder)
             record.run, record.resolved, record.variables = self.run, job.resolved, job.variables
+            record.config_name = job.config_name
         elif record.attempts:  # if it is still marked as running, the allocation was killed before its requeue
             record.status = next_status(record.status, StopReason.INTERRUPT)
         return Entry(submitted.record_name, record)
