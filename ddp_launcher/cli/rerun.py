@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -31,12 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     sweep_dir, overrides = arguments.dir.resolve(), [word for word in arguments.words if not word.isdecimal()]
     read_sweep(sweep_dir)  # it refuses a folder without a sweep
-    records, info = read_records(sweep_dir), read_info(sweep_dir)
+    records = read_records(sweep_dir)
     table, _ = split_table(list(records.values()))
     chosen = _choose(table, sweep_dir, [int(word) for word in arguments.words if word.isdecimal()], arguments.where)
     _check_overrides(overrides, chosen if arguments.replace else [])
     if arguments.replace and queue.SweepState(sweep_dir).is_live:
         raise LauncherError(f"The sweep in {sweep_dir} is still running. Wait for it, or leave out --replace.")
+    info = _info_of(chosen, sweep_dir)
     names = {id(record): path.stem for path, record in records.items()}
     jobs = {record.job: _describe(record, names[id(record)], table, sweep_dir, info) for record in chosen}
     command = info.command
@@ -65,6 +67,21 @@ def _choose(table: list[JobRecord], sweep_dir: Path, nums: list[int], conditions
     if not chosen:
         raise LauncherError(f"None of these jobs has run with {' '.join(conditions)}. `hydra-ddp status` lists them.")
     return chosen
+
+
+def _info_of(chosen: list[JobRecord], sweep_dir: Path) -> SweepInfo:
+    """Of the latest run among these jobs. The folder's other runs may have had another script or primary config."""
+    infos = {run: read_info(sweep_dir, run) for run in sorted({record.run for record in chosen})}
+    without_overrides = {
+        (info.cwd, *(word for word in info.command[1:] if "=" not in word or word.startswith("-")))
+        for info in infos.values()
+    }
+    if len(without_overrides) > 1:
+        raise LauncherError(
+            f"Different commands have started these jobs. Take one run at a time: --where run={min(infos)}"
+        )
+    info = infos[max(infos)]
+    return replace(info, command=read_info(sweep_dir).command[:1] + info.command[1:])  # with the latest run's Python
 
 
 def _check_overrides(overrides: list[str], replaced: list[JobRecord]) -> None:
@@ -104,7 +121,7 @@ def _describe(record: JobRecord, name: str, table: list[JobRecord], sweep_dir: P
 
 
 def _variable_overrides(saved: Path) -> list[str]:
-    """The sweep's latest command may set other variables than the command of this job's run did."""
+    """The command of a later run may set other variables than the command of this job's run did."""
     typed = OmegaConf.to_container(OmegaConf.load(saved).hydra.overrides.hydra) if saved.is_file() else []
     return [
         f"++{text.lstrip('+')}" for text in map(str, typed or ()) if text.lstrip("+").startswith("hydra.job.env_set")

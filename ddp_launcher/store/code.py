@@ -94,7 +94,8 @@ def keep_code(sweep_dir: Path, compressed: Mapping[str, bytes], manifest: Manife
         if holds_project or not Path(path).is_relative_to(sweep_dir)
     }
     digests = [(name, hashlib.sha256(source).hexdigest()) for name, source in _by_name(files, manifest).items()]
-    code = hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:12]
+    script = manifest.script and os.path.basename(manifest.script)  # two scripts in one folder have the same files
+    code = hashlib.sha256(json.dumps([script, digests]).encode()).hexdigest()[:12]
     version = CodeVersion(code, *(_git_state(manifest.root, list(files)) if ask_git else (None, None)))
     try:
         (path := code_file(sweep_dir, code)).parent.mkdir(exist_ok=True)

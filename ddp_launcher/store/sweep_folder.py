@@ -21,7 +21,7 @@ from ddp_launcher.store.files import read_latest, write_atomically
 from ddp_launcher.store.history import Displaced, Entry, History, stand_in_for_damaged
 from ddp_launcher.store.lock import lock_file, take_lock
 from ddp_launcher.store.records import JobRecord
-from ddp_launcher.store.sweep_info import SweepInfo, write_info
+from ddp_launcher.store.sweep_info import SweepInfo, keep_info, write_info
 from ddp_launcher.store.table_jobs import split_table
 
 log = logging.getLogger(__name__)
@@ -102,6 +102,8 @@ class SweepFolder:
         if self.info and not self._is_info_saved:
             self._is_info_saved = True
             with contextlib.suppress(OSError):  # the records' own write reports a full disk
+                if self.run > 1:
+                    keep_info(self.dir, self.run - 1)
                 write_info(self.dir, self.info)
 
     def resumable_records(self) -> list[JobRecord]:

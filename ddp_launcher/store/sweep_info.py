@@ -1,5 +1,6 @@
 """`.ddp/sweep.json`: how the latest run of a sweep was started, and what it optimises."""
 
+import contextlib
 import dataclasses
 import json
 from dataclasses import dataclass, field
@@ -28,14 +29,22 @@ def write_info(sweep_dir: Path, info: SweepInfo) -> None:
     write_atomically(_file(sweep_dir), json.dumps({"format": FORMAT, **dataclasses.asdict(info)}).encode())
 
 
-def read_info(sweep_dir: Path) -> SweepInfo:
-    """Empty for a sweep that has none."""
+def keep_info(sweep_dir: Path, run: int) -> None:
+    """Call it before a later run writes its info: a rerun needs the command that ran its job."""
+    if not _file(sweep_dir, run).exists():  # else the info is of a later start that ran no job
+        with contextlib.suppress(FileNotFoundError):
+            write_atomically(_file(sweep_dir, run), _file(sweep_dir).read_bytes())
+
+
+def read_info(sweep_dir: Path, run: int | None = None) -> SweepInfo:
+    """That of `run` if it was kept, else the latest. Empty for a sweep that has none."""
     try:
-        data = json.loads(_file(sweep_dir).read_bytes())
+        path = _file(sweep_dir, run) if run and _file(sweep_dir, run).exists() else _file(sweep_dir)
+        data = json.loads(path.read_bytes())
         return SweepInfo(**{f.name: data[f.name] for f in dataclasses.fields(SweepInfo) if f.name in data})
     except (OSError, ValueError, TypeError):
         return SweepInfo()
 
 
-def _file(sweep_dir: Path) -> Path:
-    return sweep_dir / ".ddp" / "sweep.json"
+def _file(sweep_dir: Path, run: int | None = None) -> Path:
+    return sweep_dir / ".ddp" / ("sweep.json" if run is None else f"sweep-{run}.json")

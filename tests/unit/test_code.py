@@ -12,9 +12,9 @@ from ddp_launcher.store.code import Manifest, changed_files, code_file, keep_cod
 def keep(tmp_path):
     (tmp_path / "sweep/.ddp").mkdir(parents=True)
 
-    def keep(files, root=tmp_path / "project"):
+    def keep(files, root=tmp_path / "project", script=None):
         compressed = {str(root / name): zlib.compress(text.encode()) for name, text in files.items()}
-        manifest = Manifest(str(root), None, None, [], "", None, [], "")
+        manifest = Manifest(str(root), script, None, [], "", None, [], "")
         return keep_code(tmp_path / "sweep", compressed, manifest, ask_git=True)
 
     return keep
@@ -27,6 +27,11 @@ def test_the_hash_follows_the_content_and_not_the_projects_place(tmp_path, keep)
     assert changed_files(tmp_path / "sweep", first.code, edited.code) == ["gone.py", "lab/model.py", "new.py"]
     assert read_code(code_file(tmp_path / "sweep", first.code))[0][f"{tmp_path}/project/lab/model.py"] == b"2"
     assert latest_version(tmp_path / "sweep") == first and first.git_commit is None
+
+
+def test_two_scripts_of_one_project_are_different_code(keep):
+    files = {"train.py": "1", "baseline.py": "2"}
+    assert keep(files, script="train.py").code != keep(files, script="baseline.py").code
 
 
 def test_copies_of_the_code_in_the_sweeps_folder_do_not_count(tmp_path, keep):

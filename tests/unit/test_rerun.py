@@ -10,6 +10,7 @@ from ddp_launcher.cli import rerun as command
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.store.records import JobRecord, jobs_dir, write_record
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
+from fake_sweep import fake_sweep, make_job
 
 
 def rerun_of(tmp_path, saved, ran_with=(), added=()):
@@ -64,3 +65,25 @@ def test_refusals_leave_nothing_behind(tmp_path, words, text):
     with pytest.raises(LauncherError, match=text):
         command.execute(parser.parse_intermixed_args([str(tmp_path), *words]))
     assert not (tmp_path / "reruns").exists()
+
+
+def test_a_job_runs_again_with_the_script_of_its_own_run(tmp_path, monkeypatch):
+    def task(config, folder):
+        yield from ()
+
+    for num, script in enumerate(["train.py", "baseline.py"]):
+        with fake_sweep(tmp_path, task, resume=True) as sweep:
+            sweep.folder.info = SweepInfo(["python", script, "-m", f"x={num}"], str(tmp_path))
+            sweep.submit(make_job(tmp_path, [f"x={num}"], num))
+            sweep.next_event()
+        (tmp_path / f"{num}/.hydra").mkdir(parents=True)
+        (tmp_path / f"{num}/.hydra/config.yaml").write_text(f"x: {num}")
+    scripts = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.execve", lambda python, words, variables: scripts.append(words[1]))
+    command.add_arguments(parser := argparse.ArgumentParser())
+    for job in "01":
+        command.execute(parser.parse_args([str(tmp_path), job]))
+    assert scripts == ["train.py", "baseline.py"]
+    with pytest.raises(LauncherError, match="--where run=1"):
+        command.execute(parser.parse_args([str(tmp_path), "0", "1"]))
