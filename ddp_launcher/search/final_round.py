@@ -8,6 +8,9 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
+
+from hydra.core.override_parser.types import Override
 
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
@@ -30,6 +33,7 @@ class FinalRound:
         """`default_of` gives the value that a key has in the config without any override."""
         self._settings, self._space = settings, space
         self.runs: list[list[str]] = []  # the overrides that tell a finalist's jobs apart
+        self._overridden: dict[str, Override] = {}  # by key
         if not settings.finalists:
             return
         if len(settings.direction) > 1:
@@ -42,9 +46,14 @@ class FinalRound:
         # If the search has `+seed`, the final round needs the `+` too, which a dict's key in an override cannot have.
         typed = (line.partition("=") for line in settings.final_params)
         parsed = space.parse([f"{space.keys.get(key, key)}={text}" for key, _, text in typed])
-        axes = {key_of(str(each.input_line)): each_value(each, "hydra.sweeper.final_params") for each in parsed}
-        self._refuse_used_seeds({key: lines for key, lines in axes.items() if len(lines) > 1}, default_of)
-        self.runs = grid({**space.repeated, **axes}.values())
+        self._overridden = {key_of(str(each.input_line)): each for each in parsed}
+        axes = {key: each_value(each, "hydra.sweeper.final_params") for key, each in self._overridden.items()}
+        if all(len(lines) == 1 for lines in axes.values()):
+            self._refuse_list_of_seeds(default_of)
+        axes = {**space.repeated, **axes}
+        seeds = {key: lines for key, lines in axes.items() if len(lines) > 1 or key in space.repeated}
+        self._refuse_used_seeds(seeds, default_of)
+        self.runs = grid(axes.values())
 
     def overrides(self, drawn: Sequence[str], run: int = 0) -> list[str]:
         return merged(self._space.overrides(drawn), self.runs[run] if self.runs else ())
@@ -88,7 +97,7 @@ class FinalRound:
         for trial in finalists:
             if (first := numbers.get(trial.jobs[0], next_job)) == next_job:
                 next_job += len(self.runs)
-            saved = {name: trial.saved[name] for name in ("search", "space", "params")}
+            saved = {"search": trial.saved["search"], "space": trial.saved["space"], "params": self._params(trial)}
             saved.update(first_job=first, repeats=len(self.runs), finalist=trial.jobs[0], final_runs=self.runs)
             for run in range(len(self.runs)):
                 while sweep.unfinished >= most_at_once:
@@ -99,14 +108,34 @@ class FinalRound:
         while sweep.next_event():
             pass
 
+    def _params(self, trial: Trial) -> dict[str, Any]:
+        """The drawn values as the final round runs them. `final_params` may fix one of them, or vary it."""
+        params = dict(trial.saved["params"])
+        for name in list(params):
+            if (override := self._overridden.get(key_of(name))) and override.is_sweep_override():
+                del params[name]
+            elif override:
+                params[name] = override.value()
+        return params
+
+    def _refuse_list_of_seeds(self, default_of: Callable[[str], object]) -> None:
+        for key, override in self._overridden.items():
+            if isinstance(values := override.value(), list) and not isinstance(default_of(key), Sequence):
+                raise LauncherError(
+                    f"hydra.sweeper.final_params would give one run the whole list {values} as its {key}. "
+                    f"For a run with each value, write {key}: '{','.join(map(str, values))}'."
+                )
+
     def _refuse_used_seeds(self, varied: Mapping[str, list[str]], default_of: Callable[[str], object]) -> None:
         def used_before(key: str) -> list[str]:
             lines = self._space.repeated.get(key) or [self._space.fixed.get(key, f"{key}={default_of(key)}")]
+            for tuned in self._space.parse([line for line in self._space.lines if key_of(line) == key]):
+                lines = each_value(tuned, "hydra.sweeper.params") if tuned.is_choice_sweep() else lines
             texts = {line.partition("=")[2] for line in lines}
             return [line for line in varied[key] if line.partition("=")[2] in texts]
 
         if varied and (used := grid(map(used_before, varied))):
             raise LauncherError(
-                f"hydra.sweeper.final_params has {' '.join(used[0])}, which the search's own trials use. "
-                "A finalist's luck with it would count again. Use fresh values, such as range(100,105)."
+                f"The final round has {' '.join(used[0])}, which the search's own trials use. A finalist's luck with "
+                "it would count again. Give hydra.sweeper.final_params fresh seeds, such as range(100,105)."
             )

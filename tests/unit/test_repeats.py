@@ -158,6 +158,12 @@ def test_more_trials_lead_to_a_new_final_round_that_keeps_the_runs_it_can(tmp_pa
     assert results(tmp_path).among.startswith("the 2 finalists")
 
 
+def test_the_best_params_are_those_that_the_final_round_has_run(tmp_path):
+    final = {"seed": "100,101", "epochs": 100}
+    search(tmp_path, noisy, ["+x=1,2", "+seed=0,1", "+epochs=2,3"], n_trials=1, finalists=1, final_params=final)
+    assert results(tmp_path).best_params in [{"+x": x, "+epochs": 100} for x in (1, 2)]
+
+
 def test_a_final_round_without_a_whole_finalist_names_no_winner(tmp_path):
     with pytest.raises(JobError, match="No finalist has a result"):
         search(
@@ -178,6 +184,10 @@ def test_a_final_round_without_a_whole_finalist_names_no_winner(tmp_path):
         (SEEDS, {"finalists": 2}, "needs fresh seeds in final_params"),
         (SEEDS, {**FINAL, "final_params": {"seed": "range(2,5)"}}, r"has \+seed=2, which the search's own trials use"),
         ([X], {**FINAL, "final_params": {"seed": "range(5)"}}, "has seed=0, which the search's own trials use"),
+        (SEEDS, {**FINAL, "final_params": {"+epochs": 100}}, r"has \+seed=0, which the search's own trials use"),
+        (SEEDS, {**FINAL, "final_params": {"seed": 1}}, r"has \+seed=1, which the search's own trials use"),
+        ([X, "+fold=3,4"], {**FINAL, "final_params": {"fold": "4,5"}}, r"has \+fold=4, which the search's own"),
+        (SEEDS, {**FINAL, "final_params": {"seed": [100, 101]}}, "write seed: '100,101'"),
         (SEEDS, {**FINAL, "final_params": "seed"}, "final_params=seed is not valid"),
         (SEEDS, {**FINAL, "direction": ["minimize"] * 2}, "finalists needs one objective"),
     ],
