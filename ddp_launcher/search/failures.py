@@ -31,7 +31,7 @@ class Failures:
 
     def note_end(self, trial: Trial, *, has_result: bool) -> None:
         self._count += bool(trial.problem)
-        self._first_problem = self._first_problem or trial.problem
+        self._first_problem = self._first_problem or trial.why_it_cannot_win
         self._has_result |= has_result
 
     def note_ambiguity(self, problem: str) -> None:
@@ -55,4 +55,5 @@ class Failures:
 
     @property
     def _is_hopeless(self) -> bool:
-        return not self._has_result and sum(bool(trial.problem) for trial in self._first_draws) == _FIRST_DRAWS
+        failed = sum(bool(trial.why_it_cannot_win) for trial in self._first_draws)
+        return not self._has_result and failed == _FIRST_DRAWS

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from dataclasses import replace
 
 import optuna
 from optuna.trial import TrialState
@@ -69,14 +70,17 @@ class Progress:
             # With on_failure=ignore its value is failure_value. The sampler sees that, but the job cannot win.
             values = as_numbers(outcome.value, len(self._settings.direction))
             reason = outcome.failure.summary if outcome.failure else outcome.record.failure
-            result = JobResult(outcome.status, values, "" if values else f"{job.title} failed: {reason}")
+            text = f"{job.title} failed: {reason}"
+            result = (
+                JobResult(outcome.status, values, ignored_failure=text) if values else replace(result, problem=text)
+            )
         trial.results[job.num] = result
         trial.is_rejected |= outcome.status is JobStatus.PRUNED
 
     def finish(self, trial: Trial) -> None:
         """Tells Optuna the trial's result. Call it once all of the trial's jobs have ended."""
         state, values = trial.ending()
-        self.failures.note_end(trial, has_result=state != TrialState.FAIL)
+        self.failures.note_end(trial, has_result=state != TrialState.FAIL and not trial.why_it_cannot_win)
         if trial.number is not None:
             for step, value in self.take_curve(trial).items():
                 self._study.report(trial.number, step, value)

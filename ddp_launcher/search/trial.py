@@ -15,6 +15,7 @@ class JobResult:
     status: JobStatus
     values: tuple[float, ...] | None = None  # its objective, or `failure_value`
     problem: str = ""  # why it has neither, if it is done or has failed
+    ignored_failure: str = ""  # why it has `failure_value`
 
 
 @dataclass(eq=False)
@@ -39,6 +40,13 @@ class Trial:
     def problem(self) -> str:
         """One failed repeat fails the trial: a mean of the others would favour configs that crash on hard seeds."""
         return next((result.problem for result in self.results.values() if result.problem), "")
+
+    @property
+    def why_it_cannot_win(self) -> str:
+        """Its problem, or a failure that the sampler sees as `failure_value`."""
+        return self.problem or next(
+            (each.ignored_failure for each in self.results.values() if each.ignored_failure), ""
+        )
 
     def add_point(self, job: int, attempt: int | None, step: int, value: float) -> None:
         """`attempt` is None for a point that an earlier run has saved."""

@@ -286,6 +286,12 @@ def test_a_search_that_cannot_give_a_result_stops_early_and_resumes_after_a_fix(
     assert [record.attempts for record in read_sweep(tmp_path)] == [1 + runs_again] * 5 + [1] * 3
 
 
+def test_a_failure_value_does_not_keep_a_broken_search_going(tmp_path):
+    with pytest.raises(JobError, match=r"stopped early.*Job 0 .* failed: .*KeyError"):
+        search(tmp_path, crashes, launcher={"on_failure": "ignore", "failure_value": 9}, n_trials=8)
+    assert len(statuses(tmp_path)) == 5
+
+
 def test_quick_failures_do_not_stop_a_search_whose_first_good_trial_still_runs(tmp_path):
     def on_draw(trial, sweep):
         trial.number == 7 and sweep.cancel_job(0)
