@@ -10,6 +10,7 @@ from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report.text import escape
 from ddp_launcher.results.queries import best_first
+from ddp_launcher.results.rows import SweepJobs
 from ddp_launcher.settings import parsers
 from ddp_launcher.store.cleaning import Cleaning, plan_cleaning
 from ddp_launcher.store.lock import holding_lock
@@ -39,9 +40,12 @@ def execute(arguments: argparse.Namespace) -> None:
         records = read_sweep(sweep_dir)
         table, _ = split_table(records, is_live=is_live)
         ranked = best_first(sweep_dir, is_live=is_live, sort=arguments.sort, descending=arguments.descending)
-        best_jobs = {record.job for group in ranked[:keep] for record in group}
-        best = [record for record in table if record.job in best_jobs]
-        plan = plan_cleaning(sweep_dir, records, best, read_info(sweep_dir), is_live=is_live)
+        if keep and not arguments.sort:  # no job on a Pareto front is better than another
+            keep = max(keep, len(SweepJobs(sweep_dir, is_live, table).winner.best))
+        by_number = {record.job: record for record in table}
+        configs = [[by_number[record.job] for record in group if record.job in by_number] for group in ranked]
+        best = sorted((record for group in configs[:keep] for record in group), key=lambda record: record.job)
+        plan = plan_cleaning(sweep_dir, records, best, configs, read_info(sweep_dir), is_live=is_live)
         print(f"Keeping the best whole: {', '.join(f'job {record.job}' for record in best) or 'no job'}.")
         for cleaning in plan:
             if cleaning.files or cleaning.spared_because:

@@ -8,8 +8,8 @@ from typing import Any
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.means import average, choose_groups, own_keys
-from ddp_launcher.results.objective import is_final_run, rank, saved_curves
-from ddp_launcher.results.rows import SweepJobs, tabulate
+from ddp_launcher.results.objective import is_final_run, objective_of, rank, saved_curves
+from ddp_launcher.results.rows import Results, SweepJobs, is_number, tabulate
 from ddp_launcher.results.selection import View, choose_jobs
 from ddp_launcher.store.records import JobRecord
 
@@ -44,10 +44,12 @@ def best_first(
     """
     sweep = SweepJobs.read(sweep_dir, is_live=is_live)
     results = tabulate([sweep])
-    if not (sort or sweep.info.directions):
+    if sort:
+        _check_sort(results, sort, descending)
+    elif lack := _why_unranked(sweep, results):
         raise LauncherError(
-            f"The sweep in {sweep_dir} has no direction, so its best jobs are unknown. Add --sort KEY if lower is "
-            f"better, or --sort KEY --descending. Its results are: {', '.join([*results.outputs, 'seconds'])}."
+            f"The best jobs in {sweep_dir} are unknown, since {lack}. Add --sort KEY if lower is better, "
+            f"or --sort KEY --descending. Its results are: {', '.join([*results.outputs, 'seconds'])}."
         )
     means = average(results, over, every_job=True) if (over := own_keys(results)) else None
     view = View(sort=sort, descending=descending)
@@ -64,3 +66,26 @@ def best_first(
     groups = [group.rows for group in means.groups] if means else [[row] for row in results.rows]
     groups.sort(key=lambda rows: min(places.get(id(row.record), len(places)) for row in rows))
     return [[row.record for row in rows] for rows in groups]
+
+
+def _check_sort(results: Results, sort: str, descending: bool) -> None:
+    goal = results.goal
+    names = zip(results.objective_names, results.objectives, goal.directions, strict=True)
+    maximized = {each for name, column, direction in names if direction == "maximize" for each in (name, column)}
+    if goal.directions == ["maximize"] and goal.objective not in ("last", "best"):
+        maximized.add("value")
+    if sort in maximized and not descending:
+        raise LauncherError(f"--sort {sort} puts the lowest first, and the sweep maximizes it. Add --descending.")
+    if sort in results.outputs and not any(is_number(row.get(sort)) for row in results.rows):
+        raise LauncherError(f"--sort {sort}: no job has a number there, so the best jobs are unknown.")
+
+
+def _why_unranked(sweep: SweepJobs, results: Results) -> str:
+    """Empty if the sweep's own objective says which jobs are the best."""
+    if not sweep.info.directions:
+        return "the sweep has no direction"
+    for row in results.unranked():
+        objective = objective_of(row.record, sweep.info, saved_curves(sweep.dir))
+        if objective.is_ambiguous or not (sweep.winner.best or sweep.winner.is_final):
+            return f"job {row.record.job} has no objective: {objective.problem}"
+    return ""

@@ -24,13 +24,23 @@ class Cleaning:
 
 
 def plan_cleaning(
-    sweep_dir: Path, records: Sequence[JobRecord], best: Collection[JobRecord], info: SweepInfo, *, is_live: bool
+    sweep_dir: Path,
+    records: Sequence[JobRecord],
+    best: Collection[JobRecord],
+    configs: Sequence[Sequence[JobRecord]],
+    info: SweepInfo,
+    *,
+    is_live: bool,
 ) -> list[Cleaning]:
-    """One entry for each folder of a job that is not among the `best`. `sweep_dir` must be a resolved path."""
+    """One entry for each folder of a job that is not among the `best`.
+
+    `configs` has the repeats of each config. `sweep_dir` must be a resolved path.
+    """
     folders = {id(record): Path(os.path.normpath(sweep_dir / record.folder)) for record in records}
     best_ids, current = set(map(id, best)), set(map(id, current_jobs(records)))
     unfinished = {id(record) for record in records if record.status not in _ENDED and not record.replaced}
-    owners = {folders[id(record)]: record for record in records if id(record) in best_ids | unfinished}
+    undecided = {id(record) for repeats in configs if not unfinished.isdisjoint(map(id, repeats)) for record in repeats}
+    owners = {folders[id(record)]: record for record in records if id(record) in best_ids | unfinished | undecided}
     plan: dict[Path, Cleaning] = {}
     for record in sorted(records, key=lambda record: record.run):  # the latest job decides for a shared folder
         folder = folders[id(record)]
@@ -38,6 +48,8 @@ def plan_cleaning(
             continue
         if id(record) in unfinished:
             reason = f"it is {record.status if is_live else 'unfinished'}, and may need its checkpoint"
+        elif id(record) in undecided:
+            reason = "its config has an unfinished repeat, and may turn out to be the best"
         elif owner := owners.get(folder):
             if record.replaced:  # the folder is no longer this job's
                 continue
@@ -60,7 +72,7 @@ def _own_files(
     folder: Path, record: JobRecord, job_folders: set[Path], info: SweepInfo, *, is_sweep_dir: bool
 ) -> Iterator[tuple[Path, int]]:
     def is_kept_at_top(name: str) -> bool:
-        is_ours = name in ("console", info.output_subdir) or (is_sweep_dir and is_of_the_sweep(name))
+        is_ours = name in (".ddp", "console", info.output_subdir) or (is_sweep_dir and is_of_the_sweep(name))
         return is_ours or name in record.found_files
 
     waiting = [folder] if folder.is_dir() else []

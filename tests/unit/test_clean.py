@@ -13,7 +13,14 @@ from ddp_launcher.store.lock import holding_lock
 from ddp_launcher.store.records import JobRecord, jobs_dir, write_record
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
 
-KEPT = [".hydra/config.yaml", "console/earlier_metrics.jsonl", "train.log", "metrics.jsonl", "logs/v0/metrics.csv"]
+KEPT = [
+    ".ddp/rerun.json",
+    ".hydra/config.yaml",
+    "console/earlier_metrics.jsonl",
+    "train.log",
+    "metrics.jsonl",
+    "logs/v0/metrics.csv",
+]
 
 
 @pytest.fixture
@@ -54,6 +61,39 @@ def test_all_repeats_of_the_best_config_stay(sweep):
     for job, (x, seed, value) in enumerate([(0, 0, 1), (0, 1, 9), (1, 0, 3), (1, 1, 4)]):
         add(sweep, job, value, overrides=[f"x={x}", f"seed={seed}"])
     assert clean(sweep, "--keep", "1", "--yes") == ["2", "3"]
+
+
+def test_a_config_with_an_unfinished_repeat_stays_since_it_may_yet_win(sweep):
+    write_info(sweep, SweepInfo(directions=["minimize"], mean_over=["seed"]))
+    for job, value in enumerate([1, None, 3, 3, 4, 4]):
+        add(sweep, job, value, "done" if value else "interrupted", overrides=[f"x={job // 2}", f"seed={job % 2}"])
+    assert clean(sweep, "--keep", "1", "--yes") == ["0", "1", "2", "3"]
+
+
+def test_the_whole_pareto_front_stays(sweep):
+    write_info(sweep, SweepInfo(directions=["minimize"] * 2))
+    for job, values in enumerate([[1, 3], [4, 4], [3, 1]]):
+        add(sweep, job, values)
+    assert clean(sweep, "--keep", "1", "--yes") == ["0", "2"]
+
+
+@pytest.mark.parametrize(
+    "metric, values, words, text",
+    [
+        ("acc", [0.5, 0.5], ["--sort", "acc"], "Add --descending"),
+        ("acc", [0.5, 0.5], ["--sort", "value"], "Add --descending"),
+        ("acc", [0.5, 7], [], "job 1 has no objective: it returned"),
+        ("misspelt", [None, None], [], "job 0 has no objective"),
+        ("acc", ["tensor(9.)", "tensor(10.)"], ["--sort", "value", "--descending"], "no job has a number"),
+    ],
+)
+def test_an_order_that_would_lose_the_winner_deletes_nothing(sweep, metric, values, words, text):
+    write_info(sweep, SweepInfo(directions=["maximize"], metrics=[metric], objective="auto"))
+    for job, value in enumerate(values):
+        add(sweep, job, value, metrics={"acc": 0.5})
+    with pytest.raises(LauncherError, match=text):
+        clean(sweep, "--keep", "1", "--yes", *words)
+    assert len(list(sweep.glob("**/model.pt"))) == 2
 
 
 @pytest.mark.parametrize("is_live", [False, True])
