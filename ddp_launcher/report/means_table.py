@@ -103,7 +103,9 @@ def _names(means: Means, groups: list[Group]) -> dict[Group, str]:
     overridden = means.results.columns_from("override")
     for key in sorted(means.keys, key=lambda key: key not in overridden):
         column = means.name_of(key)
-        cells = {group: f"{key}={text.cell(group.cells[column], 6)}" * (column in group.cells) for group in groups}
+        cells = {
+            group: f"{key}={text.cell(group.cells[column], 6)}" if column in group.cells else "" for group in groups
+        }
         by_name = defaultdict(set)
         for group in groups:
             by_name[names[group]].add(cells[group])

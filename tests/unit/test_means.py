@@ -83,6 +83,12 @@ def test_a_repeat_without_a_result_is_shown_and_never_favours_its_config(tmp_pat
     assert "lr=2 has the lowest" in status(tmp_path, "--mean-over", "seed", "--where", "status=done")
 
 
+def test_the_verdict_names_configs_that_have_different_keys(tmp_path, status):
+    with_momentum = [{**job, "overrides": [*job["overrides"], "+momentum=0.9"]} for job in repeats(0.1, [1, 1.1])]
+    write_sweep(tmp_path, [*with_momentum, *repeats(0.2, [2, 2.2])], directions=["minimize"])
+    assert "lr=0.1 momentum=0.9" in status(tmp_path, "--mean-over", "seed").splitlines()[-1]
+
+
 def test_a_trial_that_lacks_a_repeat_does_not_win(tmp_path):
     write_sweep(tmp_path, repeats(1, [5, 6], **trial(0, 2)) + repeats(2, [1], **trial(2, 2)), ["minimize"])
     assert means(tmp_path, "status", "best") == [("done", True), ("1 done, 1 missing", False)]
