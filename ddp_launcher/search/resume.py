@@ -30,6 +30,7 @@ class Resume:
         changed = earlier.changed_jobs(compose)
         for each in earlier.trials:
             self._refuse_stale_result(each, changed)
+        self._sweep.folder.mark_outdated(record for record in earlier.records if record.job in changed)
         for job in self._study.stored.keys() - {each.trial.jobs[0] for each in earlier.trials}:
             if (stored := self._study.stored[job]).state == TrialState.RUNNING:  # drawn, and killed before it started
                 self._study.tell(stored.number, TrialState.FAIL)

@@ -60,8 +60,8 @@ class History:
             self._by_config[_key(entry.record.fingerprint)].append(entry)
             self._by_folder[entry.record.folder].append(entry)
 
-    def resumable_records(self) -> list[JobRecord]:
-        return [old.record for olds in self._by_config.values() for old in olds if not old.record.replaced]
+    def resumable(self) -> list[Entry]:
+        return [old for olds in self._by_config.values() for old in olds if not old.record.replaced]
 
     def number_for(self, job: Job) -> int:
         """For a resume: a job keeps the number that the folder's table has for it, and a new job gets a free number."""

@@ -45,6 +45,7 @@ class JobRecord:
     first_started_at: float | None = None
     variables: str | None = None  # see `Job.variables`
     config_name: str | None = None
+    outdated: bool = False  # a trial's job whose config has changed since, and that waits to run again
     rerun_overrides: list[str] = field(default_factory=list)  # those that `rerun --replace` has added to `overrides`
     code: str | None = None  # a hash of the user's code; see store/code.py
     git_commit: str | None = None
@@ -99,7 +100,8 @@ def current_jobs(records: Sequence[JobRecord]) -> list[JobRecord]:
     records = [record for record in records if not record.replaced]
     last_run = max((record.run for record in records), default=0)
     latest = [record for record in records if record.run == last_run]
-    return latest_search(records) if any(record.trial for record in latest) else latest
+    current = latest_search(records) if any(record.trial for record in latest) else latest
+    return [record for record in current if not record.outdated]
 
 
 def latest_search(records: Sequence[JobRecord]) -> list[JobRecord]:

@@ -6,7 +6,7 @@ import os
 import pickle
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -107,7 +107,15 @@ class SweepFolder:
                 write_info(self.dir, self.info)
 
     def resumable_records(self) -> list[JobRecord]:
-        return self._history.resumable_records() if self._resume else []
+        return [old.record for old in self._history.resumable()] if self._resume else []
+
+    def mark_outdated(self, records: Iterable[JobRecord]) -> None:
+        """Keeps these earlier jobs from winning, in case this run ends before it has repeated them."""
+        ids = set(map(id, records))
+        for old in self._history.resumable():
+            if id(old.record) in ids:
+                old.record.outdated = True
+                self.save(old.name, old.record)
 
     def job_folder(self, record: JobRecord) -> str:
         return os.path.normpath(self.dir / record.folder)
@@ -129,7 +137,7 @@ class SweepFolder:
         entry = self._history.resume(job, folder) if self._resume else self._history.new_entry(job, folder)
         record = entry.record
         record.run, record.resolved, record.trial, record.variables = self.run, job.resolved, job.trial, job.variables
-        record.config_name = job.config_name
+        record.config_name, record.outdated = job.config_name, False
         if self._owners is not None and (owner := self._owners.setdefault(record.folder, job.num)) != job.num:
             self._owners = None
             log.warning(

@@ -5,6 +5,7 @@ import statistics
 
 import pytest
 
+from ddp_launcher import load_results
 from ddp_launcher.errors import JobError, LauncherError
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.store.records import current_jobs, read_sweep
@@ -142,6 +143,22 @@ def test_the_final_round_resumes_and_a_requeue_does_not_open_the_search_again(tm
     launcher = {**RESUME, "folder_kind": functools.partial(SweepFolder, is_requeued=is_requeued)}
     search(tmp_path, task, [X, "+seed=0"], launcher, n_trials=9 if is_requeued else 3, **FINAL)
     assert ran == [*range(8), *[3] * (not is_requeued), 7, 8] and results(tmp_path).best_jobs == [6, 7, 8]
+
+
+def test_a_trial_of_the_config_before_an_edit_cannot_win_while_it_waits_to_run_again(tmp_path):
+    def last_is_best(num, x, seed):
+        yield from ()
+        assert (num, seed) != (1, 1)
+        return -num
+
+    def starred():
+        return [row["job"] for row in load_results(tmp_path) if row["best"]]
+
+    search(tmp_path, last_is_best, [X, "+seed=0"], n_trials=3)
+    search(tmp_path, last_is_best, [X, "+seed=1"], {**RESUME, "on_failure": "stop"}, n_trials=3)
+    assert starred() == results(tmp_path).best_jobs == [0]
+    search(tmp_path, last_is_best, [X, "+seed=0"], RESUME, n_trials=3)
+    assert starred() == results(tmp_path).best_jobs == [2]
 
 
 def test_more_trials_lead_to_a_new_final_round_that_keeps_the_runs_it_can(tmp_path):
