@@ -227,3 +227,15 @@ def test_a_bad_request_is_refused_on_the_login_node(app, login, overrides, optio
     output = login.start(*overrides, **options).wait(1).output
     assert message in output and "Traceback" not in output
     assert not login.queue() and not app.records()
+
+
+def test_a_final_round_goes_on_after_a_requeue(app, login):
+    app.write("note(); JOB == 3 and 'SLURM_RESTART_COUNT' not in os.environ and wait_for('never'); return cfg.x")
+    search = ["hydra/sweeper=ddp_optuna", "hydra.sweeper.n_trials=2", "+x=interval(0,1)", "+seed=0"]
+    final = ["hydra.sweeper.finalists=1", "+hydra.sweeper.final_params={seed:'1,2'}"]
+    run = login.start(*search, *final, n_jobs=1, grace_s=1)
+    app.wait_for_notes(4)
+    login.warn_of_time_limit()
+    run.wait()
+    assert app.statuses() == ["done"] * 4 and app.facts("job") == [0, 1, 2, 3, 3]
+    assert "best_jobs:\n- 2\n- 3\n" in (app.sweep_dir / "optimization_results.yaml").read_text()
