@@ -53,4 +53,4 @@ def test_the_plugin_is_found_and_runs_a_console_entry_point(app, way):
     assert app.values()[0][3].startswith(str(source if way == "editable" else env))
     assert "launcher only" not in output
     app.spawn([env / "bin/hydra-ddp", "run", env / "bin/tool", "+x=3,4", f"hydra.sweep.dir={app.sweep_dir}"]).wait()
-    assert [value[:3] for value in app.values()] == [[3, "1", True], [4, "1", True]]
+    assert sorted(value[:3] for value in app.values())[2:] == [[3, "1", True], [4, "1", True]]

@@ -60,7 +60,8 @@ TOP = """
             save(f"trial{JOB}")
         try:
             if RANK == 0 or JOB % 4 < 2:
-                log_metrics({"loss": 9 * (JOB % 2)})
+                for step in range(2):  # a trial is not pruned at its last step
+                    log_metrics({"loss": 9 * (JOB % 2)}, step=step)
             dist.barrier()
         finally:
             if RANK == 0: save(f"trial{JOB}")
