@@ -8,6 +8,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import uuid
@@ -125,12 +126,13 @@ class App:
         self.script = folder / "app.py"
         self.preload = []
         self.mark = uuid.uuid4().hex
-        (folder / "tmp").mkdir()
+        # Beside the test's folder, whose long name would make the paths of multiprocessing's sockets too long.
+        self.tmp = Path(tempfile.mkdtemp(dir=folder.parent))
         outside = re.compile(
             r"(PET|SLURM|OMPI|PMI|OMP|TORCHELASTIC|HYDRA|DDP)_.*|.*_VISIBLE_DEVICES|PYTHON(UNBUFFERED|DONTWRITEBYTECODE)"
         )
         self.env = {name: value for name, value in os.environ.items() if not outside.fullmatch(name)}
-        self.env.update(TEST_MARK=self.mark, CUDA_VISIBLE_DEVICES="", TMPDIR=str(folder / "tmp"))
+        self.env.update(TEST_MARK=self.mark, CUDA_VISIBLE_DEVICES="", TMPDIR=str(self.tmp))
         self.env.update(PYTHONWARNINGS="ignore:The version_base parameter")  # which Hydra 1.3 needs, and 1.4 warns of
         self.env.update(LSB_JOBID=self.mark)  # device locks are per allocation, so tests do not share theirs
         self.env.update(DDP_LAUNCHER_KEY=f"secret-{uuid.uuid4().hex}")

@@ -58,12 +58,13 @@ def test_the_top_level_finds_its_own_options_and_folder_again(app):
             parser = argparse.ArgumentParser()
             parser.add_argument("--epochs", default="1")
             OPTIONS, sys.argv[1:] = parser.parse_known_args()
-            os.chdir("tmp")
+            os.chdir("sub")
         """,
     )
+    (app.folder / "sub").mkdir()
     python, _, *arguments = app.command()
     app.spawn([python, "app.py", "--epochs", "50", *arguments]).wait()
-    assert app.facts("seen") == [["50", str(app.folder / "tmp"), "-m"]]
+    assert app.facts("seen") == [["50", str(app.folder / "sub"), "-m"]]
 
 
 def test_one_compound_statement_under_the_guard_draws_the_notice(app):

@@ -255,7 +255,7 @@ def test_shared_memory_is_freed_however_a_rank_ends(app):
         """,
         config="limit: 1",
         torch=True,
-    ).run("limit=100,101,5", n_jobs=3, timeout_s="${limit}", code=1, env={"TMPDIR": None})  # too long for a socket
+    ).run("limit=100,101,5", n_jobs=3, timeout_s="${limit}", code=1)
     files = [name for names in app.facts("files") for name in names]
     assert app.statuses() == ["done", "failed", "failed"]
     assert len(files) == 3 and not any(map(os.path.exists, files))

@@ -83,7 +83,7 @@ def test_nothing_outlives_a_killed_launcher(app, start_method):
     os.killpg(run.process.pid, signal.SIGKILL)
     app.assert_nothing_left()
     assert is_free(port)
-    assert not list((app.folder / "tmp").iterdir())
+    assert not list(app.tmp.iterdir())
     assert "1 killed" in app.status()
 
 

@@ -226,4 +226,4 @@ def test_fault_run(app):
     print(f"Then {TRIALS} trials in the same folder. All {len(shards) + 2 * TRIALS} checkpoints are whole.")
     assert not list(app.sweep_dir.rglob("*.tmp"))
     # torch makes its compiler's cache folder at import, and means it to stay.
-    assert not [path for path in (app.folder / "tmp").iterdir() if not path.name.startswith("torchinductor")]
+    assert not [path for path in app.tmp.iterdir() if not path.name.startswith("torchinductor")]
