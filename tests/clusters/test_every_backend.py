@@ -68,7 +68,7 @@ def test_pruning_cancelling_and_the_report(app, backend, start):
         try:
             touch(f"{JOB}-{RANK}"); wait_for(f"{JOB}-0", f"{JOB}-1")
             for step in range(3):
-                log_metrics({"loss": JOB + step}, step)
+                log_metrics({"loss": JOB * (step + 1)}, step)
             JOB == 0 and wait_for("never")
         finally:
             note(left=True)
@@ -82,7 +82,7 @@ def test_pruning_cancelling_and_the_report(app, backend, start):
     assert "Traceback" not in run.wait().output
     assert app.statuses() == ["cancelled", "done", "pruned"] and app.facts("job") == [0, 0, 1, 1, 2, 2]
     lines = (app.sweep_dir / "2/metrics.jsonl").read_text().splitlines()
-    assert [json.loads(line)["loss"] for line in lines] == [2, 3, 4]
+    assert [json.loads(line)["loss"] for line in lines] == [2, 4]
     assert "best_value: 3.0" in (app.sweep_dir / "optimization_results.yaml").read_text()
     hydra_ddp(app, backend, "report")
     assert '"counts":[["done",1],["pruned",1],["cancelled",1]]' in (app.sweep_dir / "report.html").read_text()
