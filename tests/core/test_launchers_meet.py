@@ -35,7 +35,7 @@ def test_two_launchers_run_one_sweep(app):
     assert "nnodes: 2 (from PET_NNODES)" in output
     assert "Ignoring PET_TEE, join_timout in rdzv_conf:" in output
     assert 'assert (JOB, RANK) != (1, 3), "failed on the follower"' in output
-    saved = "".join(path.read_text() for path in app.sweep_dir.rglob("*") if path.is_file())
+    saved = "".join(path.read_text(errors="replace") for path in app.sweep_dir.rglob("*") if path.is_file())
     assert app.env["DDP_LAUNCHER_KEY"] not in output + follower.output + saved
 
 

@@ -25,12 +25,13 @@ def stalled():
 
 
 def test_jobs_run_in_parallel_where_joblib_gets_no_semaphore(app):
-    app.write("touch(str(JOB)); wait_for('0', '1'); return os.environ['OMP_NUM_THREADS']")
+    app.write("touch(str(JOB)); wait_for('0', '1'); note(threads=os.environ['OMP_NUM_THREADS'])")
     assert "serial" not in app.run("+x=0,1", n_jobs=2, env={"JOBLIB_MULTIPROCESSING": "0"})
+    app.forget_notes()
     app.run(env={"JOBLIB_MULTIPROCESSING": "0"})
-    cores = app.values()[0]
     app.run()
-    assert app.values()[0] == cores
+    without_semaphore, usual = app.facts("threads")
+    assert without_semaphore == usual
 
 
 def test_a_stalled_reader_holds_up_no_job_and_no_signal(app, stalled):
