@@ -193,5 +193,6 @@ def test_a_signal_to_every_launcher_reaches_each_rank_once(app, pod):
     app.wait_for_notes(2, "got")
     app.touch("go")
     for run in runs:
-        run.wait()
+        run.wait(1)
     assert [note["rank"] for note in app.notes("got")] == [0, 1]
+    assert app.statuses() == ["interrupted"]  # it has returned soon after the signal, so perhaps because of it

@@ -14,7 +14,7 @@ def main(cfg):
     see(rank=labkit.LOCAL_RANK, has_own_pid=os.getpid() == labkit.PID, draw=random.random())
     see(tokens_differ=differs_between_ranks("token", labkit.TOKEN))
     see(level=logging.getLogger("labkit").level, is_strict=("error", None, FutureWarning, None, 0) in warnings.filters)
-    signal.raise_signal(signal.SIGUSR2)
+    signal.raise_signal(signal.SIGALRM)
 
 
 if __name__ == "__main__":
