@@ -172,6 +172,8 @@ class Attempt:
                 # The status stays RUNNING, since the cause may still be reported while the ranks stop.
                 if self.status is JobStatus.RUNNING:
                     yield from self._send_stop(m.Stop(StopReason.FAILURE, self._grace_s))
+            case Timer.SIGNAL_EXPLAINED:
+                yield from self._end()
             case Timer.PEERS_TRUSTED:
                 self._are_peers_trusted = True
             case Timer.END_OVERDUE:
@@ -235,7 +237,12 @@ class Attempt:
             yield from self._fail(Failure(f"{problem}{self._layout.where(node)}"))
         elif not has_finished:  # ranks on other nodes would wait for this node's ranks for ever
             yield SetTimer(Timer.NO_CAUSE_FOUND, _CAUSE_WAIT_S)
-        if not self.active_nodes:
+        if self.active_nodes:
+            return
+        if self._interruption and not self._interruption.node_lost and not self.ranks.all_finished:
+            # A scheduler signals ranks and launcher at once, and the ranks may end before the launcher has reacted.
+            yield SetTimer(Timer.SIGNAL_EXPLAINED, _CAUSE_WAIT_S)
+        else:
             yield from self._end()
 
     def _end(self) -> Effects:

@@ -11,6 +11,7 @@ class Timer(Enum):
     FENCE_PASSED = auto()  # an earlier attempt's ranks on a lost node have had time to see the new record and end
     TIMEOUT = auto()
     NO_CAUSE_FOUND = auto()  # a rank has lost a peer, and no report says why
+    SIGNAL_EXPLAINED = auto()  # a rank's signal has had time to reach the launcher too
     PEERS_TRUSTED = auto()  # the other ranks have returned, and are not expected to fail any more
     END_OVERDUE = auto()  # all nodes should have sent `Ended` by now
 

@@ -31,5 +31,6 @@ def test_the_exit_code_follows_a_sweeper_that_tolerates_failures(app):
     app.write("assert JOB != 1; return cfg.x", config="x: 0")
     search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "x=interval(0,1)"]
     assert "6 jobs: 5 done, 1 failed" in app.run(*search, "hydra.sweeper.max_failure_rate=0.5")
+    app.sweep_dir = app.folder / "second"
     assert "2 jobs: 1 done, 1 failed" in app.run(*search, code=1)  # it gives up after its first batch
     assert "would tune seed" in app.run(*search, "+seed=0,1", mean_over="seed", code=1)

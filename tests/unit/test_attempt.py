@@ -77,6 +77,8 @@ def reports(effects):
 
 def end(attempt):
     effects = tell(attempt, *[Report(node, m.Ended()) for node in attempt.active_nodes])
+    if SetTimer(Timer.SIGNAL_EXPLAINED, 1) in effects:
+        effects += tell(attempt, Timer.SIGNAL_EXPLAINED)
     assert effects.count(EndAttempt()) == 1 and effects[-1] == EndAttempt()
     return effects
 
@@ -176,3 +178,11 @@ def test_a_signal_stops_the_peers_at_once_and_is_explained_at_the_end(attempt, t
     assert effects[-1] == AnswerRank0("b", m.Verdict(is_final=False))  # the job may yet be retried
     assert reports(effects + tell(attempt, *then) + end(attempt)) == report
     assert attempt.status is JobStatus.INTERRUPTED
+
+
+def test_a_cancel_that_reaches_the_ranks_before_the_launcher_is_a_cancel(attempt):
+    tell(attempt, m.Signalled(0, 15), exited(0, -15, stopped=True), exited(1, -15, stopped=True))
+    assert EndAttempt() not in tell(attempt, *[Report(node, m.Ended()) for node in attempt.active_nodes])
+    tell(attempt, m.Stop(StopReason.CANCEL, 30))
+    assert tell(attempt, Timer.SIGNAL_EXPLAINED) == [EndAttempt()]
+    assert (attempt.status, attempt.failure) == ("cancelled", None)
