@@ -78,6 +78,7 @@ class Composer:
         if self._rerun:
             unchanged = self._loader.load(self._rerun.overrides_of(num, added=[])) if self._rerun.overrides else config
             self._rerun.restore_config(num, config, unchanged)
+            self._rerun.restore_size(num, config)
         hydra = config.hydra
         found = identity.identify(config, num, self._environ)
         hydra.job.id, hydra.job.num = str(num), num

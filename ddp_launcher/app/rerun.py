@@ -81,7 +81,7 @@ class Rerun:
         for override in added:
             was_new_key = by_key.get(key_of(override), "").startswith("+") and not override.startswith(("+", "~"))
             by_key[key_of(override)] = "+" * was_new_key + override
-        return [*places, f"hydra.launcher.nproc_per_node={job.world_size}", *by_key.values()]
+        return [*places, *by_key.values()]
 
     def restore_config(self, num: int, config: DictConfig, unchanged: DictConfig) -> None:
         """Gives the job its saved config, since the config files may have changed. Unchanged keys keep their types.
@@ -100,6 +100,12 @@ class Rerun:
                     del config[key]
                 elif repr(now.get(key, ...)) != repr(wanted[key]):
                     config[key] = wanted[key]
+
+    def restore_size(self, num: int, config: DictConfig) -> None:
+        """This cannot be an override, since Hydra 1.4 lets no job's overrides change the launcher's settings."""
+        if "hydra.launcher.nproc_per_node" not in map(key_of, self.overrides):
+            with flag_override(config.hydra, "readonly", False):
+                config.hydra.launcher.nproc_per_node = self.jobs[num].world_size
 
     def warn_if_changed(self, num: int, resolved: str) -> None:
         if self.jobs[num].resolved not in (None, resolved) and not self.overrides:
