@@ -5,22 +5,9 @@ import os
 
 import pytest
 
-from ddp_launcher.node import cards
 from harness import most_at_once
 
 NOTE_DEVICES = "note(devices=os.environ.get('CUDA_VISIBLE_DEVICES'))"
-
-
-@pytest.fixture(autouse=True)
-def sysfs(monkeypatch, tmp_path):
-    monkeypatch.setattr(cards, "_KFD", tmp_path / "kfd")
-    monkeypatch.setattr(cards, "_DRM", tmp_path / "drm")
-
-    def write(name, text):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-
-    return write
 
 
 def test_jobs_of_mixed_sizes_share_no_device(app):
