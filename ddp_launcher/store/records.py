@@ -51,6 +51,9 @@ class JobRecord:
     git_commit: str | None = None
     git_dirty: bool | None = None
     found_files: list[str] = field(default_factory=list)  # what its folder held before its first start
+    step: int | None = None  # of the last `log_metrics` call
+    progress_at: float | None = None  # when the running job last printed, logged a metric or finished a collective
+    stall: str | None = None  # where the ranks are, while the job has shown no progress for `stall_s`
 
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}, "status": self.status.value}
