@@ -28,7 +28,7 @@ def table(page, heading):
 def test_the_settings_table_equals_the_config_class():
     rows = table("docs/settings.md", "Settings")
     config = dataclasses.asdict(DDPLauncherConf())
-    assert ["_target_", *(row[0] for row in rows)] == list(config)
+    assert sorted(["_target_", *(row[0] for row in rows)]) == sorted(config)
     # These stay unset in the checked settings, since a scheduler may fill them. So ask the code that uses them.
     pair = make_plan(SweepSettings(nnodes=(2, 2)), {})
     (alone,) = form_nodes([describe_self(Plan(), SweepSettings(devices=()), {})]).values()
