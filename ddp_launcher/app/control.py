@@ -1,10 +1,11 @@
-"""What signals and `hydra-ddp cancel` mean for a running sweep, and telling the allocation how the sweep ended."""
+"""What signals and requests mean for a running sweep, and telling the allocation how the sweep ended."""
 
 import logging
 import signal
 
 from ddp_launcher.backends.base import Allocation, SweepEnd
 from ddp_launcher.lifecycle import JobStatus, StopReason
+from ddp_launcher.protocol import assert_never
 from ddp_launcher.store import requests
 from ddp_launcher.sweep.sweep import Sweep
 from ddp_launcher.system import process
@@ -25,18 +26,23 @@ class Control:
             is_cancel = self._allocation and self._allocation.is_cancelled()
             self._stop(StopReason.CANCEL if is_cancel else StopReason.INTERRUPT, signal.Signals(signum).name, signum)
 
-    def on_request(self, name: str) -> bool:
-        """Returns False if the request is for another allocation. See store/requests.py."""
+    def on_request(self, request: requests.Request, answer: requests.Answer) -> bool:
+        """Returns False if the request is for the leader of another allocation."""
         allocation = self._allocation
-        if name.isdecimal() and not (allocation and allocation.jobs and int(name) not in allocation.jobs):
-            log.warning(f"Cancelling job {name}.")
-            self._sweep.cancel_job(int(name))
-        elif name == requests.ALL:
-            self._stop(StopReason.CANCEL, "The sweep is cancelled")
-        elif allocation and name == allocation.time_limit_request:
-            self._stop(StopReason.ALLOCATION_END, "The time is nearly up", grace_s=allocation.time_to_save_s)
-        else:
-            return False
+        match request:
+            case requests.CancelSweep():
+                self._stop(StopReason.CANCEL, "The sweep is cancelled")
+            case requests.CancelJob(job):
+                if not self._runs_here(job):
+                    return False
+                log.warning(f"Cancelling job {job}.")
+                self._sweep.cancel_job(job)
+            case requests.WarnOfTimeLimit(index):
+                if not (allocation and allocation.index == index):
+                    return False
+                self._stop(StopReason.ALLOCATION_END, "The time is nearly up", grace_s=allocation.time_to_save_s)
+            case _:
+                assert_never(request)
         return True
 
     def on_sweep_end(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
@@ -48,6 +54,10 @@ class Control:
         may_have_more = self._stop_reason and error and not (allocation.jobs and len(allocation.jobs) == len(statuses))
         has_work_left = bool(has_unfinished or may_have_more)
         allocation.note_end(SweepEnd(self._stop_reason, has_work_left, self._sweep.first_failure is not None))
+
+    def _runs_here(self, job: int) -> bool:
+        """A job array divides a grid's jobs among its allocations."""
+        return not (self._allocation and self._allocation.jobs) or job in self._allocation.jobs
 
     def _stop(self, reason: StopReason, cause: str, signum: int = signal.SIGTERM, grace_s: float | None = None) -> None:
         self._stop_reason = reason

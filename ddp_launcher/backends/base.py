@@ -39,10 +39,10 @@ class Allocation(Protocol):
     """An allocation that runs a sweep which was submitted from a login node."""
 
     sweep_dir: Path
+    index: int  # its place in the job array
     submitted_at: datetime
     jobs: dict[int, list[str]] | None  # its part of a grid, as overrides by job number; None if the sweeper runs here
-    time_limit_request: str  # the request with which the batch script warns the leader; see store/requests.py
-    time_to_save_s: float  # the ranks' grace period after that warning
+    time_to_save_s: float  # the ranks' grace period after the batch step has warned of the time limit
     shell_setup: tuple[str, ...]  # the user's lines in the batch script
 
     def open_folder(self, resume: bool) -> SweepFolder: ...

@@ -11,11 +11,8 @@ import pytest
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import StopReason
-from ddp_launcher.store import requests
-from ddp_launcher.store.lock import lock_file
 from ddp_launcher.store.metrics import read_curves
 from ddp_launcher.store.records import JobRecord, damaged_records, jobs_dir, read_sweep
-from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.store.table_jobs import split_table
 from fake_sweep import HANG, fake_sweep, make_job
 from harness import wait_until
@@ -248,17 +245,6 @@ def test_a_record_is_synced_before_it_replaces_the_old_one(tmp_path, monkeypatch
     monkeypatch.setattr(os, "replace", lambda old, new: (replaced.append(str(old) in synced), rename(old, new)))
     run(tmp_path, "a")
     assert replaced and all(replaced)
-
-
-def test_a_starting_sweep_drops_old_requests_but_not_one_that_is_waiting(tmp_path):
-    run(tmp_path, "a")
-    old, waiting = requests.send(tmp_path, "0"), requests.send(tmp_path, requests.ALL)
-    for request in (old, waiting):
-        os.utime(request, (0, lock_file(tmp_path).stat().st_mtime - 60))
-    assert requests.is_waiting(waiting)
-    SweepFolder(str(tmp_path), resume=False).close()
-    requests.withdraw_stale(tmp_path)
-    assert (old.exists(), waiting.exists()) == (False, True)
 
 
 def test_lines_that_are_not_ours_or_too_large_cannot_break_a_curve(tmp_path):

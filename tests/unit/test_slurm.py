@@ -22,6 +22,7 @@ from ddp_launcher.backends.slurm.submitter import Submitter
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.settings.backends import SlurmSettings
+from ddp_launcher.store import requests
 from ddp_launcher.store.records import jobs_dir, read_records
 from ddp_launcher.store.sweep_folder import SweepFolder
 from fake_sweep import HANG, fake_sweep, make_job, move_job
@@ -253,7 +254,7 @@ def test_the_leader_notes_whether_work_is_left(slurm, values, hangs, error, has_
     with slurm.leading(lambda *_: iter([HANG] * hangs)) as (sweep, allocation):
         hangs or finish(sweep)
         control = Control(sweep, allocation)
-        assert control.on_request(allocation.time_limit_request)
+        assert control.on_request(requests.WarnOfTimeLimit(allocation.index), print)
         finish(sweep)
         control.on_sweep_end(None, error, None)
     assert pickle.loads(allocation.note_file("end").read_bytes()) == SweepEnd(StopReason.ALLOCATION_END, has_work_left)

@@ -54,7 +54,6 @@ class SlurmAllocation:
         self._grid = self.sweep.grid[self.index] if self.sweep.grid else {}
         self.jobs = {num: job.overrides for num, job in self._grid.items()} or None
         self.shell_setup, self.submitted_at = self.sweep.settings.setup, self.sweep.submitted_at
-        self.time_limit_request = f"time-{self.index}"
         self.time_to_save_s = _SAVING_SHARE * self.sweep.settings.signal_delay_s
 
     def open_folder(self, resume: bool) -> SweepFolder:

@@ -30,11 +30,11 @@ def run_batch_step(allocation: SlurmAllocation) -> int:
         nonlocal end
         if signum == signal.SIGUSR2:
             end = SweepEnd(StopReason.ALLOCATION_END, has_work_left=True)
-            requests.send(allocation.sweep_dir, allocation.time_limit_request)
+            requests.send(allocation.sweep_dir, requests.WarnOfTimeLimit(allocation.index))
 
     if allocation.is_cancelled():  # and requeued afterwards
         return 128 + signal.SIGTERM
-    requests.withdraw(allocation.sweep_dir, allocation.time_limit_request)
+    requests.withdraw(allocation.sweep_dir, requests.WarnOfTimeLimit(allocation.index))
     for kind in ("end", "exit"):  # these are from before a requeue
         allocation.note_file(kind).unlink(missing_ok=True)
     for signum in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):

@@ -1,0 +1,69 @@
+"""What the commands that talk to a running sweep share: checking their arguments, and waiting for the leader."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ddp_launcher.backends import queue
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.store import records, requests
+from ddp_launcher.store.table_jobs import split_table
+
+# How long to wait for the leader. A network file system may take a minute to show a new file to another host.
+# Some do not share locks between hosts, so we wait briefly even if the sweep's folder seems unlocked.
+_PATIENCE_S, _PATIENCE_WITHOUT_LOCK_S = 90, 3
+
+
+def read_statuses(sweep_dir: Path, wanted_jobs: Sequence[int] = ()) -> dict[int, JobStatus]:
+    """Every job's status by its number. Raises if the folder holds no sweep, or lacks one of `wanted_jobs`."""
+    statuses = {record.job: record.status for record in split_table(records.read_sweep(sweep_dir), is_live=True)[0]}
+    if unknown := [job for job in wanted_jobs if job not in statuses]:
+        raise LauncherError(f"The sweep in {sweep_dir} has no job {unknown[0]}. `hydra-ddp status` lists its jobs.")
+    return statuses
+
+
+def tell(sweep_dir: Path, to_send: Sequence[requests.Request], *, otherwise: str) -> None:
+    """Returns once every request is taken. If not, withdraws them and raises an error that ends with `otherwise`."""
+    with _sending(sweep_dir, to_send, otherwise):
+        pass
+
+
+def ask(sweep_dir: Path, to_send: Sequence[requests.Request], *, otherwise: str) -> list[str | None]:
+    """Like `tell`, and returns each request's answer. That is None if the sweep has ended without giving one."""
+    with _sending(sweep_dir, to_send, otherwise) as sent:
+        for _ in _while_leader_may_act(sweep_dir):
+            if all(request.read_answer() is not None for request in sent):
+                break
+        return [request.read_answer() for request in sent]
+
+
+@contextlib.contextmanager
+def _sending(
+    sweep_dir: Path, to_send: Sequence[requests.Request], otherwise: str
+) -> Iterator[list[requests.SentRequest]]:
+    with contextlib.ExitStack() as cleanup:
+        sent = []
+        for request in to_send:
+            sent.append(requests.send(sweep_dir, request))
+            cleanup.callback(sent[-1].withdraw)
+        for _ in _while_leader_may_act(sweep_dir):
+            if not [request for request in sent if request.is_waiting()]:  # a list, so that each file is touched
+                break
+        else:
+            raise LauncherError(f"No running sweep has answered in {sweep_dir}, so {otherwise}.")
+        yield sent
+
+
+def _while_leader_may_act(sweep_dir: Path) -> Iterator[None]:
+    """Yields many times a second, until the sweep is seen to have ended or our patience has run out."""
+    started = checked = time.monotonic()
+    while (now := time.monotonic()) < started + _PATIENCE_S:
+        if now > checked + _PATIENCE_WITHOUT_LOCK_S:
+            if not queue.is_live(sweep_dir):  # this may call squeue, so we ask seldom
+                break
+            checked = now
+        yield
+        time.sleep(0.05)
+    yield
