@@ -11,7 +11,7 @@ setup(
     # Hydra scans the namespace package's folders, which an editable install exposes only with this.
     package_dir={"": "."},
     packages=find_namespace_packages(include=["hydra_plugins.*", "ddp_launcher", "ddp_launcher.*"]),
-    package_data={"ddp_launcher": ["py.typed", "report/html/*"]},
+    package_data={"ddp_launcher": ["py.typed", "report/html/*", "report/html/scripts/*"]},
     entry_points={"console_scripts": ["hydra-ddp = ddp_launcher.cli.main:main"]},
     python_requires=">=3.10",
     install_requires=[
@@ -38,6 +38,7 @@ setup(
             "hypothesis",
             "mypy",
             "optuna",
+            "playwright",
             "plotly",
             "pytest",
             "pytest-timeout",

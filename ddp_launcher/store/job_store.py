@@ -20,6 +20,7 @@ from ddp_launcher.coordinator.job import Job
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol.node import METRICS_FILE, Metrics, Stamp, Value
+from ddp_launcher.store import attempts
 from ddp_launcher.store.history import Entry
 from ddp_launcher.store.lanes import Lanes
 from ddp_launcher.store.metrics import append_line, for_record, has_lines, read_curves
@@ -36,6 +37,7 @@ class JobStore:
         self._post, self._lanes = post, Lanes(on_error)
         self._entries: dict[int, Entry] = {}
         self._start_times: dict[int, float] = {}  # of the jobs that run, by the monotonic clock
+        self._launched_at = time.time()
 
     def add(self, entry: Entry, *, is_finished: bool) -> None:
         """Call it before the job is submitted."""
@@ -44,6 +46,8 @@ class JobStore:
         self.records.append(entry.record)
         if is_finished:  # a kept job gets no events, so save its new number and run here
             self._lanes.add(entry, functools.partial(self.folder.save, entry.name, entry.record), is_urgent=False)
+        else:
+            attempts.note_resume(entry.record)
 
     def record_of(self, job: Job) -> JobRecord:
         return self._entries[job.num].record
@@ -84,6 +88,7 @@ class JobStore:
         record.threads, record.versions = event.threads, event.versions
         record.seconds = record.failure = record.value = record.value_text = record.value_file = None
         record.plain_value, record.replaced, record.attempts = None, False, record.attempts + 1
+        attempts.note_start(record, self._launched_at)
         if is_first_attempt:
             record.metrics, record.first_started_at = {}, record.started_at
         stamp = Stamp(str(self.folder.record_file(entry.name)), record.started_at, record.attempts)
@@ -115,11 +120,14 @@ class JobStore:
 
     def _update(self, entry: Entry, status: JobStatus, failure: Failure | None, value: Value | None = None) -> None:
         record, start_time = entry.record, self._start_times.pop(entry.record.job, None)
+        is_rejected = record.status is JobStatus.DONE and status is JobStatus.FAILED  # see `ValueRejected`
         record.status = status
         if start_time is not None:
             record.seconds = round(time.monotonic() - start_time, 3)
         if failure:
             record.failure = failure.summary
+        if start_time is not None or is_rejected:
+            attempts.note_end(record)
         if value:
             record.value_text, record.plain_value = value.text, value.plain
             record.value, record.value_file = (

@@ -6,13 +6,23 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.files import read_latest, write_atomically
 
 FORMAT = 1
+
+
+class LoggedAttempt(TypedDict):
+    launched_at: float | None  # when its launcher started, which tells resumes and Slurm allocations apart
+    started_at: float
+    seconds: float | None
+    status: str  # stays `running` if the launcher is killed
+    failure: str | None
+    devices: list[str]
+    hosts: list[str]
 
 
 @dataclass(slots=True)
@@ -54,6 +64,7 @@ class JobRecord:
     step: int | None = None  # of the last `log_metrics` call
     progress_at: float | None = None  # when the running job last printed, logged a metric or finished a collective
     stall: str | None = None  # where the ranks are, while the job has shown no progress for `stall_s`
+    attempt_log: list[LoggedAttempt] = field(default_factory=list)  # see store/attempts.py
 
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}, "status": self.status.value}
@@ -68,6 +79,7 @@ _KINDS = {
     "attempts": int,
     "run": int,
     "metrics": dict,
+    "attempt_log": list,
 }
 
 
