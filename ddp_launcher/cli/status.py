@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, names = parser.add_argument, lambda text: [name.strip() for name in text.split(",")]
     add("dirs", type=Path, nargs="+", metavar="DIR", help="a sweep's folder (hydra.sweep.dir)")
     add("--mean-over", type=names, action="extend", metavar="KEY", help="a row for each config: its mean over this key")
-    add("--where", action="append", default=[], metavar="KEY=VALUE", help="only rows with this value; may be repeated")
+    add("--where", action="append", default=[], metavar="KEY=VALUE", help="only rows with this value, or one of A,B")
     add("--columns", type=names, action="extend", default=[], metavar="A,B", help="only these columns")
     add("--sort", metavar="KEY", help="order by a column: value, seconds, a swept key or a metric")
     add("--descending", action="store_true", help="put the highest first")

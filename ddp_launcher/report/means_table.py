@@ -27,7 +27,7 @@ def render_own_means(results: Results) -> str:
 def render_means(means: Means, view: View) -> str:
     results, groups = means.results, choose_groups(means, view)
     shown = groups if view.every_job else groups[:MOST_ROWS]
-    outputs = [name for name in map(means.name_of, means.outputs) if name != "seconds"]
+    outputs = list(map(means.name_of, means.own_outputs))
     keys = [
         means.name_of(key) for key in means.keys if key in (*results.swept, *results.also_differing, *results.places)
     ]
@@ -61,7 +61,6 @@ def render_means(means: Means, view: View) -> str:
 def verdicts(means: Means, view: View) -> list[str]:
     """One sentence, or one for each objective, or without a direction one for each end of the first result."""
     results = means.results
-    outputs = [name for name in means.outputs if name != "seconds"]
     sort = next((name for name in means.outputs if means.name_of(name) == view.sort), None)
     objectives = list(zip(results.objectives, results.objective_names, results.goal.directions, strict=True))
     if len(objectives) > 1:
@@ -71,9 +70,9 @@ def verdicts(means: Means, view: View) -> list[str]:
         return [_verdict(means, *objectives[0])]
     if sort:
         return [_verdict(means, sort, sort, "maximize" if view.descending else "minimize")]
-    if not outputs:
+    if not means.own_outputs:
         return ["No finished job has returned or logged a number, so no config leads."]
-    column = outputs[0]
+    column = means.own_outputs[0]
     lower, higher = (_verdict(means, column, column, direction) for direction in ("minimize", "maximize"))
     if lower == higher:
         return [lower]

@@ -1,11 +1,13 @@
 """Sentences about a sweep's best job and its code, for the table and the page."""
 
 import shlex
+from collections.abc import Sequence
 
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import ranges
 from ddp_launcher.results.objective import Candidate
 from ddp_launcher.results.rows import Results, Row, SweepJobs
+from ddp_launcher.store.records import JobRecord
 
 
 def best_note(sweep: SweepJobs, results: Results, shared: list[str]) -> list[str]:
@@ -17,12 +19,14 @@ def best_note(sweep: SweepJobs, results: Results, shared: list[str]) -> list[str
     note = f"* {best_title(sweep, results)}, {text.cell(best[0].values[0], 6)}"
     if sweep.winner.tied:
         note += f" (tied with {_jobs(sweep.winner.tied)})"
-    # The overrides are not shortened, so that they can be pasted into a command.
-    of_all_repeats = (
-        each for each in best[0].records[0].overrides if all(each in x.overrides for x in best[0].records)
-    )
-    overrides = shlex.join(override for override in of_all_repeats if override not in shared)
+    overrides = pasteable_overrides(best[0].records, shared)
     return [f"{note}: {overrides}" if overrides else note]
+
+
+def pasteable_overrides(records: Sequence[JobRecord], shared: Sequence[str]) -> str:
+    """The overrides that all these records have, apart from the `shared` ones. Quoted for a shell, and never cut."""
+    of_all = (override for override in records[0].overrides if all(override in each.overrides for each in records))
+    return shlex.join(override for override in of_all if override not in shared)
 
 
 def best_title(sweep: SweepJobs, results: Results) -> str:

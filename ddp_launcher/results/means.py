@@ -46,6 +46,11 @@ class Means:
         return _name_among_means(column, self.results)
 
     @property
+    def own_outputs(self) -> list[str]:
+        """Those outputs that the jobs have returned or logged, unlike their time and memory."""
+        return [name for name in self.outputs if name in self.results.outputs]
+
+    @property
     def columns(self) -> list[str]:
         outputs = [f"{name}{part}" for name in map(self.name_of, self.outputs) for part in ("", ".std")]
         return [*map(self.name_of, self.keys), "status", "best", "n", *outputs, "jobs"]
@@ -78,7 +83,7 @@ def average(results: Results, over: Sequence[str], where: Sequence[str] = (), *,
     if results.rows:
         check_names("--mean-over", over, settings, results.config_keys)
     outputs = [name for name in results.objectives_first if any(is_number(row.cells.get(name)) for row in results.rows)]
-    outputs.append("seconds")
+    outputs += ["seconds", *results.usage]
     for_jobs, for_groups = _split_conditions(where, results, outputs)
     rows = [row for row in results.rows if all(each.holds_for(row) for each in for_jobs)]
 
@@ -115,7 +120,7 @@ def _split_conditions(
     conditions = parse_conditions(where, results)
     check_names("--where", [each.key for each in conditions], [*of_jobs, *outcomes], results.config_keys)
     for_jobs = [
-        Condition(of_jobs.get(each.key, each.key), each.value) for each in conditions if each.key not in outcomes
+        Condition(of_jobs.get(each.key, each.key), each.values) for each in conditions if each.key not in outcomes
     ]
     return for_jobs, [each for each in conditions if each.key in outcomes]
 
@@ -186,6 +191,8 @@ def _cells(rows: list[Row], missing: int, results: Results, keys: list[str], out
     for column in outputs:
         found = [row.cells.get(column) for row in done]
         if any(map(is_number, found)):
+            if column in results.columns_from("usage"):  # a job that was not measured says nothing about its config
+                found = list(filter(is_number, found))
             values = [as_float(value) if is_number(value) else math.nan for value in found]
             name, (mean,) = _name_among_means(column, results), mean_of([(value,) for value in values])
             cells[name] = mean

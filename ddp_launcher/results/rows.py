@@ -27,7 +27,9 @@ KILLED, NOT_RUN = "killed", "not run"
 
 _FIRST, _LAST = ("job", "status", "best"), ("seconds", "run", "folder", "failure")
 # Where a column's values come from. If two columns have one name, the later origin adds a prefix: `logged.loss`.
-_ORIGINS = ("override", "config", "returned", "logged", "search", "record", "place")
+_ORIGINS = ("override", "config", "returned", "logged", "search", "record", "place", "usage", "progress")
+# Fields of a record that say what its job has used.
+USAGE = "peak_memory_mb", "peak_gpu_memory_mb", "gpu_use_percent"
 _PLAIN_NUMBER = re.compile(r"\+{0,2}([\w.]+)=(-?(?:0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?)", re.ASCII)
 
 _Source = tuple[Any, ...]  # an origin, and the keys that lead to the value there
@@ -111,6 +113,11 @@ class Results:
         return self.names.get(_CODE, "code")
 
     @property
+    def usage(self) -> list[str]:
+        """The columns of memory and GPU use in which some job has a value."""
+        return [name for name in self.columns_from("usage") if any(row.cells[name] is not None for row in self.rows)]
+
+    @property
     def sweep_column(self) -> list[str]:
         return [self.names[_SWEEP]] if _SWEEP in self.names else []
 
@@ -129,7 +136,7 @@ class Results:
 
     @property
     def columns(self) -> list[str]:
-        keys, last = self.columns_from("override", "config"), self.columns_from("record", "place")
+        keys, last = self.columns_from("override", "config"), self.columns_from("record", "place", "usage", "progress")
         return list(dict.fromkeys([*self.sweep_column, *_FIRST, *keys, "value", *self.outputs, *_LAST, *last]))
 
     @property
@@ -167,6 +174,7 @@ def tabulate(sweeps: Sequence[SweepJobs], *, with_superseded: bool = False, unpi
     started = [row.record for row in rows if row.record.attempts]
     recorded = [_CODE, *(source for source in _SETUP if len({getattr(each, source[1]) for each in started}) > 1)]
     has_superseded = any(row.is_superseded for row in rows)
+    has_running = any(row.cells["status"] == JobStatus.RUNNING for row in rows)
     for row, cells in zip(rows, found, strict=True):
         config = row.config or {}
         cells.update(
@@ -174,6 +182,8 @@ def tabulate(sweeps: Sequence[SweepJobs], *, with_superseded: bool = False, unpi
         )
         cells.update(_output_cells(row, unpickle))
         cells.update({source: getattr(row.record, source[1]) for source in recorded})
+        cells.update({("usage", name): getattr(row.record, name) for name in USAGE})
+        cells.update(_progress_cells(row) if has_running else {})
         cells.update({_SWEEP: str(row.sweep.dir)} if len(sweeps) > 1 else {})
         cells.update({_SUPERSEDED: row.is_superseded} if has_superseded else {})
     goals = {str([each.info.directions, each.info.metrics, each.info.objective]): each.info for each in sweeps}
@@ -206,6 +216,11 @@ def elapsed(record: JobRecord, is_live: bool) -> float | None:
     return record.seconds
 
 
+def seconds_since_progress(record: JobRecord) -> float | None:
+    """For a running job. The leader's clock may be ahead of this host's."""
+    return None if record.progress_at is None else round(max(0.0, time.time() - record.progress_at), 1)
+
+
 def shared_overrides(records: Sequence[JobRecord]) -> list[str]:
     """The overrides that all jobs have. Tables show them once, to leave room for the overrides that differ."""
     if len(records) < 2:
@@ -235,6 +250,12 @@ def _fixed_cells(record: JobRecord, is_live: bool) -> dict[str, Any]:
         "folder": record.folder,
         "failure": record.failure if record.status == JobStatus.FAILED else None,
     }
+
+
+def _progress_cells(row: Row) -> dict[_Source, Any]:
+    record, is_running = row.record, row.cells["status"] == JobStatus.RUNNING
+    cells = {"step": record.step, "seconds_since_progress": seconds_since_progress(record), "stall": record.stall}
+    return {("progress", name): cell if is_running else None for name, cell in cells.items()}
 
 
 def _rows_of(sweep: SweepJobs, with_superseded: bool) -> Iterator[Row]:

@@ -1,11 +1,13 @@
 """Choosing and ordering a table's rows and columns: `--where`, `--sort` and `--columns`."""
 
+import contextlib
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.results.configs import comparable
@@ -33,10 +35,10 @@ class View:
 @dataclass(frozen=True)
 class Condition:
     key: str
-    value: Any
+    values: list[Any]  # a row may have any of them
 
     def holds_for(self, row: HasCells) -> bool:
-        return bool(comparable(row.get(self.key)) == comparable(self.value))
+        return comparable(row.get(self.key)) in map(comparable, self.values)
 
 
 def parse_conditions(conditions: Sequence[str], results: Results) -> list[Condition]:
@@ -48,9 +50,17 @@ def parse_conditions(conditions: Sequence[str], results: Results) -> list[Condit
         key, has_value, written = condition.lstrip("+").partition("=")
         if not (key and has_value):
             raise LauncherError(f"--where {condition}: write KEY=VALUE, such as status=done.")
-        _, value = parse_override(OverridesParser.create(), f"key={written}")
-        parsed.append(Condition(key, written if key in texts else value))
+        parsed.append(Condition(key, [written, *written.split(",")] if key in texts else _typed_values(written)))
     return parsed
+
+
+def _typed_values(written: str) -> list[Any]:
+    """`adam,sgd` gives each of the two, and also that whole text, which a job may have as its value."""
+    parser, choices = OverridesParser.create(), []
+    with contextlib.suppress(HydraException):
+        if (override := parser.parse_override(f"key={written}")).is_choice_sweep():
+            choices = list(override.sweep_string_iterator())
+    return [parse_override(parser, f"key={each}")[1] for each in (written, *choices)]
 
 
 def choose_jobs(results: Results, view: View) -> list[Row]:

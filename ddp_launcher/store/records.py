@@ -64,6 +64,11 @@ class JobRecord:
     step: int | None = None  # of the last `log_metrics` call
     progress_at: float | None = None  # when the running job last printed, logged a metric or finished a collective
     stall: str | None = None  # where the ranks are, while the job has shown no progress for `stall_s`
+    # What the latest attempt has used; None for what could not be measured. A MB is 2**20 bytes.
+    peak_memory_mb: int | None = None  # of all its processes, on all nodes
+    peak_gpu_memory_mb: int | None = None  # on its fullest card
+    gpu_total_memory_mb: int | None = None  # the size of that card
+    gpu_use_percent: int | None = None  # the share of the time in which its cards computed
     attempt_log: list[LoggedAttempt] = field(default_factory=list)  # see store/attempts.py
 
     def as_json(self) -> dict[str, Any]:

@@ -105,3 +105,12 @@ def test_a_table_too_wide_keeps_the_objective_and_names_the_columns_that_it_leav
     first_left_out = int(re.search(r"No room for metric_(\d+), .*--csv", table)[1])
     assert head.split()[3:] == [f"metric_{n}" for n in (49, *range(first_left_out))]
     assert len(rule) <= 200
+
+
+@pytest.mark.parametrize(
+    "condition, jobs",
+    [("job=0,2", [0, 2]), ("opt=adam,sgd", [0, 2, 3]), ("opt='adam,sgd'", [3]), ("folder=1,3", [1, 3])],
+)
+def test_where_takes_any_of_several_values(tmp_path, condition, jobs):
+    write_sweep(tmp_path, [{"overrides": [f"opt={name}"]} for name in ("adam", "adamw", "sgd", "'adam,sgd'")])
+    assert jobs_in(table_of(tmp_path, where=[condition])) == jobs
