@@ -3,7 +3,9 @@
 import logging
 import signal
 
+from ddp_launcher.app.resizing import describe_resize
 from ddp_launcher.backends.base import Allocation, SweepEnd
+from ddp_launcher.coordinator.events import Resized
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.store import requests
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 class Control:
     def __init__(self, sweep: Sweep, allocation: Allocation | None) -> None:
         self._sweep, self._allocation = sweep, allocation
+        self.batch_size: int | None = None  # of the sweeper's latest `launch()`; our own search has no batches
         self._stop_reason: StopReason | None = None
 
     def on_signal(self, signum: int) -> None:
@@ -37,6 +40,10 @@ class Control:
                     return False
                 log.warning(f"Cancelling job {job}.")
                 self._sweep.cancel_job(job)
+            case requests.Resize(n_jobs, index):
+                if allocation and allocation.index != index:
+                    return False
+                self._resize(n_jobs or None, answer)
             case requests.WarnOfTimeLimit(index):
                 if not (allocation and allocation.index == index):
                     return False
@@ -58,6 +65,13 @@ class Control:
     def _runs_here(self, job: int) -> bool:
         """A job array divides a grid's jobs among its allocations."""
         return not (self._allocation and self._allocation.jobs) or job in self._allocation.jobs
+
+    def _resize(self, n_jobs: int | None, answer: requests.Answer) -> None:
+        def report(resized: Resized) -> None:
+            log.warning(text := describe_resize(resized, self.batch_size))
+            answer(text)
+
+        self._sweep.resize(n_jobs, report)
 
     def _stop(self, reason: StopReason, cause: str, signum: int = signal.SIGTERM, grace_s: float | None = None) -> None:
         self._stop_reason = reason

@@ -55,11 +55,13 @@ class HydraSweep:
         sweep, outcomes = self._sweep, dict[int, Outcome]()
 
         def collect(*, wait: bool) -> None:
-            while isinstance(outcome := sweep.next_event(wait=wait), Outcome):
-                outcomes[outcome.job.position] = outcome
+            while event := sweep.next_event(wait=wait):
+                if isinstance(event, Outcome):
+                    outcomes[event.job.position] = event
 
         if sweep.settings.on_failure == "stop":
             self._raise_fatal_failure()
+        self._control.batch_size = len(batch)
         shared = frozenset(set(next(iter(batch.values()), ())).intersection(*batch.values()))
         with self.runner.batch(len(batch)):
             with gc_frozen():

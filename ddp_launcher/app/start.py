@@ -34,7 +34,7 @@ from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
 from ddp_launcher.settings.backends import RaySettings
 from ddp_launcher.store.job_store import JobStore
-from ddp_launcher.store.requests import taking_requests
+from ddp_launcher.store.requests import Resize, taking_requests
 from ddp_launcher.sweep.loop import Loop
 from ddp_launcher.sweep.sweep import Sweep
 
@@ -78,6 +78,8 @@ def start_sweep(setup: Setup) -> HydraSweep:
             resources.callback(loop.close)  # the loop closes before the backend, so nodes can still stop their ranks
         control = Control(sweep, allocation)
         resources.push(control.on_sweep_end)
+        if allocation and (n_jobs := allocation.current_n_jobs(settings.n_jobs)) != settings.n_jobs:
+            control.on_request(Resize(n_jobs or 0, allocation.index), answer=lambda _: None)
         resources.enter_context(taking_requests(folder.dir, control.on_request))
         runner = Runner(sweep, composer, console, is_on_cluster=backend.placer.is_cluster)
         given_jobs = rerun.given_jobs() if rerun else allocation.jobs if allocation else None

@@ -47,6 +47,9 @@ class Allocation(Protocol):
 
     def open_folder(self, resume: bool) -> SweepFolder: ...
 
+    def current_n_jobs(self, submitted: int | None) -> int | None:
+        """`n_jobs` as it was submitted, unless `hydra-ddp resize` has changed it since."""
+
     def note_end(self, end: SweepEnd) -> None: ...
 
     def is_cancelled(self) -> bool:

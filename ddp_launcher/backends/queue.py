@@ -1,13 +1,16 @@
 """What the rest of the project may ask about a sweep that was submitted to a scheduler's queue. Only Slurm has one."""
 
+import contextlib
+import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ddp_launcher.backends.slurm.submission import Submission, files_of, is_cancelled
+from ddp_launcher.backends.slurm.submission import Submission, files_of, is_cancelled, n_jobs_file, note_file
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.store import lock
+from ddp_launcher.store.files import write_atomically
 from ddp_launcher.store.records import JobRecord
 
 
@@ -61,6 +64,26 @@ def forget(sweep_dir: Path) -> None:
 def cancel(sweep_dir: Path) -> None:
     if submission := Submission.read(sweep_dir):
         submission.cancel()
+
+
+@contextlib.contextmanager
+def resizing(sweep_dir: Path, n_jobs: int | None) -> Iterator[list[int]]:
+    """Saves `n_jobs` for the allocations that start later, and yields the indices of those that run now.
+
+    An error inside the context restores the earlier number.
+    """
+    file, submission = n_jobs_file(sweep_dir), Submission.read(sweep_dir)
+    before = file.read_bytes() if file.exists() else None
+    write_atomically(file, json.dumps(n_jobs).encode())  # before squeue, so that no allocation misses both ways
+    try:
+        yield sorted(entry.index for entry in (submission.in_queue() if submission else []) if entry.state == "RUNNING")
+    except BaseException:
+        file.unlink() if before is None else write_atomically(file, before)
+        raise
+
+
+def has_leader_ended(sweep_dir: Path, index: int) -> bool:
+    return any(note_file(sweep_dir, index, kind).exists() for kind in ("end", "exit"))
 
 
 def _read_submission(sweep_dir: Path) -> Submission | None:

@@ -2,14 +2,17 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store import records, requests
 from ddp_launcher.store.table_jobs import split_table
+
+Asked = TypeVar("Asked", bound=requests.Request)
 
 # How long to wait for the leader. A network file system may take a minute to show a new file to another host.
 # Some do not share locks between hosts, so we wait briefly even if the sweep's folder seems unlocked.
@@ -26,34 +29,49 @@ def read_statuses(sweep_dir: Path, wanted_jobs: Sequence[int] = ()) -> dict[int,
 
 def tell(sweep_dir: Path, to_send: Sequence[requests.Request], *, otherwise: str) -> None:
     """Returns once every request is taken. If not, withdraws them and raises an error that ends with `otherwise`."""
-    with _sending(sweep_dir, to_send, otherwise):
-        pass
+    with _sending(sweep_dir, to_send) as sent:
+        _wait_until_taken(sweep_dir, sent, otherwise)
 
 
 def ask(sweep_dir: Path, to_send: Sequence[requests.Request], *, otherwise: str) -> list[str | None]:
     """Like `tell`, and returns each request's answer. That is None if the sweep has ended without giving one."""
-    with _sending(sweep_dir, to_send, otherwise) as sent:
-        for _ in _while_leader_may_act(sweep_dir):
-            if all(request.read_answer() is not None for request in sent):
-                break
-        return [request.read_answer() for request in sent]
+    with _sending(sweep_dir, to_send) as sent:
+        _wait_until_taken(sweep_dir, sent, otherwise)
+        return _wait_for_answers(sweep_dir, sent, lambda _: True)
+
+
+def ask_while(sweep_dir: Path, to_send: Sequence[Asked], has_leader: Callable[[Asked], bool]) -> list[str | None]:
+    """For leaders that may end one by one. Returns each request's answer, or None if its leader has given none."""
+    with _sending(sweep_dir, to_send) as sent:
+        return _wait_for_answers(sweep_dir, sent, lambda position: has_leader(to_send[position]))
 
 
 @contextlib.contextmanager
-def _sending(
-    sweep_dir: Path, to_send: Sequence[requests.Request], otherwise: str
-) -> Iterator[list[requests.SentRequest]]:
+def _sending(sweep_dir: Path, to_send: Sequence[requests.Request]) -> Iterator[list[requests.SentRequest]]:
     with contextlib.ExitStack() as cleanup:
         sent = []
         for request in to_send:
             sent.append(requests.send(sweep_dir, request))
             cleanup.callback(sent[-1].withdraw)
-        for _ in _while_leader_may_act(sweep_dir):
-            if not [request for request in sent if request.is_waiting()]:  # a list, so that each file is touched
-                break
-        else:
-            raise LauncherError(f"No running sweep has answered in {sweep_dir}, so {otherwise}.")
         yield sent
+
+
+def _wait_until_taken(sweep_dir: Path, sent: list[requests.SentRequest], otherwise: str) -> None:
+    for _ in _while_leader_may_act(sweep_dir):
+        if not [request for request in sent if request.is_waiting()]:  # a list, so that each file is touched
+            return
+    raise LauncherError(f"No running sweep has answered in {sweep_dir}, so {otherwise}.")
+
+
+def _wait_for_answers(
+    sweep_dir: Path, sent: list[requests.SentRequest], is_expected: Callable[[int], bool]
+) -> list[str | None]:
+    answers: list[str | None] = [None] * len(sent)
+    for _ in _while_leader_may_act(sweep_dir):
+        answers = [request.read_answer() if text is None else text for request, text in zip(sent, answers, strict=True)]
+        if not any(text is None and is_expected(position) for position, text in enumerate(answers)):
+            break
+    return answers
 
 
 def _while_leader_may_act(sweep_dir: Path) -> Iterator[None]:

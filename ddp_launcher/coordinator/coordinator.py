@@ -46,6 +46,7 @@ class Coordinator:
         self._attempts: dict[int, Attempt] = {}
         self._attempt_ids = itertools.count()
         self._ready: deque[Attempt] = deque()  # prepared, and held back by `stagger_s`
+        self._recalled: set[int] = set()  # attempts that a resize has stopped before their start
         self._requested_slot: inputs.RequestSlot | None = None
         self._cancelled_jobs: set[int] = set()
         self._batch_size = 1  # the largest so far, so that the jobs of a short last batch get no more threads
@@ -81,6 +82,8 @@ class Coordinator:
                 self._cancelled_jobs.add(num)
                 if state := self._jobs.get(num):
                     self._stop_job(state, m.Stop(StopReason.CANCEL, self._settings.grace_s))
+            case inputs.Resize(n_jobs):
+                self._resize(n_jobs)
             case inputs.Halt():
                 self._halt()
             case inputs.StopSweep(stop, cause):
@@ -145,6 +148,19 @@ class Coordinator:
             allows = f"the limit on {node.limit}{where} allows {max(1, node.most_ranks)} ranks at once"
             self._warn_once("limit", f"Jobs wait their turn: {allows}. Raise it to run more.")
         self._offer_slot()
+
+    def _resize(self, n_jobs: int | None) -> None:
+        self._placer.resize(n_jobs)
+        attempts = [attempt for attempt in self._attempts.values() if attempt.id not in self._recalled]
+        # An attempt may wait long for another sweep's devices or for `stagger_s`, and must not start beyond the limit.
+        unstarted = [attempt for attempt in reversed(attempts) if attempt.status is JobStatus.WAITING]
+        for attempt in unstarted[: max(0, len(attempts) - n_jobs) if n_jobs else 0]:
+            self._recalled.add(attempt.id)
+            self._to_attempt(attempt.id, m.Stop(StopReason.INTERRUPT, grace_s=0))
+        capacities = list(map(self._placer.capacity, {state.job.demand for state in self._jobs.values()}))
+        running = sum(attempt.has_started for attempt in attempts)
+        self._publish(events.Resized(n_jobs, running, capacities, self._is_halted))
+        self._place_jobs()
 
     def _offer_slot(self) -> None:
         if self._requested_slot and (self.is_idle or self._placer.has_room(self._requested_slot.demand)):
@@ -286,6 +302,10 @@ class Coordinator:
                 state.restarts_left -= 1
             self._publish(events.JobQueued(state.job, failure, state.starts))
             self._placer.add(state, state.job.demand, first=True)
+        elif attempt.id in self._recalled and attempt.status is JobStatus.INTERRUPTED and not self._is_halted:
+            self._placer.add(state, state.job.demand, first=True)
+            for stranded in self._placer.take_stranded():  # a node may have been lost meanwhile
+                self._end_stranded(stranded)
         elif attempt.status is JobStatus.DONE:
             if attempt.ranks.formed_no_group:
                 self._warn_once("no group", _NO_GROUP.format(num=state.job.num))

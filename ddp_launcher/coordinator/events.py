@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.grants import Grant, Shape
 from ddp_launcher.coordinator.job import Job
+from ddp_launcher.coordinator.placement import Capacity
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol.node import Metrics, Printed, Returned
 
@@ -76,6 +77,16 @@ class SlotFree:
 
 
 @dataclass(frozen=True)
+class Resized:
+    """The answer to `Resize`."""
+
+    n_jobs: int | None
+    running: int  # these jobs finish, even if they are more than `n_jobs`
+    capacities: list[Capacity | None]  # for each size of job that is left; see `Placer.capacity`
+    is_halted: bool  # no further job starts
+
+
+@dataclass(frozen=True)
 class GrantsReviewed:
     missing: Counter[Shape]  # what the backend should be asking its engine for
     spare: list[Grant]  # what it should give back
@@ -88,4 +99,4 @@ class Notice:
 
 
 JobEvent = JobQueued | JobStarting | FailureFound | JobEnded | ValueRejected | MetricsLogged
-SweepEvent = JobEvent | SlotFree | GrantsReviewed | Notice | Printed
+SweepEvent = JobEvent | SlotFree | Resized | GrantsReviewed | Notice | Printed

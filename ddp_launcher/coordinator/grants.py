@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ddp_launcher.coordinator.placement import LOOK_AHEAD, Demand, Lease, Placer, Ticket
+from ddp_launcher.coordinator.placement import LOOK_AHEAD, Capacity, Demand, Lease, Placer, Ticket
 from ddp_launcher.protocol.node import NodeInfo
 
 _KEPT_IDLE_S = 2  # how long an idle grant is kept for the sweeper's next job
@@ -69,6 +69,9 @@ class GrantPlacer(Placer[Ticket]):
     def can_ever_run(self, demand: Demand) -> bool:
         return True  # the cluster may grow
 
+    def capacity(self, demand: Demand) -> Capacity | None:
+        return None
+
     def threads(self, demand: Demand, node: NodeInfo, jobs: int) -> int:
         return self._threads
 
@@ -82,6 +85,8 @@ class GrantPlacer(Placer[Ticket]):
     def _fit(self, demand: Demand) -> Lease | None:
         shape = self._shape_of(demand)
         fitting = [grant for grant in self._grants if grant.shape == shape and self._is_whole(grant)]
+        if self._n_jobs:  # after a resize, the grants that so many jobs do not need must fall idle, and go back
+            del fitting[math.ceil(self._n_jobs / self.jobs_per_grant(shape)) :]
         best = min(fitting, key=lambda grant: grant.jobs, default=None)
         return best.lease if best and best.jobs < self.jobs_per_grant(shape) else None
 

@@ -50,6 +50,13 @@ class CancelJob:
 
 
 @dataclass(frozen=True)
+class Resize:
+    """Let so many jobs run at once from now on. Running jobs finish. Answered by `Resized`."""
+
+    n_jobs: int | None
+
+
+@dataclass(frozen=True)
 class Halt:
     """Start no further job, and let the running jobs finish."""
 
@@ -131,4 +138,4 @@ class WarnOnce:
 
 _FromSweep = ExpectBatch | Submit | RequestSlot | PrunerAnswer | CancelJob | Halt | StopSweep | ForwardSignal
 _FromBackend = NodeAdded | NodeLost | NodeDropped | NodeEvent | ReviewGrants | WarnOnce
-Input = _FromSweep | RejectValue | StartRecorded | _FromBackend
+Input = _FromSweep | Resize | RejectValue | StartRecorded | _FromBackend

@@ -52,6 +52,12 @@ class Part:
 Lease = tuple[Part, ...]
 
 
+@dataclass(frozen=True, order=True)
+class Capacity:
+    jobs: int
+    reason: str  # why it is not more, in words for the user
+
+
 class Placer(Generic[Ticket]):
     """First come, first served, except that a few small jobs may start ahead of a large one."""
 
@@ -87,6 +93,25 @@ class Placer(Generic[Ticket]):
     def most_at_once(self, demand: Demand) -> int:
         places = sum(self._places(demand, node) for node in self.nodes.values() if demand.can_run_on(node))
         return max(1, min(self._n_jobs or places, places // self.width(demand)))
+
+    def resize(self, n_jobs: int | None) -> None:
+        """Jobs that run keep their leases, even if they are now too many."""
+        self._n_jobs = n_jobs
+
+    def capacity(self, demand: Demand) -> Capacity | None:
+        """How many such jobs the nodes hold at once. None if only an engine such as Ray can know."""
+        if demand.port is not None:
+            return Capacity(1, "the jobs set the same MASTER_PORT")
+        nodes = [node for node in self.nodes.values() if demand.can_run_on(node)]
+        places = [self._jobs_per_device if demand.devices else self._places(demand, node) for node in nodes]
+        allowed = [max(1, node.most_ranks // demand.ranks_on(node)) for node in nodes]
+        fitting = sum(map(min, places, allowed)) // self.width(demand)
+        if fitting < sum(places) // self.width(demand):
+            tightest = min(nodes, key=lambda node: node.most_ranks)
+            return Capacity(fitting, f"the limit on {tightest.limit} allows no more ranks")
+        if any(map(demand.devices_on, nodes)):
+            return Capacity(fitting, f"the devices hold no more with jobs_per_device={self._jobs_per_device}")
+        return Capacity(fitting, "the nodes hold no more")
 
     def threads(self, demand: Demand, node: NodeInfo, jobs: int) -> int:
         """A rank's fair share of the cores, in a sweep of this many such jobs."""

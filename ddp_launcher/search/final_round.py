@@ -100,7 +100,7 @@ class FinalRound:
             saved = {"search": trial.saved["search"], "space": trial.saved["space"], "params": self._params(trial)}
             saved.update(first_job=first, repeats=len(self.runs), finalist=trial.jobs[0], final_runs=self.runs)
             for run in range(len(self.runs)):
-                while sweep.unfinished >= most_at_once:
+                while sweep.unfinished >= most_at_once and not sweep.is_resized:
                     sweep.next_event()
                 if not sweep.is_ending:
                     job = make_job(self.overrides(trial.drawn, run), first + run)

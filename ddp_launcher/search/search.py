@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from optuna.trial import TrialState
 
-from ddp_launcher.coordinator.events import MetricsLogged, SlotFree
+from ddp_launcher.coordinator.events import MetricsLogged, Resized, SlotFree
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import JobError, LauncherError
 from ddp_launcher.protocol import assert_never
@@ -92,6 +92,8 @@ class Search:
             case SlotFree():
                 if self._room_for_trials() and (trial := self._next_trial()):
                     self._start(trial)
+            case Resized():  # `run` asks for a slot next, if there is room now
+                pass
             case MetricsLogged():
                 self._progress.on_metrics(self._trials[event.job.num], event)
             case Outcome():
@@ -109,7 +111,8 @@ class Search:
             return 0
         may_draw = time.monotonic() <= self._deadline and not self._study.is_exhausted
         left = len(self._unfinished) + self._draws_left * may_draw
-        return min(left, self._settings.n_jobs - len(self._running)) if self._settings.n_jobs else left
+        most = None if self._sweep.is_resized else self._settings.n_jobs
+        return min(left, most - len(self._running)) if most else left
 
     def _next_trial(self) -> Trial | None:
         if self._unfinished:

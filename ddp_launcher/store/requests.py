@@ -36,13 +36,19 @@ class CancelJob:
 
 
 @dataclass(frozen=True)
+class Resize:
+    n_jobs: int  # 0 stands for `auto`
+    allocation: int = 0  # the index in a Slurm job array
+
+
+@dataclass(frozen=True)
 class WarnOfTimeLimit:
     """From a Slurm allocation's batch step to its own leader."""
 
     allocation: int  # the index in the job array
 
 
-Request = CancelSweep | CancelJob | WarnOfTimeLimit  # every field is an integer that is not negative
+Request = CancelSweep | CancelJob | Resize | WarnOfTimeLimit  # every field is an integer that is not negative
 Answer = Callable[[str], None]  # it returns at once, and any thread may call it
 
 

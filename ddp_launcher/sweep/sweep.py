@@ -10,6 +10,7 @@ import pickle
 import signal
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +52,8 @@ class Recorded:
     job: Job
 
 
-Event = Outcome | Recorded | events.MetricsLogged | events.SlotFree
+_PassedOn = Recorded | events.MetricsLogged | events.SlotFree | events.Resized
+Event = Outcome | _PassedOn
 
 
 class Sweep:
@@ -66,12 +68,14 @@ class Sweep:
         """`on_outcome` is called for each job that ends in this run, before `next_event` returns its outcome."""
         self.settings, self.folder, self.records = settings, store.folder, store.records
         self.unfinished = 0
+        self.is_resized = False  # `hydra-ddp resize` has set the limit, so a search drops its own `n_jobs`
         self.stop_signal: int | None = None  # set once the whole sweep is stopped; the exit code is 128 plus this
         self.first_failure: Outcome | None = None  # of the lowest job number, unless on_failure=ignore
         self._loop, self._store, self._move_job, self._on_outcome = loop, store, move_job, on_outcome
-        self._events: Inbox[events.JobEnded | Recorded | events.MetricsLogged | events.SlotFree | None] = Inbox()
+        self._events: Inbox[events.JobEnded | _PassedOn | None] = Inbox()
         self._submitted: set[int] = set()  # the jobs that run now, unlike those whose earlier result is kept
         self._awaited_records = 0
+        self._resize_answers: deque[Callable[[events.Resized], None]] = deque()
         self._awaits_slot = self._has_warned_of_size = False
         loop.subscribe(self._queue_for_client)
         loop.on_crash = lambda: self._events.put(None)
@@ -170,12 +174,20 @@ class Sweep:
     def cancel_job(self, num: int) -> None:
         self._loop.post(inputs.CancelJob(num))
 
+    def resize(self, n_jobs: int | None, answer: Callable[[events.Resized], None]) -> None:
+        """Lets so many jobs run at once. `answer` is called on the thread of the loop's subscribers."""
+        self.is_resized = True
+        self._resize_answers.append(answer)
+        self._loop.post(inputs.Resize(n_jobs))
+
     def forward_signal(self, signum: int) -> None:
         self._loop.post(inputs.ForwardSignal(signum))
 
     def _queue_for_client(self, event: events.SweepEvent) -> None:
         """Only a search needs its jobs' metrics."""
-        if isinstance(event, events.JobEnded | events.SlotFree) or (
+        if isinstance(event, events.Resized):
+            self._resize_answers.popleft()(event)
+        if isinstance(event, events.JobEnded | events.SlotFree | events.Resized) or (
             isinstance(event, events.MetricsLogged) and event.job.trial
         ):
             self._events.put(event)

@@ -13,7 +13,7 @@ CAUSES_OF_FAILURE = {*FAULTS, "worker failed", "lost report"}
 class Checks:
     def __init__(self, launcher):
         self.launcher, self.world, self.sweep = launcher, launcher.world, launcher.sweep
-        self.settings = launcher.settings
+        self.settings, self._n_jobs = launcher.settings, launcher.settings.n_jobs
         self._open, self._ended, self._running = {}, set(), set()  # `_open` has each job's status at its submission
         self._starts, self._retries = defaultdict(list), defaultdict(list)
         self._verdicts = defaultdict(list)
@@ -30,6 +30,8 @@ class Checks:
                 self._pruned_attempts.add(attempt_id)
             case inputs.CancelJob(num):
                 self._cancelled.add(num)
+            case inputs.Resize(n_jobs):
+                self._n_jobs = n_jobs
             case inputs.Halt():
                 self._may_start = False
             case inputs.StopSweep(stop):
@@ -45,6 +47,10 @@ class Checks:
                 assert self._awaits_slot, "a slot is offered that nobody asked for"
                 self._awaits_slot = False
                 self.world.seen.add("slot offered")
+            case events.Resized(n_jobs, running):
+                assert running == len(self._running), "a resize miscounts the running jobs"
+                if running > (n_jobs or math.inf):
+                    self.world.seen.add("resized below the running jobs")
             case events.JobQueued(job, failure) if failure:
                 self._running.discard(job.num)
                 self._on_retry(job, failure)
@@ -83,7 +89,7 @@ class Checks:
         self._last_start = self.world.now
         self._starts[job.num].append((attempt_id, self.world.now))
         self._running.add(job.num)
-        assert len(self._running) <= (self.settings.n_jobs or math.inf), "more than n_jobs run"
+        assert len(self._running) <= (self._n_jobs or math.inf), "more than n_jobs run"
 
     def on_ranks_start(self, worker):
         others = [other for other in worker.node.machine.workers if other.stopping]

@@ -14,6 +14,7 @@ TROUBLES = (
     "job cancelled",
     "sweep cancelled",
     "sweep halted",
+    "resized",
     "Ctrl-C",
     "allocation ends",
     "step signalled",
@@ -21,7 +22,7 @@ TROUBLES = (
     "SIGUSR1 forwarded",
     "launcher killed",
 )
-_LIKELY_TROUBLES = (*TROUBLES, "job cancelled", "rank signalled", "rank signalled", "launcher killed")
+_LIKELY_TROUBLES = (*TROUBLES, "resized", "job cancelled", "rank signalled", "rank signalled", "launcher killed")
 
 
 def strike(launcher):  # noqa: C901  # one short case for each trouble
@@ -46,6 +47,8 @@ def strike(launcher):  # noqa: C901  # one short case for each trouble
             launcher.post(inputs.CancelJob(world.random.randrange(len(sweep.configs))))
         case "sweep cancelled":
             stop(StopReason.CANCEL, grace_s)
+        case "resized":
+            launcher.post(inputs.Resize(world.pick(1, 1, 1, 2, 3, None)))
         case "sweep halted":
             launcher.post(inputs.Halt())
         case "Ctrl-C":

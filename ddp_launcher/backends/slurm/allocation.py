@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import logging
 import pickle
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ from ddp_launcher.coordinator.job import Job
 from ddp_launcher.lifecycle import StopReason, next_status
 from ddp_launcher.program.snapshot import Snapshot
 from ddp_launcher.settings.backends import SlurmSettings
-from ddp_launcher.store.files import write_atomically
+from ddp_launcher.store.files import read_latest, write_atomically
 from ddp_launcher.store.history import Entry
 from ddp_launcher.store.records import JobRecord, read_records
 from ddp_launcher.store.sweep_folder import SweepFolder
@@ -66,12 +67,17 @@ class SlurmAllocation:
     def is_cancelled(self) -> bool:
         return submission.is_cancelled(self.sweep_dir)
 
+    def current_n_jobs(self, submitted: int | None) -> int | None:
+        with contextlib.suppress(FileNotFoundError):
+            resized: int | None = json.loads(read_latest(submission.n_jobs_file(self.sweep_dir)))
+            return resized
+        return submitted
+
     def note_end(self, end: SweepEnd) -> None:
         self.write_note("end", pickle.dumps(end))
 
     def note_file(self, kind: str) -> Path:
-        """Notes carry facts from the leader to the batch step, across requeues, and to the login node."""
-        return submission.files_of(self.sweep_dir) / f"{self.index}.{kind}"
+        return submission.note_file(self.sweep_dir, self.index, kind)
 
     def write_note(self, kind: str, data: bytes) -> None:
         with contextlib.suppress(OSError):  # a full disk must not cost the requeue

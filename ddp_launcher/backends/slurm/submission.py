@@ -68,5 +68,15 @@ def files_of(sweep_dir: Path) -> Path:
     return sweep_dir / ".ddp" / "slurm"
 
 
+def n_jobs_file(sweep_dir: Path) -> Path:
+    """Holds the number that `hydra-ddp resize` has given, as JSON, for the allocations that start later."""
+    return files_of(sweep_dir) / "n_jobs"
+
+
+def note_file(sweep_dir: Path, index: int, kind: str) -> Path:
+    """Notes carry facts from an allocation's leader to its batch step, across requeues, and to the login node."""
+    return files_of(sweep_dir) / f"{index}.{kind}"
+
+
 def is_cancelled(sweep_dir: Path) -> bool:
     return (files_of(sweep_dir) / "cancelled").exists()
