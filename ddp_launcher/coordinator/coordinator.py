@@ -195,6 +195,8 @@ class Coordinator:
                 self._publish(event)
             case m.Metrics():
                 self._publish(events.MetricsLogged(attempt.state.job, attempt.id, event))
+            case m.Usage():
+                self._publish(events.UsageMeasured(attempt.state.job, node, event))
             case m.FileUsed():
                 finding = self._shared_files.note(attempt.state.job.num, node, event)
                 if isinstance(finding, Failure):

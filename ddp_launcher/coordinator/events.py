@@ -8,7 +8,7 @@ from ddp_launcher.coordinator.grants import Grant, Shape
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Capacity
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.protocol.node import Metrics, Printed, Returned
+from ddp_launcher.protocol.node import Metrics, Printed, Returned, Usage
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,13 @@ class MetricsLogged:
 
 
 @dataclass(frozen=True)
+class UsageMeasured:
+    job: Job
+    node: str
+    usage: Usage
+
+
+@dataclass(frozen=True)
 class SlotFree:
     """The answer to `RequestSlot`."""
 
@@ -98,5 +105,5 @@ class Notice:
     text: str
 
 
-JobEvent = JobQueued | JobStarting | FailureFound | JobEnded | ValueRejected | MetricsLogged
+JobEvent = JobQueued | JobStarting | FailureFound | JobEnded | ValueRejected | MetricsLogged | UsageMeasured
 SweepEvent = JobEvent | SlotFree | Resized | GrantsReviewed | Notice | Printed

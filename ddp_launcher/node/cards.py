@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings.variables import DEVICE_ORDER
@@ -19,8 +19,6 @@ from ddp_launcher.system.process import python_command
 _KFD = Path("/sys/class/kfd/kfd")
 _DRM = Path("/sys/class/drm")
 _ASK_CUDA_S = 300
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,22 @@ class Survey:
     cards: list[Card]  # those that this process may use, in the driver's order
     forbidden: int = 0  # how many it may not use, for example outside our cgroup
     faults: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a card or a MIG instance does now. Sizes are in bytes."""
+
+    card: str
+    memory_by_pid: dict[int, int]  # 0 if the driver does not tell a process's memory
+    used_memory: int
+    total_memory: int
+    busy_percent: int | None  # of the last moments, by all its processes. MIG instances do not tell.
+
+
+def loads() -> list[Load]:
+    """Of the cards on which some process computes. NVML stays open, so this process must not fork ranks later."""
+    return [*_nvidia_loads(), *_amd_loads()]
 
 
 def nvidia() -> Survey | None:
@@ -95,19 +109,10 @@ def _session(nvml: Any) -> Iterator[None]:
 
 
 def _nvidia_card(nvml: Any, handle: object, is_instance: bool = False) -> Card:
-    def ask(question: Callable[..., T], otherwise: T, *arguments: object) -> T:
-        """What a card can tell depends on its model, its driver and our rights."""
-        try:
-            return question(handle, *arguments)
-        except nvml.NVMLError:
-            return otherwise
-
-    uuid = nvml.nvmlDeviceGetUUID(handle)
+    uuid, ask = nvml.nvmlDeviceGetUUID(handle), functools.partial(_ask, nvml, handle)
     instances = None
-    if not is_instance and ask(nvml.nvmlDeviceGetMigMode, [None])[0] == nvml.NVML_DEVICE_MIG_ENABLE:
-        places = range(ask(nvml.nvmlDeviceGetMaxMigDeviceCount, 0))
-        handles = [ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, None, place) for place in places]
-        instances = tuple(_nvidia_card(nvml, each, is_instance=True) for each in handles if each is not None)
+    if not is_instance and (handles := _mig_instances(nvml, handle)) is not None:
+        instances = tuple(_nvidia_card(nvml, each, is_instance=True) for each in handles)
     return Card(
         identity=uuid,
         uuid=uuid,
@@ -117,13 +122,77 @@ def _nvidia_card(nvml: Any, handle: object, is_instance: bool = False) -> Card:
     )
 
 
+def _mig_instances(nvml: Any, card: object) -> list[object] | None:
+    """NVML's handles of a card's instances. None if MIG is off."""
+    if _ask(nvml, card, nvml.nvmlDeviceGetMigMode, [None])[0] != nvml.NVML_DEVICE_MIG_ENABLE:
+        return None
+    places = range(_ask(nvml, card, nvml.nvmlDeviceGetMaxMigDeviceCount, 0))
+    handles = [_ask(nvml, card, nvml.nvmlDeviceGetMigDeviceHandleByIndex, None, place) for place in places]
+    return [each for each in handles if each is not None]
+
+
+def _ask(nvml: Any, handle: object, question: Callable[..., Any], otherwise: Any, *arguments: object) -> Any:
+    """What a card can tell depends on its model, its driver and our rights."""
+    try:
+        return question(handle, *arguments)
+    except nvml.NVMLError:
+        return otherwise
+
+
+def _nvidia_loads() -> Iterator[Load]:
+    import pynvml
+
+    for uuid, handle in _open_nvidia_cards().items():
+        with contextlib.suppress(pynvml.NVMLError):
+            if processes := pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
+                memory, busy_percent = pynvml.nvmlDeviceGetMemoryInfo(handle), None
+                with contextlib.suppress(pynvml.NVMLError):
+                    busy_percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+                by_pid = {each.pid: each.usedGpuMemory or 0 for each in processes}
+                yield Load(uuid, by_pid, memory.used, memory.total, busy_percent)
+
+
+@functools.cache
+def _open_nvidia_cards() -> dict[str, object]:
+    """NVML's handles, by UUID. A card in MIG mode gives way to its instances."""
+    import pynvml
+
+    handles: dict[str, object] = {}
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):
+                card = pynvml.nvmlDeviceGetHandleByIndex(index)
+                instances = _mig_instances(pynvml, card)
+                handles |= {
+                    pynvml.nvmlDeviceGetUUID(each): each for each in ([card] if instances is None else instances)
+                }
+    return handles
+
+
+def _amd_loads() -> Iterator[Load]:
+    for node, properties in _amd_nodes():
+        gpu_id, device = _read(node / "gpu_id"), _DRM / f"renderD{properties.get('drm_render_minor')}" / "device"
+        sizes = {int(path.parent.name): int(_read(path) or 0) for path in _KFD.glob(f"proc/[0-9]*/vram_{gpu_id}")}
+        by_pid = {pid: size for pid, size in sizes.items() if size}  # a process has this file for every card
+        names = "mem_info_vram_used", "mem_info_vram_total", "gpu_busy_percent"
+        used, total, busy = (_read(device / name) for name in names)
+        if by_pid and used and total:
+            yield Load(gpu_id, by_pid, int(used), int(total), int(busy) if busy else None)
+
+
+def _amd_nodes() -> Iterator[tuple[Path, dict[str, str]]]:
+    """Each GPU's folder in the kernel's topology, and its properties."""
+    for node in sorted(_KFD.glob("topology/nodes/[0-9]*"), key=lambda node: int(node.name)):
+        properties = dict(line.partition(" ")[::2] for line in _read(node / "properties").splitlines())
+        if int(properties.get("simd_count", 0)):  # 0 for a CPU, and for a GPU outside our cgroup
+            yield node, properties
+
+
 def amd() -> list[Card]:
     """In the order of the kernel's topology, by which ROCm counts. Empty unless torch was built for ROCm."""
     cards = []
-    for node in sorted(_KFD.glob("topology/nodes/[0-9]*"), key=lambda node: int(node.name)):
-        properties = dict(line.partition(" ")[::2] for line in _read(node / "properties").splitlines())
-        if int(properties.get("simd_count", 0)) == 0:  # a CPU, or a GPU outside our cgroup
-            continue
+    for node, properties in _amd_nodes():
         memory_in_use = map(_read, _KFD.glob(f"proc/*/vram_{_read(node / 'gpu_id')}"))
         # Not the unique id, which some models lack and the partitions of one card can share.
         domain, location = (int(properties.get(name, 0)) for name in ("domain", "location_id"))

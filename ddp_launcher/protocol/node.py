@@ -219,6 +219,22 @@ class Metrics:
 
 
 @dataclass(frozen=True)
+class GpuUsage:
+    memory_mb: int  # the peak on the fullest card
+    total_memory_mb: int  # the size of that card
+    use_percent: int | None  # the mean over time and cards; None if the cards were shared, or do not tell
+    cards: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the attempt's processes on this node have used so far. The last one comes before `Ended`."""
+
+    memory_mb: int  # the peak in the host's RAM
+    gpu: GpuUsage | None
+
+
+@dataclass(frozen=True)
 class Pruned:
     """The user's code has raised `optuna.TrialPruned` in this rank. A rank that the pruner stops does not send it."""
 
@@ -335,7 +351,7 @@ AttemptEvent = (
     | Exited
     | Ended
 )
-Event = AttemptEvent | RankWarning | FileUsed | Metrics | Printed
+Event = AttemptEvent | RankWarning | FileUsed | Metrics | Usage | Printed
 
 
 @dataclass(frozen=True)

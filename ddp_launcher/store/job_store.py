@@ -19,13 +19,14 @@ from ddp_launcher.coordinator.inputs import StartRecorded
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol import assert_never
-from ddp_launcher.protocol.node import METRICS_FILE, Metrics, Stamp, Value
+from ddp_launcher.protocol.node import METRICS_FILE, Metrics, Stamp, Usage, Value
 from ddp_launcher.store import attempts
 from ddp_launcher.store.history import Entry
 from ddp_launcher.store.lanes import Lanes
 from ddp_launcher.store.metrics import append_line, for_record, has_lines, read_curves
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.store.usage import set_usage
 
 
 class JobStore:
@@ -37,6 +38,7 @@ class JobStore:
         self._post, self._lanes = post, Lanes(on_error)
         self._entries: dict[int, Entry] = {}
         self._start_times: dict[int, float] = {}  # of the jobs that run, by the monotonic clock
+        self._usage: dict[int, dict[str, Usage]] = {}  # by job and node, of the job's latest attempt
         self._launched_at = time.time()
 
     def add(self, entry: Entry, *, is_finished: bool) -> None:
@@ -70,6 +72,9 @@ class JobStore:
                 self._on_starting(entry, event)
             case events.MetricsLogged(job, _, metrics):
                 self._on_metrics(entry, job, metrics)
+            case events.UsageMeasured(job, node, usage):
+                self._usage[job.num][node] = usage
+                set_usage(entry.record, self._usage[job.num].values())
             case events.FailureFound(job, report):
                 self._lanes.add(entry, functools.partial(_write_report, job, report))
             case events.JobEnded(_, status, result, failure):
@@ -88,6 +93,8 @@ class JobStore:
         record.threads, record.versions = event.threads, event.versions
         record.seconds = record.failure = record.value = record.value_text = record.value_file = None
         record.plain_value, record.replaced, record.attempts = None, False, record.attempts + 1
+        self._usage[record.job] = {}
+        set_usage(record, [])
         attempts.note_start(record, self._launched_at)
         if is_first_attempt:
             record.metrics, record.first_started_at = {}, record.started_at

@@ -52,7 +52,7 @@ def test_swept_returned_and_logged_values_have_columns(app):
 
     first, second = load_results(app.sweep_dir)
     assert first.pop("seconds") > 0 and first.pop("code") == second["code"]
-    first.pop("peak_memory_mb")
+    assert first.pop("peak_memory_mb") > 0 and second["peak_memory_mb"] > 0
     assert first == {
         **{"job": 0, "status": "done", "best": False, "lr": 0.25, "model": "mlp", "value": None},
         **{"test.accuracy": 0.75, "loss": 0.5, "run": 1, "folder": "0", "failure": None},

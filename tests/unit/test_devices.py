@@ -59,11 +59,14 @@ def nvml(monkeypatch):
         "DeviceGetUUID": fact("uuid"),
         "DeviceGetName": fact("model"),
         "DeviceGetComputeRunningProcesses": fact("processes"),
+        "DeviceGetMemoryInfo": fact("memory"),
+        "DeviceGetUtilizationRates": fact("rates"),
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     yield machine
     cards.uuids_fastest_first.cache_clear()
+    cards._open_nvidia_cards.cache_clear()
     devices._check_list.cache_clear()
 
 
@@ -326,3 +329,23 @@ def test_intel_gpus_count_only_with_a_torch_that_can_use_them(sysfs, torch_build
     assert not cards.has_xpu()
     torch_build("xpu = '20250101'")
     assert cards.has_xpu()
+
+
+def test_the_drivers_tell_who_uses_which_card(nvml, sysfs):
+    used = {
+        "processes": [Mock(pid=7, usedGpuMemory=30), Mock(pid=8, usedGpuMemory=None)],
+        "memory": Mock(used=40, total=99),
+    }
+    split = {**SPLIT, **used, "mig": [{"uuid": "MIG-0", **used}]}
+    nvml += [{**A, **used, "rates": Mock(gpu=55)}, {**B, "processes": []}, pynvml.NVML_ERROR_NO_PERMISSION, split]
+    sysfs("kfd/topology/nodes/1/properties", "simd_count 416\ndrm_render_minor 128")
+    sysfs("kfd/topology/nodes/1/gpu_id", 501)
+    sysfs("kfd/proc/7/vram_501", 20)
+    sysfs("kfd/proc/8/vram_501", 0)
+    for name, value in {"mem_info_vram_used": 25, "mem_info_vram_total": 64, "gpu_busy_percent": 12}.items():
+        sysfs(f"drm/renderD128/device/{name}", value)
+    assert cards.loads() == [
+        cards.Load("GPU-aa11", {7: 30, 8: 0}, 40, 99, 55),
+        cards.Load("MIG-0", {7: 30, 8: 0}, 40, 99, None),
+        cards.Load("501", {7: 20}, 25, 64, 12),
+    ]

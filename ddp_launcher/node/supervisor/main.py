@@ -22,6 +22,7 @@ from typing import NoReturn
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.supervisor.output import Relay
 from ddp_launcher.node.supervisor.stopping import Delivery, Stopping
+from ddp_launcher.node.supervisor.usage import UsageMeter
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.rank import (
@@ -96,6 +97,7 @@ class Supervisor:
         self._relay = Relay(self._job.num, worker.send)
         self._commands: Inbox[SupervisorCommand | None] = Inbox()  # None only wakes the main thread
         self._childless = threading.Event()
+        self._usage, self._has_devices = UsageMeter(worker.send), request.assignments[0].has_devices
         self._ranks: dict[int, _Rank] = {}
         for assignment in request.assignments:  # all forks come before the first thread
             self._ranks[assignment.rank] = self._fork(assignment, run_rank)
@@ -141,11 +143,13 @@ class Supervisor:
         readers = {number: start_thread(self._read_rank, rank) for number, rank in self._ranks.items()}
         for helper in (self._reap, self._read_worker, self._wait_for_own_signal):
             start_thread(helper)
+        self._usage.start(has_devices=self._has_devices)
         if self._start.is_on_cluster:
             start_thread(self._yield_to_next_attempt)
         while self._stopping.running and not self._stopping.has_killed:
             self._step()
         self._end_descendants()
+        self._usage.finish()
         for number, reader in readers.items():
             if self._ranks[number].exit_code is not None:
                 reader.join()
@@ -223,8 +227,9 @@ class Supervisor:
         by_pid = {rank.pid: rank for rank in self._ranks.values()}
         with contextlib.suppress(ChildProcessError):
             while True:
-                pid, status = os.wait()
+                pid, status, usage = os.wait4(-1, 0)
                 if rank := by_pid.pop(pid, None):
+                    self._usage.on_rank_exit(usage)
                     rank.exit_code = os.waitstatus_to_exitcode(status)
                     with self._deciding:
                         self._stopping.on_reaped(rank.number)
