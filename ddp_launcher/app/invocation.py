@@ -1,4 +1,4 @@
-"""How this launcher was started: by `python`, by `hydra-ddp run` or `rerun`, and in a scheduler's allocation or not.
+"""How this launcher was started: by `python`, by one of our commands, or in a scheduler's allocation.
 
 Our commands run the user's script, which calls Hydra, which makes the launcher. The only object of ours that Hydra
 carries all that way is the task function, so the `Invocation` travels with it.
@@ -11,9 +11,13 @@ from typing import Any
 from hydra.types import TaskFunction
 
 from ddp_launcher.app.rerun import Rerun
+from ddp_launcher.app.restart import Restart
 from ddp_launcher.backends.base import Allocation
+from ddp_launcher.backends.peers import engines
 from ddp_launcher.node.fork_server.head_start import HeadStart
+from ddp_launcher.program.capture import environment_at_start
 from ddp_launcher.protocol.program import Script
+from ddp_launcher.settings import variables
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,20 @@ class Invocation:
     run_command: RunCommand | None = None
     allocation: Allocation | None = None
     rerun: Rerun | None = None
+    restart: Restart | None = None
+
+    @property
+    def is_detached(self) -> bool:
+        return bool(self.restart and self.restart.is_detached)
+
+    def is_from_shell(self) -> bool:
+        """A detached launcher has no terminal, but the command that started it has made sure that it is no task."""
+        return self.is_detached or engines.is_from_shell()
+
+    def environ_at_start(self) -> dict[str, str]:
+        """The variables from before the script's first line, for a launcher that is to run the script again."""
+        environ = self.run_command.environ if self.run_command else environment_at_start()
+        return {name: text for name, text in environ.items() if name != variables.RESTART}
 
 
 class InvokedTask:
@@ -49,4 +67,4 @@ class InvokedTask:
 def unwrap(task: TaskFunction) -> tuple[TaskFunction, Invocation]:
     """Takes the task that Hydra gives to a launcher, and returns the user's own."""
     task, invocation = (task.task, task.invocation) if isinstance(task, InvokedTask) else (task, Invocation())
-    return task, replace(invocation, rerun=Rerun.requested())
+    return task, replace(invocation, rerun=Rerun.requested(), restart=Restart.requested())

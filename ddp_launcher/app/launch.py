@@ -68,7 +68,8 @@ class HydraSweep:
                 nums = itertools.takewhile(lambda _: not sweep.is_ending, batch)
                 jobs = (replace(self.runner.make_job(batch[num], num), shared=shared, position=num) for num in nums)
                 resumed = 0
-                for job in list(jobs) if len(batch) <= _CHECKED_FIRST else jobs:
+                # After `detach`, nobody would see an error in a later job.
+                for job in list(jobs) if len(batch) <= _CHECKED_FIRST or sweep.settings.detach else jobs:
                     if not (sweep.records or self._given_jobs):
                         check_mean_over(job, sweep.settings.mean_over)
                     if kept := sweep.submit(job):

@@ -14,16 +14,16 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from ddp_launcher.app.command_line import in_place_of
 from ddp_launcher.compat.hydra.hydra_state import is_custom
 from ddp_launcher.program.configs import as_literal, as_override_value, override_for_sweep
 from ddp_launcher.search import results_file
 from ddp_launcher.search.overrides import key_of
+from ddp_launcher.settings import variables
 from ddp_launcher.store.lock import holding_lock
 from ddp_launcher.store.replacing import replace_jobs
 
 log = logging.getLogger(__name__)
-
-VARIABLE = "DDP_LAUNCHER_RERUN"  # the path of a `Rerun` as JSON
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,19 @@ class Rerun:
     overrides: list[str]  # added by the user on the command line of `hydra-ddp rerun`
     replaces: bool
     has_saved_code: bool
+    command: list[str] = dataclasses.field(default_factory=list)  # what `hydra-ddp rerun` has started
 
     @staticmethod
     def requested() -> "Rerun | None":
-        if not (path := os.environ.pop(VARIABLE, None)):
+        if not (path := os.environ.pop(variables.RERUN, None)):
             return None
         data = json.loads(Path(path).read_bytes())
         return Rerun(**{**data, "jobs": {int(num): RerunJob(**job) for num, job in data["jobs"].items()}})
 
     def as_variables(self) -> dict[str, str]:
-        (path := Path(self.folder, ".ddp", "rerun.json")).parent.mkdir(parents=True, exist_ok=True)
+        (path := _file_in(Path(self.folder))).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(dataclasses.asdict(self)))
-        return {VARIABLE: str(path)}
+        return {variables.RERUN: str(path)}
 
     def prepare(self, master: DictConfig) -> None:
         """Changes the sweep's config for the rerun: it gets its own folder, and each job runs on one node."""
@@ -79,8 +80,7 @@ class Rerun:
         places = [f"hydra.sweep.subdir={subdir}", f"hydra.run.dir={as_override_value(job.folder)}"]
         by_key = {key_of(override): override for override in job.overrides}
         for override in added:
-            was_new_key = by_key.get(key_of(override), "").startswith("+") and not override.startswith(("+", "~"))
-            by_key[key_of(override)] = "+" * was_new_key + override
+            by_key[key_of(override)] = in_place_of(by_key.get(key_of(override), ""), override)
         return [*places, *by_key.values()]
 
     def restore_config(self, num: int, config: DictConfig, unchanged: DictConfig) -> None:
@@ -122,6 +122,14 @@ class Rerun:
                 for_app = [override for override in self.overrides if not key_of(override).startswith("hydra.")]
                 replace_jobs(sweep_dir, Path(self.folder), names, for_app)
                 results_file.refresh(sweep_dir)
+
+
+def is_rerun_folder(folder: Path) -> bool:
+    return _file_in(folder).exists()
+
+
+def _file_in(folder: Path) -> Path:
+    return folder / ".ddp" / "rerun.json"
 
 
 def _as_saved(config: DictConfig) -> dict[str, Any]:

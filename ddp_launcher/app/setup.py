@@ -15,10 +15,9 @@ from hydra.core.utils import configure_log, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.app import whole_script
+from ddp_launcher.app import identity, surroundings, whole_script
 from ddp_launcher.app.compose import refuse_saved_key, resolve_settings
 from ddp_launcher.app.invocation import Invocation, unwrap
-from ddp_launcher.app.rerun import VARIABLE as RERUN_VARIABLE
 from ddp_launcher.backends import queue
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.errors import LauncherError
@@ -66,6 +65,8 @@ def read_setup(
     task, invocation = unwrap(task)
     if invocation.rerun:
         invocation.rerun.prepare(config)
+    if invocation.restart:
+        invocation.restart.prepare(config)
     if backend_kind:
         names = [str(name) for name in config.hydra.launcher]
     else:
@@ -99,8 +100,7 @@ def capture(setup: Setup, *, is_first_launcher: bool) -> tuple[Program, Mapping[
             )
         return capture_program(context, task, capture_script(is_first_launcher, is_whole=False), libraries), os.environ
     whole, libraries, environ = whole_script.capture(libraries, run_command)
-    program = capture_program(context, task, whole, libraries)
-    return program, {name: text for name, text in environ.items() if name != RERUN_VARIABLE}
+    return capture_program(context, task, whole, libraries), environ
 
 
 def open_folder(setup: Setup, program: Program) -> SweepFolder:
@@ -119,6 +119,10 @@ def open_folder(setup: Setup, program: Program) -> SweepFolder:
     requests.withdraw_stale(folder.dir)
     command = [sys.executable, *sys.orig_argv[1:]]
     info = SweepInfo(command, cwd, directions, metrics, time.time(), subdir, rule, mean_over)
+    environ, is_alone = setup.invocation.environ_at_start(), setup.backend_settings or setup.settings.standalone
+    engine = None if is_alone else surroundings.find_engine(environ, setup.invocation.is_from_shell())
+    read_by_config = identity.variables_named(config) | set(config.hydra.job.env_copy)
+    info = surroundings.note_surroundings(info, environ, read_by_config, engine)
     try:
         folder.info = continue_goal(info, folder) if rule else info
     except LauncherError:

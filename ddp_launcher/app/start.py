@@ -19,7 +19,6 @@ from ddp_launcher.app.runner import Runner
 from ddp_launcher.app.setup import Setup, capture, open_folder
 from ddp_launcher.backends.base import Backend
 from ddp_launcher.backends.launchers import Launchers
-from ddp_launcher.backends.peers.engines import is_from_shell
 from ddp_launcher.backends.peers.plan import make_plan
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.loader import SweepLoader
@@ -83,6 +82,8 @@ def start_sweep(setup: Setup) -> HydraSweep:
         resources.enter_context(taking_requests(folder.dir, control.on_request))
         runner = Runner(sweep, composer, console, is_on_cluster=backend.placer.is_cluster)
         given_jobs = rerun.given_jobs() if rerun else allocation.jobs if allocation else None
+        if restart := setup.invocation.restart:
+            sweep.on_first_wait = lambda: restart.report_start(len(sweep.records))
         return HydraSweep(runner, control, resources.pop_all(), given_jobs)
 
 
@@ -93,7 +94,7 @@ def _open_backend(setup: Setup, resources: contextlib.ExitStack) -> tuple[Consol
             settings, standalone=False, nnodes=None, master_addr=None, rdzv_backend="static", rdzv_endpoint=None
         )
     is_on_ray = isinstance(setup.backend_settings, RaySettings)
-    plan = None if is_on_ray else make_plan(settings, os.environ, is_from_shell())
+    plan = None if is_on_ray else make_plan(settings, os.environ, setup.invocation.is_from_shell())
     is_first_launcher = not (plan and plan.task and plan.task.rank)
     if is_first_launcher:
         _warn_of_idle_settings(settings)
@@ -108,7 +109,10 @@ def _open_backend(setup: Setup, resources: contextlib.ExitStack) -> tuple[Consol
         return console, _connect_to_ray(setup.backend_settings, settings, program, resources), program
     options, head_start = (run_command.options, run_command.head_start) if run_command else ([], None)
     make_node = functools.partial(Node, program, settings, environ, head_start=head_start)
-    return console, Launchers(plan, settings, setup.explicit, options, make_node, environ, console, resources), program
+    restart = setup.invocation.restart
+    on_follow = functools.partial(restart.report_start, 0) if restart else lambda: None
+    launchers = Launchers(plan, settings, setup.explicit, options, make_node, environ, console, resources, on_follow)
+    return console, launchers, program
 
 
 def _warn_of_idle_settings(settings: schema.SweepSettings) -> None:

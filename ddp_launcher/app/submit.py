@@ -19,7 +19,7 @@ from ddp_launcher.compat.hydra import sweeper as sweepers
 from ddp_launcher.compat.hydra.loader import SweepLoader
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.program.capture import capture_script, environment_at_start
+from ddp_launcher.program.capture import capture_script
 from ddp_launcher.program.snapshot import take_snapshot
 
 
@@ -35,7 +35,9 @@ class SweepToSubmit:
             raise LauncherError("hydra/launcher=ddp_slurm needs a script or module that calls a @hydra.main function.")
         self._setup, self._script, self._sweeper = setup, script, sweeper
         search = None if sweepers.is_basic(sweeper) else type(sweeper).__name__
-        self._submitter = Submitter(setup.backend_settings, on_one_node=rerun is not None, search=search)
+        self._submitter = Submitter(
+            setup.backend_settings, on_one_node=rerun is not None, search=search, detach=setup.settings.detach
+        )
         whole_script.choose_folder(setup.config, setup.invocation)
         # A task that cannot be sent to its ranks must be refused now, and not hours later in the allocation.
         self._program, _ = capture(setup, is_first_launcher=True)
@@ -61,7 +63,7 @@ class SweepToSubmit:
     def _submit_and_exit(self, arguments: list[str], sweep: Callable[[list[str]], Any]) -> NoReturn:
         run_command, rerun = self._setup.invocation.run_command, self._setup.invocation.rerun
         # The variables as they were before the script's first line, since the script runs again in the allocation.
-        environ = {**environment_at_start(), **(rerun.as_variables() if rerun else {})}
+        environ = self._setup.invocation.environ_at_start() | (rerun.as_variables() if rerun else {})
         options = run_command.options if run_command else None
         freeze_project = functools.partial(take_snapshot, self._script, options, self._setup.config)
         with contextlib.closing(open_folder(self._setup, self._program)) as folder:

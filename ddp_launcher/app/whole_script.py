@@ -57,10 +57,16 @@ def refuse_hidden_launcher(context: HydraContext, config: DictConfig, run_comman
             sys.exit(f"The config chooses {name}. Under `hydra-ddp run`, add hydra/launcher={name} to the command.")
 
 
-def choose_folder(config: DictConfig, invocation: Invocation) -> None:
+def choose_folder(config: DictConfig, invocation: Invocation) -> bool:
+    """Returns whether the sweep's folder is `hydra.run.dir`."""
+    is_run_dir = not invocation.rerun and _use_run_dir(config, invocation)
+    if invocation.restart:
+        invocation.restart.keep_folder(config)
+    return is_run_dir
+
+
+def _use_run_dir(config: DictConfig, invocation: Invocation) -> bool:
     """A single job under `hydra-ddp run` uses `hydra.run.dir`, as under torchrun, if the user has set that."""
-    if invocation.rerun:
-        return
     hydra: Any = OmegaConf.to_container(config.hydra)
     typed = {override.lstrip("+").partition("=")[0] for override in hydra["overrides"]["hydra"]}
     overrides = OverridesParser.create().parse_overrides(hydra["overrides"]["task"]) if invocation.run_command else []
@@ -75,5 +81,7 @@ def choose_folder(config: DictConfig, invocation: Invocation) -> None:
         with read_write(config.hydra):
             config.hydra.sweep.dir = "${hydra.run.dir}"
             config.hydra.overrides.hydra.extend(["hydra.sweep.dir=${hydra.run.dir}", "hydra.sweep.subdir=."])
-    elif "hydra.run.dir" in typed:
+        return True
+    if "hydra.run.dir" in typed and not invocation.is_detached:
         log.warning("hydra.run.dir has no effect in a sweep. Use hydra.sweep.dir.")
+    return False

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ddp_launcher.backends.peers import members
@@ -40,14 +40,15 @@ class Launchers:
         environ: Mapping[str, str],
         console: Console,
         resources: contextlib.ExitStack,
+        on_follow: Callable[[], None],
     ) -> None:
-        """Followers never return from here. `options` are those of `hydra-ddp run`."""
+        """A follower joins, calls `on_follow`, and never returns. `options` are those of `hydra-ddp run`."""
         self._plan, self._settings, self._resources = plan, settings, resources
         self._make_node = make_node
         if plan.task:
             end_with_engine(plan.task)
         me = members.describe_self(plan, settings, environ, options)
-        self._followers = self._join(me, console) if plan.most > 1 else None
+        self._followers = self._join(me, console, on_follow) if plan.most > 1 else None
         self._served = members.form_nodes(self._followers.members if self._followers else [me])
         self._nodes = [orders.info for orders in self._served.values()]
         if banner := describe_cluster(plan, self._nodes, schema.cluster_sources(explicit, os.environ), os.environ):
@@ -70,7 +71,7 @@ class Launchers:
         if self._followers:
             self._followers.connect(loop, self._served)
 
-    def _join(self, me: Member, console: Console) -> "Followers":
+    def _join(self, me: Member, console: Console, on_follow: Callable[[], None]) -> "Followers":
         # Here, since these modules import torch, which an app on one machine may never need.
         from ddp_launcher.backends.peers.follower import Follower
         from ddp_launcher.backends.peers.join import join
@@ -78,6 +79,7 @@ class Launchers:
 
         joined = join(self._plan, me)
         if isinstance(joined, Link):
+            on_follow()
             Follower(self._plan, joined, self._make_node, console, self._settings.grace_s).run()
         self._resources.push(lambda kind, error, traceback: joined.finish(_finish_for(error)))
         return joined

@@ -12,6 +12,7 @@ _COMMANDS = {
     "report": "write a sweep's table, curves and timeline into one HTML file",
     "cancel": "stop some jobs of a running sweep, or all of it",
     "resize": "change how many jobs of a running sweep run at once",
+    "resume": "continue a sweep that was stopped or killed",
     "rerun": "run jobs of a sweep again, in new folders",
     "clean": "free the disk of all but the best jobs",
 }

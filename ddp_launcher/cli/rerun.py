@@ -6,12 +6,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
+from ddp_launcher.app import surroundings
 from ddp_launcher.app.rerun import Rerun, RerunJob
 from ddp_launcher.backends import queue
+from ddp_launcher.cli import starting
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.results.queries import matching_records
 from ddp_launcher.search.overrides import key_of
@@ -41,17 +41,19 @@ def execute(arguments: argparse.Namespace) -> None:
     info = _info_of(chosen, sweep_dir)
     names = {id(record): path.stem for path, record in records.items()}
     jobs = {record.job: _describe(record, names[id(record)], table, sweep_dir, info) for record in chosen}
-    command = info.command
+    command = starting.with_working_python(info.command)
     if arguments.saved_code:
         command = [command[0], "-m", "ddp_launcher.cli.saved_code", str(_saved_code(chosen, sweep_dir))]
+    if not os.path.isdir(info.cwd):
+        raise LauncherError(f"The sweep was started in {info.cwd}, which no longer exists. A rerun has to start there.")
     # One job has its folder to itself. Several are one sweep, whose records are in a folder beside theirs.
     folder = jobs[chosen[0].job].folder if len(jobs) == 1 else _unused_folder(sweep_dir, "sweep")
-    rerun = Rerun(str(sweep_dir), folder, jobs, overrides, arguments.replace, arguments.saved_code)
+    rerun = Rerun(str(sweep_dir), folder, jobs, overrides, arguments.replace, arguments.saved_code, command)
     for job in jobs.values():
         os.makedirs(job.folder)
     threads = {"OMP_NUM_THREADS": str(chosen[0].threads)} if chosen[0].threads else {}
-    os.chdir(info.cwd)
-    os.execve(command[0], command, {**os.environ, **threads, **rerun.as_variables()})
+    variables = surroundings.variables_to_restore(info, os.environ, starting.current_engine())
+    starting.start(command, info.cwd, {**variables, **threads, **rerun.as_variables()})
 
 
 def _choose(table: list[JobRecord], sweep_dir: Path, nums: list[int], conditions: list[str]) -> list[JobRecord]:
@@ -87,13 +89,9 @@ def _info_of(chosen: list[JobRecord], sweep_dir: Path) -> SweepInfo:
 def _check_overrides(overrides: list[str], replaced: list[JobRecord]) -> None:
     searched = {key_of(key) for record in replaced for key in (record.trial or {}).get("params", ())}
     for text in overrides:
-        try:
-            is_sweep = OverridesParser.create().parse_override(text).is_sweep_override()
-        except HydraException:
-            is_sweep = None
-        if is_sweep is None or not ("=" in text or text.startswith("~")):
+        if (override := starting.parse_override(text)) is None:
             raise LauncherError(f"{text} is neither a job's number nor an override such as epochs=50.")
-        if is_sweep:
+        if override.is_sweep_override():
             raise LauncherError(f"{text} is a sweep, and a rerun takes one value. Quote it if it is meant as text.")
         if key_of(text).startswith(("hydra/", "hydra.sweep", "hydra.run.")):
             raise LauncherError(f"{text} cannot be changed: a rerun uses the sweep's launcher, and folders of its own.")

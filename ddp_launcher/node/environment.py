@@ -13,6 +13,7 @@ _LEFT_OVER = ("TORCHELASTIC_", "ROLE_", "PMIX_", "PMI_", "OMPI_MCA_ess", "OMPI_M
 
 def inherit(launcher: Mapping[str, str]) -> dict[str, str]:
     dropped = {*variables.IDENTITY, variables.KEY, variables.JOB_NUM, "MASTER_ADDR", "MASTER_PORT"}
+    dropped |= {variables.RERUN, variables.RESTART}
     return {
         name: value
         for name, value in launcher.items()

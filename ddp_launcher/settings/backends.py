@@ -10,7 +10,6 @@ from ddp_launcher.settings.schema import setting
 @dataclass(frozen=True)
 class SlurmSettings:
     jobs_per_allocation: int | None = setting(p.COUNT_OR_ALL, "all")
-    detach: bool = setting(p.FLAG, False)
     # The rest are named as in Hydra's submitit launcher.
     timeout_min: int = setting(p.whole(1), 60)
     signal_delay_s: int = setting(p.whole(1, 65535), 120)

@@ -58,6 +58,7 @@ class SweepSettings:
     failure_value: Any = setting(p.ANYTHING)
     grace_s: float = setting(p.seconds(zero=True), 30)
     resume: bool = setting(p.FLAG, False)
+    detach: bool = setting(p.FLAG, False)
     mean_over: tuple[str, ...] | None = setting(p.KEYS)
     progress: str = setting(p.word("auto", "plain"), "auto")
     console_ranks: p.ShownRanks | None = setting(p.either(p.unset("all"), p.RANKS), "all")

@@ -12,7 +12,17 @@ from ddp_launcher.store.records import JobRecord
 
 EARLIER = "earlier"  # in the sweep's folder
 # A single job may have the sweep's folder as its own. These belong to the sweep, and not to that job.
-_OF_THE_SWEEP = (".ddp", EARLIER, "reruns", "multirun.yaml", "optimization_results.yaml", "report.html", "slurm-*.log")
+_OF_THE_SWEEP = (
+    ".ddp",
+    EARLIER,
+    "reruns",
+    "multirun.yaml",
+    "optimization_results.yaml",
+    "report.html",
+    "slurm-*.log",
+    "launcher.log",
+    "launcher-*.log",
+)
 
 
 def is_of_the_sweep(name: str) -> bool:

@@ -23,6 +23,11 @@ class SweepInfo:
     objective: str | None = None
     mean_over: list[str] = field(default_factory=list)  # keys without a leading +, such as seed
     is_old_search: bool = False  # begun by 0.1.0, whose steps and names the `LogMetrics` callbacks then keep
+    # The rest is for `hydra-ddp resume`; see app/surroundings.py.
+    host: str = ""
+    engine: str | None = None  # such as "Open MPI with 4 tasks" or "Slurm job 17"
+    variables: dict[str, str] = field(default_factory=dict)  # a few that steer the launcher, such as PYTHONPATH
+    variable_digests: dict[str, str | None] = field(default_factory=dict)  # of those that the config reads
 
 
 def write_info(sweep_dir: Path, info: SweepInfo) -> None:

@@ -71,6 +71,7 @@ class Sweep:
         self.is_resized = False  # `hydra-ddp resize` has set the limit, so a search drops its own `n_jobs`
         self.stop_signal: int | None = None  # set once the whole sweep is stopped; the exit code is 128 plus this
         self.first_failure: Outcome | None = None  # of the lowest job number, unless on_failure=ignore
+        self.on_first_wait: Callable[[], None] | None = None  # by then, the first jobs are checked and submitted
         self._loop, self._store, self._move_job, self._on_outcome = loop, store, move_job, on_outcome
         self._events: Inbox[events.JobEnded | _PassedOn | None] = Inbox()
         self._submitted: set[int] = set()  # the jobs that run now, unlike those whose earlier result is kept
@@ -145,6 +146,9 @@ class Sweep:
         self._loop.raise_if_crashed()
         if not (self.unfinished or self._awaits_slot or self._awaited_records) or not (wait or self._events.qsize()):
             return None
+        if wait and (on_first_wait := self.on_first_wait):
+            self.on_first_wait = None
+            on_first_wait()
         event = self._events.get()
         self._loop.raise_if_crashed()
         if isinstance(event, events.JobEnded):

@@ -54,7 +54,7 @@ class MockSlurm:
         """A job for each value, or else a search."""
         queue.forget(self.sweep_dir)
         grid = [make_job(self.sweep_dir, [f"x={x}"], num) for num, x in enumerate(values)]
-        submitter = Submitter(SlurmSettings(detach=True, **settings), on_one_node=False, search=None)
+        submitter = Submitter(SlurmSettings(**settings), on_one_node=False, search=None, detach=True)
         snapshot = SimpleNamespace(script=SimpleNamespace(cwd="."))
         submitter.submit(SweepFolder(str(self.sweep_dir), resume), grid, move_job, lambda _: snapshot, os.environ)
         self.show_job()

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shlex
 import signal
 import subprocess
 import sys
@@ -70,7 +71,7 @@ def _requeue_if_due(allocation: SlurmAllocation, stop_reason: StopReason | None)
         if timeouts > most:
             print(
                 f"The sweep is not finished, and hydra.launcher.max_num_timeout={most} allows no further requeue. "
-                f"To go on, submit it with hydra.sweep.dir={allocation.sweep_dir} and hydra.launcher.resume=true."
+                f"To go on: hydra-ddp resume {shlex.quote(str(allocation.sweep_dir))}"
             )
             return False
         allocation.write_note("timeouts", str(timeouts).encode())

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shlex
 import signal
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from ddp_launcher.backends.slurm import commands
 from ddp_launcher.backends.slurm.submission import Submission, files_of, is_cancelled
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
+from ddp_launcher.report.commands import how_to_reach
 from ddp_launcher.report.table import render_table
 from ddp_launcher.store.records import JobRecord, jobs_dir, read_records, read_sweep
 from ddp_launcher.store.table_jobs import split_table
@@ -71,11 +71,6 @@ def follow(submission: Submission, first_run: int) -> int:
     print(describe_bad_ends(submission, records), end="", file=sys.stderr)
     codes = submission.exit_codes()
     return max(codes.get(index, 1) for index in range(submission.allocations))
-
-
-def how_to_reach(sweep_dir: Path) -> str:
-    folder = shlex.quote(str(sweep_dir))
-    return f"To watch it, or to stop it:\n  hydra-ddp status {folder}\n  hydra-ddp cancel {folder}"
 
 
 def describe_queue(submission: Submission, entries: list[commands.QueueEntry]) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ddp_launcher.backends.slurm import request
 from ddp_launcher.backends.slurm.allocation import SubmittedJob, SubmittedSweep
-from ddp_launcher.backends.slurm.follow import follow, how_to_reach
+from ddp_launcher.backends.slurm.follow import follow
 from ddp_launcher.backends.slurm.submission import files_of
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Demand
@@ -18,6 +18,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.program.snapshot import Snapshot
 from ddp_launcher.protocol.node import NodeInfo
+from ddp_launcher.report.commands import how_to_reach
 from ddp_launcher.report.table import render_table
 from ddp_launcher.settings.backends import SlurmSettings
 from ddp_launcher.store.records import read_sweep
@@ -29,9 +30,10 @@ log = logging.getLogger(__name__)
 
 
 class Submitter:
-    def __init__(self, settings: SlurmSettings, *, on_one_node: bool, search: str | None) -> None:
+    def __init__(self, settings: SlurmSettings, *, on_one_node: bool, search: str | None, detach: bool = False) -> None:
         """`search` is the sweeper's name, or None for a grid."""
         self._settings = replace(settings, nodes=1, tasks_per_node=1) if on_one_node else settings
+        self._detach = detach
         request.check_request(self._settings)
         if search and settings.jobs_per_allocation:
             raise LauncherError(
@@ -71,7 +73,7 @@ class Submitter:
         submission = request.submit(settings, folder.dir, len(jobs) if jobs else 1, environ, snapshot.script.cwd)
         count = f", an array of {submission.allocations} allocations" * (submission.allocations > 1)
         log.info(f"Submitted as Slurm job {submission.job_id}{count}. {how_to_reach(folder.dir)}")
-        return 0 if settings.detach else follow(submission, folder.run)
+        return 0 if self._detach else follow(submission, folder.run)
 
     def _record_and_split(
         self, folder: SweepFolder, grid: Sequence[Job], move_job: MoveJob

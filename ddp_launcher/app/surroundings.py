@@ -1,0 +1,61 @@
+"""What a sweep depends on besides its command: variables, and an engine such as mpirun.
+
+A run notes these in its `SweepInfo`. `hydra-ddp resume` sets the variables again, and refuses where the jobs that are
+left would run differently from those that are done.
+"""
+
+import contextlib
+import hashlib
+import re
+import socket
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from ddp_launcher.backends.peers import engines
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.store.sweep_info import SweepInfo
+
+# The values of these are saved. None of them is a secret.
+_FOR_ANY_HOST = re.compile(r"PYTHONPATH|OMP_NUM_THREADS|RAY_ADDRESS|PET_(NPROC_PER_NODE|MAX_RESTARTS)")
+# These choose one machine's devices or its place among the nodes. An engine or a scheduler sets them anew.
+_FOR_ONE_HOST = re.compile(r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|PET_.*")
+
+
+def note_surroundings(
+    info: SweepInfo, environ: Mapping[str, str], read_by_config: Iterable[str], engine: str | None
+) -> SweepInfo:
+    saved = {
+        name: text
+        for name, text in environ.items()
+        if _FOR_ANY_HOST.fullmatch(name) or (_FOR_ONE_HOST.fullmatch(name) and not engine)
+    }
+    digests = {name: _digest(environ.get(name)) for name in sorted(read_by_config)}
+    return replace(info, host=socket.gethostname(), engine=engine, variables=saved, variable_digests=digests)
+
+
+def find_engine(environ: Mapping[str, str], from_shell: bool) -> str | None:
+    """What has started this launcher among others, or has granted its machine. In words for the user."""
+    with contextlib.suppress(LauncherError):  # the launcher's own plan reports variables that make no sense
+        if (task := engines.detect_task(environ, from_shell)) and task.size > 1:
+            return f"{task.engine} with {task.size} tasks"
+    return engines.describe_allocation(environ)
+
+
+def variables_to_restore(info: SweepInfo, environ: Mapping[str, str], engine: str | None) -> dict[str, str]:
+    """A variable that is set now keeps its value."""
+    is_same_place = info.host == socket.gethostname() and not engine
+    return {
+        name: text
+        for name, text in info.variables.items()
+        if name not in environ and (is_same_place or _FOR_ANY_HOST.fullmatch(name))
+    }
+
+
+def changed_variables(info: SweepInfo, environ: Mapping[str, str]) -> list[str]:
+    """Of those that the config reads. With another value, every job would have another config, and would run again."""
+    return [name for name, digest in info.variable_digests.items() if _digest(environ.get(name)) != digest]
+
+
+def _digest(text: str | None) -> str | None:
+    """The value itself may be a secret."""
+    return None if text is None else hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:8]
