@@ -1,0 +1,6 @@
+defaults:
+  - default
+
+strategy: ddp
+accelerator: gpu
+devices: 4
