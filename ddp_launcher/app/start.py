@@ -126,7 +126,7 @@ def _connect_to_ray(
     own: RaySettings, settings: schema.SweepSettings, program: Program, resources: contextlib.ExitStack
 ) -> Backend:
     if importlib.util.find_spec("ray") is None:
-        raise LauncherError("hydra/launcher=ddp_ray needs Ray: pip install 'hydra-ddp-launcher[ray]'")
+        raise LauncherError("hydra/launcher=ddp_ray needs Ray: pip install ray")
     from ddp_launcher.backends.ray.backend import RayCluster
 
     return RayCluster(own, settings, program, resources)

@@ -1,4 +1,4 @@
-"""The stored state of a sweep. docs/failures.md describes the format, which is a promise to users."""
+"""The stored state of a sweep. docs/folder.md describes the format, which is a promise to users."""
 
 import contextlib
 import itertools

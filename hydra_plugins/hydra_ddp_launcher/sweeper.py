@@ -21,9 +21,7 @@ class DDPOptunaSweeper(Sweeper):
                 "With another launcher, use hydra/sweeper=optuna."
             )
         if importlib.util.find_spec("optuna") is None:
-            raise CompactHydraException(
-                "hydra/sweeper=ddp_optuna needs Optuna: pip install 'hydra-ddp-launcher[optuna]'"
-            )
+            raise CompactHydraException("hydra/sweeper=ddp_optuna needs Optuna: pip install optuna")
         self._context, self._config = hydra_context, config
         # This calls `DDPLauncher.setup`, which starts the sweep and keeps it in `DDPLauncher.sweep`.
         self._launcher: Any = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)

@@ -62,7 +62,7 @@ def test_a_backends_own_settings_are_all_documented_and_checked(page, config, ki
 
 
 def test_the_records_table_equals_the_record():
-    documented = {name for row in table("docs/failures.md", "Records") for name in row[0].split(", ")}
+    documented = {name for row in table("docs/folder.md", "Records") for name in row[0].split(", ")}
     assert documented == JobRecord(0, [], "", "").as_json().keys()
 
 

@@ -19,9 +19,7 @@ class EtcdRendezvous(Rendezvous):
         try:
             import etcd
         except ImportError:
-            raise LauncherError(
-                "An etcd rdzv_backend needs its client: install python-etcd, or this package's `etcd` extra."
-            ) from None
+            raise LauncherError("An etcd rdzv_backend needs its client: pip install python-etcd") from None
         # The client logs an error for each try, and we report the last one ourselves.
         logging.getLogger("etcd.client").setLevel(logging.CRITICAL)
         conf = plan.conf
