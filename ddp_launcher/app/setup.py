@@ -20,6 +20,7 @@ from ddp_launcher.app.compose import refuse_saved_key, resolve_settings
 from ddp_launcher.app.invocation import Invocation, unwrap
 from ddp_launcher.backends import queue
 from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compat.hydra import sweeper as sweepers
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.capture import capture_program, capture_script
@@ -62,6 +63,8 @@ def read_setup(
     hydra_state.check_support()
     shutdown.check_support()
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    if sweeper := sweepers.find_sweeper():
+        sweepers.allow_hydra_resolver(sweeper, config)
     task, invocation = unwrap(task)
     if invocation.rerun:
         invocation.rerun.prepare(config)

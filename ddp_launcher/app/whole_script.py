@@ -10,12 +10,13 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf
 
 from ddp_launcher.app.invocation import Invocation, RunCommand
-from ddp_launcher.compat.hydra import entry
+from ddp_launcher.compat.hydra import entry, hydra_state
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.capture import capture_script, environment_at_start
+from ddp_launcher.program.configs import override_for_sweep
 from ddp_launcher.protocol.program import Libraries, Script
 
 log = logging.getLogger(__name__)
@@ -78,9 +79,9 @@ def _use_run_dir(config: DictConfig, invocation: Invocation) -> bool:
         and not any(override.is_sweep_override() for override in overrides)
     )
     if is_one_job and hydra["run"]["dir"] != _DEFAULT_RUN_DIR and not typed & {"hydra.sweep.dir", "hydra.sweep.subdir"}:
-        with read_write(config.hydra):
-            config.hydra.sweep.dir = "${hydra.run.dir}"
-            config.hydra.overrides.hydra.extend(["hydra.sweep.dir=${hydra.run.dir}", "hydra.sweep.subdir=."])
+        with hydra_state.current_job(config):
+            run_dir = str(config.hydra.run.dir)  # resolved once, as in a plain run, since it may hold a random name
+        override_for_sweep(config, {"sweep.dir": run_dir, "sweep.subdir": "."})
         return True
     if "hydra.run.dir" in typed and not invocation.is_detached:
         log.warning("hydra.run.dir has no effect in a sweep. Use hydra.sweep.dir.")

@@ -141,9 +141,20 @@ def test_hydras_own_commands_start_no_job(app):
 
 
 def test_one_job_goes_to_the_run_folder_that_the_user_chose(app):
-    app.write("pass", config="{x: 0, hydra: {run: {dir: single}, sweep: {dir: many}}}")
+    config = """
+        x: 0
+        root: ${hydra:runtime.cwd}
+        hydra:
+          run: {dir: "${root}/single${count:}"}
+          sweep: {dir: "${root}/many"}
+    """
+    top = "import itertools; OmegaConf.register_new_resolver('count', lambda calls=itertools.count(): next(calls))"
+    app.write("pass", top=top, config=config)
     app.spawn([*HYDRA_DDP, "run", app.script]).wait()
-    assert (app.folder / "single/.hydra/config.yaml").exists() and not (app.folder / "many").exists()
+    (single,) = app.folder.glob("single*")
+    assert (
+        (single / ".hydra/config.yaml").exists() and (single / ".ddp").exists() and not (app.folder / "many").exists()
+    )
     output = app.spawn([*HYDRA_DDP, "run", app.script, "x=1,2", "hydra.run.dir=other"]).wait().output
     assert (app.folder / "many/1/.hydra").exists() and "hydra.run.dir has no effect in a sweep" in output
 

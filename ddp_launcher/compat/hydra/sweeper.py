@@ -15,6 +15,9 @@ from typing import Any
 import hydra
 from hydra.core.override_parser.types import Override
 from hydra.plugins.sweeper import Sweeper
+from omegaconf import DictConfig
+
+from ddp_launcher.compat.hydra import hydra_state
 
 
 def find_sweeper() -> Sweeper | None:
@@ -31,6 +34,19 @@ def wrap_sweep(sweeper: Any, wrapper: Callable[[list[str], Callable[[list[str]],
     """`wrapper` gets the arguments, and the sweeper's own `sweep`."""
     sweep = sweeper.sweep
     sweeper.sweep = functools.wraps(sweep)(lambda arguments: wrapper(arguments, sweep))
+
+
+def allow_hydra_resolver(sweeper: Any, config: DictConfig) -> None:
+    """Lets the sweeper resolve a `hydra.sweep.dir` that leads to `${hydra:runtime.cwd}`, as `hydra.run.dir` may.
+
+    Hydra itself sets up that resolver only when a job starts.
+    """
+
+    def sweep_with_resolver(arguments: list[str], sweep: Callable[[list[str]], Any]) -> Any:
+        with hydra_state.current_job(config):
+            return sweep(arguments)
+
+    wrap_sweep(sweeper, sweep_with_resolver)
 
 
 def after_multirun(sweeper: Any, callbacks: Any, then: Callable[[BaseException | None], None]) -> None:
