@@ -51,8 +51,9 @@ class FinalRound:
         if all(len(lines) == 1 for lines in axes.values()):
             self._refuse_list_of_seeds(default_of)
         axes = {**space.repeated, **axes}
-        seeds = {key: lines for key, lines in axes.items() if len(lines) > 1 or key in space.repeated}
-        self._refuse_used_seeds(seeds, default_of)
+        # The other keys, such as `epochs=100`, change the training and leave its luck as it was.
+        seeds = {key: lines for key, lines in axes.items() if len(lines) > 1 or key in space.repeated or "seed" in key}
+        self._refuse_used_seeds(seeds or axes, default_of)
         self.runs = grid(axes.values())
 
     def overrides(self, drawn: Sequence[str], run: int = 0) -> list[str]:
@@ -128,13 +129,10 @@ class FinalRound:
 
     def _refuse_used_seeds(self, varied: Mapping[str, list[str]], default_of: Callable[[str], object]) -> None:
         def used_before(key: str) -> list[str]:
-            lines = self._space.repeated.get(key) or [self._space.fixed.get(key, f"{key}={default_of(key)}")]
-            for tuned in self._space.parse([line for line in self._space.lines if key_of(line) == key]):
-                lines = each_value(tuned, "hydra.sweeper.params") if tuned.is_choice_sweep() else lines
-            texts = {line.partition("=")[2] for line in lines}
-            return [line for line in varied[key] if line.partition("=")[2] in texts]
+            final = self._space.parse(varied[key])
+            return [str(each.input_line) for each in final if self._space.may_have(key, each.value(), default_of(key))]
 
-        if varied and (used := grid(map(used_before, varied))):
+        if used := grid(map(used_before, varied)):
             raise LauncherError(
                 f"The final round has {' '.join(used[0])}, which the search's own trials use. A finalist's luck with "
                 "it would count again. Give hydra.sweeper.final_params fresh seeds, such as range(100,105)."

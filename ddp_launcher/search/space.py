@@ -25,7 +25,7 @@ class SearchSpace:
     ) -> None:
         """Of two `lines` for one key the later wins. `suggest_more` is the user's `custom_search_space`."""
         self._loader, self._suggest_more = loader, suggest_more
-        parsed = {key_of(str(each.input_line)): each for each in self.parse(lines)}
+        self._parsed = parsed = {key_of(str(each.input_line)): each for each in self.parse(lines)}
         swept = {key: each for key, each in parsed.items() if each.is_sweep_override()}
         self.lines = sorted(str(each.input_line) for each in swept.values())  # a resume must have the same
         self.keys = {key: each.get_key_element() for key, each in parsed.items()}  # as typed, with any leading +
@@ -45,6 +45,17 @@ class SearchSpace:
 
     def is_config_group(self, key: str) -> bool:
         return bool(self._loader and self._loader.get_group_options(key_of(key).partition("@")[0]))
+
+    def may_have(self, key: str, value: Any, default: object) -> bool:
+        """Whether a trial's job can have this value. `default` is the key's value in the config without an override."""
+        if (override := self._parsed.get(key)) is None:
+            return default is not None and value == default  # with `seed: null`, each run has luck of its own
+        sweep: Any = override.value()
+        if isinstance(sweep, IntervalSweep):
+            return isinstance(value, int | float) and sweep.start <= value <= sweep.end
+        if isinstance(sweep, RangeSweep) and not getattr(sweep, "transformers", None):
+            return isinstance(value, int | float) and value in sweep.range()  # it may be too long to list
+        return any(each.value() == value for each in self.parse(each_value(override, "hydra.sweeper.params")))
 
     def suggest(self, trial: BaseTrial) -> None:
         for suggest in self._suggestions.values():

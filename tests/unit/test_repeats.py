@@ -204,12 +204,31 @@ def test_a_final_round_without_a_whole_finalist_names_no_winner(tmp_path):
         (SEEDS, {**FINAL, "final_params": {"+epochs": 100}}, r"has \+seed=0, which the search's own trials use"),
         (SEEDS, {**FINAL, "final_params": {"seed": 1}}, r"has \+seed=1, which the search's own trials use"),
         ([X, "+fold=3,4"], {**FINAL, "final_params": {"fold": "4,5"}}, r"has \+fold=4, which the search's own"),
+        ([X, "+seed=range(0,2000000000)"], FINAL, r"has \+seed=100, which the search's own trials use"),
+        ([X, "+seed=int(interval(0,100))"], FINAL, r"has \+seed=100, which the search's own trials use"),
+        ([X], {**FINAL, "final_params": {"seed": 0}}, "has seed=0, which the search's own trials use"),
+        ([X], {**FINAL, "final_params": {"seed": 0, "+epochs": 9}}, "has seed=0, which the search's own trials use"),
+        ([X, "+fold=3"], {**FINAL, "final_params": {"fold": 3}}, r"has \+fold=3, which the search's own trials use"),
         (SEEDS, {**FINAL, "final_params": {"seed": [100, 101]}}, "write seed: '100,101'"),
         (SEEDS, {**FINAL, "final_params": "seed"}, "final_params=seed is not valid"),
         (SEEDS, {**FINAL, "direction": ["minimize"] * 2}, "finalists needs one objective"),
     ],
 )
 def test_refusals(tmp_path, space, values, text):
+    launcher = MEAN if space == SEEDS or "mean_over" in text else {}
     with pytest.raises(LauncherError, match=text):
-        search(tmp_path, noisy, space, MEAN, **values)
+        search(tmp_path, noisy, space, launcher, **values)
     assert not read_sweep(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "seeds, final_params",
+    [
+        ("+seed=range(0,100)", {"seed": "range(100,103)"}),
+        ("+seed=range(1,200,2)", {"seed": "100,102"}),
+        ("+seed=0", {"seed": 100, "+epochs": 9}),
+    ],
+)
+def test_seeds_next_to_those_of_the_search_are_fresh(tmp_path, seeds, final_params):
+    search(tmp_path, noisy, [X, seeds], n_trials=2, finalists=1, final_params=final_params)
+    assert results(tmp_path).best_value > 100
