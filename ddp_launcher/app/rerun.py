@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from ddp_launcher.app.command_line import in_place_of
 from ddp_launcher.compat.hydra.hydra_state import is_custom
+from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.configs import as_literal, as_override_value, override_for_sweep
 from ddp_launcher.search import results_file
 from ddp_launcher.search.overrides import key_of
@@ -62,6 +63,12 @@ class Rerun:
 
     def prepare(self, master: DictConfig) -> None:
         """Changes the sweep's config for the rerun: it gets its own folder, and each job runs on one node."""
+        if self.replaces and master.hydra.sweeper.get("storage"):
+            raise LauncherError(
+                "--replace would leave the old results in hydra.sweeper.storage, since Optuna cannot change a finished "
+                "trial. Leave out --replace. Or resume the search with hydra.sweeper.storage=null, replace the jobs, "
+                "and resume it with a new hydra.sweeper.study_name: that study gets all trials."
+            )
         launcher = {"nodes_per_job": 1, "standalone": True, "resume": False}
         override_for_sweep(master, {"sweep.dir": self.folder})
         override_for_sweep(master, {f"launcher.{name}": value for name, value in launcher.items()})

@@ -14,6 +14,7 @@ from ddp_launcher.search.progress import Progress
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import Trial
 from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.replacing import is_rerun
 from ddp_launcher.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,13 @@ class Resume:
                 f"The config has changed since job {job} ran, and hydra.sweeper.storage holds its result. "
                 "Undo the change, or search with another hydra.sweep.dir and study_name."
             )
-        if stored.state == TrialState.PRUNED or earlier.trial.saved.get("objective") == self._info.objective:
+        is_same_objective = earlier.trial.saved.get("objective") == self._info.objective
+        if stored.state == TrialState.PRUNED or (is_same_objective and not any(map(is_rerun, earlier.records))):
             return
         if any(each.values != tuple(stored.values) for each in rank(earlier.records, self._info, self._curves_of)):
+            cause = "rerun --replace" if is_same_objective else f"hydra.sweeper.objective={self._info.objective}"
             raise LauncherError(
-                f"hydra.sweeper.objective={self._info.objective} gives job {job} another value than "
+                f"{cause} gives job {job} another value than "
                 "hydra.sweeper.storage holds. Resume with a new study_name: that study gets all trials so far."
             )
 

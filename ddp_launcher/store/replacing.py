@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -31,12 +30,17 @@ def replace_jobs(sweep_dir: Path, rerun_dir: Path, names: Mapping[int, str], ove
         if new.value_file:
             record.value_file, pickled = f"{name}.pkl", (jobs_dir(rerun_dir) / new.value_file).read_bytes()
             write_atomically(jobs_dir(sweep_dir) / record.value_file, pickled)
-        if new.code and code_file(rerun_dir, new.code).exists() and not code_file(sweep_dir, new.code).exists():
+        if new.code and code_file(rerun_dir, new.code).exists():  # it has all files of the sweep's zip of that name
             code_file(sweep_dir, new.code).parent.mkdir(exist_ok=True)
-            shutil.copyfile(code_file(rerun_dir, new.code), code_file(sweep_dir, new.code))
+            write_atomically(code_file(sweep_dir, new.code), code_file(rerun_dir, new.code).read_bytes())
         write_record(jobs_dir(sweep_dir) / f"{name}.json", record)  # first, so that a kill leaves the job in the table
         write_record(old_file, replace(old, replaced=True))
         log.info(f"Job {new.job}'s result is now the one in {record.folder}. Its earlier files stay in {old.folder}.")
+
+
+def is_rerun(record: JobRecord) -> bool:
+    """Whether this result has replaced the job's original one."""
+    return record.folder.startswith("reruns/")
 
 
 def _in_place_of(old: JobRecord, new: JobRecord, overrides: list[str]) -> JobRecord:

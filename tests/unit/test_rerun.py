@@ -1,6 +1,7 @@
 """The config that a rerun gets, and what `hydra-ddp rerun` refuses."""
 
 import argparse
+import dataclasses
 
 import pytest
 from omegaconf import OmegaConf
@@ -34,6 +35,14 @@ def test_the_saved_config_changes_only_where_an_override_changes_it(tmp_path, ad
     rerun = rerun_of(tmp_path, {"lr": 1, "model": {"depth": 1, "old": 1}}, added=added)
     rerun.restore_config(0, config := OmegaConf.create({**edited_file, **today}), OmegaConf.create(edited_file))
     assert config == expected
+
+
+def test_a_result_that_a_storage_holds_is_not_replaced(tmp_path):
+    master = OmegaConf.create({"hydra": {"sweeper": {"storage": "sqlite:///s.db"}, "overrides": {"hydra": []}}})
+    rerun = rerun_of(tmp_path, {})
+    rerun.prepare(master)
+    with pytest.raises(LauncherError, match="would leave the old results in hydra.sweeper.storage"):
+        dataclasses.replace(rerun, replaces=True).prepare(master)
 
 
 def test_an_added_override_takes_the_place_of_the_jobs_own(tmp_path):

@@ -235,6 +235,18 @@ def test_a_trial_that_the_study_has_and_the_records_lack_is_not_told_twice(tmp_p
 
 
 @needs_storage
+def test_a_replaced_result_needs_a_new_study(tmp_path):
+    storage = f"sqlite:///{tmp_path}/s.db"
+    options = {"launcher": RESUME, "storage": storage, "n_trials": 2}
+    search(tmp_path, returns_x, **options)
+    edit_records(tmp_path, lambda data: data.get("job") == 1 and data.update(value=-1, folder="reruns/1-1"))
+    with pytest.raises(LauncherError, match="rerun --replace gives job 1 another value"):
+        search(tmp_path, None, **options)
+    search(tmp_path, None, study_name="new", **options)
+    assert optuna.load_study(study_name="new", storage=storage).best_value == -1
+
+
+@needs_storage
 def test_a_resume_closes_a_stored_trial_whose_job_never_started(tmp_path):
     options = {"launcher": RESUME, "storage": f"sqlite:///{tmp_path}/s.db"}
     study = search(tmp_path, returns_x, n_trials=1, **options)
