@@ -152,4 +152,5 @@ def _code_keeper(setup: Setup, program: Program, sweep_dir: Path) -> Callable[[]
         command=list(sys.orig_argv),
         first_path=next(entry for entry in program.path if not (main and entry in main.added_paths)),
     )
-    return functools.partial(keep_code, sweep_dir, files, manifest, ask_git=not (rerun and rerun.has_saved_code))
+    ask_git, original_dir = not (rerun and rerun.has_saved_code), Path(rerun.sweep_dir) if rerun else None
+    return functools.partial(keep_code, sweep_dir, files, manifest, ask_git=ask_git, original_dir=original_dir)

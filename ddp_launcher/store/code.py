@@ -18,6 +18,7 @@ from pathlib import Path
 
 from ddp_launcher.store.files import read_latest, write_atomically
 from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.same_code import is_same_code
 from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,11 @@ class Manifest:
     options: list[str] | None
     command: list[str]
     first_path: str
+
+    @property
+    def script_name(self) -> str | None:
+        """A part of the code's identity, since two scripts in one folder have the same files."""
+        return self.script and os.path.basename(self.script)
 
 
 class SweepCode:
@@ -85,8 +91,19 @@ class SweepCode:
         )
 
 
-def keep_code(sweep_dir: Path, compressed: Mapping[str, bytes], manifest: Manifest, *, ask_git: bool) -> CodeVersion:
-    """Takes the sources by absolute path. It waits for git and the disk, so call it in the background."""
+def keep_code(
+    sweep_dir: Path,
+    compressed: Mapping[str, bytes],
+    manifest: Manifest,
+    *,
+    ask_git: bool,
+    original_dir: Path | None = None,
+) -> CodeVersion:
+    """Takes the sources by absolute path. It waits for git and the disk, so call it in the background.
+
+    The same code as an earlier run's keeps that run's hash, so that their jobs are averaged together. A rerun finds
+    the earlier runs in `original_dir`.
+    """
     holds_project = Path(manifest.root).is_relative_to(sweep_dir)
     files = {  # without the copies of their code that jobs have saved
         path: zlib.decompress(source)
@@ -94,12 +111,18 @@ def keep_code(sweep_dir: Path, compressed: Mapping[str, bytes], manifest: Manife
         if holds_project or not Path(path).is_relative_to(sweep_dir)
     }
     digests = [(name, hashlib.sha256(source).hexdigest()) for name, source in _by_name(files, manifest).items()]
-    script = manifest.script and os.path.basename(manifest.script)  # two scripts in one folder have the same files
-    code = hashlib.sha256(json.dumps([script, digests]).encode()).hexdigest()[:12]
-    version = CodeVersion(code, *(_git_state(manifest.root, list(files)) if ask_git else (None, None)))
+    code = hashlib.sha256(json.dumps([manifest.script_name, digests]).encode()).hexdigest()[:12]
+    git_state = _git_state(manifest.root, list(files)) if ask_git else (None, None)
+    has_new_files = False
+    if earlier := _find_same_code(code_file(original_dir or sweep_dir, code), files, manifest):
+        code, sources = earlier.stem, _by_name(files, manifest)
+        kept, manifest = read_code(earlier)
+        files = {os.path.normpath(os.path.join(manifest.root, name)): text for name, text in sources.items()} | kept
+        has_new_files = len(files) > len(kept)  # `rerun --saved-code` needs them for this run's jobs
+    version = CodeVersion(code, *git_state)
     try:
         (path := code_file(sweep_dir, code)).parent.mkdir(exist_ok=True)
-        if not path.exists():
+        if has_new_files or not path.exists():
             write_atomically(path, _zip(files, manifest))
         write_atomically(_latest_file(sweep_dir), json.dumps(dataclasses.asdict(version)).encode())
     except OSError as error:
@@ -131,6 +154,17 @@ def changed_files(sweep_dir: Path, old: str, new: str) -> list[str]:
         before, after = (_by_name(*read_code(code_file(sweep_dir, code))) for code in (old, new))
         return [name for name in {**before, **after} if before.get(name) != after.get(name)]
     return []
+
+
+def _find_same_code(own_zip: Path, files: Mapping[str, bytes], manifest: Manifest) -> Path | None:
+    """Among the zip files in the folder of `own_zip`, which is named by the hash of `files` and is tried first."""
+    for path in sorted(own_zip.parent.glob("*.zip"), key=lambda path: (path != own_zip, path)):
+        with contextlib.suppress(OSError, zipfile.BadZipFile):
+            kept_files, kept = read_code(path)
+            is_same_script = kept.script_name == manifest.script_name
+            if is_same_script and is_same_code(_by_name(kept_files, kept), _by_name(files, manifest)):
+                return path
+    return None
 
 
 def _latest_file(sweep_dir: Path) -> Path:
