@@ -33,8 +33,10 @@ def check_job(job: Job, nodes: list[NodeInfo]) -> None:
 
 def check_mean_over(first: Job, keys: Sequence[str] | None) -> None:
     """For a grid. A search checks these keys against its space."""
-    for key in set(keys or ()) - set(map(key_of, first.overrides)):
-        config, absent = configs.unpack(first.spec.config), object()
+    if not (unswept := sorted(set(keys or ()) - set(map(key_of, first.overrides)))):
+        return
+    config, absent = configs.unpack(first.spec.config), object()
+    for key in unswept:
         is_value = OmegaConf.select(config, key, default=absent, throw_on_resolution_failure=False) is not absent
         if not (is_value or key in config.hydra.runtime.choices):
             raise LauncherError(
