@@ -5,10 +5,11 @@ from dataclasses import fields
 from typing import Any
 
 import optuna
-from hydra.utils import get_method, instantiate
+from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ddp_launcher.compat.hydra.whitelist import instantiate_allowing
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings import parsers as p
 from ddp_launcher.settings import search_space
@@ -16,6 +17,7 @@ from ddp_launcher.settings.objectives import objectives
 from ddp_launcher.settings.schema import refuse_others
 from ddp_launcher.settings.search import SearchSettings as SearchSettings
 
+_OPTUNA_MODULES = ("optuna.samplers", "optuna.pruners", "optuna.storages")
 _SAMPLERS = {"tpe": "TPESampler", "random": "RandomSampler", "nsgaii": "NSGAIISampler", "cmaes": "CmaEsSampler"}
 _PRUNERS = {
     "none": "NopPruner",
@@ -46,7 +48,8 @@ def read_search_settings(config: DictConfig) -> SearchSettings:
     if node.params is None and node.search_space is not None:  # with both, Hydra's sweeper takes `params` too
         values["params"] = search_space.as_overrides(node.search_space)
     values["custom_search_space"] = node.custom_search_space and get_method(node.custom_search_space)
-    values["storage"] = instantiate(node.storage) if OmegaConf.is_dict(node.storage) else node.storage
+    storage = node.storage
+    values["storage"] = instantiate_allowing(_OPTUNA_MODULES, storage) if OmegaConf.is_dict(storage) else storage
     values["pruner"] = _build("pruner", _as_mapping("pruner", node.pruner or "none", _PRUNERS, "median"))
     if isinstance(values["pruner"], optuna.pruners.NopPruner):
         values["pruner"] = None
@@ -105,7 +108,7 @@ def _as_mapping(setting: str, value: Any, classes: dict[str, str], default: str)
 
 def _build(setting: str, options: dict[str, Any]) -> Any:
     try:
-        built = instantiate(options, _convert_="all")
+        built = instantiate_allowing(_OPTUNA_MODULES, options, _convert_="all")
     except Exception as error:
         raise LauncherError(f"hydra.sweeper.{setting} cannot be made: {error}") from None
     if not isinstance(built, optuna.samplers.BaseSampler | optuna.pruners.BasePruner):

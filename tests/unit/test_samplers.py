@@ -2,7 +2,9 @@
 
 import importlib.util
 import math
+import warnings
 
+import hydra.utils
 import numpy as np
 import optuna
 import pytest
@@ -11,8 +13,21 @@ from omegaconf import OmegaConf
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.search.overrides import as_text
+from ddp_launcher.search.settings import build_sampler
 from ddp_launcher.store.records import read_sweep
-from fake_search import IS_STORAGE_BROKEN, RESUME, X, needs_storage, results, returns_x, search, states, statuses
+from fake_search import (
+    IS_STORAGE_BROKEN,
+    PRUNER,
+    RESUME,
+    X,
+    needs_storage,
+    read_settings,
+    results,
+    returns_x,
+    search,
+    states,
+    statuses,
+)
 
 HAS_CMAES = importlib.util.find_spec("cmaes") is not None
 XY = [X, "+y=interval(0,1)"]
@@ -156,3 +171,22 @@ def test_a_custom_space_that_cannot_work_is_refused(tmp_path, draw, text):
     with pytest.raises(LauncherError, match=text):
         search(tmp_path, returns_x, [X, "+y=0.5"], on_draw=lambda trial, _: draw(trial), custom_search_space="math.sin")
     assert not read_sweep(tmp_path)
+
+
+class OwnSampler(optuna.samplers.RandomSampler):
+    pass
+
+
+@pytest.mark.skipif(not hasattr(hydra.utils, "execution_whitelist"), reason="needs Hydra 1.4")
+def test_optunas_classes_need_no_whitelist_of_the_users_and_other_classes_do():
+    patient = {"_target_": "optuna.pruners.PatientPruner", "patience": 1, "wrapped_pruner": PRUNER}
+    own = read_settings(sampler={"_target_": f"{__name__}.OwnSampler"})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "(?s).*whitelist")
+        assert isinstance(build_sampler(read_settings(metric="x", pruner=patient), 0), optuna.samplers.RandomSampler)
+    with pytest.warns(Warning, match="whitelist"):
+        assert isinstance(build_sampler(own, 0), OwnSampler)
+    with hydra.utils.execution_whitelist("fractions.*"):
+        build_sampler(read_settings(), 0)
+        with pytest.raises(LauncherError, match="sampler cannot be made"):
+            build_sampler(own, 0)
