@@ -52,7 +52,8 @@ class SearchSpace:
             return default is not None and value == default  # with `seed: null`, each run has luck of its own
         sweep: Any = override.value()
         if isinstance(sweep, IntervalSweep):
-            return isinstance(value, int | float) and sweep.start <= value <= sweep.end
+            ends: Any = sweep.start, sweep.end
+            return isinstance(value, int | float) and ends[0] <= value <= ends[1]
         if isinstance(sweep, RangeSweep) and not getattr(sweep, "transformers", None):
             return isinstance(value, int | float) and value in sweep.range()  # it may be too long to list
         return any(each.value() == value for each in self.parse(each_value(override, "hydra.sweeper.params")))

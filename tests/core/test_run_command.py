@@ -152,9 +152,8 @@ def test_one_job_goes_to_the_run_folder_that_the_user_chose(app):
     app.write("pass", top=top, config=config)
     app.spawn([*HYDRA_DDP, "run", app.script]).wait()
     (single,) = app.folder.glob("single*")
-    assert (
-        (single / ".hydra/config.yaml").exists() and (single / ".ddp").exists() and not (app.folder / "many").exists()
-    )
+    assert (single / ".hydra/config.yaml").exists() and (single / ".ddp").exists()
+    assert not (app.folder / "many").exists()
     output = app.spawn([*HYDRA_DDP, "run", app.script, "x=1,2", "hydra.run.dir=other"]).wait().output
     assert (app.folder / "many/1/.hydra").exists() and "hydra.run.dir has no effect in a sweep" in output
 

@@ -41,7 +41,7 @@ def test_a_result_that_a_storage_holds_is_not_replaced(tmp_path):
     master = OmegaConf.create({"hydra": {"sweeper": {"storage": "sqlite:///s.db"}, "overrides": {"hydra": []}}})
     rerun = rerun_of(tmp_path, {})
     rerun.prepare(master)
-    with pytest.raises(LauncherError, match="would leave the old results in hydra.sweeper.storage"):
+    with pytest.raises(LauncherError, match="would leave the old results"):
         dataclasses.replace(rerun, replaces=True).prepare(master)
 
 

@@ -178,10 +178,11 @@ class OwnSampler(optuna.samplers.RandomSampler):
 
 
 @pytest.mark.skipif(not hasattr(hydra.utils, "execution_whitelist"), reason="needs Hydra 1.4")
-def test_optunas_classes_need_no_whitelist_of_the_users_and_other_classes_do():
+def test_hydras_whitelist_admits_optunas_classes_and_leaves_others_to_the_user():
     patient = {"_target_": "optuna.pruners.PatientPruner", "patience": 1, "wrapped_pruner": PRUNER}
     own = read_settings(sampler={"_target_": f"{__name__}.OwnSampler"})
     with warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         warnings.filterwarnings("error", "(?s).*whitelist")
         assert isinstance(build_sampler(read_settings(metric="x", pruner=patient), 0), optuna.samplers.RandomSampler)
     with pytest.warns(Warning, match="whitelist"):
