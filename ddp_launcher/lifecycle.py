@@ -35,6 +35,7 @@ class StopReason(Enum):
 
     FAILURE = auto()  # a rank or a node has failed
     TIMEOUT = auto()  # hydra.launcher.timeout_s
+    DEADLOCK = auto()  # no rank can ever go on
     PRUNE = auto()
     CANCEL = auto()  # `hydra-ddp cancel`
     INTERRUPT = auto()  # a signal to the launcher or to a rank, or the early end of the whole sweep
@@ -54,6 +55,7 @@ TRANSITIONS: dict[JobStatus, dict[Step | StopReason, JobStatus]] = {
         Step.FINISH: JobStatus.DONE,
         StopReason.FAILURE: JobStatus.FAILED,
         StopReason.TIMEOUT: JobStatus.FAILED,
+        StopReason.DEADLOCK: JobStatus.FAILED,
         StopReason.PRUNE: JobStatus.PRUNED,
         StopReason.CANCEL: JobStatus.CANCELLED,
         StopReason.INTERRUPT: JobStatus.INTERRUPTED,

@@ -132,7 +132,11 @@ class Composer:
         )
         config_name = hydra.job.config_name and hydra.job.config_name.removesuffix(".yaml")
         return dataclasses.replace(
-            job, variables=found.variables, config_name=config_name, depends_on_num=found.depends_on_num
+            job,
+            stall_s=settings.stall_s,
+            variables=found.variables,
+            config_name=config_name,
+            depends_on_num=found.depends_on_num,
         )
 
     def _sizes(self, demand: Demand) -> dict[str, int]:

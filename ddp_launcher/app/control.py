@@ -40,6 +40,10 @@ class Control:
                     return False
                 log.warning(f"Cancelling job {job}.")
                 self._sweep.cancel_job(job)
+            case requests.ShowStacks(job):
+                if not self._runs_here(job):
+                    return False
+                self._sweep.take_stacks(job, answer)
             case requests.Resize(n_jobs, index):
                 if allocation and allocation.index != index:
                     return False

@@ -10,6 +10,7 @@ from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store import requests
 
 _END_S = 3  # a job that still runs this long after its cancel is using its grace period
+_STACKS_S = 5
 _UNFINISHED = (JobStatus.WAITING, JobStatus.RUNNING)
 
 
@@ -23,6 +24,7 @@ def execute(arguments: argparse.Namespace) -> None:
     is_queued = queue.is_queued(sweep_dir)
     if not arguments.jobs:
         if is_queued:
+            _log_stacks(sweep_dir, statuses)
             queue.cancel(sweep_dir)
         else:
             asking.tell(sweep_dir, [requests.CancelSweep()], otherwise="nothing was cancelled")
@@ -45,6 +47,13 @@ def execute(arguments: argparse.Namespace) -> None:
         print(f"Job {job} has ended already: {statuses[job]}.")
     if jobs:
         print(f"Cancelling job{'s' * (len(jobs) > 1)} {', '.join(map(str, jobs))}.")
+
+
+def _log_stacks(sweep_dir: Path, statuses: dict[int, JobStatus]) -> None:
+    """Slurm signals the ranks itself, so they may be gone before the leader could ask where they are."""
+    deadline = time.monotonic() + _STACKS_S
+    asked = [requests.ShowStacks(job) for job, status in statuses.items() if status is JobStatus.RUNNING]
+    asking.ask_while(sweep_dir, asked, has_leader=lambda _: time.monotonic() < deadline)
 
 
 def _wait_for_ends(sweep_dir: Path, jobs: list[int]) -> dict[int, JobStatus]:

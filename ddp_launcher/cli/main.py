@@ -10,6 +10,7 @@ _COMMANDS = {
     "run": "run a Hydra script in place of torchrun: one job, or a sweep",
     "status": "show the jobs of a running, finished or killed sweep",
     "report": "write a sweep's table, curves and timeline into one HTML file",
+    "stacks": "show where each rank of the running jobs is, and what it waits for",
     "cancel": "stop some jobs of a running sweep, or all of it",
     "resize": "change how many jobs of a running sweep run at once",
     "resume": "continue a sweep that was stopped or killed",

@@ -4,7 +4,7 @@ An attempt goes through these steps:
 
 1. Its nodes get `Prepare`, and answer `Prepared` once they hold the devices and the port.
 2. The coordinator admits it, and the job store records the start. Then the nodes get `Start`.
-3. Ranks report how their task ended. A failure, the pruner or a signal stops the attempt early, through `_stop`.
+3. Ranks report how their task ended. A failure, a deadlock, the pruner or a signal stops it early, through `_stop`.
 4. When every node has sent `Ended`, the attempt ends with its `status`.
 """
 
@@ -26,12 +26,14 @@ from ddp_launcher.coordinator.effects import (
 )
 from ddp_launcher.coordinator.events import JobStarting
 from ddp_launcher.coordinator.failure import Failure
-from ddp_launcher.coordinator.inputs import PrunerAnswer, StartRecorded
+from ddp_launcher.coordinator.inputs import PrunerAnswer, StartRecorded, TakeStacks
 from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.ranks import Ranks
+from ddp_launcher.coordinator.watch import Watch
 from ddp_launcher.lifecycle import JobStatus, Step, StopReason, next_status
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.watch import Seen
 
 # A rank's error about a lost peer can arrive before the report of what happened to that peer.
 _CAUSE_WAIT_S = 1
@@ -70,7 +72,7 @@ class Report:
     event: m.AttemptEvent
 
 
-AttemptInput = Report | StartRecorded | PrunerAnswer | m.Stop | Failure | Timer
+AttemptInput = Report | StartRecorded | PrunerAnswer | TakeStacks | m.Stop | Failure | Timer
 
 
 class Attempt:
@@ -84,6 +86,7 @@ class Attempt:
         self._layout, self._grace_s = layout, grace_s
         self._prepared: dict[str, m.Prepared] = {}
         self._start: m.Start | None = None
+        self._watch = Watch(state.job)
         # The first failure with `is_symptom`, and the first rank to return before it. Used only if no cause is found.
         self._symptom: tuple[Failure, int | None] | None = None
         # A rank's signal is reported only at the end, since the same signal may be ending its node or the whole sweep.
@@ -111,6 +114,8 @@ class Attempt:
                 effects = list(self._on_recorded(event))
             case PrunerAnswer(_, question, prune):
                 effects = list(self._on_pruner_answer(question, prune))
+            case TakeStacks():
+                effects = list(self._watch.look(self.active_nodes, is_on_request=True))
             case m.Stop():
                 self._interruption = None
                 effects = list(self._stop(event))
@@ -147,6 +152,9 @@ class Attempt:
                 self._task_ended = event
             case m.CallingCallbacks():
                 self.state.callbacks_ran = True
+            case Seen():
+                self._watch.on_seen(node, event)
+                yield from self._conclude_looks()
             case m.Returned():
                 yield from self._on_returned(event)
             case m.Raised():
@@ -168,6 +176,9 @@ class Attempt:
                 if self.status is JobStatus.RUNNING and not (self.ranks.all_finished or self._symptom):
                     failure = failures.from_timeout(self.state.job.timeout_s or 0, self.ranks.slowest())
                     yield from self._fail(failure, StopReason.TIMEOUT)
+            case Timer.LOOK:
+                if self.status is JobStatus.RUNNING:
+                    yield from self._watch.look(self.active_nodes)
             case Timer.NO_CAUSE_FOUND:
                 # The status stays RUNNING, since the cause may still be reported while the ranks stop.
                 if self.status is JobStatus.RUNNING:
@@ -195,8 +206,15 @@ class Attempt:
         if self._start and self.status is JobStatus.RUNNING:
             self.state.may_still_run = False
             yield from self._send_to_all(self._start)
+            yield from self._watch.start()
             if timeout_s := self.state.job.timeout_s:
                 yield SetTimer(Timer.TIMEOUT, timeout_s)
+
+    def _conclude_looks(self) -> Effects:
+        is_running = self.status is JobStatus.RUNNING and bool(self.active_nodes)
+        yield from self._watch.conclude(self.active_nodes, is_running=is_running)
+        if self._watch.deadlocked and is_running:
+            yield from self._fail(failures.from_deadlock(self._watch.deadlocked), StopReason.DEADLOCK)
 
     def _on_pruner_answer(self, question: int, prune: bool) -> Effects:
         if prune and self.status is JobStatus.RUNNING:
@@ -237,6 +255,7 @@ class Attempt:
             yield from self._fail(Failure(f"{problem}{self._layout.where(node)}"))
         elif not has_finished:  # ranks on other nodes would wait for this node's ranks for ever
             yield SetTimer(Timer.NO_CAUSE_FOUND, _CAUSE_WAIT_S)
+        yield from self._conclude_looks()  # this node will answer no more
         if self.active_nodes:
             return
         if self._interruption and not self._interruption.node_lost and not self.ranks.all_finished:

@@ -84,6 +84,8 @@ class Coordinator:
                     self._stop_job(state, m.Stop(StopReason.CANCEL, self._settings.grace_s))
             case inputs.Resize(n_jobs):
                 self._resize(n_jobs)
+            case inputs.TakeStacks(num):
+                self._take_stacks(num)
             case inputs.Halt():
                 self._halt()
             case inputs.StopSweep(stop, cause):
@@ -210,6 +212,13 @@ class Coordinator:
                     self._retire_node(node, event.problem or "")
                 self._to_attempt(attempt.id, Report(node, event))
 
+    def _take_stacks(self, num: int) -> None:
+        attempt = next((attempt for attempt in self._attempts.values() if attempt.state.job.num == num), None)
+        if attempt and attempt.has_started and attempt.active_nodes:
+            self._to_attempt(attempt.id, inputs.TakeStacks(num))
+        else:
+            self._publish(events.StacksTaken(num, f"Job {num} has no running ranks."))
+
     def _to_attempt(self, attempt_id: int, event: AttemptInput) -> None:
         """Give an attempt an event, and carry out the effects. Events for an attempt that has ended are dropped."""
         if attempt := self._attempts.get(attempt_id):
@@ -222,6 +231,8 @@ class Coordinator:
                 self._send(node, attempt.id, command)
             case effects.SetTimer(timer, delay_s):
                 self._timers.enter(delay_s, 0, self._to_attempt, (attempt.id, timer))
+            case effects.Publish(event):
+                self._publish(event)
             case effects.ReadyToStart():
                 self._ready.append(attempt)
                 self._admit_ready()

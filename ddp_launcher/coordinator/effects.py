@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ddp_launcher.coordinator.events import SweepEvent
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.protocol.node import Command, Verdict
 
@@ -10,6 +11,7 @@ from ddp_launcher.protocol.node import Command, Verdict
 class Timer(Enum):
     FENCE_PASSED = auto()  # an earlier attempt's ranks on a lost node have had time to see the new record and end
     TIMEOUT = auto()
+    LOOK = auto()  # the next round of looks into the ranks
     NO_CAUSE_FOUND = auto()  # a rank has lost a peer, and no report says why
     SIGNAL_EXPLAINED = auto()  # a rank's signal has had time to reach the launcher too
     PEERS_TRUSTED = auto()  # the other ranks have returned, and are not expected to fail any more
@@ -28,6 +30,11 @@ class SetTimer:
 
     timer: Timer
     delay_s: float
+
+
+@dataclass(frozen=True)
+class Publish:
+    event: SweepEvent
 
 
 @dataclass(frozen=True)
@@ -58,4 +65,4 @@ class EndAttempt:
     """Every node has sent `Ended`, or is lost. The coordinator then ends the job or queues it again."""
 
 
-Effect = Send | SetTimer | ReadyToStart | ReportFailure | AnswerRank0 | GiveUpNode | EndAttempt
+Effect = Send | SetTimer | Publish | ReadyToStart | ReportFailure | AnswerRank0 | GiveUpNode | EndAttempt

@@ -79,6 +79,23 @@ class UsageMeasured:
 
 
 @dataclass(frozen=True)
+class JobWatched:
+    """Sent every few seconds while a job runs."""
+
+    job: Job
+    quiet_s: float  # since its last sign of progress
+    stall: str | None  # where its ranks are, if that is longer than `stall_s`
+
+
+@dataclass(frozen=True)
+class StacksTaken:
+    """The answer to `TakeStacks`."""
+
+    num: int
+    text: str
+
+
+@dataclass(frozen=True)
 class SlotFree:
     """The answer to `RequestSlot`."""
 
@@ -105,5 +122,7 @@ class Notice:
     text: str
 
 
-JobEvent = JobQueued | JobStarting | FailureFound | JobEnded | ValueRejected | MetricsLogged | UsageMeasured
-SweepEvent = JobEvent | SlotFree | Resized | GrantsReviewed | Notice | Printed
+JobEvent = (
+    JobQueued | JobStarting | FailureFound | JobEnded | ValueRejected | MetricsLogged | UsageMeasured | JobWatched
+)
+SweepEvent = JobEvent | SlotFree | StacksTaken | Resized | GrantsReviewed | Notice | Printed

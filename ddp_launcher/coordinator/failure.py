@@ -2,15 +2,19 @@
 
 import re
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ddp_launcher import whereabouts
 from ddp_launcher.compat.torch.errors import LOST_PEER
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.watch import RankView
 from ddp_launcher.system.process import describe_exit
 
 _GROUP_TWICE = "initialize the default process group twice"
 _NO_GROUP = "Default process group has not been initialized"
+_SAME_CALLS = "All ranks must make the same calls to torch.distributed, in the same order."
 _HINTS = (
     (
         r"lightning.*/launchers/multiprocessing\.py[\s\S]*(EADDRINUSE|starts ranks of its own)",
@@ -79,8 +83,13 @@ def from_timeout(timeout_s: float, rank: int) -> Failure:
     return Failure(
         summary=f"ran longer than hydra.launcher.timeout_s={timeout_s:g}",
         rank=rank,
-        hint="Each rank's stacks at that moment are in its log.",
+        hint="Each rank's stack at that moment is in its log.",
     )
+
+
+def from_deadlock(views: Sequence[RankView]) -> Failure:
+    hint = f"No rank can go on. {_SAME_CALLS} Look for a call under `if rank == 0`, or for uneven batches."
+    return Failure(f"deadlock: {whereabouts.summarize(views)}", detail=whereabouts.describe(views), hint=hint)
 
 
 def from_signal(signalled: m.Signalled, where: str) -> Failure:
@@ -92,7 +101,7 @@ def from_early_end(ended: int, waiting: int) -> Failure:
     return Failure(
         summary=f"rank {ended} ended while rank {waiting} was waiting for it in a collective",
         rank=ended,
-        hint="All ranks must make the same calls to torch.distributed. Look for an early return, or uneven batches.",
+        hint=f"{_SAME_CALLS} Look for an early return, or uneven batches.",
     )
 
 

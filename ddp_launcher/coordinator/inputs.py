@@ -57,6 +57,13 @@ class Resize:
 
 
 @dataclass(frozen=True)
+class TakeStacks:
+    """Answered by one `StacksTaken`, also if the job is not running."""
+
+    num: int
+
+
+@dataclass(frozen=True)
 class Halt:
     """Start no further job, and let the running jobs finish."""
 
@@ -138,4 +145,4 @@ class WarnOnce:
 
 _FromSweep = ExpectBatch | Submit | RequestSlot | PrunerAnswer | CancelJob | Halt | StopSweep | ForwardSignal
 _FromBackend = NodeAdded | NodeLost | NodeDropped | NodeEvent | ReviewGrants | WarnOnce
-Input = _FromSweep | Resize | RejectValue | StartRecorded | _FromBackend
+Input = _FromSweep | Resize | TakeStacks | RejectValue | StartRecorded | _FromBackend

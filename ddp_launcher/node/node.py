@@ -13,7 +13,6 @@ from ddp_launcher.node.fork_server.head_start import HeadStart
 from ddp_launcher.node.fork_server.pool import ForkServerPool
 from ddp_launcher.node.joblib_backend import start_task
 from ddp_launcher.node.worker import AttemptTask, NodeContext
-from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
@@ -86,12 +85,10 @@ class Node:
             case m.Prepare():
                 assert attempt_id is not None
                 self._start(attempt_id, command)
-            case m.Start() | m.Locked() | m.Stop() | m.ContinueTrial() | m.Resolved() | m.Verdict() | m.Release():
+            case _:
                 for task_id, task in self._tasks.items():
                     if attempt_id in (task_id, None):
                         task.command(command)
-            case _:
-                assert_never(command)
 
     def _start(self, attempt_id: int, prepare: m.Prepare) -> None:
         task = AttemptTask(self._context, prepare, lambda event: self._emit(m.FromNode(attempt_id, event)))

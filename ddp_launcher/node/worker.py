@@ -18,6 +18,7 @@ from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.protocol.supervisor import ForkRanks, SupervisorCommand
+from ddp_launcher.protocol.watch import Look
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system import network, process
 
@@ -88,7 +89,7 @@ class AttemptTask:
                 self.supervisor.command(command)
                 for awaited in (self._stopped, self._has_start_or_stop, self._has_turn):
                     awaited.set()
-            case m.Signal() | m.ContinueTrial() | m.Resolved() | m.Verdict() | m.Release():
+            case m.Signal() | m.ContinueTrial() | m.Resolved() | m.Verdict() | m.Release() | Look():
                 self.supervisor.command(command)
             case _:
                 assert_never(command)

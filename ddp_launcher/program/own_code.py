@@ -30,6 +30,16 @@ def locate(module: ModuleType) -> tuple[str, str | None]:
     return str(namespace.get("__name__")).partition(".")[0], location if isinstance(location, str) else None
 
 
+def is_own_file(file: str) -> bool:
+    """Takes the file name of a frame, which may also be `<frozen runpy>` or `<string>`."""
+    if file.startswith("<"):
+        return False
+    core_folders = (os.path.dirname(locate(sys.modules[name])[1] or "") for name in CORE if name in sys.modules)
+    return not file.startswith(tuple(folder + os.sep for folder in core_folders)) and is_own_folder(
+        os.path.dirname(file)
+    )
+
+
 def is_own_folder(folder: str) -> bool:
     return not (is_installed(folder) or is_in_python(folder))
 

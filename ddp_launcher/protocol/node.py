@@ -8,6 +8,7 @@ from datetime import datetime
 from enum import Enum, auto
 
 from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.protocol.watch import Look, Seen
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -158,7 +159,7 @@ class ContinueTrial:
     answered: int  # the `Metrics.question` that this answers
 
 
-Command = Warm | Prepare | Start | Stop | Locked | Signal | Release | Resolved | Verdict | ContinueTrial
+Command = Warm | Prepare | Start | Stop | Locked | Signal | Release | Resolved | Verdict | ContinueTrial | Look
 
 
 @dataclass(frozen=True)
@@ -346,6 +347,7 @@ AttemptEvent = (
     | Signalled
     | TaskEnded
     | CallingCallbacks
+    | Seen
     | Returned
     | Raised
     | Exited

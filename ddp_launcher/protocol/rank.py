@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
+from ddp_launcher.protocol.watch import Look, RankView
 from ddp_launcher.system.channel import Channel
 
 
@@ -36,13 +37,15 @@ class GotSignal:
     signum: int
 
 
-ToRank = m.Stop | m.ContinueTrial | m.Resolved | m.Verdict | m.Release
+Instruction = m.Stop | m.ContinueTrial | m.Resolved | m.Verdict | m.Release
+ToRank = Instruction | Look
 # What a rank says of its task's end. The supervisor fills in `stopped`.
 Report = m.TaskEnded | m.Returned | m.Raised
 FromRank = (
     Report
     | ProvisionalResult
     | GotSignal
+    | RankView
     | m.Pruned
     | m.Joining
     | m.Resolved

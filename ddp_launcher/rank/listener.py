@@ -1,8 +1,7 @@
 """The one reader of the messages that a rank gets from its supervisor.
 
-A second thread would make the script's `os.fork` warn, and the exec of a cold start would lose it. So the listener's
-thread starts only when it is needed: when the rank forms a process group, which brings threads of its own, or waits
-for a message from the coordinator. Until then, messages wait in the socket.
+The listener's thread starts once the script is loaded, since until then the rank may exec a new interpreter, which
+would lose the messages read so far. It starts earlier only if the script forms a process group as it loads.
 """
 
 import _thread
@@ -13,7 +12,9 @@ from collections.abc import Callable
 
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.rank import RankChannel, ToRank
+from ddp_launcher.protocol.rank import Instruction, RankChannel
+from ddp_launcher.protocol.watch import Look
+from ddp_launcher.system import stacks
 
 
 class Listener:
@@ -24,6 +25,7 @@ class Listener:
         self._news = threading.Condition(self._lock)
         self._has_ended = False
         self.on_stop: Callable[[m.Stop], None] = lambda stop: None  # called once, on the listener's thread
+        self.on_look: Callable[[Look], None] = lambda look: None  # called on the listener's thread
         # What the rank has heard so far.
         self.stop: m.Stop | None = None  # the first one
         self.answered = 0  # `ContinueTrial.answered`
@@ -47,7 +49,11 @@ class Listener:
     def _listen(self) -> None:
         if not self._is_listening.acquire(blocking=False):  # two calls of `start` have overlapped
             return
+        stacks.become_listener()
         for message in self._channel:
+            if isinstance(message, Look):  # not under the lock, which the main thread may hold for ever
+                self.on_look(message)
+                continue
             with self._lock:
                 self._note(message)
                 self._news.notify_all()
@@ -55,7 +61,7 @@ class Listener:
             self._has_ended = True
             self._news.notify_all()
 
-    def _note(self, message: ToRank) -> None:
+    def _note(self, message: Instruction) -> None:
         match message:
             case m.Stop():
                 if self.stop is None:

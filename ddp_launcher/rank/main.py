@@ -20,10 +20,11 @@ from ddp_launcher.rank.children import Inheritance
 from ddp_launcher.rank.file_watch import FileWatch
 from ddp_launcher.rank.hydra_job import HydraJob
 from ddp_launcher.rank.listener import Listener
+from ddp_launcher.rank.observer import Observer
 from ddp_launcher.rank.pruning import Pruning
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.whole_script import run_whole_script
-from ddp_launcher.system import process
+from ddp_launcher.system import process, stacks
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.import_hook import after_import
 
@@ -46,12 +47,15 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     stores = StoreHooks(place, on_joining=lambda: reporter.send(Joining(assignment.rank)))
     groups = GroupHooks(on_formed=listener.start)  # a `Stop` may come while the main thread waits in a collective
     pruning = Pruning(assignment.rank, listener, reporter.send, groups.disconnect)
+    observer = Observer(assignment.rank, assignment.world_size, groups)
+    listener.on_look = lambda look: reporter.send(observer.look(look))
     job = HydraJob(assignment, reporter, groups, pruning)
     metrics.current = metrics.MetricsLog(assignment, reporter, listener, pruning)
 
     def on_loaded() -> None:
         check_loaded()
         script.is_loading = False
+        listener.start()
         lease.warn_if_left(assignment)
 
     ending: BaseException | None = None
@@ -98,10 +102,10 @@ def _set_up_process(assignment: Assignment) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
+    stacks.allow_dumps()
 
 
 def _set_up_signals(on_signal: Callable[[int], None]) -> None:
-    faulthandler.register(process.DUMP_STACKS, all_threads=True)
     # A handler that a preloaded library has set stays.
     for signum, default in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
         if not callable(signal.getsignal(signum)):

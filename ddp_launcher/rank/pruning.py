@@ -79,6 +79,8 @@ class Pruning:
     def _on_stop(self, stop: m.Stop) -> None:
         if stop.reason is StopReason.PRUNE:
             start_hidden_thread(self._disconnect_unless_leaving, time_to_leave_s(stop, self._questions))
+        elif stop.reason is StopReason.DEADLOCK:  # or a handler for SIGTERM would never get to run
+            self._disconnect()
 
     def _disconnect_unless_leaving(self, delay_s: float) -> None:
         """A rank that is leaving keeps its connections, so collectives in `finally` work if all ranks get there."""

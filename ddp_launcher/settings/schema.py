@@ -37,6 +37,7 @@ class JobSettings:
     devices_per_rank: int = setting(p.whole(0), 1, before="jobs_per_device")
     max_restarts: int = setting(p.whole(0), 0, pet=True, before="grace_s")
     timeout_s: float | None = setting(p.seconds(zero=False), before="grace_s")
+    stall_s: float | None = setting(p.seconds(zero=False), 300, before="grace_s")
     nodes_per_job: int | None = setting(p.COUNT_OR_ALL, "all", before="node_rank")
 
 

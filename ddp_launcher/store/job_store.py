@@ -28,6 +28,8 @@ from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.store.usage import set_usage
 
+_MOST_REFRESHES_PER_S = 10  # of running jobs' records, all together
+
 
 class JobStore:
     def __init__(
@@ -39,6 +41,7 @@ class JobStore:
         self._entries: dict[int, Entry] = {}
         self._start_times: dict[int, float] = {}  # of the jobs that run, by the monotonic clock
         self._usage: dict[int, dict[str, Usage]] = {}  # by job and node, of the job's latest attempt
+        self._refreshed_at: dict[int, float] = {}  # when a running job's record was last written
         self._launched_at = time.time()
 
     def add(self, entry: Entry, *, is_finished: bool) -> None:
@@ -75,6 +78,8 @@ class JobStore:
             case events.UsageMeasured(job, node, usage):
                 self._usage[job.num][node] = usage
                 set_usage(entry.record, self._usage[job.num].values())
+            case events.JobWatched():
+                self._on_watched(entry, event)
             case events.FailureFound(job, report):
                 self._lanes.add(entry, functools.partial(_write_report, job, report))
             case events.JobEnded(_, status, result, failure):
@@ -93,6 +98,7 @@ class JobStore:
         record.threads, record.versions = event.threads, event.versions
         record.seconds = record.failure = record.value = record.value_text = record.value_file = None
         record.plain_value, record.replaced, record.attempts = None, False, record.attempts + 1
+        record.step, record.progress_at, record.stall = None, record.started_at, None
         self._usage[record.job] = {}
         set_usage(record, [])
         attempts.note_start(record, self._launched_at)
@@ -122,13 +128,25 @@ class JobStore:
         record = entry.record
         # A new dict, since the live view reads the old one on its own thread.
         record.metrics = {**record.metrics, **{name: for_record(value) for name, value in metrics.values.items()}}
+        record.step, record.progress_at, record.stall = metrics.step, time.time(), None
         if metrics.line:
             self._lanes.add(entry, functools.partial(append_line, job.spec.output_dir, metrics.line))
+
+    def _on_watched(self, entry: Entry, event: events.JobWatched) -> None:
+        """Lets the record on disk follow a running job, for `status`. A new or ended stall is written at once."""
+        record, now = entry.record, time.monotonic()
+        has_news = event.stall != record.stall
+        record.progress_at, record.stall = max(record.progress_at or 0, time.time() - event.quiet_s), event.stall
+        pause_s = len(self._start_times) / _MOST_REFRESHES_PER_S
+        if has_news or now >= self._refreshed_at.get(record.job, 0) + pause_s:
+            self._refreshed_at[record.job] = now
+            self._lanes.add(entry, functools.partial(self.folder.save, entry.name, replace(record)), is_urgent=False)
 
     def _update(self, entry: Entry, status: JobStatus, failure: Failure | None, value: Value | None = None) -> None:
         record, start_time = entry.record, self._start_times.pop(entry.record.job, None)
         is_rejected = record.status is JobStatus.DONE and status is JobStatus.FAILED  # see `ValueRejected`
-        record.status = status
+        record.status, record.stall = status, None
+        self._refreshed_at.pop(record.job, None)
         if start_time is not None:
             record.seconds = round(time.monotonic() - start_time, 3)
         if failure:

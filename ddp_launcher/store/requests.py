@@ -36,6 +36,11 @@ class CancelJob:
 
 
 @dataclass(frozen=True)
+class ShowStacks:
+    job: int
+
+
+@dataclass(frozen=True)
 class Resize:
     n_jobs: int  # 0 stands for `auto`
     allocation: int = 0  # the index in a Slurm job array
@@ -48,7 +53,8 @@ class WarnOfTimeLimit:
     allocation: int  # the index in the job array
 
 
-Request = CancelSweep | CancelJob | Resize | WarnOfTimeLimit  # every field is an integer that is not negative
+# Every field of a request is an integer that is not negative.
+Request = CancelSweep | CancelJob | ShowStacks | Resize | WarnOfTimeLimit
 Answer = Callable[[str], None]  # it returns at once, and any thread may call it
 
 

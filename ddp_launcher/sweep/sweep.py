@@ -10,7 +10,7 @@ import pickle
 import signal
 import threading
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +77,7 @@ class Sweep:
         self._submitted: set[int] = set()  # the jobs that run now, unlike those whose earlier result is kept
         self._awaited_records = 0
         self._resize_answers: deque[Callable[[events.Resized], None]] = deque()
+        self._stacks_answers: defaultdict[int, deque[Callable[[str], None]]] = defaultdict(deque)  # by job
         self._awaits_slot = self._has_warned_of_size = False
         loop.subscribe(self._queue_for_client)
         loop.on_crash = lambda: self._events.put(None)
@@ -184,11 +185,18 @@ class Sweep:
         self._resize_answers.append(answer)
         self._loop.post(inputs.Resize(n_jobs))
 
+    def take_stacks(self, num: int, answer: Callable[[str], None]) -> None:
+        """Asks where the job's ranks are. `answer` is called on the thread of the loop's subscribers."""
+        self._stacks_answers[num].append(answer)
+        self._loop.post(inputs.TakeStacks(num))
+
     def forward_signal(self, signum: int) -> None:
         self._loop.post(inputs.ForwardSignal(signum))
 
     def _queue_for_client(self, event: events.SweepEvent) -> None:
         """Only a search needs its jobs' metrics."""
+        if isinstance(event, events.StacksTaken):
+            self._stacks_answers[event.num].popleft()(event.text)
         if isinstance(event, events.Resized):
             self._resize_answers.popleft()(event)
         if isinstance(event, events.JobEnded | events.SlotFree | events.Resized) or (

@@ -15,10 +15,9 @@ IS_LINUX = sys.platform == "linux"
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-DUMP_STACKS = signal.SIGQUIT
 # Blocked in fork servers and supervisors, since Slurm signals every process of a step. A rank unblocks them
 # once it has its handlers.
-HELD_SIGNALS = (*STOP_SIGNALS, *USER_SIGNALS, DUMP_STACKS)
+HELD_SIGNALS = (*STOP_SIGNALS, *USER_SIGNALS, signal.SIGQUIT)
 
 FORK_SERVER_NAME, SUPERVISOR_NAME = "ddp-forkserver", "ddp-supervisor"
 

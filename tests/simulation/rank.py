@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol import node as m
-from ddp_launcher.system.process import DUMP_STACKS, USER_SIGNALS
+from ddp_launcher.system.process import USER_SIGNALS
 
 LOST_PEER = "RuntimeError: [gloo] Connection closed by peer"
 FAULTS = ("raises", "hides its error", "loses its store", "crashes", "fails at exit", "skips the group")
@@ -189,7 +189,7 @@ class Rank:
 
     def get_signal(self, signum):
         reaction, is_user_signal = self.script.on_signal, signum in USER_SIGNALS
-        if self.exit_code is not None or signum == DUMP_STACKS or (is_user_signal and not reaction):
+        if self.exit_code is not None or (is_user_signal and not reaction):
             return
         if signum == signal.SIGKILL or not reaction:
             self.exit(-signum)

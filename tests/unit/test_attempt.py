@@ -90,7 +90,8 @@ def test_ranks_start_once_all_nodes_are_prepared_and_the_start_is_recorded():
     assert tell(attempt, Report("b", m.Prepared(29500))) == [ReadyToStart()]
     assert attempt.admit().hosts == ["b", "a"]
     start = m.Start("b", 29500, 0, datetime.fromtimestamp(100), None, RECORDED.stamp, True)
-    assert tell(attempt, RECORDED) == [Send("b", start), Send("a", start), SetTimer(Timer.TIMEOUT, 60)]
+    timers = [SetTimer(Timer.LOOK, 5), SetTimer(Timer.TIMEOUT, 60)]
+    assert tell(attempt, RECORDED) == [Send("b", start), Send("a", start), *timers]
 
 
 @pytest.mark.parametrize("meanwhile, starts", [((), 2), ((CANCEL,), 0)])

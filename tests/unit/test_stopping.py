@@ -1,7 +1,7 @@
 """A supervisor's decisions, for a job of two ranks that started at time 0 with a grace period of 30 s."""
 
 import math
-from signal import SIGINT, SIGKILL, SIGQUIT, SIGSEGV, SIGTERM, SIGUSR1, SIGUSR2
+from signal import SIGINT, SIGKILL, SIGSEGV, SIGTERM, SIGUSR1, SIGUSR2
 
 import pytest
 
@@ -36,7 +36,7 @@ def to_both(*steps):
         (Stop(StopReason.ALLOCATION_END, 30), [(0, SIGTERM), (30, SIGKILL)]),
         (Stop(StopReason.INTERRUPT, 30, SIGINT), [(0, SIGINT), (30, SIGKILL)]),
         (Stop(StopReason.INTERRUPT, 0), [(0, SIGTERM), (0, SIGKILL)]),
-        (Stop(StopReason.TIMEOUT, 30), [(0, SIGQUIT), (1, SIGTERM), (31, SIGKILL)]),
+        (Stop(StopReason.TIMEOUT, 30), [(0, SIGTERM), (30, SIGKILL)]),
         (Stop(StopReason.PRUNE, 30, question=2), [(30, SIGKILL)]),
     ],
 )
@@ -167,5 +167,7 @@ def test_an_error_during_a_stop_is_shown_unless_the_job_has_a_failure_report(rea
     stopping = supervising()
     if reason:
         stopping.on_stop(Stop(reason, 30), 0)
-    assert stopping.would_hide(Raised(0, "", "", None)) == (reason not in (None, StopReason.FAILURE))
+    assert stopping.would_hide(Raised(0, "", "", None)) == (
+        reason not in (None, StopReason.FAILURE, StopReason.DEADLOCK)
+    )
     assert not stopping.would_hide(Raised(0, "", "", None, is_consequence=True))

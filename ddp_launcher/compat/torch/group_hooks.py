@@ -2,24 +2,34 @@
 
 import contextlib
 import functools
+import inspect
 import os
-import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
+from ddp_launcher.system import tcp
 from ddp_launcher.system.private_names import require
 from ddp_launcher.system.process import open_files
 
-_C10D = "torch.distributed.distributed_c10d"
+C10D = "torch.distributed.distributed_c10d"
+
+
+@dataclass(frozen=True)
+class Group:
+    ranks: tuple[int, ...]
+    timeout: timedelta
 
 
 class GroupHooks:
     def __init__(self, on_formed: Callable[[], None] = lambda: None) -> None:
         self._on_formed = on_formed
         self._backends: list[str] = []
+        self.by_name: dict[str, Group] = {}
         # A DDP model that holds the last reference to a gloo group can deadlock when it is freed.
         self._kept: list[Any] = []
         self._opened: set[tuple[int, int]] = set()  # while one of those groups formed
@@ -33,6 +43,14 @@ class GroupHooks:
     def may_use_nccl(self) -> bool:
         """This can change after a group has formed: Accelerate initialises CUDA only later."""
         return bool(set(self._backends) - {"gloo"}) and bool(sys.modules["torch"].cuda.is_initialized())
+
+    def are_gloo_among(self, world_size: int) -> bool:
+        """Whether all groups work through gloo, and have no other members than the job's `world_size` ranks."""
+        is_gloo = all("gloo" in backend or backend == "undefined" for backend in self._backends)
+        return is_gloo and not self.may_use_nccl and sys.modules[C10D].get_world_size() == world_size
+
+    def gloo_traffic(self) -> list[tcp.Traffic]:
+        return [traffic for fd in self._gloo_connections() if (traffic := tcp.traffic_of(fd))]
 
     def patch(self, dist: ModuleType) -> None:
         if not dist.is_available():
@@ -49,6 +67,9 @@ class GroupHooks:
             if self._backends[-1] != "nccl":  # a group without gloo is safe to free, and holds GPU memory
                 self._kept.append(created[0])
                 self._opened |= open_files() - before
+            with contextlib.suppress(KeyError, TypeError):  # if the parameters change, no deadlock is proven
+                arguments = inspect.signature(create).bind(*args, **kwargs).arguments
+                self.by_name[arguments["group_name"]] = describe_group(arguments)
             self._on_formed()
             return created
 
@@ -59,15 +80,24 @@ class GroupHooks:
         if self.may_use_nccl:
             self._has_aborted = True
             with contextlib.suppress(Exception):  # torch before 2.6 has no abort, so the rank is killed later
-                sys.modules[_C10D]._abort_process_group()
-        for fd, _ in self._opened & open_files():
+                sys.modules[C10D]._abort_process_group()
+        for fd in self._gloo_connections():  # torch has no call that makes a waiting gloo collective give up
+            tcp.shut_down(fd)
+
+    def _gloo_connections(self) -> Iterator[int]:
+        """Another thread may have opened a socket while a group formed.
+
+        gloo sets a receive timeout on its connections, which Python's sockets and torch's store do not.
+        """
+        for fd, inode in list(self._opened):
             with contextlib.suppress(OSError):
-                _shut_down_if_gloos(fd)
+                if os.fstat(fd).st_ino == inode and tcp.has_receive_timeout(fd):
+                    yield fd
 
     def follows_from_abort(self, error: BaseException) -> bool:
         """An abort makes torch forget all groups, so later calls complain of a missing group, not of a lost peer."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        return self._has_aborted and bool(frames) and frames[-1].f_globals.get("__name__") == _C10D
+        return self._has_aborted and bool(frames) and frames[-1].f_globals.get("__name__") == C10D
 
     def trained_alone(self) -> bool:
         """Whether this rank had a group and an optimizer, and took part in no collective. False if in doubt."""
@@ -81,20 +111,10 @@ class GroupHooks:
         return False
 
 
-def _shut_down_if_gloos(fd: int) -> None:
-    """torch has no call that makes a waiting gloo collective give up.
-
-    Another thread may have opened a socket while the group formed. gloo sets a receive timeout on its connections,
-    which Python's sockets and torch's store do not.
-    """
-    was_blocking = os.get_blocking(fd)
-    connection = socket.socket(fileno=fd)
-    try:
-        os.set_blocking(fd, was_blocking)  # under `socket.setdefaulttimeout`, the line above changes it
-        if any(connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)):
-            connection.shutdown(socket.SHUT_RDWR)
-    finally:
-        connection.detach()
+def describe_group(arguments: Mapping[str, Any]) -> Group:
+    """Takes the arguments of `_new_process_group_helper`, by name. The default group lists no ranks."""
+    ranks = arguments["global_ranks_in_group"] or range(arguments["group_size"])
+    return Group(tuple(ranks), arguments.get("timeout") or timedelta(minutes=30))
 
 
 def _has_instance(optimizer_class: Any) -> bool:

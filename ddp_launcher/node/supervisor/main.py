@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.node.supervisor.lookout import Lookout
 from ddp_launcher.node.supervisor.output import Relay
 from ddp_launcher.node.supervisor.stopping import Delivery, Stopping
 from ddp_launcher.node.supervisor.usage import UsageMeter
@@ -35,6 +36,7 @@ from ddp_launcher.protocol.rank import (
     ToRank,
 )
 from ddp_launcher.protocol.supervisor import ForkRanks, Started, SupervisorChannel, SupervisorCommand
+from ddp_launcher.protocol.watch import Look, RankView
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.inbox import Inbox
@@ -48,6 +50,7 @@ _LEFTOVER_WAIT_S, _LEFTOVER_GRACE_S = 3, 1
 _SHM_MANAGER, _SHM_MANAGER_WAIT_S = "torch_shm_manager", 3
 _KILL_WAIT_S = 30  # a process that is stuck in a driver may never die
 _READ_RECORD_EVERY_S = 0.5
+_STOPS_WITH_STACKS = (StopReason.CANCEL, StopReason.TIMEOUT, StopReason.ALLOCATION_END)
 _KILL_NOW = m.Stop(StopReason.INTERRUPT, 0, signal.SIGKILL)
 
 
@@ -94,18 +97,20 @@ class Supervisor:
     def __init__(self, worker: SupervisorChannel, request: ForkRanks, run_rank: RunRank) -> None:
         self._worker = worker
         self._job, self._start = request.assignments[0].job, request.assignments[0].start
-        self._relay = Relay(self._job.num, worker.send)
+        self._relay = Relay(self._job.num, worker.send, on_output=lambda: self._lookout.note_progress())
         self._commands: Inbox[SupervisorCommand | None] = Inbox()  # None only wakes the main thread
         self._childless = threading.Event()
         self._usage, self._has_devices = UsageMeter(worker.send), request.assignments[0].has_devices
         self._ranks: dict[int, _Rank] = {}
         for assignment in request.assignments:  # all forks come before the first thread
             self._ranks[assignment.rank] = self._fork(assignment, run_rank)
+        pids = {number: rank.pid for number, rank in self._ranks.items()}
+        self._lookout = Lookout(pids, self._tell_rank, self._relay.drain, request.assignments[0].program.sources)
         self._stopping = Stopping(self._ranks, request.grace_s, time.monotonic(), self._has_handler)
         self._deciding = threading.Lock()  # guards `_stopping`, and is never held during a send, which may block
         # Held from a decision until its events are sent, so that `Signalled` comes before the report that it explains.
         self._reporting = threading.Lock()
-        worker.send(Started([rank.pid for rank in self._ranks.values()]))
+        worker.send(Started(list(pids.values())))
 
     def _fork(self, assignment: Assignment, run_rank: RunRank) -> _Rank:
         channel, ranks_end = Channel[ToRank, FromRank].pair()
@@ -169,7 +174,11 @@ class Supervisor:
         match command:
             case m.Signal(signum):
                 self._forward(signum)
+            case Look():
+                self._lookout.answer(command, self._worker.send)
             case m.Stop():
+                if command.reason in _STOPS_WITH_STACKS and command.grace_s and not self._stopping.stop:
+                    self._lookout.log_stacks()
                 with self._deciding:
                     self._send_signals(self._stopping.on_stop(command, time.monotonic()))
                 self._tell_ranks(command)
@@ -180,7 +189,10 @@ class Supervisor:
 
     def _tell_ranks(self, message: ToRank) -> None:
         for number in self._stopping.running:
-            self._ranks[number].sender.call(self._ranks[number].channel.send, message)
+            self._tell_rank(number, message)
+
+    def _tell_rank(self, number: int, message: ToRank) -> None:
+        self._ranks[number].sender.call(self._ranks[number].channel.send, message)
 
     def _send_signals(self, deliveries: list[Delivery]) -> None:
         for number, signum in deliveries:
@@ -233,12 +245,13 @@ class Supervisor:
                     rank.exit_code = os.waitstatus_to_exitcode(status)
                     with self._deciding:
                         self._stopping.on_reaped(rank.number)
+                    self._lookout.on_exit(rank.number)
                     rank.ranks_end.hang_up()
                     self._commands.put(None)
         self._childless.set()
         self._commands.put(None)
 
-    def _read_rank(self, rank: _Rank) -> None:
+    def _read_rank(self, rank: _Rank) -> None:  # noqa: C901  # one short case for each message
         provisional = None
         for message in rank.channel:
             match message:
@@ -246,6 +259,11 @@ class Supervisor:
                     provisional = message.returned
                 case GotSignal(signum):
                     self._decide(functools.partial(self._stopping.on_signal, rank.number, signum))
+                case RankView():
+                    self._lookout.on_answer(message)
+                case m.Metrics():
+                    self._lookout.note_progress()
+                    self._worker.send(message)
                 case m.TaskEnded():
                     self._pass_on_report(rank.number, message)
                 case m.Returned() | m.Raised():
@@ -260,7 +278,7 @@ class Supervisor:
                         with self._deciding:
                             self._stopping.on_saved(time.monotonic())
                     self._worker.send(message)
-                case m.Joining() | m.Resolved() | m.Metrics() | m.CallingCallbacks() | m.RankWarning():
+                case m.Joining() | m.Resolved() | m.CallingCallbacks() | m.RankWarning():
                     self._worker.send(message)
                 case _:
                     assert_never(message)

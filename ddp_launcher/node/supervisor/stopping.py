@@ -11,9 +11,7 @@ from dataclasses import dataclass, replace
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.rank import Report
-from ddp_launcher.system.process import DUMP_STACKS, STOP_SIGNALS, USER_SIGNALS
-
-_DUMP_WAIT_S = 1  # for ranks to print their stacks
+from ddp_launcher.system.process import STOP_SIGNALS, USER_SIGNALS
 
 Delivery = tuple[int, int]  # a rank, and the signal to send it
 
@@ -55,25 +53,20 @@ class Stopping:
 
     def on_stop(self, stop: m.Stop, now: float) -> list[Delivery]:
         """Every stop goes the same way: ask, wait, kill. A repeated stop can only shorten the wait."""
-        first_signal = None
+        warning = None
         if self.stop is None:
             self.stop = stop
             for number in self._in_task:
                 self._ranks[number].is_stopped = True
             # A pruned rank is asked by the `Stop` message alone, since a signal would cut into the user's code.
             self._ask_at = math.inf if stop.reason is StopReason.PRUNE else now
-            if stop.reason is StopReason.TIMEOUT:
-                now += _DUMP_WAIT_S
-                first_signal, self._ask_at = DUMP_STACKS, now
-            elif stop.reason is StopReason.ALLOCATION_END and (warning := self._time_limit_warning()):
-                first_signal, self._ask_at = warning, now + stop.grace_s / 2
+            if stop.reason is StopReason.ALLOCATION_END and (warning := self._time_limit_warning()):
+                self._ask_at = now + stop.grace_s / 2
                 for number in self._in_task:
                     if self._has_handler(number, warning):
                         self.on_signal(number, warning, now)
         self._kill_at = min(self._kill_at, now + stop.grace_s)
-        if first_signal is None:
-            return []
-        return [(number, first_signal) for number in (self.running if first_signal == DUMP_STACKS else self._in_task)]
+        return [(number, warning) for number in self._in_task] if warning else []
 
     def _time_limit_warning(self) -> signal.Signals | None:
         """Scripts for submitit save on SIGUSR2, and Lightning on SIGUSR1. None if no rank handles either."""
@@ -141,7 +134,7 @@ class Stopping:
 
     def would_hide(self, raised: m.Raised) -> bool:
         """Whether no failure report will show this error, although it is the rank's own, as from a failed save."""
-        has_failure_report = self.stop is not None and self.stop.reason is StopReason.FAILURE
+        has_failure_report = self.stop is not None and self.stop.reason in (StopReason.FAILURE, StopReason.DEADLOCK)
         return self._ranks[raised.rank].is_stopped and not (raised.is_consequence or has_failure_report)
 
     def on_reaped(self, number: int) -> None:

@@ -1,0 +1,59 @@
+"""torch's flight recorder, which notes each collective of a rank. Without it, every function here finds nothing."""
+
+import contextlib
+import json
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+_GLOO, _NCCL = "_dump_fr_trace_json", "_dump_nccl_trace_json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    group: str
+    number: int
+    input_sizes: list[list[int]]
+
+
+def count_collectives() -> int:
+    """A number that grows whenever this rank enters or finishes a collective."""
+    return sum(entered + finished for dump in (_GLOO, _NCCL) for entered, finished in _counters(dump))
+
+
+def has_unfinished_nccl() -> bool:
+    """Only from the counters. NCCL's entries would query CUDA events, which can break the capture of a CUDA graph."""
+    return any(finished < entered for entered, finished in _counters(_NCCL))
+
+
+def unfinished_gloo() -> list[Entry]:
+    """Oldest first. This takes 0.1 s once the recorder is full, since `onlyActive` filters none of gloo's entries."""
+    with contextlib.suppress(KeyError, AttributeError):
+        return [
+            Entry(
+                entry["profiling_name"].rpartition(":")[2],
+                entry["process_group"][0],
+                entry["collective_seq_id"],
+                entry["input_sizes"],
+            )
+            for entry in _dump(_GLOO, with_entries=True).get("entries", ())
+            if not entry["retired"]
+        ]
+    return []
+
+
+def _counters(dump: str) -> list[tuple[int, int]]:
+    """For each process group, the numbers of the last collective that was entered and of the last that finished."""
+    with contextlib.suppress(KeyError, ValueError):
+        return [
+            (max(0, int(group["last_enqueued_collective"])), max(0, int(group["last_completed_collective"])))
+            for group in _dump(dump, with_entries=False).get("pg_status", {}).values()
+        ]
+    return []
+
+
+def _dump(name: str, *, with_entries: bool) -> dict[str, Any]:
+    with contextlib.suppress(Exception):  # an older torch lacks the function, and a CPU build lacks NCCL's
+        return dict(json.loads(getattr(sys.modules["torch._C._distributed_c10d"], name)(with_entries)))
+    return {}

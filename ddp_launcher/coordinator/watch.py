@@ -1,0 +1,107 @@
+"""Watching one attempt for stalls and deadlocks. Like the attempt, it takes events and returns effects.
+
+A round of looks begins only after every node has answered the last one. So if a rank is blocked from one round to
+the next, it was blocked at the same time as all the others, however late a node's answer came.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from ddp_launcher.coordinator import deadlock
+from ddp_launcher.coordinator.effects import Effect, Publish, Send, SetTimer, Timer
+from ddp_launcher.coordinator.events import JobWatched, Notice, StacksTaken
+from ddp_launcher.coordinator.job import Job
+from ddp_launcher.protocol.watch import Look, RankView, Seen
+from ddp_launcher.whereabouts import describe, summarize
+
+_LOOK_EVERY_S, _SHORTEST_PAUSE_S = 5.0, 0.2
+_PROOF_S = 10  # how long all ranks must stay blocked, so that a starved thread or process has had its turn
+
+
+@dataclass
+class _Round:
+    look: Look
+    is_on_request: bool
+    answers: dict[str, Seen] = field(default_factory=dict)
+
+    @property
+    def views(self) -> list[RankView]:
+        return sorted((view for seen in self.answers.values() for view in seen.ranks), key=lambda view: view.rank)
+
+    @property
+    def quiet_s(self) -> float:
+        return min((seen.quiet_s for seen in self.answers.values()), default=0)
+
+
+class Watch:
+    def __init__(self, job: Job) -> None:
+        self._job, self._stall_s = job, job.stall_s or float("inf")
+        self._pause_s = max(_SHORTEST_PAUSE_S, min(_LOOK_EVERY_S, self._stall_s / 4))
+        self._numbers = itertools.count()
+        self._rounds: dict[int, _Round] = {}
+        self._quiet_s = self._blocked_s = 0.0
+        self._blocked_since: list[float | None] = []
+        self._stall: str | None = None
+        # A job that pauses in every epoch gets one notice, and a further one only for a much longer pause.
+        self._notice_after_s, self._has_given_notice = self._stall_s, False
+        self.deadlocked: list[RankView] = []  # all ranks, once their deadlock is proven
+
+    def start(self) -> Iterator[Effect]:
+        yield SetTimer(Timer.LOOK, self._pause_s)
+
+    def look(self, nodes: Collection[str], *, is_on_request: bool = False) -> Iterator[Effect]:
+        in_full = is_on_request or self._has_news(self._quiet_s + self._pause_s)
+        look = Look(next(self._numbers), in_full, is_logged=is_on_request)
+        self._rounds[look.number] = _Round(look, is_on_request)
+        return (Send(node, look) for node in nodes)
+
+    def on_seen(self, node: str, seen: Seen) -> None:
+        if seen.number in self._rounds:
+            self._rounds[seen.number].answers[node] = seen
+
+    def conclude(self, nodes: Collection[str], *, is_running: bool) -> Iterator[Effect]:
+        """Ends each round that all these nodes have answered. Once the attempt is stopping, only requests count."""
+        for each in [each for each in self._rounds.values() if each.answers.keys() >= set(nodes)]:
+            del self._rounds[each.look.number]
+            if each.is_on_request:
+                yield Publish(StacksTaken(self._job.num, self._describe_for_request(each)))
+            elif is_running:
+                yield from self._follow_progress(each)
+                self._follow_blocked_ranks(each.views)
+                yield from self.start()
+
+    def _has_news(self, quiet_s: float) -> bool:
+        is_due_for_notice = quiet_s >= self._notice_after_s and not self._has_given_notice
+        return is_due_for_notice or (quiet_s >= self._stall_s and self._stall is None)
+
+    def _follow_progress(self, seen: _Round) -> Iterator[Effect]:
+        if seen.quiet_s < self._quiet_s or seen.quiet_s < self._stall_s:
+            if self._has_given_notice:
+                self._notice_after_s = 2 * self._quiet_s
+                yield Publish(Notice(f"{self._job.title} goes on."))
+            self._stall, self._has_given_notice = None, False
+        self._quiet_s = seen.quiet_s
+        if seen.look.in_full and seen.views and self._has_news(seen.quiet_s):
+            self._stall = summarize(seen.views)
+            if seen.quiet_s >= self._notice_after_s:
+                self._has_given_notice = True
+                title = f"{self._job.title} has shown no progress for {seen.quiet_s:.0f} s, and is left running"
+                yield Publish(Notice(_with_stacks(title, seen.views)))
+        yield Publish(JobWatched(self._job, seen.quiet_s, self._stall))
+
+    def _follow_blocked_ranks(self, views: list[RankView]) -> None:
+        blocked_since = [view.blocked_since for view in views] if deadlock.is_deadlock(views) else []
+        is_unchanged = blocked_since and blocked_since == self._blocked_since
+        self._blocked_s, self._blocked_since = self._blocked_s + self._pause_s if is_unchanged else 0, blocked_since
+        if self._blocked_s >= _PROOF_S:
+            self.deadlocked = views
+
+    def _describe_for_request(self, seen: _Round) -> str:
+        if not seen.views:
+            return f"{self._job.title} has no running ranks."
+        return _with_stacks(f"{self._job.title} last showed progress {seen.quiet_s:.0f} s ago", seen.views)
+
+
+def _with_stacks(title: str, views: list[RankView]) -> str:
+    return "\n  ".join([f"{title}: {summarize(views)}", *describe(views).splitlines()])
