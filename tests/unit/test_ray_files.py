@@ -1,13 +1,14 @@
 """The files of jobs on a Ray node without a shared disk. These modules do not import Ray."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from ddp_launcher.backends.ray.files import FileSender, lasting_copy, save_file, save_log
 from ddp_launcher.backends.ray.files_first import FilesFirst
 from ddp_launcher.protocol.agent import FilePiece, LogPiece
-from ddp_launcher.protocol.node import Ended, Exited, FromNode
+from ddp_launcher.protocol.node import Ended, Exited, FromNode, Prepare, ToNode
 from harness import wait_until
 
 
@@ -37,8 +38,9 @@ def test_a_jobs_folder_reaches_the_driver_and_a_new_job_does_not_inherit_it(tmp_
 @pytest.mark.parametrize("last_code, before_the_files", [(0, 1), (1, 2)])
 def test_a_job_cannot_be_done_before_its_files_are_sent_but_a_crash_is_told_at_once(last_code, before_the_files):
     sent = []
-    node = FilesFirst(lambda attempt: sent.append("files"), lambda envelope: sent.append(envelope.event))
-    node.expect(7, ranks=2)
+    files = SimpleNamespace(finish=lambda attempt: sent.append("files"))
+    node = FilesFirst(files, lambda envelope: sent.append(envelope.event))
+    node.note_command(ToNode(7, Prepare(SimpleNamespace(output_dir="0"), SimpleNamespace(ranks=range(2)), None)))
     events = [Exited(1, 0, "", False), Exited(0, last_code, "", False), Ended()]
     for event in events:
         node.emit(FromNode(7, event))

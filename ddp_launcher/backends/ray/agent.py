@@ -38,9 +38,8 @@ class Agent:
     def __init__(self, setup: AgentSetup, info: m.NodeInfo) -> None:
         self._grace_s = setup.settings.grace_s
         self._outbox: Inbox[FromAgent | BaseException] = Inbox()
-        self._files = None if read_info(setup.sweep_dir) == setup.sweep_info else FileSender(self._send_piece)
-        self._files_first = FilesFirst(self._files.finish, self._outbox.put) if self._files else None
-        self._folders: dict[int | None, Path] = {}  # by attempt
+        has_shared_disk = read_info(setup.sweep_dir) == setup.sweep_info
+        self._files_first = None if has_shared_disk else FilesFirst(FileSender(self._send_piece), self._outbox.put)
         setup.sweep_dir.mkdir(parents=True, exist_ok=True)
         cwd = str(lasting_copy(Path.cwd(), setup.sweep_dir)) if setup.has_working_dir else None
         program = settle_in(setup.program, setup.sweep_dir / ".ddp" / "project" / info.name, cwd)
@@ -51,17 +50,13 @@ class Agent:
         self._node = Node(program, setup.settings, environ, info, emit, self._outbox.put)
 
     def sees_sweep_folder(self) -> bool:
-        return self._files is None
+        return self._files_first is None
 
     def send(self, commands: list[ToAgent]) -> None:
         for envelope in commands:
-            if self._files_first and isinstance(envelope.command, m.Prepare):
-                self._files_first.expect(envelope.attempt_id, len(envelope.command.share.ranks))
-                self._folders[envelope.attempt_id] = Path(envelope.command.job.output_dir)
-            elif self._files and isinstance(envelope.command, m.Start):
-                folder, is_new_job = self._folders.pop(envelope.attempt_id), envelope.command.stamp.attempt == 1
+            if self._files_first:
                 try:
-                    self._files.start(envelope.attempt_id, folder, is_new_job=is_new_job)
+                    self._files_first.note_command(envelope)
                 except OSError as error:
                     self._outbox.put(error)
                     return

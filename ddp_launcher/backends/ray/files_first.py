@@ -1,7 +1,9 @@
 """On a node without a shared disk, a job ends only when the driver has its files."""
 
 from collections.abc import Callable
+from pathlib import Path
 
+from ddp_launcher.backends.ray.files import FileSender
 from ddp_launcher.protocol import node as m
 from ddp_launcher.system.threads import start_thread
 
@@ -13,13 +15,20 @@ class FilesFirst:
     is then lost, and here that would lose its files.
     """
 
-    def __init__(self, send_files: Callable[[object], None], pass_on: Callable[[m.FromNode], None]) -> None:
-        self._send_files, self._pass_on = send_files, pass_on
-        self._living_ranks: dict[int | None, int] = {}  # by attempt
+    def __init__(self, files: FileSender, pass_on: Callable[[m.FromNode], None]) -> None:
+        self._files, self._pass_on = files, pass_on
+        self._folders: dict[int | None, Path] = {}  # by attempt, as are the next two
+        self._living_ranks: dict[int | None, int] = {}
         self._last_exits: dict[int, m.FromNode] = {}
 
-    def expect(self, attempt_id: int | None, ranks: int) -> None:
-        self._living_ranks[attempt_id] = ranks
+    def note_command(self, envelope: m.ToNode) -> None:
+        """Call it before the node gets the command. Raises OSError if the job's folder cannot be prepared."""
+        attempt_id, command = envelope.attempt_id, envelope.command
+        if isinstance(command, m.Prepare):
+            self._folders[attempt_id] = Path(command.job.output_dir)
+            self._living_ranks[attempt_id] = len(command.share.ranks)
+        elif isinstance(command, m.Start) and (folder := self._folders.get(attempt_id)):
+            self._files.start(attempt_id, folder, is_new_job=command.stamp.attempt == 1)
 
     def emit(self, envelope: m.FromNode) -> None:
         attempt_id, event = envelope.attempt_id, envelope.event
@@ -35,9 +44,10 @@ class FilesFirst:
 
     def _send_files_and_end(self, ended: m.FromNode) -> None:
         try:
-            self._send_files(ended.attempt_id)
+            self._files.finish(ended.attempt_id)
         except OSError as error:
             ended = m.FromNode(ended.attempt_id, m.Ended(f"its files cannot be sent to the driver: {error}"))
+        self._folders.pop(ended.attempt_id, None)
         self._living_ranks.pop(ended.attempt_id, None)
         if last_exit := self._last_exits.pop(ended.attempt_id, None):
             self._pass_on(last_exit)
