@@ -64,7 +64,8 @@ class Control:
         # If a stop has interrupted the sweeper, it may not have submitted all of its jobs.
         may_have_more = self._stop_reason and error and not (allocation.jobs and len(allocation.jobs) == len(statuses))
         has_work_left = bool(has_unfinished or may_have_more)
-        allocation.note_end(SweepEnd(self._stop_reason, has_work_left, self._sweep.first_failure is not None))
+        has_failed = bool(self._sweep.first_failure or (error and not self._stop_reason))
+        allocation.note_end(SweepEnd(self._stop_reason, has_work_left, has_failed))
 
     def _runs_here(self, job: int) -> bool:
         """A job array divides a grid's jobs among its allocations."""

@@ -12,10 +12,17 @@ from ddp_launcher.errors import LauncherError
 def run_task(allocation: SlurmAllocation) -> None:
     """Runs the user's command again, on the project as it was at submission."""
     from ddp_launcher.app.replay import replay  # the batch step needs none of its slow imports
+    from ddp_launcher.program.shutdown import exit_code
 
     snapshot = allocation.sweep.snapshot
     snapshot.restore()
-    replay(snapshot.script, snapshot.options, allocation)
+    try:
+        replay(snapshot.script, snapshot.options, allocation)
+    except BaseException as error:
+        # The script may fail after a sweep that went well, and srun's own exit code would not prove that.
+        if exit_code(error) == 1:
+            allocation.write_note("error", b"")
+        raise
 
 
 if __name__ == "__main__":

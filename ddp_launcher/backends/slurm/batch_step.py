@@ -36,7 +36,7 @@ def run_batch_step(allocation: SlurmAllocation) -> int:
     if allocation.is_cancelled():  # and requeued afterwards
         return 128 + signal.SIGTERM
     requests.withdraw(allocation.sweep_dir, requests.WarnOfTimeLimit(allocation.index))
-    for kind in ("end", "exit"):  # these are from before a requeue
+    for kind in ("end", "error", "exit"):  # these are from before a requeue
         allocation.note_file(kind).unlink(missing_ok=True)
     for signum in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
         signal.signal(signum, on_signal)
@@ -48,6 +48,8 @@ def run_batch_step(allocation: SlurmAllocation) -> int:
         end = pickle.loads(allocation.note_file("end").read_bytes())
     if end.stop_reason is StopReason.ALLOCATION_END and not end.has_work_left:  # the warning came too late to matter
         code = int(end.has_failed)
+    if code == 1 and end == SweepEnd(None, has_work_left=False) and not allocation.note_file("error").exists():
+        code = 0  # the rank that was killed for memory was retried, or its failure is ignored
     is_cancelled = end.stop_reason is StopReason.CANCEL or allocation.is_cancelled()
     if is_cancelled or not end.has_work_left or not _requeue_if_due(allocation, end.stop_reason):
         allocation.write_note("exit", str(code).encode())
