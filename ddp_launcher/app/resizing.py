@@ -11,7 +11,7 @@ def describe_resize(resized: Resized, batch_size: int | None) -> str:
     if resized.is_halted:
         return f"{head} The sweep is ending, so no further job starts."
     if n_jobs and running > n_jobs:
-        return f"{head} {running} jobs are running and may finish. The next starts when fewer than {n_jobs} are left."
+        return f"{head} The {running} running jobs may finish. None starts until {running - n_jobs + 1} have ended."
     known = [capacity for capacity in resized.capacities if capacity]
     limits = [max(known)] if known else []  # of the smallest jobs
     if batch_size:

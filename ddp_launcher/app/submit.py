@@ -52,7 +52,8 @@ class SweepToSubmit:
     def launch(self, batch: Sequence[Sequence[str]], first_num: int) -> Sequence[JobReturn]:
         check_size(len(self._grid) + len(batch), self._setup.settings.max_jobs)
         self._grid += [self._make_job(overrides, num) for num, overrides in enumerate(batch, first_num)]
-        check_mean_over(self._grid[0], self._setup.settings.mean_over)
+        if len(self._grid) == len(batch):
+            check_mean_over(self._grid[0], self._setup.settings.mean_over)
         return [JobReturn(status=JobStatus.COMPLETED) for _ in batch]
 
     def _make_job(self, overrides: Sequence[str], num: int) -> Job:

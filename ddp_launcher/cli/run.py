@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import pkgutil
+import shutil
 import sys
 from importlib.machinery import ModuleSpec
 
@@ -94,7 +95,8 @@ def _find_script(name: str, is_module: bool, words: list[str]) -> Script:
         sys.path[0] = folder
     if not is_module:
         if not os.path.isfile(name):
-            raise LauncherError(f"{name} is no file. Name the script after the options, or a module after -m.")
+            on_path = f" For the command on PATH, give its path: {path}" if (path := shutil.which(name)) else ""
+            raise LauncherError(f"{name} is no file. Name the script after the options, or a module after -m.{on_path}")
         return whole_script(os.path.abspath(name), None, [name, *words], os.getcwd())
     if name.endswith(".py"):
         raise LauncherError(f"-m {name}: here -m names a module, as for torchrun. A sweep needs no -m: leave it out.")

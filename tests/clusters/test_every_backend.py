@@ -36,7 +36,7 @@ def hydra_ddp(app, backend, command, *words):
     return app.spawn([*login, *HYDRA_DDP, command, app.sweep_dir, *words]).wait().output
 
 
-def test_variables_ports_retries_limits_and_resume(app, start):
+def test_variables_ports_retries_limits_and_resume(app, backend, start):
     task = """
         note(own=OWN, port=os.environ["MASTER_PORT"])
         if not (HERE / "mended").exists():
@@ -59,11 +59,14 @@ def test_variables_ports_retries_limits_and_resume(app, start):
     assert "timeout_s=2" in app.records()[3]["failure"]
     app.forget_notes()
     app.touch("mended")
-    start("x=0,1,2,3", resume=True, **{**options, "timeout_s": 100}).wait()
+    resume = [*HYDRA_DDP, "resume", app.sweep_dir, *settings(timeout_s=100)]
+    if backend[0] and backend[1] == "ddp":
+        assert "ran under MPICH with 2 tasks" in app.spawn(resume).wait(1).output
+    app.spawn([*backend[0], *resume], cwd=app.tmp).wait()
     assert app.values() == [0, 1, 2, 3] and set(app.facts("job")) == {2, 3}
 
 
-def test_pruning_cancelling_and_the_report(app, backend, start):
+def test_resizing_pruning_cancelling_and_the_report(app, backend, start):
     task = """
         try:
             touch(f"{JOB}-{RANK}"); wait_for(f"{JOB}-0", f"{JOB}-1")
@@ -76,7 +79,9 @@ def test_pruning_cancelling_and_the_report(app, backend, start):
     top = f"{TOP}\nsignal.signal(signal.SIGTERM, lambda *_: sys.exit(1))"
     pruner = "{_target_:optuna.pruners.ThresholdPruner,upper:3.5}"
     search = [f"hydra.sweeper.{text}" for text in ("n_trials=3", "metric=loss", f"pruner={pruner}")]
-    run = app.write(task, top=top) and start("hydra/sweeper=ddp_optuna", *search, "+x=interval(0,1)", n_jobs=2)
+    run = app.write(task, top=top) and start("hydra/sweeper=ddp_optuna", *search, "+x=interval(0,1)", n_jobs=1)
+    wait_until(lambda: app.statuses() == ["running"] or run.process.poll() is not None)
+    assert "n_jobs is now 2." in hydra_ddp(app, backend, "resize", "2")
     wait_until(lambda: app.statuses() == ["running", "done", "pruned"] or run.process.poll() is not None)
     hydra_ddp(app, backend, "cancel", "0")
     assert "Traceback" not in run.wait().output

@@ -38,13 +38,16 @@ time.sleep(300)"""
     holder = app.spawn([*ray, sys.executable, "-c", f"import os, time\n{CONNECT}{other_user}"])
     holder.wait_for_output("]]")
     held = json.loads(holder.output.partition("holds")[2].splitlines()[0])
-    run = start(app.write(f"{PLACE}; wait_for('end' if JOB == 0 else 'go')"), ray, "+x=range(7)")
+    run = start(app.write(f"{PLACE}; wait_for('end' if JOB == 0 else 'go')"), ray, "+x=range(7)", detach=True)
+    run.wait()
     used = [[note["host"], *note["gpus"]] for note in app.wait_for_notes(5)]
     assert sorted(used + held) == [[host, gpu] for host in ("node1", "node2") for gpu in "0123"]
+    app.spawn([*HYDRA_DDP, "resize", app.sweep_dir, "1"]).wait()
     app.touch("go")
     wait_for_free(app, ray, GPU=4)  # while job 0 still runs
+    assert app.statuses()[5:] == ["waiting"] * 2
     app.touch("end")
-    run.wait()
+    wait_until(lambda: "7 jobs: 7 done" in (app.sweep_dir / "launcher.log").read_text())
     assert len(app.notes()) == 7 and all([note["host"], *note["gpus"]] in used for note in app.notes())
     holder.process.kill()
 

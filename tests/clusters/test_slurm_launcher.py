@@ -116,14 +116,16 @@ def test_an_array_fills_one_table_and_a_resume_submits_only_what_is_left(app, lo
     run.wait_for_output("3 pending")
     assert "still in Slurm's queue" in login.start("+x=9").wait(1).output
     login.hydra_ddp("cancel", "3")
+    assert "from now on has n_jobs=1" in login.hydra_ddp("resize", "1")
     login.release()
     assert "Job 1 failed: rank 0 raised AssertionError" in run.wait(1).output
     assert app.statuses() == ["done", "failed", "done", "cancelled", "done"]
+    assert [log.read_text().count("n_jobs is now 1.") for log in app.sweep_dir.glob("slurm-*.log")] == [1] * 3
     first, second, third, fourth = app.facts("allocation")
     assert first == second and len({second, third, fourth}) == 3
     app.forget_notes()
     app.touch("mended")
-    output = login.start("+x=range(5)", jobs_per_allocation=1, resume=True).wait().output
+    output = login.hydra_ddp("resume", "hydra.launcher.jobs_per_allocation=1", "~hydra.launcher.additional_parameters")
     assert "an array of 2 allocations" in output and "5 jobs: 5 done" in output
     assert app.facts("job") == [1, 3] and app.values() == [0, 1, 2, 3, 4]
     assert "nothing was submitted" in login.start("+x=range(5)", resume=True).wait().output

@@ -35,6 +35,17 @@ def test_a_job_that_waits_for_the_engine_holds_up_no_other_and_a_grant_goes_back
     assert placer.missing([]) == {LARGE: 1}
 
 
+def test_after_a_resize_jobs_gather_in_few_grants_so_that_the_others_go_back():
+    placer = placer_with([1] * 9, n_jobs=4, jobs_per_device=2)
+    _, second = grant(placer), grant(placer)
+    assert started(placer) == [0, 1, 2, 3]
+    placer.resize(2)
+    for job in range(4):
+        placer.release(job)
+    assert started(placer) == [4, 5] and not placer.missing([])
+    assert [placer.take_spare(now) for now in (0, 3)] == [[], [second]]
+
+
 def test_jobs_share_a_grant_and_keep_it_until_they_have_ended_on_a_lost_node():
     placer = placer_with([1] * 5, jobs_per_device=2)
     assert placer.missing([]) == {SMALL: 3}

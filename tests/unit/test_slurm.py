@@ -19,6 +19,7 @@ from ddp_launcher.backends.slurm.batch_script import batch_script
 from ddp_launcher.backends.slurm.batch_step import run_batch_step
 from ddp_launcher.backends.slurm.submission import Submission, files_of
 from ddp_launcher.backends.slurm.submitter import Submitter
+from ddp_launcher.cli import resize as resize_command
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.settings.backends import SlurmSettings
@@ -198,12 +199,46 @@ def test_only_a_request_without_cpus_is_warned_of(slurm, caplog):
         (SweepEnd(StopReason.CANCEL, has_work_left=True), 143, False, {0: 143}),
         (SweepEnd(StopReason.INTERRUPT, has_work_left=True), 143, False, {0: 143}),
         (SweepEnd(None, has_work_left=True, has_failed=True), 1, False, {0: 1}),  # on_failure=stop
+        (SweepEnd(None, has_work_left=False), 1, False, {0: 0}),  # a rank was killed for memory, and was retried
+        (SweepEnd(None, has_work_left=False), 3, False, {0: 3}),
+        (SweepEnd(None, has_work_left=False, has_failed=True), 1, False, {0: 1}),
         (None, 137, False, {0: 137}),
     ],
 )
 def test_the_leader_decides_on_the_requeue(slurm, end, code, is_requeued, exit_codes):
     slurm.submit(0)
     assert slurm.run_batch_step(end, code) == is_requeued and slurm.exit_codes == exit_codes
+
+
+def test_a_script_that_fails_after_its_sweep_fails_the_allocation(slurm):
+    slurm.submit(0)
+    slurm.run_batch_step(SweepEnd(None, has_work_left=False), first=f"touch {files_of(slurm.sweep_dir)}/0.error")
+    assert slurm.exit_codes == {0: 1}
+
+
+def test_a_resize_reaches_running_allocations_and_those_that_start_later(slurm, capsys):
+    def resize(n_jobs):
+        resize_command.execute(SimpleNamespace(dir=slurm.sweep_dir, n_jobs=n_jobs))
+        return capsys.readouterr().out
+
+    slurm.submit(0, 1, jobs_per_allocation=1)
+    script = files_of(slurm.sweep_dir) / "batch.sh"
+    slurm.mock("squeue", f"echo '0|PENDING|None|N/A|{script}|'; echo '1|RUNNING|None|N/A|{script}|'")
+    assert SlurmAllocation(slurm.sweep_dir).current_n_jobs(4) == 4
+    with slurm.leading(lambda *_: iter([HANG]), index=1) as (sweep, allocation):
+        control = Control(sweep, allocation)
+        assert not control.on_request(requests.Resize(3, allocation=0), print)
+        with requests.taking_requests(slurm.sweep_dir, control.on_request):
+            assert (
+                resize("3") == "Allocation 1: n_jobs is now 3.\nEach allocation that starts from now on has n_jobs=3.\n"
+            )
+    assert SlurmAllocation(slurm.sweep_dir).current_n_jobs(4) == 3
+    allocation.note_end(TIME_LIMIT)  # so nobody waits for this leader's answer
+    assert resize("auto") == "Each allocation that starts from now on has n_jobs=auto.\n"
+    slurm.mock("squeue", f"mkdir $0.once && echo '0|PENDING|None|N/A|{script}|'; true")
+    with pytest.raises(LauncherError, match="has ended before it could be resized"):
+        resize("2")
+    assert SlurmAllocation(slurm.sweep_dir).current_n_jobs(4) is None
 
 
 def test_a_leader_that_is_killed_after_the_warning_does_not_cost_the_requeue(slurm):

@@ -1,0 +1,146 @@
+"""The command that `hydra-ddp resume` and `detach=true` start. tests/core/test_steering.py runs such commands."""
+
+import os
+import shlex
+import socket
+import sys
+from types import SimpleNamespace
+
+import pytest
+from omegaconf import OmegaConf
+
+from ddp_launcher.app import surroundings
+from ddp_launcher.app.command_line import replace_overrides
+from ddp_launcher.app.detach import what_would_end_it
+from ddp_launcher.app.restart import Restart
+from ddp_launcher.cli import resume, starting
+from ddp_launcher.errors import LauncherError
+from ddp_launcher.store.sweep_info import SweepInfo, write_info
+
+MPI = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "4"}
+
+
+@pytest.mark.parametrize(
+    "command, overrides, expected",
+    [
+        ("a.py -m x=1,2 y=3", "x=1,2,3 z=4", "a.py -m x=1,2,3 y=3 z=4"),
+        ("a.py x=1 -m --config-name c", "z=4", "a.py x=1 z=4 -m --config-name c"),
+        ("a.py --config-name=c x=1 --tag a=b", "a=c", "a.py --config-name=c x=1 a=c --tag a=b"),
+        ("-m pkg.a -m", "z=4", "-m pkg.a -m z=4"),
+        ("hydra-ddp run --rdzv-conf timeout=1 a.py", "timeout=2", "hydra-ddp run --rdzv-conf timeout=1 a.py timeout=2"),
+        ("a.py +x=1 ++y=1 ~z", "x=2 y=2 z=2", "a.py +x=2 ++y=2 z=2"),
+        ("a.py x=1 y=1 x=2", "x=3", "a.py y=1 x=3"),
+        ("a.py +x=1 y=1,2 db@a=b", "~x ~y ~z db=c", "a.py db@a=b ~z db=c"),
+    ],
+)
+def test_overrides_join_those_of_the_command(command, overrides, expected):
+    assert replace_overrides(["python", *command.split()], overrides.split())[1:] == expected.split()
+
+
+@pytest.fixture
+def resumed(tmp_path, monkeypatch):
+    """Saves a sweep's info, and returns what `hydra-ddp resume` starts."""
+    (tmp_path / ".ddp/jobs").mkdir(parents=True)
+    started = []
+    monkeypatch.setattr(starting, "start", lambda *arguments: started.append(arguments))
+    monkeypatch.setattr(os, "environ", {})
+
+    def resumed(*overrides, **info):
+        write_info(tmp_path, SweepInfo(**{"command": ["/gone/python", "a.py", "-m"], "cwd": str(tmp_path), **info}))
+        resume.execute(SimpleNamespace(dir=tmp_path, overrides=list(overrides)))
+        return started.pop()
+
+    return resumed
+
+
+def test_a_second_resume_remembers_the_overrides_of_the_first(resumed, tmp_path):
+    command, cwd, _ = resumed("x=1,2")
+    ours = [f"hydra.sweep.dir={tmp_path}", "hydra.launcher.resume=true"]
+    assert (command, cwd) == ([sys.executable, "a.py", "-m", "x=1,2", *ours], str(tmp_path))
+    assert resumed(command=command)[0] == command
+
+
+@pytest.mark.parametrize(
+    "overrides, info, message",
+    [
+        (["3"], {}, "3 is no override"),
+        (["x=[1"], {}, "is no override"),
+        (["hydra.sweep.dir=other"], {}, "cannot be given"),
+        (["++hydra.launcher.resume=false"], {}, "cannot be given"),
+        ([], {"cwd": "/gone"}, r"/gone, which no longer exists.*\n.* a.py -m hydra.sweep.dir="),
+        ([], {"command": []}, "Run the command that started it again, and add:\n  hydra.sweep.dir="),
+        ([], {"command": ["python", "-m", "ipykernel_launcher"]}, "has not recorded a script's command"),
+        ([], {"engine": "Open MPI with 4 tasks"}, "ran under Open MPI with 4 tasks"),
+        ([], {"engine": "Slurm job 7"}, "ran under Slurm job 7"),
+        ([], {"variable_digests": {"DATA": "1234", "SAME": None}}, r"ran: DATA \(then set\)\. "),
+    ],
+)
+def test_refusals(resumed, overrides, info, message):
+    with pytest.raises(LauncherError, match=message):
+        resumed(*overrides, **info)
+
+
+def test_the_folder_of_a_rerun_is_refused(resumed, tmp_path):
+    (tmp_path / ".ddp/rerun.json").touch()
+    with pytest.raises(LauncherError, match="holds a rerun"):
+        resumed()
+
+
+def test_a_sweep_of_several_tasks_needs_tasks_again_or_the_users_word(resumed):
+    tasks = {"engine": "srun with 8 tasks"}
+    os.environ["SLURM_JOB_ID"] = "8"
+    with pytest.raises(LauncherError, match="ran under srun"):
+        resumed(**tasks)
+    assert resumed(engine="Slurm job 7") and resumed("hydra.launcher.standalone=true", **tasks)
+    os.environ.update(MPI)
+    assert resumed(**tasks)
+
+
+def test_without_a_saved_command_the_error_gives_one_from_hydras_own_file(resumed, tmp_path):
+    overrides = {"hydra": ["hydra/launcher=ddp", "hydra.sweep.dir=old"], "task": ["x=1,2", "y=${x}"]}
+    hydra = {"overrides": overrides, "job": {"name": "train", "config_name": "big"}, "runtime": {"cwd": "/a b"}}
+    OmegaConf.save({"hydra": hydra}, tmp_path / "multirun.yaml")
+    with pytest.raises(LauncherError) as error:
+        resumed("x=3", command=[])
+    assert shlex.split(str(error.value).splitlines()[1]) == [
+        *("cd", "/a b", "&&", "python", "train.py", "--config-name=big", "-m", "hydra/launcher=ddp"),
+        *(f"hydra.sweep.dir={tmp_path}", "x=3", "y=${x}", "hydra.launcher.resume=true"),
+    ]
+
+
+def test_variables_come_back_unless_they_are_set_or_belong_to_another_machine():
+    anywhere, here = {"PYTHONPATH": "src", "PET_NPROC_PER_NODE": "2"}, {"CUDA_VISIBLE_DEVICES": "2,3"}
+    environ = {**anywhere, **here, "TOKEN": "secret"}
+    info = surroundings.note_surroundings(SweepInfo(), environ, ["TOKEN"], None)
+    assert info.host == socket.gethostname() and "secret" not in repr(info)
+    assert surroundings.variables_to_restore(info, {}, None) == anywhere | here
+    assert surroundings.variables_to_restore(info, {"CUDA_VISIBLE_DEVICES": ""}, None) == anywhere
+    assert surroundings.variables_to_restore(info, {}, "Slurm job 8") == anywhere
+    assert surroundings.variables_to_restore(SweepInfo(host="other", variables=info.variables), {}, None) == anywhere
+    assert surroundings.note_surroundings(SweepInfo(), environ, [], "Slurm job 7").variables == anywhere
+    assert surroundings.changed_variables(info, environ) == []
+
+
+def test_a_script_cannot_lead_a_resume_into_another_folder_or_into_a_fresh_run():
+    hydra = {"sweep": {"dir": "its/own"}, "launcher": {"resume": False}, "overrides": {"hydra": []}}
+    config, restart = OmegaConf.create({"hydra": hydra}), Restart("/sweep", must_resume=True)
+    restart.keep_folder(config)
+    assert config.hydra.sweep.dir == "/sweep"
+    with pytest.raises(LauncherError, match="nothing was resumed"):
+        restart.prepare(config)
+
+
+@pytest.mark.parametrize(
+    "environ, from_shell, pid, ender",
+    [
+        ({}, False, 9, None),
+        ({"SLURM_JOB_ID": "7"}, True, 9, None),  # the shell of salloc
+        ({"SLURM_JOB_ID": "7"}, False, 9, "the end of Slurm job 7"),
+        (MPI, True, 9, "Open MPI"),
+        ({"DDP_JOB_NUM": "0"}, False, 9, "the sweep that runs this job"),
+        ({"RAY_JOB_CONFIG_JSON_ENV_VAR": "{}"}, False, 9, "`ray job submit`"),
+        ({}, True, 1, "the end of the container"),
+    ],
+)
+def test_where_a_detached_sweep_would_not_survive(environ, from_shell, pid, ender):
+    assert what_would_end_it(environ, from_shell, pid) == ender
