@@ -36,26 +36,26 @@ class Reader:
         self.varying = ()  # patterns for words that may differ from the page, as numbers may
         app.env["PATH"] = f"{Path(sys.executable).parent}:{app.env['PATH']}"
 
-    def follow(self, heading, page="docs/recipes.md", before=None, failing=None):
-        """`before` maps a command's first words to a function that waits until a reader would type that command.
-
-        A command that begins with `failing` must exit with 1.
-        """
-        waits = dict(before or {})
+    def follow(self, heading, page="docs/recipes.md", steps=None):
+        """`steps` maps a command's first words to a function that takes the place of `run` for it, once."""
+        steps = dict(steps or {})
         for file, language, text in blocks(page, heading):
             if file:
                 self.app.file(file, text)
             elif language == "diff":
                 self._edit(text.splitlines(keepends=True))
             elif language == "bash":
-                for words in [words for words in waits if text.startswith(words)]:
-                    waits.pop(words)()
-                code = 1 if failing and text.startswith(failing) else 0
-                self.output = self.app.spawn(["bash", "-ec", text]).wait(code).output
+                words = next((words for words in steps if text.startswith(words)), None)
+                steps.pop(words, self.run)(text)
             else:
                 assert language == "text", f"Nothing tests this block:\n{text}"
                 self._compare(text)
-        assert not waits, f"The page no longer has {list(waits)}"
+        assert not steps, f"The page no longer has {list(steps)}"
+
+    def run(self, command, code=0, meanwhile=lambda process: None):
+        run = self.app.spawn(["bash", "-ec", command])
+        meanwhile(run.process)
+        self.output = run.wait(code).output
 
     def _edit(self, diff):
         script = self.app.folder / "train.py"

@@ -1,11 +1,14 @@
 """docs/recipes.md, block by block. Its Lightning recipe is in tests/frameworks."""
 
 import csv
+import json
+import signal
 
 import pytest
 from omegaconf import OmegaConf
 
 from ddp_launcher import load_results
+from harness import wait_until
 from manual import Reader
 
 
@@ -13,7 +16,17 @@ from manual import Reader
 def reader(app):
     reader = Reader(app)
     reader.follow("Setup")
+    # The page's pause gives a reader time to act. Here a slow job waits in epoch 3 instead, until the test lets it go.
+    script, pause = app.folder / "train.py", "time.sleep(cfg.pause_s)"
+    gate = "while cfg.pause_s and epoch == 3 and not Path('go').exists(): time.sleep(0.01)"
+    assert pause in script.read_text()
+    script.write_text(script.read_text().replace(pause, gate))
     return reader
+
+
+def logged_steps(folder):
+    path = folder / "metrics.jsonl"
+    return [json.loads(line)["step"] for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 def test_compare_methods_over_seeds_and_free_the_disk(app, reader):
@@ -42,3 +55,35 @@ def test_search_then_confirm_the_winner(app, reader):
     assert [job["seed"] for job in runs] == [100, 101, 102, 103, 104]
     assert winner.best_value == pytest.approx(sum(job["val_loss"] for job in runs) / 5)
     assert winner.interval[0] < winner.best_value < winner.interval[1]
+
+
+def test_leave_a_sweep_running(app, reader):
+    app.sweep_dir = app.folder / "night"
+
+    def look_in(command):
+        wait_until(lambda: 3 in logged_steps(app.sweep_dir / "0"))
+        reader.run(command)
+
+    def watch(command):
+        wait_until(lambda: app.statuses() == ["running", "running", "waiting"], "the resize")
+        reader.run(command, meanwhile=lambda _: app.touch("go"))
+
+    reader.follow("Leave a sweep running", steps={"hydra-ddp status night\n": look_in, "hydra-ddp status": watch})
+    assert app.statuses() == ["done"] * 3
+
+
+def test_resume_from_a_checkpoint(app, reader):
+    app.sweep_dir = app.folder / "long"
+
+    def press_ctrl_c(process):
+        wait_until(lambda: 3 in logged_steps(app.sweep_dir / "1") and app.statuses()[0] == "done")
+        process.send_signal(signal.SIGINT)
+
+    def interrupt(command):
+        reader.run(command, 128 + signal.SIGINT, press_ctrl_c)
+
+    reader.follow("Resume from a checkpoint", steps={"hydra-ddp run": interrupt})
+    whole, resumed = app.records()
+    assert (whole["attempts"], resumed["attempts"]) == (1, 2)
+    assert resumed["metrics"] == whole["metrics"]
+    assert logged_steps(app.sweep_dir / "1") == list(range(20))
