@@ -32,7 +32,7 @@ class Collective:
 @dataclass(frozen=True)
 class RankView:
     rank: int
-    stack: Stack = ()  # the main thread's; empty while the rank's collectives go on, unless the look is `in_full`
+    stack: Stack = ()  # the main thread's; only if the look is `in_full`, or the rank may be in a deadlock
     other_stacks: tuple[Stack, ...] = ()  # of further threads that run the user's code or torch.distributed
     waits_in: Collective | None = None
     pending: frozenset[Collective] = frozenset()  # the oldest unfinished one of each process group

@@ -60,7 +60,7 @@ class Observer:
         collectives = recorder.count_collectives() if self._groups.were_formed else 0
         activity = collectives + sum(connection.moved_bytes for connection in traffic)
         is_moving, self._activity = activity != self._activity, activity
-        if is_moving and not look.in_full:
+        if not look.in_full and (is_moving or not traffic):  # so there is no deadlock to prove
             return RankView(self._rank, activity=activity)
         frames = sys._current_frames()  # noqa: SLF001  # a documented function
         main_frame = frames.pop(self._main_thread, None)

@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 import zlib
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -33,7 +34,7 @@ class Lookout:
         self._pids = dict(pids)  # of the ranks that have not exited
         self._ask, self._log, self._sources = ask, log, sources
         self._news = threading.Condition()
-        self._asked: set[int] = set()  # a rank is not asked again before it has answered, or looks would pile up
+        self._unanswered: dict[int, deque[Look]] = {rank: deque() for rank in pids}
         self._answers: dict[int, RankView] = {}
         self._progress_at = time.monotonic()
 
@@ -46,7 +47,7 @@ class Lookout:
             if view.activity != (earlier.activity if earlier else 0):
                 self.note_progress()
             self._answers[view.rank] = view
-            self._asked.discard(view.rank)
+            self._unanswered[view.rank].popleft()
             self._news.notify_all()
 
     def on_exit(self, rank: int) -> None:
@@ -69,11 +70,13 @@ class Lookout:
 
     def _look(self, look: Look) -> Seen:
         with self._news:
-            for rank in self._pids.keys() - self._asked:
-                self._asked.add(rank)
-                self._ask(rank, look)
-            self._news.wait_for(lambda: self._asked.isdisjoint(self._pids), _ANSWER_WAIT_S)
-            answers = {rank: self._answers[rank] for rank in self._pids.keys() - self._asked}
+            for rank in self._pids:
+                # Looks must not pile up at a rank that does not answer. Its late answer to an earlier one will do.
+                if not any(earlier.in_full or not look.in_full for earlier in self._unanswered[rank]):
+                    self._unanswered[rank].append(look)
+                    self._ask(rank, look)
+            self._news.wait_for(lambda: not any(self._unanswered[rank] for rank in self._pids), _ANSWER_WAIT_S)
+            answers = {rank: self._answers[rank] for rank in self._pids if not self._unanswered[rank]}
             pids = dict(self._pids)
         views = [answers.get(rank) or _look_from_outside(rank, pid, look.in_full) for rank, pid in pids.items()]
         views = list(map(self._add_sources, views))

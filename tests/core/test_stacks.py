@@ -1,0 +1,98 @@
+"""Seeing into real ranks. tests/hangs has many more kinds of hang, and healthy jobs that look like them."""
+
+import signal
+
+import psutil
+import pytest
+
+from harness import BOTH_PATHS, HYDRA_DDP, wait_until
+
+
+def ask(app, *words, code=0):
+    return app.spawn([*HYDRA_DDP, words[0], app.sweep_dir, *words[1:]]).wait(code).output
+
+
+def line_of(app, text):
+    (number,) = (number for number, line in enumerate(app.script.read_text().splitlines(), 1) if text in line)
+    return f"app.py:{number}"
+
+
+@BOTH_PATHS
+def test_stacks_shows_ranks_that_run_hold_the_gil_or_are_suspended_and_a_cancel_logs_them(app, start_method):
+    top = """
+        import ctypes
+        def spin():
+            while True: pass
+        def hold_the_gil():
+            note(); ctypes.PyDLL(None).sleep(1000); note(woke=True)
+        def nap():
+            time.sleep(1000)
+    """
+    app.write("if RANK != 1: note()\n[spin, hold_the_gil, nap][RANK]()", top=top)
+    run = app.start("+x=0,1", nproc_per_node=3, n_jobs=1, start_method=start_method, grace_s=1)
+    sleeper = psutil.Process(app.wait_for_notes(3)[2]["pid"])
+    expected = [
+        f"Rank 0 is at {line_of(app, 'while True')}:",
+        f"Rank 1 holds the GIL at {line_of(app, 'PyDLL')}:",
+        f"Rank 2 is at {line_of(app, 'time.sleep(1000)')}:",
+    ]
+    app.script.write_text("# edited\n")
+    wait_until(lambda: all(map(ask(app, "stacks").__contains__, expected)), "the three stacks")
+    sleeper.send_signal(signal.SIGSTOP)
+    shown = ask(app, "stacks", "0", "1")
+    sleeper.send_signal(signal.SIGCONT)
+    assert "Rank 2 is suspended" in shown and "    while True: pass\n" in shown
+    assert "Job 1 is not running: its status is waiting." in shown
+    assert "has no job 7" in ask(app, "stacks", "7", code=1)
+
+    logs = [app.sweep_dir / f"0/console/rank{rank}.log" for rank in range(3)]
+    sizes = [log.stat().st_size for log in logs]
+    ask(app, "cancel")
+    run.wait(None)
+    assert all(text in log.read_text()[size:] for text, log, size in zip(expected, logs, sizes, strict=True))
+    assert not app.notes("woke"), "looking must not cut a native call short"
+    assert "No job of the sweep" in ask(app, "stacks", code=1)
+
+
+def test_a_rank_that_hangs_in_an_import_draws_the_notice(app):
+    app.write("pass", top="if RANK == 0: wait_for('go')")
+    run = app.start(stall_s=1, preload="[]")
+    run.wait_for_output("rank 0 is loading the script")
+    app.touch("go")
+    run.wait()
+
+
+@pytest.mark.parametrize("recorder", ["with", "without"])
+def test_a_slow_job_is_marked_and_a_deadlock_fails_and_frees_its_devices(app, recorder):
+    """Job 0 deadlocks, with a handler for SIGTERM that cannot run inside a collective. Job 1 waits for its devices."""
+    top = "import ddp_launcher\n" + "del torch._C._distributed_c10d._dump_fr_trace_json" * (recorder == "without")
+    task = """
+        signal.signal(signal.SIGTERM, lambda *_: note(handled=True))
+        dist.init_process_group("gloo")
+        if JOB == 0 and RANK == 0:
+            dist.all_reduce(torch.ones(3))
+        if JOB == 1 and RANK == 0:
+            ddp_launcher.log_metrics({"loss": 1.0}, step=7)
+            wait_for("go")
+        dist.barrier()  # for all
+        while not (HERE / "end").exists():
+            print(end=".", flush=True); time.sleep(0.1)
+    """
+    app.write(task, top=top, torch=True)
+    devices = {"CUDA_VISIBLE_DEVICES": "0,1"}
+    run = app.start("+x=0,1", nproc_per_node=2, stall_s=2, grace_s=1000, env=devices)
+
+    mark = "rank 1 waits for rank 0, which is at app.py:"
+    wait_until(lambda: any(mark in (record["stall"] or "") for record in app.records()[1:]), "job 1's mark")
+    failed, slow = app.records()
+    assert slow["step"] == 7 and slow["started_at"] < slow["progress_at"] and failed["stall"] is None
+    assert failed["failure"] == (
+        f"deadlock: rank 0 waits in all_reduce{' of [3]' * (recorder == 'with')} at {line_of(app, 'all_reduce')}; "
+        f"rank 1 waits in barrier at {line_of(app, '# for all')}"
+    )
+    app.touch("go")
+    wait_until(lambda: not app.records()[1]["stall"], "the mark to go")
+    app.touch("end")
+    output = run.wait(1).output
+    assert app.statuses() == ["failed", "done"] and len(app.notes("handled")) == 2
+    assert "Job 1 (+x=1) has shown no progress" in output and "While job 0 was stopping" not in output
