@@ -16,7 +16,7 @@ class Checks:
         self.settings, self._n_jobs = launcher.settings, launcher.settings.n_jobs
         self._open, self._ended, self._running = {}, set(), set()  # `_open` has each job's status at its submission
         self._starts, self._retries = defaultdict(list), defaultdict(list)
-        self._verdicts = defaultdict(list)
+        self._verdicts, self._stacks_owed = defaultdict(list), Counter()
         self._cancelled, self._timed_out, self._pruned_attempts = set(), set(), set()
         self._may_start, self._awaits_slot, self._last_start = True, False, -math.inf
 
@@ -32,6 +32,8 @@ class Checks:
                 self._cancelled.add(num)
             case inputs.Resize(n_jobs):
                 self._n_jobs = n_jobs
+            case inputs.TakeStacks(num):
+                self._stacks_owed[num] += 1
             case inputs.Halt():
                 self._may_start = False
             case inputs.StopSweep(stop):
@@ -51,6 +53,9 @@ class Checks:
                 assert running == len(self._running), "a resize miscounts the running jobs"
                 if running > (n_jobs or math.inf):
                     self.world.seen.add("resized below the running jobs")
+            case events.StacksTaken(num):
+                self._stacks_owed[num] -= 1
+                assert self._stacks_owed[num] >= 0, "stacks come that nobody asked for"
             case events.JobQueued(job, failure) if failure:
                 self._running.discard(job.num)
                 self._on_retry(job, failure)
@@ -67,6 +72,7 @@ class Checks:
     def at_end(self):
         if not self.launcher.is_killed:
             assert self.launcher.has_ended and not self._open, "the sweep does not end"
+            assert not +self._stacks_owed, "a request for stacks gets no answer"
         assert not any(node.workers for node in self.launcher.nodes), "an attempt outlives its sweep"
 
     # Starts.
@@ -156,6 +162,9 @@ class Checks:
         failure = ended.failure
         if "timeout_s" in failure.summary:
             self.world.seen.add("timed out")
+        elif failure.summary.startswith("deadlock"):
+            assert "deadlocks" in truth.facts, "a job that could go on is ended"
+            self.world.seen.add("deadlock proven")
         elif "does not fit" in failure.summary:
             self.world.seen.add("stranded")
         elif failure.node_lost:

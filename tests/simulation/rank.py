@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.watch import Collective, RankView
 from ddp_launcher.system.process import USER_SIGNALS
 
 LOST_PEER = "RuntimeError: [gloo] Connection closed by peer"
 FAULTS = ("raises", "hides its error", "loses its store", "crashes", "fails at exit", "skips the group")
-ODD_ENDS = (*FAULTS, "hangs", "raises TrialPruned", "calls os._exit")
+ODD_ENDS = (*FAULTS, "hangs", "deadlocks", "raises TrialPruned", "calls os._exit")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Rank:
         self.truth.ranks.append(self)
         self.is_in_task, self.ran_to_its_end, self.exit_code = True, False, None
         self._is_cut_short = self._is_pruned = self._is_released = self._has_raised = False
-        self._next_step = self._waits_for = self._code = None
+        self._next_step = self._waits_for = self._code = self._blocked_since = None
         self._end = self._draw_end()
         if self._end == "skips the group":
             self._note(self._end)
@@ -56,6 +57,7 @@ class Rank:
         end = self.world.pick(*ODD_ENDS) if self.world.chance(self.script.odd_end_rate) else "returns"
         is_possible = {
             "hangs": self.worker.job.timeout_s,
+            "deadlocks": self.script.forms_group and self.truth.world_size > 1,
             "calls os._exit": self.number,
             "skips the group": self.number and self.script.forms_group,
         }
@@ -89,6 +91,11 @@ class Rank:
     def _end_task(self):
         if self.script.forms_group and any(peer._end == "skips the group" for peer in self.truth.ranks):
             self._wait()
+            return
+        if any(peer._end == "deadlocks" for peer in self.truth.ranks):
+            self._note("deadlocks")
+            self._wait(Collective)
+            self._blocked_since = self.world.now
             return
         if self._end != "returns":
             self._note(self._end)
@@ -162,6 +169,12 @@ class Rank:
         self.worker.on_exit(self.number, code)
 
     # From outside.
+
+    def view(self):
+        if self._waits_for is not Collective:
+            return RankView(self.number)
+        call = Collective(f"call of rank {self.number}", tuple(range(self.truth.world_size)))
+        return RankView(self.number, waits_in=call, pending=frozenset({call}), blocked_since=self._blocked_since)
 
     def hear(self, message):
         is_stop = isinstance(message, m.Stop)

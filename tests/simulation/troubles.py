@@ -15,6 +15,7 @@ TROUBLES = (
     "sweep cancelled",
     "sweep halted",
     "resized",
+    "stacks asked for",
     "Ctrl-C",
     "allocation ends",
     "step signalled",
@@ -49,6 +50,8 @@ def strike(launcher):  # noqa: C901  # one short case for each trouble
             stop(StopReason.CANCEL, grace_s)
         case "resized":
             launcher.post(inputs.Resize(world.pick(1, 1, 1, 2, 3, None)))
+        case "stacks asked for":
+            launcher.post(inputs.TakeStacks(world.random.randrange(len(sweep.configs))))
         case "sweep halted":
             launcher.post(inputs.Halt())
         case "Ctrl-C":

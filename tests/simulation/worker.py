@@ -6,6 +6,7 @@ import signal
 from ddp_launcher.node.device_turns import Request
 from ddp_launcher.node.supervisor.stopping import Stopping
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.watch import Look, Seen
 from simulation.rank import Rank, Truth
 
 RETRY_LOCK_S = (
@@ -39,6 +40,8 @@ class Worker:
                 self._start_ranks()
             case m.Stop() if not self.stopping:
                 self.end()
+            case Look(number):
+                self._later(self.world.up_to(2), self._answer, number)
             case _ if not self.stopping:
                 pass
             case m.Signal(signum):
@@ -98,6 +101,10 @@ class Worker:
         self.ranks = {number: Rank(self, number) for number in self.share.ranks}
         if self.world.chance(0.01):
             self._later(self.world.up_to(2), self._break, "its supervisor was killed")
+
+    def _answer(self, number):
+        views = tuple(rank.view() for rank in self.ranks.values() if rank.exit_code is None)
+        self.emit(Seen(number, views, quiet_s=0))
 
     def _tell_ranks(self, message):
         for number in self.stopping.running:
