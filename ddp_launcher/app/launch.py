@@ -18,6 +18,7 @@ from ddp_launcher.app.runner import Runner
 from ddp_launcher.compat.hydra import sweeper as sweepers
 from ddp_launcher.sweep.sweep import Outcome
 from ddp_launcher.system.guest import gc_frozen
+from ddp_launcher.system.shortening import JobLabels
 from ddp_launcher.system.signals import handling_signals
 
 log = logging.getLogger(__name__)
@@ -62,11 +63,12 @@ class HydraSweep:
         if sweep.settings.on_failure == "stop":
             self._raise_fatal_failure()
         self._control.batch_size = len(batch)
-        shared = frozenset(set(next(iter(batch.values()), ())).intersection(*batch.values()))
+        shared = set(next(iter(batch.values()), ())).intersection(*batch.values())
+        labels = JobLabels(itertools.chain(*batch.values()), shared)
         with self.runner.batch(len(batch)):
             with gc_frozen():
                 nums = itertools.takewhile(lambda _: not sweep.is_ending, batch)
-                jobs = (replace(self.runner.make_job(batch[num], num), shared=shared, position=num) for num in nums)
+                jobs = (replace(self.runner.make_job(batch[num], num), labels=labels, position=num) for num in nums)
                 resumed = 0
                 # After `detach`, nobody would see an error in a later job.
                 for job in list(jobs) if len(batch) <= _CHECKED_FIRST or sweep.settings.detach else jobs:

@@ -64,7 +64,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
         )
         loop = Loop(settings, backend.placer)
         store = JobStore(folder, loop.post, loop.crash)
-        resources.callback(lambda: console.summary(folder.table_jobs() if store.records else [], folder.dir))
+        resources.callback(lambda: console.summary(folder.saved_records() if store.records else [], folder.dir))
         if rerun and rerun.replaces:
             resources.enter_context(rerun.replacing())
         resources.callback(store.close)

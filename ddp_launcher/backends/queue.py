@@ -18,17 +18,17 @@ class SweepState:
     """What `status` and `report` show of a sweep. Making it calls squeue once at most."""
 
     def __init__(self, sweep_dir: Path) -> None:
-        self._submission, self._problem = _read_submission(sweep_dir), ""
+        self._submission, self.problem = _read_submission(sweep_dir), ""
         try:
             self._entries = self._submission.in_queue() if self._submission else []
         except LauncherError as error:
-            self._entries, self._problem = [], f"Slurm does not answer, so the sweep may still be queued: {error}\n"
+            self._entries, self.problem = [], f"Slurm does not answer, so the sweep may still be queued: {error}\n"
         self.is_live = bool(self._entries) or lock.is_locked(sweep_dir)  # it runs, or waits in the queue
 
     def describe(self, records: Sequence[JobRecord]) -> str:
         """Lines with the state in the queue, or with the reason why an allocation has died."""
-        if self._problem or (submission := self._submission) is None:
-            return self._problem
+        if self.problem or (submission := self._submission) is None:
+            return self.problem
         from ddp_launcher.backends.slurm import follow  # it imports rich, which is slow
 
         if self.is_live:

@@ -5,6 +5,7 @@ import contextlib
 import csv
 import io
 import json
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,11 +15,11 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
 from ddp_launcher.report.means_table import render_means, render_own_means
 from ddp_launcher.report.table import render_jobs
-from ddp_launcher.report.writer import is_terminal
+from ddp_launcher.report.writer import discard, is_terminal
 from ddp_launcher.results.means import average, choose_groups
 from ddp_launcher.results.rows import Results, SweepJobs, tabulate
 from ddp_launcher.results.selection import HasCells, View, choose_jobs
-from ddp_launcher.store.records import FORMAT, current_jobs
+from ddp_launcher.store.records import FORMAT, current_jobs, require_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--all", action="store_true", help="show every job, also those that later runs have superseded")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--csv", action="store_true", help="print every row with every column, for spreadsheets")
+    formats.add_argument("--watch", action="store_true", help="show the live view until the sweep ends, then the table")
     formats.add_argument("--json", action="store_true", help="print every job's record, for scripts")
 
 
@@ -42,6 +44,8 @@ def execute(arguments: argparse.Namespace) -> None:
     sort = arguments.sort or ("job" if arguments.descending and not over else None)
     view = View(arguments.where, sort, arguments.descending, arguments.columns, arguments.all)
     folders = {folder.resolve(): folder for folder in arguments.dirs}.values()  # a folder named twice counts once
+    if arguments.watch:
+        _watch(arguments)
     # The states first, or a sweep that ends in between would seem to have been killed.
     states = {folder: queue.SweepState(folder) for folder in folders}
     sweeps = [SweepJobs.read(folder, is_live=state.is_live) for folder, state in states.items()]
@@ -56,6 +60,26 @@ def execute(arguments: argparse.Namespace) -> None:
     # A reader such as `head` may leave early. Any other error, as from a full disk, fails the command.
     with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
         stdout.write(output.encode(sys.stdout.encoding, "replace"))
+
+
+def _watch(arguments: argparse.Namespace) -> None:
+    from ddp_launcher.cli.watch import watch  # only this option needs rich's live display
+
+    if len(arguments.dirs) > 1:
+        raise LauncherError(f"--watch follows one sweep, and got {len(arguments.dirs)} folders.")
+    for name in ("mean_over", "where", "columns", "sort", "descending", "all"):
+        if getattr(arguments, name):
+            option = "--" + name.replace("_", "-")
+            raise LauncherError(f"--watch shows the live view, and {option} is for the table. Leave out one of them.")
+    require_sweep(arguments.dirs[0])
+    try:
+        watch(arguments.dirs[0])
+    except KeyboardInterrupt:
+        print("\nThe sweep goes on.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # a reader such as `head` has left
+        discard(sys.stdout)
+        sys.exit()
 
 
 def _as_table(results: Results, view: View, over: list[str] | None) -> str:

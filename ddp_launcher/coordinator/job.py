@@ -1,6 +1,6 @@
 """A job as it is submitted, and what the coordinator knows of it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol.node import JobSpec
+from ddp_launcher.system.shortening import JobLabels
 
 _LONGEST_TITLE = 80
 
@@ -23,7 +24,7 @@ class Job:
     resolved: str = ""  # this and `fingerprint` identify the job for a resume; see app/identity.py
     world_size: int = 1  # on the nodes that the sweep began with
     trial: dict[str, Any] | None = None  # in a search: what a resume needs to build the trial again
-    shared: frozenset[str] = frozenset()  # overrides that every job of its batch has; a long title leaves them out
+    labels: JobLabels | None = None  # knows the other jobs' overrides, and so what a long title must keep
     position: int = 0  # in its batch. A resume may change the job's number, but the sweeper's order stays.
     variables: str | None = None  # a digest of the variables that its config reads, or that an override sets
     config_name: str | None = None  # of the primary config, which `--config-name` chooses
@@ -36,7 +37,7 @@ class Job:
 
     @property
     def title(self) -> str:
-        return describe(self.num, self.overrides, self.shared)
+        return describe(self.num, self.overrides, self.labels)
 
 
 @dataclass(eq=False, slots=True)
@@ -56,15 +57,9 @@ class JobState:
     callbacks_ran: bool = False  # rank 0 of some attempt has called Hydra's `on_job_end`
 
 
-def describe(num: int, overrides: Sequence[str], shared: Container[str] = ()) -> str:
-    """A job's title, shortened so that the message after it still fits on the line."""
+def describe(num: int, overrides: Sequence[str], labels: JobLabels | None = None) -> str:
+    """A job's title. With `labels`, a long one is shortened, so that the message after it still fits on the line."""
     text = " ".join(overrides)
-    if len(text) > _LONGEST_TITLE:
-        own = [override for override in overrides if override not in shared] or overrides
-        text = _shorten(" ".join(_shorten(override, _LONGEST_TITLE // 2) for override in own), _LONGEST_TITLE)
+    if labels and len(text) > _LONGEST_TITLE:
+        text = labels.fit(overrides, _LONGEST_TITLE)
     return f"Job {num} ({text})" if text else f"Job {num}"
-
-
-def _shorten(text: str, most: int) -> str:
-    """Cuts out the middle, since paths usually differ at their end."""
-    return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[1 - most // 2 :]}"

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ddp_launcher.protocol.node import Output, Printed, Prompt, Terminal
-from ddp_launcher.report.writer import Writer, is_same_file, is_terminal
+from ddp_launcher.report.writer import Writer, can_redraw, is_same_file, is_terminal
 from ddp_launcher.store.records import JobRecord
 
 if TYPE_CHECKING:
@@ -153,4 +153,4 @@ class _Stream:
 
 
 def _can_show_live(progress: str) -> bool:
-    return progress != "plain" and is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb"
+    return progress != "plain" and can_redraw(sys.stdout)

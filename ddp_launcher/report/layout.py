@@ -4,7 +4,7 @@ import itertools
 import re
 import sys
 import textwrap
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,12 @@ from rich.text import Text
 
 from ddp_launcher.report import text
 from ddp_launcher.report.writer import is_terminal
-from ddp_launcher.results.rows import is_number
+from ddp_launcher.results.rows import Results, is_number
+from ddp_launcher.system.shortening import shorten_apart
 
-Cells = Mapping[str, Any]  # by column name, with `best`, `status` and perhaps `failure`
+Cells = Mapping[str, Any]  # by column name, with `best` and `status`
+# For a column with a unit: its heading, and a function that writes a value with that unit.
+Units = Mapping[str, tuple[str, Callable[[float], str]]]
 
 MOST_ROWS = 30
 _MOST_COLUMNS = 40
@@ -27,6 +30,14 @@ _PIPE_WIDTH = 200
 _GAP = "  "
 # A float's digits and a column's greatest width, tried in turn until the table fits. Each width holds any float.
 _SQUEEZES = ((6, 120), (6, 40), (6, 24), (4, 16), (4, 11))
+_LONGEST_REMARK = 160
+_UNITS: Units = {
+    "peak_memory_mb": ("peak RAM", text.size),
+    "peak_gpu_memory_mb": ("peak VRAM", text.size),
+    "gpu_use_percent": ("GPU use", "{:.0f}%".format),
+    "step": ("step", str),
+    "seconds_since_progress": ("progress", text.ago),
+}
 
 
 @dataclass(frozen=True)
@@ -46,31 +57,70 @@ class Layout:
     """The first column gets the star. Columns that are not `needed` are dropped from the right until the rest fit."""
 
     def __init__(
-        self, rows: Sequence[Cells], names: Iterable[str], needed: Collection[str], minor: Sequence[str] = ()
+        self,
+        rows: Sequence[Cells],
+        names: Iterable[str],
+        needed: Collection[str],
+        *,
+        keys: Collection[str],
+        minor: Collection[str],
+        units: Units,
+        remarks: Sequence[tuple[str, str]] = (),
     ) -> None:
-        """`minor` columns are dropped first."""
+        """`keys` tell the rows apart: their values stay distinct, and move below the row if their column is dropped.
+
+        `minor` columns are dropped first. `remarks` has a text and its style for each row, such as why its job failed.
+        """
         on_terminal = is_terminal(sys.stdout)
         self._console = Console(force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH, highlight=False)
         self._rows, names = rows, list(dict.fromkeys(names))
         spare = sorted((name for name in names if name not in needed), key=set(minor).__contains__)
-        kept = {*needed, *spare[:_MOST_COLUMNS]}
-        for digits, most_width in _SQUEEZES:
-            columns = {
-                name: _make_column(name, rows, digits, most_width, name == names[0]) for name in names if name in kept
+        kept = {*needed, *keys, *spare[:_MOST_COLUMNS]}
+        extras = units.keys() & spare  # such as memory; the job's own values are not squeezed to make room for them
+        for squeeze in _SQUEEZES:
+            made = {
+                name: _make_column(name, rows, squeeze, name == names[0], name in keys, units)
+                for name in names
+                if name in kept
             }
-            if _total_width(list(columns.values())) <= self._console.width:
+            if _total_width([made[name] for name in made if name not in extras]) <= self._console.width:
                 break
+        columns = dict(made)
         while spare and _total_width(list(columns.values())) > self._console.width:
             columns.pop(spare.pop(), None)
-        self._columns = list(columns.values())
-        self.hidden = [name for name in names if name not in columns]
+        self._columns, self._remarks = list(columns.values()), remarks
+        self._moved = [made[name] for name in made if name in keys and name not in columns]
+        self.hidden = [name for name in names if name not in columns and name not in keys]
 
     def render(self, notes: Iterable[Text]) -> str:
         with self._console.capture() as capture:
-            self._console.print(Segments(_draw(self._columns, self._rows, self._console)), end="", crop=False)
+            self._console.print(Segments(self._draw()), end="", crop=False)
             for note in notes:
                 self._console.print(note, soft_wrap=True)
         return "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
+
+    def _draw(self) -> Iterator[Segment]:
+        columns, width, bold = self._columns, self._console.width, Style(bold=True)
+        for line in range(-max(len(column.head) for column in columns), 0):
+            heads = (column.pad(column.head[line] if -line <= len(column.head) else "") for column in columns)
+            yield from (Segment(_GAP.join(heads).rstrip(), bold), Segment.line())
+        yield Segment(("-" if self._console.options.ascii_only else "─") * _total_width(columns) + "\n")
+        at = next((at for at, column in enumerate(columns) if column.name == "status"), len(columns))
+        for index, row in enumerate(self._rows):
+            cells = [column.pad(column.cells[index]) + _GAP for column in columns]
+            before, status, after = "".join(cells[:at]), "".join(cells[at : at + 1]), "".join(cells[at + 1 :]).rstrip()
+            style = bold if row["best"] else None
+            yield Segment(before, style)
+            yield Segment(status, Style.parse(text.STYLES.get(row["status"], "yellow")))  # or repeats of mixed statuses
+            yield Segment(after, style)
+            used = cell_len(before + status + after)
+            if moved := [f"{text.escape(each.name)}={each.cells[index]}" for each in self._moved if each.cells[index]]:
+                yield Segment(_below(" ".join(moved), width), style)
+                used = width
+            if self._remarks and self._remarks[index][0]:
+                remark, colour = self._remarks[index]
+                yield Segment(_place_remark(remark, used, width), Style.parse(colour))
+            yield Segment.line()
 
 
 def some(items: Sequence[str]) -> str:
@@ -88,15 +138,25 @@ def _total_width(columns: list[_Column]) -> int:
     return sum(column.width for column in columns) + len(_GAP) * (len(columns) - 1)
 
 
-def _make_column(name: str, rows: Sequence[Cells], digits: int, most_width: int, has_star: bool) -> _Column:
-    if name == "seconds":
-        cells = [text.duration(row.get(name)) for row in rows]
+def _make_column(
+    name: str, rows: Sequence[Cells], squeeze: tuple[int, int], has_star: bool, is_key: bool, units: Units
+) -> _Column:
+    digits, most_width = squeeze
+    if name in units:
+        title, write = units[name]
+        head, cells = [title], [write(row[name]) if is_number(row.get(name)) else "" for row in rows]
     else:
+        head = _fold_name(text.escape(name), most_width)
         cells = [text.escape(text.cell(row[name], digits)) if name in row else "" for row in rows]
-        cells = [cell if name == "status" else _shorten(cell, most_width) for cell in cells]
+        if is_key:
+            exact = [text.escape(text.cell(row[name])) if name in row else "" for row in rows]
+            rounded = dict(zip(exact, cells, strict=True))
+            short = shorten_apart(exact, lambda cell: _shorten(rounded.get(cell, cell), most_width))
+            cells = [short[cell] for cell in exact]
+        elif name != "status":
+            cells = [_shorten(cell, most_width) for cell in cells]
     if has_star:
         cells = ["* " * row["best"] + cell for row, cell in zip(rows, cells, strict=True)]
-    head = ["time"] if name == "seconds" else _fold_name(text.escape(name), most_width)
     is_numeric = has_star or any(is_number(row.get(name)) for row in rows)
     return _Column(name, head, cells, max(map(cell_len, head + cells)), is_numeric)
 
@@ -118,28 +178,19 @@ def _fold_name(name: str, width: int) -> list[str]:
     return [piece for line in lines for piece in chop_cells(line, width)] or [""]
 
 
-def _draw(columns: list[_Column], rows: Sequence[Cells], console: Console) -> Iterator[Segment]:
-    bold = Style(bold=True)
-    for line in range(-max(len(column.head) for column in columns), 0):
-        heads = (column.pad(column.head[line] if -line <= len(column.head) else "") for column in columns)
-        yield from (Segment(_GAP.join(heads).rstrip(), bold), Segment.line())
-    yield Segment(("-" if console.options.ascii_only else "─") * _total_width(columns) + "\n")
-    at = next((at for at, column in enumerate(columns) if column.name == "status"), len(columns))
-    for index, row in enumerate(rows):
-        cells = [column.pad(column.cells[index]) + _GAP for column in columns]
-        before, status, after = "".join(cells[:at]), "".join(cells[at : at + 1]), "".join(cells[at + 1 :]).rstrip()
-        style = bold if row["best"] else None
-        yield Segment(before, style)
-        yield Segment(status, Style.parse(text.STYLES.get(row["status"], "yellow")))  # or repeats of mixed statuses
-        yield Segment(after, style)
-        if row.get("failure"):
-            yield Segment(_place_failure(row["failure"], cell_len(before + status + after), console.width))
-        yield Segment.line()
-
-
-def _place_failure(failure: str, used: int, width: int) -> str:
+def _place_remark(remark: str, used: int, width: int) -> str:
     """Beside its row if there is room, else below it."""
-    cause = text.escape(failure if len(failure) <= 120 else failure[:117] + "...")
-    if used + cell_len(_GAP + cause) <= width:
-        return _GAP + cause
-    return "".join(f"\n     {line}" for line in textwrap.wrap(cause, max(20, width - 5)))
+    remark = text.escape(remark if len(remark) <= _LONGEST_REMARK else remark[: _LONGEST_REMARK - 3] + "...")
+    return _GAP + remark if used + cell_len(_GAP + remark) <= width else _below(remark, width)
+
+
+def _below(words: str, width: int) -> str:
+    return "".join(f"\n     {line}" for line in textwrap.wrap(words, max(20, width - 5), break_on_hyphens=False))
+
+
+def units_of(results: Results) -> Units:
+    """By the name that each column has in these results."""
+    named = {
+        name: _UNITS.get(source[1]) for source, name in results.names.items() if source[0] in ("usage", "progress")
+    }
+    return {"seconds": ("time", text.duration)} | {name: unit for name, unit in named.items() if unit}

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
-from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some
+from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some, units_of
 from ddp_launcher.results.means import Group, Means, average, choose_groups, own_keys
 from ddp_launcher.results.rows import Results, as_float, is_number
 from ddp_launcher.results.selection import View
@@ -31,6 +31,7 @@ def render_means(means: Means, view: View) -> str:
     keys = [
         means.name_of(key) for key in means.keys if key in (*results.swept, *results.also_differing, *results.places)
     ]
+    swept = [means.name_of(key) for key in means.keys if key in results.swept]
     with_spread = [f"{name}{part}" for name in outputs for part in ("", ".std")]
     names = ["jobs", *(view.columns or [*keys, "status", "n", "seconds", *with_spread, *filter(None, [view.sort])])]
     needed = {
@@ -42,7 +43,7 @@ def render_means(means: Means, view: View) -> str:
         *with_spread[: 2 * max(1, len(results.objectives))],
     }
     rows = [{name: group.get(name) for name in view.columns} | group.cells | {"jobs": _jobs(group)} for group in shown]
-    layout = Layout(rows, names, needed, minor=results.columns_from("config"))
+    layout = Layout(rows, names, needed, keys=swept, minor=results.columns_from("config"), units=units_of(results))
 
     noun = "finalist" if means.is_final and not view.every_job else "config"
     notes = [f"{len(groups)} {noun}{'s' * (len(groups) != 1)}, each a mean over {', '.join(means.over)}"]

@@ -1,4 +1,4 @@
-"""Sentences about a sweep's best job and its code, for the table and the page."""
+"""Sentences about a sweep's best job, its code and its use of GPUs, for the table and the page."""
 
 import shlex
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import ranges
 from ddp_launcher.results.objective import Candidate
+from ddp_launcher.results.packing import suggest_packing
 from ddp_launcher.results.rows import Results, Row, SweepJobs
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.records import JobRecord, current_jobs
 
 
 def best_note(sweep: SweepJobs, results: Results, shared: list[str]) -> list[str]:
@@ -59,6 +60,16 @@ def other_code_note(sweep: SweepJobs, results: Results) -> list[str]:
     which = "them" if len({record.code for record in stale}) == 1 else "those of one version"
     rerun = f"hydra-ddp rerun {shlex.quote(str(sweep.dir))} --where {results.code}={stale[0].code} --replace"
     return [f"! Ran other code than the latest job: {ranges(record.job for record in stale)}. To redo {which}: {rerun}"]
+
+
+def packing_note(sweep: SweepJobs) -> list[str]:
+    if not (packing := suggest_packing(current_jobs(sweep.table))):
+        return []
+    return [
+        f"No job took more than {packing.memory_percent}% of a GPU's memory, or kept it busy for more than "
+        f"{packing.use_percent}% of the time. To run more at once: "
+        f"hydra.launcher.jobs_per_device={packing.jobs_per_device}"
+    ]
 
 
 def _jobs(candidates: list[Candidate]) -> str:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
-from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some
+from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some, units_of
 from ddp_launcher.report.means_table import render_own_means
-from ddp_launcher.report.notes import best_note, other_code, other_code_note
-from ddp_launcher.results.rows import Results, Row, SweepJobs, shared_overrides, tabulate
+from ddp_launcher.report.notes import best_note, other_code, other_code_note, packing_note
+from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides, tabulate
 from ddp_launcher.results.selection import View, choose_jobs, parse_conditions
 from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.table_jobs import split_table
 
 _MOST_URGENT_ROWS = 10  # kept for urgent jobs, even if the best jobs would fill the table
 _URGENT = (JobStatus.FAILED, JobStatus.RUNNING, JobStatus.INTERRUPTED)
@@ -19,8 +20,8 @@ _BY_URGENCY = (*_URGENT, JobStatus.DONE, JobStatus.PRUNED, JobStatus.CANCELLED, 
 
 
 def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool) -> str:
-    """What a sweep ends with."""
-    results = tabulate([SweepJobs(sweep_dir, is_live, records)])
+    """What a sweep ends with. It takes the records of all the folder's runs."""
+    results = tabulate([SweepJobs(sweep_dir, is_live, *split_table(records, is_live=is_live))])
     return render_jobs(results, View()) + render_own_means(results)
 
 
@@ -45,8 +46,9 @@ def render_jobs(results: Results, view: View) -> str:
     if len(rows) < len(matching):
         notes.append(f"{len(matching) - len(rows)} more: hydra-ddp status --all {folders}")
     if not view.every_job and (superseded := sum(len(sweep.superseded) for sweep in results.sweeps)):
-        notes.append(f"{superseded} more that later runs have superseded: add --all.")
-    return layout.render([text.count_statuses([row.cells["status"] for row in matching]), *map(text.literal, notes)])
+        notes.append(f"{superseded} more that later runs have superseded: hydra-ddp status --all {folders}")
+    counts = text.count_statuses([(row.cells["status"], row.record) for row in matching])
+    return layout.render([counts, *map(text.literal, notes)])
 
 
 def _most_important(rows: list[Row], results: Results, most: int) -> list[Row]:
@@ -55,17 +57,28 @@ def _most_important(rows: list[Row], results: Results, most: int) -> list[Row]:
 
     if len(rows) <= most:
         return in_order(rows)
-    by_urgency = sorted(rows, key=lambda row: _BY_URGENCY.index(row.record.status))
+    by_urgency = sorted(rows, key=lambda row: (not _is_stalled(row), _BY_URGENCY.index(row.record.status)))
     urgent = [row for row in by_urgency[:_MOST_URGENT_ROWS] if row.record.status in _URGENT]
     best = list(filter(set(rows).__contains__, results.ranked()))[: most - len(urgent)]
     return best + in_order([row for row in by_urgency if row not in best][: most - len(best)])
 
 
 def _lay_out(results: Results, rows: list[Row], view: View) -> Layout:
-    outputs, minor = results.objectives_first, results.columns_from("config")
-    names = ["job", *results.swept, *results.also_differing, *results.places, "status", "seconds", *outputs]
+    outputs, minor = results.objectives_first, [*results.columns_from("config"), *results.usage]
+    progress = [name for name in results.progress if any(is_number(row.cells[name]) for row in rows)]
+    names = ["job", *results.swept, *results.also_differing, *results.places, "status", "seconds", *progress]
+    names += [*outputs, *results.usage]
     names += [view.sort] if view.sort and view.sort not in ("best", "failure") else []
-    needed = {"job", *results.places, "status", "seconds", view.sort or "", *results.objectives, *outputs[:1]}
+    needed = {
+        "job",
+        *results.places,
+        "status",
+        "seconds",
+        *progress,
+        view.sort or "",
+        *results.objectives,
+        *outputs[:1],
+    }
     if view.columns:
         names = ["job", *view.columns]
         needed = set(names)
@@ -73,11 +86,24 @@ def _lay_out(results: Results, rows: list[Row], view: View) -> Layout:
     shown = []
     for row in rows:
         cells = {name: row.config[name] for name in names if name in row.config} if row.config else {}
-        cells |= row.cells | ({"failure": None} if view.columns and "failure" not in names else {})
-        cells |= {name: cells.get(name) or "" for name in (results.code, "failure")}
+        cells |= row.cells
+        cells |= {name: "" for name in (results.code, "failure", *results.progress) if cells.get(name) is None}
         cells[results.code] += " !" * (row in marked)
         shown.append(cells)
-    return Layout(shown, names, needed | {results.code}, minor)
+    remarks = [_remark(row) for row in rows] if not view.columns or "failure" in names else []
+    needed.add(results.code)
+    return Layout(shown, names, needed, keys=results.swept, minor=minor, units=units_of(results), remarks=remarks)
+
+
+def _remark(row: Row) -> tuple[str, str]:
+    """What follows a job's row, and its style."""
+    if _is_stalled(row):
+        return f"stalled: {row.record.stall}", text.STALL_STYLE
+    return row.cells["failure"] or "", "none"
+
+
+def _is_stalled(row: Row) -> bool:
+    return row.cells["status"] == JobStatus.RUNNING and bool(row.record.stall)
 
 
 def _sweep_notes(sweep: SweepJobs, results: Results, matching: set[Row], shared: list[str]) -> list[str]:
@@ -87,4 +113,6 @@ def _sweep_notes(sweep: SweepJobs, results: Results, matching: set[Row], shared:
         notes.append(f"Not ranked, since their objective is no plain number: {ranges(unranked)}.")
     if failed := [row.record.job for row in rows if row.record.status == JobStatus.FAILED]:
         notes.append(f"Failed: {ranges(failed)}. See failure.txt in each job's folder.")
-    return notes
+    if stalled := [row.record.job for row in rows if _is_stalled(row)]:
+        notes.append(f"Stalled: {ranges(stalled)}. To see each rank: hydra-ddp stacks {shlex.quote(str(sweep.dir))}")
+    return notes + packing_note(sweep)

@@ -23,17 +23,21 @@ STYLES: dict[str, str] = {
     JobStatus.WAITING: "dim",
     NOT_RUN: "dim",
 }
+STALL_STYLE = "bold yellow"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def counts(records: Sequence[JobRecord], is_live: bool) -> Text:
-    return count_statuses([shown_status(record, is_live) for record in records])
+    return count_statuses([(shown_status(record, is_live), record) for record in records])
 
 
-def count_statuses(statuses: Sequence[str]) -> Text:
-    found = Counter(statuses)
-    parts = [Text(f"{found[status]} {status}", style) for status, style in STYLES.items() if found[status]]
-    return Text(f"{len(statuses)} job{'s' * (len(statuses) != 1)}{': ' * bool(parts)}") + Text(", ").join(parts)
+def count_statuses(jobs: Sequence[tuple[str, JobRecord]]) -> Text:
+    """Takes each job's status as it is shown, and its record."""
+    found = Counter(status for status, _ in jobs)
+    parts = {status: Text(f"{found[status]} {status}", style) for status, style in STYLES.items() if found[status]}
+    if stalled := sum(status == JobStatus.RUNNING and bool(record.stall) for status, record in jobs):
+        parts[JobStatus.RUNNING].append(f" ({stalled} stalled)", STALL_STYLE)
+    return Text(f"{len(jobs)} job{'s' * (len(jobs) != 1)}{': ' * bool(parts)}") + Text(", ").join(parts.values())
 
 
 def duration(seconds: float | None) -> str:
@@ -43,6 +47,14 @@ def duration(seconds: float | None) -> str:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def ago(seconds: float) -> str:
+    return f"{seconds:.0f}s ago" if seconds < 60 else f"{duration(seconds)} ago"
+
+
+def size(megabytes: float) -> str:
+    return f"{megabytes:.0f} MB" if megabytes < 1024 else f"{megabytes / 1024:.1f} GB"
 
 
 def literal(text: str, style: str = "") -> Text:

@@ -49,7 +49,7 @@ class Writer:
             stuck = self._stream if self.backlog else None
         if stuck:
             for stream in [each for each in (sys.stdout, sys.stderr) if is_same_file(each, stuck)]:
-                _discard(stream)
+                discard(stream)
 
     def _note_progress(self) -> None:
         self._last_progress = time.monotonic()
@@ -85,11 +85,15 @@ class Writer:
                     select.select([], [stream], [])
                 self._note_progress()
         except Exception:
-            _discard(stream)
+            discard(stream)
 
 
 def is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and not stream.closed and stream.isatty()
+
+
+def can_redraw(stream: TextIO | None) -> bool:
+    return is_terminal(stream) and os.environ.get("TERM") != "dumb"
 
 
 def is_same_file(one: TextIO, other: TextIO) -> bool:
@@ -99,7 +103,7 @@ def is_same_file(one: TextIO, other: TextIO) -> bool:
         return False
 
 
-def _discard(stream: TextIO) -> None:
+def discard(stream: TextIO) -> None:
     """Redirects the stream to /dev/null. Otherwise Python's last flush would fail, and change the exit code."""
     with contextlib.suppress(OSError, ValueError, AttributeError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

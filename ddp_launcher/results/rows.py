@@ -118,6 +118,11 @@ class Results:
         return [name for name in self.columns_from("usage") if any(row.cells[name] is not None for row in self.rows)]
 
     @property
+    def progress(self) -> list[str]:
+        """The columns that exist only while some job runs: its step, the time since its progress, and its stall."""
+        return self.columns_from("progress")
+
+    @property
     def sweep_column(self) -> list[str]:
         return [self.names[_SWEEP]] if _SWEEP in self.names else []
 

@@ -25,13 +25,16 @@ from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import Trial
 from ddp_launcher.sweep.sweep import Event, Outcome, Recorded, Sweep
+from ddp_launcher.system.shortening import JobLabels
 
 
 class Search:
     def __init__(
         self, sweep: Sweep, settings: SearchSettings, space: SearchSpace, final: FinalRound, make_job: MakeJob
     ) -> None:
-        self._sweep, self._settings, self._space, self._final, self._make_job = sweep, settings, space, final, make_job
+        self._sweep, self._settings, self._space, self._final = sweep, settings, space, final
+        labels = JobLabels(space.choices, shared=set(space.fixed.values()))
+        self._make_job: MakeJob = lambda overrides, num: replace(make_job(overrides, num), labels=labels)
         self._earlier = Earlier(sweep.folder.resumable_records(), space)
         self._study = Study(settings, space, self._earlier.search_id)
         self._progress = Progress(sweep, settings, self._study)

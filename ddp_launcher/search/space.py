@@ -40,6 +40,11 @@ class SearchSpace:
                 "or in hydra.sweeper.params."
             )
 
+    @property
+    def choices(self) -> list[str]:
+        """An override for each value of each `choice`."""
+        return [f"{key}={text}" for key, texts in self._texts.items() for text in texts.values()]
+
     def parse(self, lines: Sequence[str]) -> list[Override]:
         return OverridesParser.create(config_loader=self._loader).parse_overrides(list(lines))
 

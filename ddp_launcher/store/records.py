@@ -109,9 +109,13 @@ def damaged_records(sweep_dir: Path) -> list[Path]:
     return [path for path, record in scan_records(sweep_dir) if record is None]
 
 
-def read_sweep(sweep_dir: Path) -> list[JobRecord]:
+def require_sweep(sweep_dir: Path) -> None:
     if not jobs_dir(sweep_dir).is_dir():
         raise LauncherError(f"{sweep_dir} holds no sweep of hydra/launcher=ddp. Name the folder with multirun.yaml.")
+
+
+def read_sweep(sweep_dir: Path) -> list[JobRecord]:
+    require_sweep(sweep_dir)
     return list(read_records(sweep_dir).values())
 
 

@@ -127,8 +127,9 @@ class SweepFolder:
         """A search numbers its trials itself, and a run without `resume` keeps Hydra's numbers."""
         return self._history.number_for(job) if self._resume and not job.trial else job.num
 
-    def table_jobs(self) -> list[JobRecord]:
-        return split_table([replace(record) for record in self._on_disk.values()])[0]
+    def saved_records(self) -> list[JobRecord]:
+        """Copies of the records of all runs."""
+        return [replace(record) for record in self._on_disk.values()]
 
     def enter(self, job: Job) -> Entry:
         """The job's record: under `resume`, an earlier record with the same config if there is one."""

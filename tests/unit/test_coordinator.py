@@ -12,6 +12,7 @@ from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol import node as m
 from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.system.shortening import JobLabels
 
 
 def job(num, nodes=1):
@@ -94,6 +95,6 @@ def test_an_engine_is_asked_for_all_the_trials_that_a_search_would_start(n_jobs,
 
 def test_a_long_title_keeps_the_overrides_that_tell_the_jobs_apart():
     shared = [f"data.path{n}=/{'long/' * 10}" for n in range(2)]
-    long = replace(job(3), overrides=[shared[0], "lr=0.1", shared[1]], shared=frozenset(shared))
+    long = replace(job(3), overrides=[shared[0], "lr=0.1", shared[1]], labels=JobLabels([], shared))
     assert long.title == "Job 3 (lr=0.1)"
     assert replace(long, overrides=[shared[0], "lr=0.1"]).title == f"Job 3 ({shared[0]} lr=0.1)"

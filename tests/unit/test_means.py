@@ -107,7 +107,7 @@ def test_an_edited_config_file_gives_a_column_and_rows_of_its_own(tmp_path, stat
     assert [row["superseded"] for row in load_results(tmp_path, all=True)] == [False, False, False, True]
     assert means(tmp_path, "jobs", "superseded", all=True) == [([0], False), ([2, 3], False), ([1], True)]
     assert status(tmp_path).split()[:3] == ["job", "seed", "optimizer.lr"]
-    assert "1 more that later runs have superseded: add --all." in status(tmp_path)
+    assert "1 more that later runs have superseded: hydra-ddp status --all " in status(tmp_path)
     assert len(json.loads(status(tmp_path, "--json"))["jobs"]) == 3
     assert status(tmp_path, "--csv", "--where", "path=/a/b", "--columns", "name")[0] == {"name": "s${seed}"}
     assert "optimizer.lr=1e-05 has the lowest" in status(tmp_path, "--mean-over", "seed")

@@ -1,5 +1,7 @@
 """A job's memory and GPU use: from samples to its record, and to the advice on `jobs_per_device`."""
 
+import re
+
 import pytest
 
 from ddp_launcher.node.cards import Load
@@ -7,6 +9,7 @@ from ddp_launcher.node.supervisor.usage import GpuSamples, ProcessMemory, memory
 from ddp_launcher.protocol.node import GpuUsage, Usage
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.usage import set_usage
+from report.stored_sweep import table_of, write_sweep
 
 GB = 2**30
 
@@ -80,3 +83,33 @@ def test_a_job_has_a_figure_only_if_all_its_nodes_have_one(nodes, expected):
     job = JobRecord(0, [], "", "", hosts=["a", "b"])
     set_usage(job, nodes)
     assert (job.peak_memory_mb, job.peak_gpu_memory_mb, job.gpu_total_memory_mb, job.gpu_use_percent) == expected
+
+
+def gpu_job(memory_mb=1000, use=20, **fields):
+    figures = {"peak_memory_mb": 300, "peak_gpu_memory_mb": memory_mb, "gpu_use_percent": use}
+    return {"devices": ["0"], "gpu_total_memory_mb": 10_000, **figures, **fields}
+
+
+@pytest.mark.parametrize(
+    "jobs, count",
+    [
+        ([gpu_job()] * 9, 5),
+        ([gpu_job()] * 9 + [gpu_job(2500, None, status="pruned")], 3),
+        ([gpu_job()] * 2, 2),
+        ([gpu_job(), gpu_job(devices=["1"])], None),
+        ([gpu_job(), gpu_job(use=70)], None),
+        ([gpu_job(), gpu_job(4500)], None),
+        ([gpu_job(), gpu_job(use=None)], None),
+        ([gpu_job(), gpu_job(status="failed", failure="rank 0 raised OutOfMemoryError: CUDA out of memory")], None),
+        ([{}, {}], None),
+    ],
+)
+def test_jobs_per_device_is_suggested_only_if_all_jobs_would_fit(tmp_path, jobs, count):
+    write_sweep(tmp_path, jobs)
+    assert re.findall(r"hydra.launcher.jobs_per_device=(\d+)", table_of(tmp_path)) == [str(count)] * bool(count)
+
+
+def test_the_table_shows_usage_with_units(tmp_path):
+    write_sweep(tmp_path, [gpu_job(2048, value=1), {}])
+    head, _, row, *_ = (" ".join(line.split()) for line in table_of(tmp_path).splitlines())
+    assert (head, row) == ("job status time value peak RAM peak VRAM GPU use", "0 done 1.0s 1 300 MB 2.0 GB 20%")
