@@ -116,6 +116,8 @@ def open_folder(setup: Setup, program: Program) -> SweepFolder:
         raise LauncherError(
             f"hydra.launcher.mean_over needs hydra/sweeper=ddp_optuna. This sweeper would tune {mean_over[0]}."
         )
+    if setup.invocation.rerun:  # it has only some of a sweep's jobs, so none of them may be shown as the best
+        directions, metrics, rule = [], [], None
     queue.refuse_if_queued(sweep_dir)
     folder = SweepFolder(sweep_dir, setup.settings.resume)
     queue.forget(folder.dir)

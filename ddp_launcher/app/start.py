@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 from dataclasses import replace
+from pathlib import Path
 
 from omegaconf import OmegaConf
 
@@ -14,6 +15,7 @@ from ddp_launcher.app import whole_script
 from ddp_launcher.app.compose import Composer
 from ddp_launcher.app.control import Control
 from ddp_launcher.app.launch import HydraSweep
+from ddp_launcher.app.rerun import Rerun
 from ddp_launcher.app.results import call_on_job_end
 from ddp_launcher.app.runner import Runner
 from ddp_launcher.app.setup import Setup, capture, open_folder
@@ -33,6 +35,7 @@ from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
 from ddp_launcher.settings.backends import RaySettings
 from ddp_launcher.store.job_store import JobStore
+from ddp_launcher.store.records import read_sweep
 from ddp_launcher.store.requests import Resize, taking_requests
 from ddp_launcher.sweep.loop import Loop
 from ddp_launcher.sweep.sweep import Sweep
@@ -64,7 +67,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
         )
         loop = Loop(settings, backend.placer)
         store = JobStore(folder, loop.post, loop.crash)
-        resources.callback(lambda: console.summary(folder.saved_records() if store.records else [], folder.dir))
+        resources.callback(_show_table, console, store, rerun)
         if rerun and rerun.replaces:
             resources.enter_context(rerun.replacing())
         resources.callback(store.close)
@@ -85,6 +88,14 @@ def start_sweep(setup: Setup) -> HydraSweep:
         if restart := setup.invocation.restart:
             sweep.on_first_wait = lambda: restart.report_start(len(sweep.records))
         return HydraSweep(runner, control, resources.pop_all(), given_jobs)
+
+
+def _show_table(console: Console, store: JobStore, rerun: Rerun | None) -> None:
+    """After `rerun --replace`, the table that counts is the original sweep's."""
+    if store.records and rerun and rerun.replaces:
+        console.summary(read_sweep(Path(rerun.sweep_dir)), Path(rerun.sweep_dir))
+    elif store.records:
+        console.summary(store.folder.saved_records(), store.folder.dir)
 
 
 def _open_backend(setup: Setup, resources: contextlib.ExitStack) -> tuple[Console, Backend, Program]:

@@ -91,7 +91,9 @@ def test_a_search_takes_a_replaced_result_as_its_own_and_still_resumes_after_cle
     task = "note(); Path(HydraConfig.get().runtime.output_dir, 'model').touch(); return cfg.bonus or JOB + 1"
     search = ["hydra/sweeper=ddp_optuna", "hydra.sweeper.n_trials=3", "+x=interval(0,1)"]
     app.write(task, config="bonus: 0").run(*search)
-    app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "2", "bonus=-1", "--replace"]).wait()
+    output = app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "2", "bonus=-1", "--replace"]).wait().output
+    assert output.endswith(app.status()) and "Best among the 3 jobs" in output and "1 more that later runs" in output
+    assert not any(row["best"] for row in load_results(app.sweep_dir / "reruns/2-1"))
     assert [row["best"] for row in load_results(app.sweep_dir)] == [False, False, True]
     assert "best_value: -1" in (app.sweep_dir / "optimization_results.yaml").read_text()
     app.spawn([*HYDRA_DDP, "clean", app.sweep_dir, "--keep", "1", "--yes"]).wait()
