@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import socket
 import sys
 from dataclasses import dataclass
 from types import ModuleType
@@ -15,18 +16,24 @@ from ddp_launcher.system.private_names import require
 
 
 @dataclass(frozen=True)
+class WayToRank:
+    """What a spawned worker needs for `log_metrics`."""
+
+    door: socket.socket  # takes the descriptor of a new connection
+    watched_metric: str | None
+    is_old_search: bool
+
+
+@dataclass
 class Inheritance:
-    place: Place
+    stores: StoreHooks
     sources: Sources
+    way_to_rank: WayToRank | None = None  # set once the rank of a one-rank job starts a process
 
     def pass_on(self) -> None:
+        global current
         after_import("multiprocessing.spawn", self._patch)
-
-    def take(self) -> None:
-        sys.meta_path.insert(0, finder := CapturedSources(self.sources))
-        finder.serve_main_script()
-        after_import("torch.distributed", StoreHooks(self.place).patch)
-        self.pass_on()
+        current = self
 
     def _patch(self, spawn: ModuleType) -> None:
         require("Python", spawn, "get_preparation_data")
@@ -34,17 +41,38 @@ class Inheritance:
 
         @functools.wraps(prepare)
         def with_hooks(name: str) -> dict[str, Any]:
-            return {**prepare(name), "ddp_launcher": _TakenWhenUnpickled(pickle.dumps(self))}
+            return {**prepare(name), "ddp_launcher": _TakenWhenUnpickled(self)}
 
         spawn.get_preparation_data = with_hooks  # type: ignore[attr-defined]
 
 
+current: Inheritance | None = None  # in a rank and in its children
+
+
+def take(place: Place, sources: Sources, way: tuple[socket.socket, str | None, bool] | None) -> None:
+    """Runs in a new interpreter."""
+    sys.meta_path.insert(0, finder := CapturedSources(sources))
+    finder.serve_main_script()
+    stores = StoreHooks(place)
+    after_import("torch.distributed", stores.patch)
+    if way:
+        way[0].set_inheritable(False)
+        way[0].setblocking(True)
+    Inheritance(stores, sources, WayToRank(*way) if way else None).pass_on()
+
+
 @dataclass(frozen=True)
 class _TakenWhenUnpickled:
-    """A child unpickles this first of all, before it has its parent's sys.path and before it imports the script."""
+    """A child unpickles this first of all, before it has its parent's sys.path and before it imports the script.
 
-    inheritance: bytes
+    So our own classes are pickled apart, and unpickled once the path is set. `multiprocessing` passes the socket on.
+    """
+
+    inheritance: Inheritance
 
     def __reduce__(self) -> tuple[Any, ...]:
-        code = "import pickle, sys; sys.path[:] = path; pickle.loads(inheritance).take()"
-        return exec, (code, {"path": sys.path, "inheritance": self.inheritance})
+        code = "import pickle, sys; sys.path[:] = path; take, *arguments = pickle.loads(call); take(*arguments, way)"
+        call = pickle.dumps((take, self.inheritance.stores.place, self.inheritance.sources))
+        way = self.inheritance.way_to_rank
+        plain_way = (way.door, way.watched_metric, way.is_old_search) if way else None
+        return exec, (code, {"path": sys.path, "call": call, "way": plain_way})

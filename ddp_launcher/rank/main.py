@@ -23,6 +23,7 @@ from ddp_launcher.rank.listener import Listener
 from ddp_launcher.rank.observer import Observer
 from ddp_launcher.rank.pruning import Pruning
 from ddp_launcher.rank.reporter import Reporter
+from ddp_launcher.rank.spawned_relay import SpawnedRelay
 from ddp_launcher.rank.whole_script import run_whole_script
 from ddp_launcher.system import process, stacks
 from ddp_launcher.system.channel import Channel
@@ -50,7 +51,7 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     observer = Observer(assignment.rank, assignment.world_size, groups)
     listener.on_look = lambda look: reporter.send(observer.look(look))
     job = HydraJob(assignment, reporter, groups, pruning)
-    metrics.current = metrics.MetricsLog(assignment, reporter, listener, pruning)
+    metrics.current = metrics_log = metrics.MetricsLog(assignment, reporter, listener, pruning)
 
     def on_loaded() -> None:
         check_loaded()
@@ -65,7 +66,9 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
         sys.meta_path.insert(0, CapturedSources(program.sources, reporter.warn))
         after_import("torch.distributed", stores.patch)
         after_import("torch.distributed", groups.patch)
-        Inheritance(place, program.sources).pass_on()
+        (inheritance := Inheritance(stores, program.sources)).pass_on()
+        if assignment.world_size == 1:
+            SpawnedRelay(assignment.job, metrics_log, inheritance).install()
         FileWatch(start.stamp, reporter.send).install()
         lease.take(assignment)
         script.is_loading = True

@@ -78,6 +78,14 @@ def send_signal(pid: int, signum: int) -> None:
         os.kill(pid, signum)
 
 
+def exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
 def ignore_unseen(signum: int) -> None:
     """Ignore a signal while Python's `signal.getsignal` still says SIG_DFL, as libraries expect to find it."""
     signal.signal(signum, signal.SIG_DFL)

@@ -216,6 +216,68 @@ def test_a_pruned_rank_that_neither_logs_nor_communicates_is_killed_after_the_gr
     assert (app.statuses(), app.facts("rank")) == (["pruned"], [0])
 
 
+# Each trial is one way to use two workers. The pruner says no at step 2.
+WORKERS = """
+    import multiprocessing, torch.multiprocessing as mp
+
+    def train(index, all_log=True, steps=100, in_group=True):
+        if in_group:
+            dist.init_process_group("gloo", rank=index, world_size=2)
+        try:
+            for step in range(steps):
+                if all_log or index == 0:
+                    log_metrics({"loss": torch.tensor(step + 10 * index)})
+                if in_group:
+                    dist.all_reduce(torch.ones(1))
+                elif index and not all_log:
+                    wait_for("never")
+        finally:
+            if in_group and all_log:
+                log_metrics({"saved": 1})
+                dist.barrier()
+                dist.destroy_process_group()
+                note(last_step=step)
+
+    def spawn(method, *arguments):
+        mp.start_processes(train, arguments, nprocs=2, start_method=method)
+
+    def twice():
+        spawn("fork", True, 1)
+        log_metrics({"loss": 1})
+        spawn("fork")
+
+    def processes():
+        workers = [multiprocessing.Process(target=train, args=(index, True, 2)) for index in range(2)]
+        workers.append(multiprocessing.Process(target=log_metrics, args=({"loss": 99},)))
+        [worker.start() for worker in workers], [worker.join() for worker in workers]
+
+    WAYS = [
+        lambda: spawn("spawn"),
+        lambda: spawn("forkserver", True, 2),
+        lambda: spawn("fork", False),
+        lambda: spawn("fork", False, 100, False),
+        twice,
+        processes,
+    ]
+"""
+
+
+def test_the_workers_of_a_one_rank_job_log_once_and_are_pruned_together(app):
+    app.write("WAYS[JOB](); note(went_on=True)", top=PRUNER + WORKERS, torch=True)
+    output = app.run(*SEARCH, "hydra.sweeper.n_trials=6", "+x=interval(0,1)", n_jobs=3, grace_s=1000)
+    assert app.statuses() == ["pruned", "done", "pruned", "pruned", "pruned", "done"]
+    losses = [[value for _, value in read_curves(app.sweep_dir / str(job))["loss"]] for job in range(6)]
+    assert losses == [[0, 1, 2], [0, 1], [0, 1, 2], [0, 1, 2], [0, 1, 0], [0, 1]]
+    assert (
+        app.records()[0]["metrics"] == {"loss": 2, "saved": 1}
+        and "best_value: 1" in (app.sweep_dir / "optimization_results.yaml").read_text()
+    )
+    assert [note["job"] for note in app.notes("went_on")] == [1, 5]
+    assert app.facts("last_step") == [2, 2, 1, 1, 0, 0, 0, 0, 1, 1]
+    assert output.count("records nothing in this child") == 1 and "Traceback" not in output
+    assert "was stopping" not in output
+
+
 def test_trial_pruned_in_a_grid_is_no_failure_and_is_not_run_again(app):
     app.write("note()\nif JOB: raise optuna.TrialPruned", top="import optuna", after="JOB < 0 or note(after=True)")
     for _ in range(2):

@@ -43,13 +43,19 @@ class Place:
 
 class StoreHooks:
     def __init__(self, place: Place, on_joining: Callable[[], None] = lambda: None) -> None:
-        self._place, self._on_joining = place, on_joining
+        self.place, self._on_joining = place, on_joining
         self._uses: collections.Counter[tuple[str, int]] = collections.Counter()
+        self._groups: dict[int, tuple[int, int]] = {}  # by process id, since a forked child has its parent's too
         self.server: object = None
 
     @property
+    def own_group(self) -> tuple[int, int] | None:
+        """This process's rank in the last default group that it has formed itself, and that group's size."""
+        return self._groups.get(os.getpid())
+
+    @property
     def _is_rank(self) -> bool:
-        return os.getpid() == self._place.pid
+        return os.getpid() == self.place.pid
 
     def patch(self, dist: ModuleType) -> None:
         if dist.is_available():
@@ -62,7 +68,7 @@ class StoreHooks:
 
         Until then the port stays free for the script's own children.
         """
-        construct, place = store_class.__init__, self._place
+        construct, place = store_class.__init__, self.place
 
         def __init__(store: Any, *args: Any, **options: Any) -> None:
             options.update(zip(_STORE_PARAMETERS, args, strict=False))
@@ -83,10 +89,10 @@ class StoreHooks:
 
         if self.server is None:
             with contextlib.suppress(OSError):  # a child process of the script already serves this port
-                self.server = tcp_store.serve(self._place.port, loopback=network.is_loopback(host))
+                self.server = tcp_store.serve(self.place.port, loopback=network.is_loopback(host))
 
     def _refuse_other_job(self, store: Any) -> None:
-        if store.compare_set("ddp_launcher/attempt", "", self._place.attempt).decode() != self._place.attempt:
+        if store.compare_set("ddp_launcher/attempt", "", self.place.attempt).decode() != self.place.attempt:
             raise RuntimeError(
                 f"The store on port {store.port} belongs to another job. Use the MASTER_PORT that the launcher has "
                 "set, or name the port in hydra.job.env_set.MASTER_PORT, which makes the jobs take turns."
@@ -101,13 +107,14 @@ class StoreHooks:
             self._note_joining(port, size)
             if self._is_fixed_by_script(url, host, port, size) and own_rank >= 0:
                 # Parallel jobs would all use that address, so this group meets in the job's own store.
-                if own_rank == 0 and self._place.world_size == 1:
-                    self._serve(self._place.address)
+                if own_rank == 0 and self.place.world_size == 1:
+                    self._serve(self.place.address)
                 timeout = options.get("timeout", dist.default_pg_timeout)
-                store = dist.TCPStore(self._place.address, self._place.port, timeout=timeout)
+                store = dist.TCPStore(self.place.address, self.place.port, timeout=timeout)
                 store = dist.PrefixStore(f"port{port}", store)
             else:
                 store, own_rank, size = next(rendezvous(url, rank, world_size, **options))
+            self._groups[os.getpid()] = own_rank, size
             # The server outlives a group, and torch would read the last group's keys when it forms the next.
             key = (url if port is None else "", port or 0)
             uses, self._uses[key] = self._uses[key], self._uses[key] + 1
@@ -116,9 +123,9 @@ class StoreHooks:
         dist.distributed_c10d.rendezvous = watched
 
     def _note_joining(self, port: int | None, size: int) -> None:
-        if self._is_rank and size == self._place.world_size:
+        if self._is_rank and size == self.place.world_size:
             self._on_joining()
-        elif not self._is_rank and port == self._place.port and 0 < size <= _number(os.environ.get("LOCAL_RANK")):
+        elif not self._is_rank and port == self.place.port and 0 < size <= _number(os.environ.get("LOCAL_RANK")):
             raise RuntimeError(
                 f"This rank starts ranks of its own, but they take WORLD_SIZE={size} from it, and would each train "
                 "alone. Let the launcher start them, with hydra.launcher.nproc_per_node."
@@ -126,12 +133,12 @@ class StoreHooks:
 
     def _is_fixed_by_script(self, url: str, host: str | None, port: int | None, size: int) -> bool:
         """Whether the script has chosen its own address for a group that has only this job's processes."""
-        if port == self._place.port or size < 1 or not (port or url.startswith("file://")):
+        if port == self.place.port or size < 1 or not (port or url.startswith("file://")):
             return False
-        if self._is_rank and size == self._place.world_size:
+        if self._is_rank and size == self.place.world_size:
             return True
         has_spawned = not self._is_rank or bool(multiprocessing.active_children())
-        return self._place.world_size == 1 and has_spawned and (host is None or network.is_this_machine(host))
+        return self.place.world_size == 1 and has_spawned and (host is None or network.is_this_machine(host))
 
 
 def _read_url(url: str, rank: int, world_size: int) -> tuple[str | None, int | None, int, int]:
