@@ -219,7 +219,8 @@ class Sweep:
                 failure = Failure(f"its return value cannot be unpickled in the launcher: {_describe(error)}")
                 self._loop.post(inputs.RejectValue(job, failure))
             else:
-                log.info(f"{job.title} done in {record.seconds:.1f} s: {ended.result.value.text}")
+                returned = "" if ended.result.value.text == "None" else f": {ended.result.value.text}"
+                log.info(f"{job.title} done in {record.seconds:.1f} s{returned}")
                 return Outcome(job, status, record, value, None, ended.result.config, needs_callbacks)
         if status in (JobStatus.PRUNED, JobStatus.CANCELLED):
             log.info(f"{job.title} {status}")
