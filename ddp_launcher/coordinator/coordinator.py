@@ -200,7 +200,7 @@ class Coordinator:
             case m.Usage():
                 self._publish(events.UsageMeasured(attempt.state.job, node, event))
             case m.FileUsed():
-                finding = self._shared_files.note(attempt.state.job.num, node, event)
+                finding = self._shared_files.note(attempt.state.job, node, event)
                 if isinstance(finding, Failure):
                     self._to_attempt(attempt.id, finding)
                 elif finding:

@@ -1,13 +1,17 @@
 """Finding files that several jobs use, from what their ranks report. It does no I/O.
 
-A job that reads back its own file after another job has replaced it would compute a wrong result, so it fails. Any
-other file that two jobs write, or that one writes and another reads, gets one warning. Caches get none: a cache is
-written under a lock that its writers have in common, or renamed into place with the same content by each.
+A job would compute a wrong result, and so it fails, if it reads back its own file after another job has replaced it,
+or if it finds another job's checkpoint at a fixed path and goes on from there. Any other file that two jobs write, or
+that one writes and another reads, gets one warning. Caches get none: a cache is written under a lock that its writers
+have in common, or renamed into place with the same content by each.
 """
 
+import os
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from ddp_launcher.coordinator.failure import Failure
+from ddp_launcher.coordinator.job import Job
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol.node import FileUse, FileUsed
 
@@ -17,12 +21,14 @@ _CURE = (
     "Keep each job's files in its own folder, ${hydra:runtime.output_dir}. "
     "With hydra.job.chdir=true, relative paths lead there."
 )
+_HAND_OVER = "To go on from another job's checkpoint on purpose, load it from that job's own folder."
 
 
 @dataclass(slots=True)
 class _File:
     # By job, with the latest writer last. A version has a digest only if it was renamed into place.
     versions: dict[int, str | None] = field(default_factory=dict)
+    last_writer: Job | None = None
     reader: int | None = None  # the latest job that has read it
     locks: frozenset[str] = frozenset()  # the file locks that the latest writer held
     is_cache: bool = False
@@ -34,8 +40,9 @@ class SharedFiles:
         self._files: dict[tuple[str, str], _File] = {}  # by node and path; the node is empty on a shared file system
         self._named = 0
 
-    def note(self, job: int, node: str, used: FileUsed) -> Failure | str | None:
-        """Returns the job's failure, a warning for the user, or None."""
+    def note(self, by: Job, node: str, used: FileUsed) -> Failure | str | None:
+        """Returns the failure of the job that has used the file, a warning, or None."""
+        job = by.num
         file = self._files.setdefault(("" if used.is_on_shared_disk else node, used.path), _File())
         if len(self._files) > _MOST_FILES:
             del self._files[next(iter(self._files))]
@@ -45,7 +52,7 @@ class SharedFiles:
         match used.use:
             case FileUse.WRITE:
                 file.versions.pop(job, None)
-                file.versions[job] = used.digest
+                file.versions[job], file.last_writer = used.digest, by
                 file.is_cache, file.locks = writer != job and bool(file.locks & used.locks), used.locks
                 if writer != job and not file.is_cache and (digest is None or digest != used.digest):
                     return self._name(file, f"Jobs {writer} and {job} both write {used.path}.")
@@ -53,12 +60,8 @@ class SharedFiles:
                     return self._name(file, f"Job {job} writes {used.path}, which job {file.reader} has read.")
             case FileUse.READ:
                 file.reader = job
-                if writer != job and job in file.versions and (digest is None or digest != file.versions[job]):
-                    return Failure(
-                        f"it has written {used.path}, and read it back after job {writer} had replaced it", hint=_CURE
-                    )
-                if writer != job and digest is None and not file.locks:
-                    return self._name(file, f"Job {job} reads {used.path}, which job {writer} has written.")
+                if writer != job:
+                    return self._judge_read(file, by, used)
             case FileUse.REMOVE:
                 file.versions.pop(job, None)
                 file.reader = None
@@ -68,6 +71,21 @@ class SharedFiles:
                 assert_never(used.use)
         return None
 
+    def _judge_read(self, file: _File, reader: Job, used: FileUsed) -> Failure | str | None:
+        """For a file that another job was the last to write."""
+        job, (writer, digest) = reader.num, next(reversed(file.versions.items()))
+        if job in file.versions:
+            if digest is not None and digest == file.versions[job]:
+                return None
+            return Failure(
+                f"it has written {used.path}, and read it back after job {writer} had replaced it", hint=_CURE
+            )
+        if file.locks:
+            return None
+        if used.is_checkpoint and file.last_writer and not _is_handed_over(used.path, file.last_writer, reader):
+            return Failure(f"it has loaded {used.path}, a checkpoint of job {writer}", hint=f"{_CURE} {_HAND_OVER}")
+        return None if digest else self._name(file, f"Job {job} reads {used.path}, which job {writer} has written.")
+
     def _name(self, file: _File, finding: str) -> str | None:
         if file.is_named or self._named == _MOST_NAMED:
             return None
@@ -75,3 +93,12 @@ class SharedFiles:
         if self._named == _MOST_NAMED:
             return f"{finding} No further shared file will be named."
         return f"{finding} {_CURE}" if self._named == 1 else finding
+
+
+def _is_handed_over(path: str, writer: Job, reader: Job) -> bool:
+    """Whether the reader has asked for the writer's checkpoint, as an evaluation or population-based training does."""
+    writers_folder, readers_folder = writer.spec.output_dir, reader.spec.output_dir
+    # `path` has no links in it and the folders may have, so only a folder's last name is compared.
+    is_in_writers_folder = os.path.basename(writers_folder) in PurePath(path).parts[:-1]
+    is_named = any(os.path.basename(path) in text for text in reader.overrides if text not in writer.overrides)
+    return is_named or (is_in_writers_folder and writers_folder != readers_folder)

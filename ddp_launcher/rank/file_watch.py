@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ddp_launcher.compat.torch.checkpoints import holds_optimizer_state
 from ddp_launcher.compat.torch.file_hooks import watch_native_io
 from ddp_launcher.protocol.node import FileUse, FileUsed, Stamp
 from ddp_launcher.system.process import IS_LINUX
@@ -125,7 +126,8 @@ class FileWatch:
             locks = self._held_locks() if use is FileUse.WRITE else frozenset()
             if use is FileUse.WRITE and (run_folder := _RUN_FOLDER.match(real)):
                 self._send(FileUsed(use, run_folder[0], is_on_shared_disk, locks=locks))
-            self._send(FileUsed(use, real, is_on_shared_disk, digest, locks))
+            is_checkpoint = use is FileUse.READ and holds_optimizer_state(real)
+            self._send(FileUsed(use, real, is_on_shared_disk, digest, locks, is_checkpoint))
 
 
 def _absolute(name: Any, dir_fd: int = -1) -> str:

@@ -77,6 +77,18 @@ def test_a_job_that_reads_back_another_jobs_file_fails_and_other_shared_files_ar
     assert output.count("both write") == 1 and "all.log" not in output and "which job" not in output
 
 
+def test_a_job_that_resumes_from_another_jobs_snapshot_fails(app):
+    task = """
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=cfg.lr)
+        if os.path.exists("snapshot.pt"):
+            optimizer.load_state_dict(torch.load("snapshot.pt")["optimizer"])
+        torch.save({"optimizer": optimizer.state_dict()}, "snapshot.pt")
+    """
+    app.write(task, torch=True).run("+lr=1,2", n_jobs=1, code=1)
+    assert app.statuses() == ["done", "failed"]
+    assert f"{app.folder}/snapshot.pt, a checkpoint of job 0" in app.records()[1]["failure"]
+
+
 def test_waiting_jobs_run_the_modules_as_they_were(app):
     for name in ("early", "lab/late", "lab/deleted", "lab/in_child"):
         app.file(f"{name}.py", "def version():\n    return 'old'\n")

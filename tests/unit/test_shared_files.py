@@ -3,10 +3,12 @@
 import contextlib
 import fcntl
 import os
+import pickle
 import shutil
 import sys
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 import filelock
@@ -16,6 +18,7 @@ from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.shared_files import SharedFiles
 from ddp_launcher.protocol.node import FileUse, FileUsed, Stamp
 from ddp_launcher.rank.file_watch import FileWatch
+from fake_sweep import make_job
 
 EVENTS = ("open", "os.rename", "os.remove", "fcntl.flock", "fcntl.lockf")
 listening = []
@@ -27,9 +30,10 @@ class Jobs:
         self.files, self.watches, self.failed, self.named = SharedFiles(), {}, [], []
 
     @contextlib.contextmanager
-    def __call__(self, job):
+    def __call__(self, job, *overrides, subdir=None):
         def send(used):
-            if isinstance(finding := self.files.note(job, "node", used), Failure):
+            by = make_job(Path.cwd() / "sweep", overrides, job, subdir)
+            if isinstance(finding := self.files.note(by, "node", used), Failure):
                 self.failed.append(job)
             elif finding:
                 self.named.append(finding.replace(f"{os.getcwd()}/", "").partition(". ")[0].rstrip("."))
@@ -86,6 +90,38 @@ def test_reading_back_a_replaced_file_fails_only_that_job(job, write):
         with job(num):
             Path("a/../a/b/best.pt").read_text()
     assert (job.failed, job.named) == ([0], ["Jobs 0 and 1 both write a/b/best.pt"])
+
+
+def save_as_torch_does(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(f"{name}.tmp", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps(content))
+    os.replace(f"{name}.tmp", name)
+
+
+CHECKPOINT = {"optimizer": {"state": {}, "param_groups": []}}
+
+
+@pytest.mark.parametrize(
+    "name, content, of_writer, of_reader, subdir, fails",
+    [
+        ("last.pt", CHECKPOINT, "lr=1", "lr=2", None, True),
+        ("last.pt", CHECKPOINT, "path=last.pt", "path=last.pt", None, True),
+        ("sweep/all/last.pt", CHECKPOINT, "lr=1", "lr=2", "all", True),
+        ("sweep/0/last.pt", CHECKPOINT, "stage=train", "stage=test", None, False),
+        ("last.pt", CHECKPOINT, "save=last.pt", "load=last.pt", None, False),
+        ("tokens.pt", [1, 2, 3], "lr=1", "lr=2", None, False),
+    ],
+)
+def test_a_job_fails_if_it_loads_another_jobs_checkpoint_unasked(
+    job, name, content, of_writer, of_reader, subdir, fails
+):
+    with job(0, of_writer, subdir=subdir):
+        save_as_torch_does(name, content)
+        Path(name).read_bytes()
+    with job(1, of_reader, subdir=subdir):
+        Path(name).read_bytes()
+    assert job.failed == [1] * fails
 
 
 def test_a_file_that_one_job_writes_and_another_reads_is_named_in_either_order(job):
@@ -190,6 +226,7 @@ def test_a_large_data_set_hides_no_read_back_and_many_shared_files_do_not_flood_
 
 
 def test_equal_paths_on_two_nodes_own_disks_are_two_files():
+    jobs = [make_job(Path(), [], num) for num in (0, 1)]
     for is_shared in (False, True):
         files, written = SharedFiles(), FileUsed(FileUse.WRITE, "/scratch/best.pt", is_shared)
-        assert [bool(files.note(job, f"node{job}", written)) for job in (0, 1)] == [False, is_shared]
+        assert [bool(files.note(job, f"node{job.num}", written)) for job in jobs] == [False, is_shared]
