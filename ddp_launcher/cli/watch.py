@@ -5,7 +5,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_launcher.backends import queue
@@ -18,51 +18,57 @@ from ddp_launcher.store.records import JobRecord, current_jobs
 
 _READ_EVERY_S = 1
 _PAUSE_PER_READ_S = 20  # a large sweep on a slow disk is read less often
-_FIRST_QUEUE_PAUSE_S, _LONGEST_QUEUE_PAUSE_S = 2, 30  # between two calls of squeue
+_FIRST_QUEUE_PAUSE_S = 2.0  # between two calls of squeue; it grows with each call
+_LONGEST_PAUSE_S = 30
 _PLAIN_VIEW_EVERY_S = 60
 _PLAIN_SIZE = 200, 200  # columns and lines
 
 
 def watch(sweep_dir: Path) -> None:
     """Returns when the sweep has ended, or its launcher is gone."""
-    records: list[JobRecord] = []
-    view, news = LiveView(records, None, {}, lock := threading.RLock(), sys.stdout), News()
-    if can_redraw(sys.stdout):
-        with contextlib.ExitStack() as shown:
-            for count, _ in enumerate(_follow(sweep_dir, records, view)):
-                if count == 0:
-                    shown.enter_context(view.shown())
-                if lines := news.take(records):
-                    with lock:
-                        view.print(lines)
-    else:
-        plain = PlainView(view)
-        for _ in _follow(sweep_dir, records, view):
-            print(news.take(records) + plain.take(records, time.monotonic()), end="", flush=True)
+    sweep, news, lock = WatchedSweep(sweep_dir), News(), threading.RLock()
+    view = LiveView(sweep.records, None, {}, lock, sys.stdout)
+    plain = None if can_redraw(sys.stdout) else PlainView(view)
+    is_live = sweep.refresh(time.monotonic())
+    with view.shown() if is_live and not plain else contextlib.nullcontext():
+        while is_live:
+            view.footer, failures = sweep.queue_line, news.take(sweep.records)
+            if plain:
+                print(failures + plain.take(sweep.records, time.monotonic()), end="", flush=True)
+            elif failures:
+                with lock:
+                    view.print(failures)
+            time.sleep(sweep.pause_s)
+            is_live = sweep.refresh(time.monotonic())
 
 
-def _follow(sweep_dir: Path, records: list[JobRecord], view: LiveView) -> Iterator[None]:
-    """Brings `records` and the view's footer up to date, and yields, for as long as the sweep lives."""
-    cache, ask_at, queue_pause_s = RecordCache(sweep_dir), 0.0, _FIRST_QUEUE_PAUSE_S
-    while True:
-        started = time.monotonic()
-        had_work, records[:] = _has_work(records), current_jobs(cache.read())
-        pause_s = max(_READ_EVERY_S, _PAUSE_PER_READ_S * (time.monotonic() - started) if had_work else 0)
-        if had_work and not _has_work(records):  # the sweep is about to end
-            ask_at, queue_pause_s = 0, _FIRST_QUEUE_PAUSE_S
-        if started >= ask_at:
-            state = queue.SweepState(sweep_dir)
-            if not (state.is_live or state.problem):
-                return
-            view.footer = state.describe(records)
-            if view.footer:  # only a sweep in a queue has one
-                ask_at, queue_pause_s = started + queue_pause_s, min(queue_pause_s * 3 // 2, _LONGEST_QUEUE_PAUSE_S)
-        yield
-        time.sleep(pause_s)
+class WatchedSweep:
+    def __init__(self, sweep_dir: Path) -> None:
+        self.records: list[JobRecord] = []  # of the latest run; always this same list
+        self.queue_line = ""  # empty unless the sweep is in a scheduler's queue
+        self.pause_s: float = _READ_EVERY_S
+        self._dir, self._cache = sweep_dir, RecordCache(sweep_dir)
+        self._ask_at, self._queue_pause_s = -math.inf, _FIRST_QUEUE_PAUSE_S
 
+    def refresh(self, now: float) -> bool:
+        """False once the sweep is neither running nor queued."""
+        had_work, started = self._has_work(), time.monotonic()
+        self.records[:] = current_jobs(self._cache.read())
+        if had_work:  # the first read parses every file, so it says nothing about the later ones
+            self.pause_s = min(max(_READ_EVERY_S, _PAUSE_PER_READ_S * (time.monotonic() - started)), _LONGEST_PAUSE_S)
+        if had_work and not self._has_work():  # the sweep is about to end
+            self._ask_at, self._queue_pause_s = now, _FIRST_QUEUE_PAUSE_S
+        if now < self._ask_at:
+            return True
+        state = queue.SweepState(self._dir)
+        self.queue_line = state.describe(self.records)
+        if self.queue_line:
+            self._ask_at = now + self._queue_pause_s
+            self._queue_pause_s = min(1.5 * self._queue_pause_s, _LONGEST_PAUSE_S)
+        return state.is_live or bool(state.problem)  # a busy scheduler answers again later
 
-def _has_work(records: Sequence[JobRecord]) -> bool:
-    return any(record.status in (JobStatus.WAITING, JobStatus.RUNNING) for record in records)
+    def _has_work(self) -> bool:
+        return any(record.status in (JobStatus.WAITING, JobStatus.RUNNING) for record in self.records)
 
 
 class News:

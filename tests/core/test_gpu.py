@@ -159,3 +159,25 @@ def test_the_driver_and_torch_mean_the_same_card(one_gpu_app):
     assert POOL[0] in used_by_others(POOL, os.environ)
     one_gpu_app.touch("go")
     run.wait()
+
+
+@pytest.mark.parametrize("jobs_per_device", [1, 2])
+def test_a_job_records_its_own_gpu_memory_and_the_use_of_a_card_that_is_its_own(one_gpu_app, jobs_per_device):
+    """In a container, this needs a driver that lists the container's process ids, or `--pid=host`."""
+    one_gpu_app.write(
+        f"""
+        held = torch.empty((1 + 2 * JOB) * {GIB}, dtype=torch.uint8, device="cuda")
+        matrix, end = torch.ones(4096, 4096, device="cuda"), time.monotonic() + 15
+        while time.monotonic() < end:
+            (matrix @ matrix).sum().item()
+        """,
+        torch=True,
+    )
+    one_gpu_app.run("+x=0,1", jobs_per_device=jobs_per_device)
+    small, large = one_gpu_app.records()
+    assert small["peak_gpu_memory_mb"] > 1024
+    assert large["peak_gpu_memory_mb"] - small["peak_gpu_memory_mb"] == pytest.approx(2048, abs=100)
+    if jobs_per_device == 1 and not POOL[0].startswith("MIG-"):
+        assert small["gpu_use_percent"] > 50
+    else:
+        assert small["gpu_use_percent"] is None

@@ -1,14 +1,15 @@
-"""What ranks get of a terminal: the keyboard, and progress bars."""
+"""On a terminal: the keyboard for ranks, progress bars, and `status --watch`."""
 
 import contextlib
 import os
 import pty
 import re
+import signal
 import threading
 
 import pytest
 
-from harness import wait_until
+from harness import HYDRA_DDP, wait_until
 
 
 class Screen:
@@ -76,3 +77,25 @@ def test_richs_bars_show_live_and_leave_their_last_state(app):
     app.touch("seen")
     lines = re.findall(r"rank 0\] (\w+)", screen.wait())
     assert lines[-2:] == ["epochs", "batches"] and lines.count("above") == 1 and len(lines) <= 4
+
+
+def test_status_watch_follows_a_sweep_until_it_ends_or_is_killed(app):
+    app.write(
+        "log_metrics({'loss': 0.5}, 7); note(); wait_for(f'go{JOB}'); assert JOB, 'too early'",
+        top="from ddp_launcher import log_metrics",
+    )
+    sweep, watch = app.start("+x=1,2", n_jobs=2, stall_s=1), [*HYDRA_DDP, "status", "--watch", app.sweep_dir]
+    app.wait_for_notes(2)
+    screen, piped, left = Screen(app, watch), app.spawn(watch), app.spawn(watch)
+    screen.wait_for(r"job 1 +\S+  \+x=2  step 7.*  loss=0.5\s+stalled: .*app.py")
+    left.wait_for_output("(2 stalled)")
+    left.process.send_signal(signal.SIGINT)
+    assert left.wait(130).output.endswith("\nThe sweep goes on.\n")
+    piped.wait_for_output("2 running")
+    app.touch("go0")
+    screen.wait_for("Job 0 failed: .*too early")
+    piped.wait_for_output("Job 0 failed: ")
+    sweep.process.kill()
+    sweep.wait(-signal.SIGKILL)
+    assert "2 jobs: 1 failed, 1 killed" in screen.wait()
+    assert piped.wait().output.endswith(app.status())
