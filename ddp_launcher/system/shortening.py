@@ -10,6 +10,7 @@ _LONG_FLOAT = re.compile(r"-?\d+\.\d{5,}(e[-+]?\d+)?", re.ASCII)
 _WORD = re.compile(r"[^/_,: ]+|.", re.DOTALL)
 # Whether keys lose their leading parts, and the greatest width of a value. Tried in turn until the label fits.
 _SQUEEZES = ((False, 40), (True, 40), (True, 24), (True, 12))
+_MOST_VALUES = 100  # of one key, to be compared with each other
 
 
 class JobLabels:
@@ -44,7 +45,11 @@ class JobLabels:
         return dict(by_key)
 
     def _shorten_values(self, key: str, width: int) -> dict[str, str]:
-        return shorten_apart(self._values.get(key, ()), lambda value: cut_middle(_rounded(value), width))
+        values = self._values.get(key, [])
+        if len(values) > _MOST_VALUES and _LONG_FLOAT.fullmatch(max(values, key=len)):
+            # These are a search's draws. Some would round alike by chance, and be shown in full.
+            return {}
+        return shorten_apart(values, lambda value: cut_middle(_rounded(value), width))
 
 
 def shorten_apart(texts: Iterable[str], cut: Callable[[str], str]) -> dict[str, str]:

@@ -83,7 +83,12 @@ def test_resizing_pruning_cancelling_and_the_report(app, backend, start):
     wait_until(lambda: app.statuses() == ["running"] or run.process.poll() is not None)
     assert "n_jobs is now 2." in hydra_ddp(app, backend, "resize", "2")
     wait_until(lambda: app.statuses() == ["running", "done", "pruned"] or run.process.poll() is not None)
+    login = backend[0] if backend[1] == "ddp_slurm" else []
+    watcher = app.spawn([*login, *HYDRA_DDP, "status", "--watch", app.sweep_dir])
+    watcher.wait_for_output("1 done, 1 pruned, 1 running")
     hydra_ddp(app, backend, "cancel", "0")
+    assert "3 jobs: 1 done, 1 pruned, 1 cancelled" in watcher.wait().output
+    assert all(record["peak_memory_mb"] > 20 for record in app.records())
     assert "Traceback" not in run.wait().output
     assert app.statuses() == ["cancelled", "done", "pruned"] and app.facts("job") == [0, 0, 1, 1, 2, 2]
     lines = (app.sweep_dir / "2/metrics.jsonl").read_text().splitlines()

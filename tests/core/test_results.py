@@ -45,8 +45,8 @@ def test_swept_returned_and_logged_values_have_columns(app):
     table = app.status()
     assert table in output
     head, _, done, failed = (line.split() for line in table.splitlines()[:4])
-    assert head == ["job", "lr", "status", "time", "test.accuracy", "loss"]
-    assert done[:3] + done[4:] == ["0", "0.25", "done", "0.75", "0.5"]
+    assert head == ["job", "lr", "status", "time", "test.accuracy", "loss", "peak", "RAM"]
+    assert done[:3] + done[4:6] == ["0", "0.25", "done", "0.75", "0.5"]
     assert failed[:3] + failed[4:5] == ["1", "2", "failed", "4"] and "too high" in " ".join(failed)
     assert "In all jobs: +model=mlp" in table and "*" not in table
 
@@ -74,7 +74,7 @@ def test_a_running_or_killed_job_shows_what_it_logged_last(app):
     app.write("log_metrics({'loss': 0.5}); note(); wait_for('never')", top="from ddp_launcher import log_metrics")
     run = app.start()
     app.wait_for_notes(1)
-    assert re.search(r"running +\S+ +0.5\n", app.status("--sort", "value"))
+    assert re.search(r"running +\S+ +(0 +)?\d+s ago +0.5\b", app.status("--sort", "value"))
     run.process.kill()
     run.wait(None)
     assert [(row["status"], row["loss"]) for row in load_results(app.sweep_dir)] == [("killed", 0.5)]

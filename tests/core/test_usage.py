@@ -19,13 +19,6 @@ NVML = """
         pids = [int(path.suffix[1:]) for path in HERE.glob("on_gpu.*")]
         return [Facts(pid=pid, usedGpuMemory=500 * MB) for pid in pids if os.path.exists(f"/proc/{pid}")]
 """
-# A record is written again when its job has shown progress.
-PRINT_UNTIL_SEEN = """
-    def print_until_seen():
-        while not (HERE / f"seen{JOB}").exists():
-            print(".", flush=True)
-            time.sleep(0.1)
-"""
 
 
 def wait_for_figure(app, job, condition):
@@ -45,9 +38,8 @@ def test_memory_is_that_of_all_ranks_and_children_with_shared_pages_once(app):
                     own = b"x" * (25 << 20)
                     wait_for("seen2")
                     os._exit(0)
-            print_until_seen()
-        """,
-        top=PRINT_UNTIL_SEEN,
+            wait_for("seen2")
+        """
     )
     run = app.start("+x=0,1,2", nproc_per_node=2, n_jobs=3)
     wait_for_figure(app, 2, lambda record: (record["peak_memory_mb"] or 0) > 2 * (150 + 2 * 25))
@@ -61,8 +53,7 @@ def test_small_gpu_jobs_have_their_figures_and_draw_advice(app):
     app.file("site-packages/pynvml.py", NVML)
     app.env["PYTHONPATH"] = str(app.folder / "site-packages")
     app.write(
-        "import pynvml; touch(f'site-packages/on_gpu.{os.getpid()}'); print_until_seen(); return pynvml.opened_by",
-        top=PRINT_UNTIL_SEEN,
+        "import pynvml; touch(f'site-packages/on_gpu.{os.getpid()}'); wait_for(f'seen{JOB}'); return pynvml.opened_by"
     )
     run = app.start("+x=0,1", env={"CUDA_VISIBLE_DEVICES": "0"})
     for job in range(2):

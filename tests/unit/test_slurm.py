@@ -20,6 +20,7 @@ from ddp_launcher.backends.slurm.batch_step import run_batch_step
 from ddp_launcher.backends.slurm.submission import Submission, files_of
 from ddp_launcher.backends.slurm.submitter import Submitter
 from ddp_launcher.cli import resize as resize_command
+from ddp_launcher.cli.watch import WatchedSweep
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.settings.backends import SlurmSettings
@@ -332,6 +333,18 @@ def test_status_calls_squeue_once_and_opens_a_moved_folder_of_the_first_release(
     (files_of(moved) / "0.exit").write_text("0")
     state = queue.SweepState(moved)
     assert not state.is_live and state.describe([]) == ""
+
+
+def test_a_watcher_seldom_calls_squeue_and_outlasts_a_busy_controller(slurm):
+    slurm.submit(0)
+    slurm.show_job("PENDING")
+    sweep = WatchedSweep(slurm.sweep_dir)
+    assert all(sweep.refresh(now) for now in range(60)) and len(slurm.calls("squeue")) == 7
+    assert sweep.queue_line == "Slurm job 7: pending\n" and [each.status for each in sweep.records] == ["waiting"]
+    slurm.mock("squeue", "echo no controller >&2; exit 1")
+    assert sweep.refresh(100) and "does not answer" in sweep.queue_line
+    slurm.mock("squeue", "")
+    assert not sweep.refresh(200)
 
 
 def test_a_submission_that_never_starts_changes_no_result(slurm):
