@@ -11,7 +11,7 @@ from ddp_launcher.protocol.watch import Collective, RankView
 
 def is_deadlock(views: Sequence[RankView]) -> bool:
     """Takes every rank that has not exited. It is a proof once the same `blocked_since` is seen for some time."""
-    if not views or any(view.blocked_since is None for view in views):
+    if not any(view.waits_in for view in views) or any(view.blocked_since is None for view in views):
         return False
     entered = {view.rank: view.pending for view in views}
     # Once all its ranks have entered a collective, it may only be slow, as when it waits for a GPU.

@@ -40,7 +40,7 @@ class RankView:
     # While this value stays the same, the thread has not run, and no byte has moved on the rank's connections.
     blocked_since: float | None = None
     activity: int = 0  # grows as the rank's collectives go on
-    remark: str = ""  # why the rank did not answer
+    remark: str = ""  # such as "is suspended"
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     def serve_slower_peers() -> None:
         """torchrun's agent keeps the store until the last rank has ended. Here, rank 0 does."""
         if stores.server is not None and assignment.world_size > 1 and not (reporter.has_failed or pruning.is_leaving):
+            observer.note_finished()
             reporter.wait_for_peers(on_overdue=free_waiting_peers)
 
     shutdown.exit_as_python(ending, last_inherited, serve_slower_peers)

@@ -53,14 +53,21 @@ class Observer:
         self._activity = 0
         self._unfinished: tuple[int, list[recorder.Entry]] = (0, [])  # with the activity at which they were read
         self._blocked: _Sample | None = None
+        self._finished_at: float | None = None
+
+    def note_finished(self) -> None:
+        """The script is over, and this rank lives on only to serve its store."""
+        self._finished_at = time.monotonic()
 
     def look(self, look: Look) -> RankView:
+        if self._finished_at is not None:
+            return RankView(self._rank, blocked_since=self._finished_at, activity=self._activity, remark="has finished")
         earlier, self._blocked = self._blocked, None
         traffic = self._groups.gloo_traffic()
         collectives = recorder.count_collectives() if self._groups.were_formed else 0
         activity = collectives + sum(connection.moved_bytes for connection in traffic)
         is_moving, self._activity = activity != self._activity, activity
-        if not look.in_full and (is_moving or not traffic):  # so there is no deadlock to prove
+        if not look.in_full and (is_moving or not self._groups.can_see_traffic):  # so there is no deadlock to prove
             return RankView(self._rank, activity=activity)
         frames = sys._current_frames()  # noqa: SLF001  # a documented function
         main_frame = frames.pop(self._main_thread, None)
@@ -69,7 +76,7 @@ class Observer:
         if main_frame and self._groups.were_formed:
             # If torch's private names change, the stacks are still right, and no deadlock is proven.
             with contextlib.suppress(Exception):
-                is_silent = bool(traffic) and not any(connection.is_sending for connection in traffic)
+                is_silent = self._groups.can_see_traffic and not any(connection.is_sending for connection in traffic)
                 return self._add_wait(view, main_frame, earlier, is_silent)
         return view
 

@@ -60,6 +60,12 @@ def test_one_rank_that_is_not_blocked_may_free_the_others():
     assert not is_deadlock([])
 
 
+def test_a_rank_that_has_finished_frees_nobody():
+    finished = RankView(0, blocked_since=1.0, remark="has finished")
+    assert is_deadlock([finished, blocked(1, Collective("new_group", (0, 1)))])
+    assert not is_deadlock([finished])
+
+
 def test_another_thread_may_make_a_missing_call_but_cannot_mend_a_mismatch():
     assert is_deadlock([blocked(0, BARRIER, other_stacks=THREAD), blocked(1, REDUCE)])
     assert not is_deadlock([blocked(0, BARRIER, other_stacks=THREAD), blocked(1, replace(REDUCE, group="1"))])

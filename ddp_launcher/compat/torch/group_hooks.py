@@ -33,6 +33,7 @@ class GroupHooks:
         # A DDP model that holds the last reference to a gloo group can deadlock when it is freed.
         self._kept: list[Any] = []
         self._opened: set[tuple[int, int]] = set()  # while one of those groups formed
+        self.can_see_traffic = False  # not if gloo connects lazily or without TCP, or the system is not Linux
         self._has_aborted = False
 
     @property
@@ -50,6 +51,7 @@ class GroupHooks:
         return is_gloo and not self.may_use_nccl and sys.modules[C10D].get_world_size() == world_size
 
     def gloo_traffic(self) -> list[tcp.Traffic]:
+        """gloo closes its connections to a rank that has exited."""
         return [traffic for fd in self._gloo_connections() if (traffic := tcp.traffic_of(fd))]
 
     def patch(self, dist: ModuleType) -> None:
@@ -67,6 +69,7 @@ class GroupHooks:
             if self._backends[-1] != "nccl":  # a group without gloo is safe to free, and holds GPU memory
                 self._kept.append(created[0])
                 self._opened |= open_files() - before
+                self.can_see_traffic = self.can_see_traffic or bool(self.gloo_traffic())
             with contextlib.suppress(KeyError, TypeError):  # if the parameters change, no deadlock is proven
                 arguments = inspect.signature(create).bind(*args, **kwargs).arguments
                 self.by_name[arguments["group_name"]] = describe_group(arguments)

@@ -33,7 +33,8 @@ def oldest_of_each_group(entries: Sequence[Entry], groups: Mapping[str, Group]) 
     oldest: dict[str, Collective] = {}
     for entry in entries:
         if entry.group in groups:
-            sizes = f"of {' and '.join(map(str, entry.input_sizes))}" if entry.name in _HAVE_EQUAL_SIZES else ""
+            shapes = " and ".join(str(shape or "a scalar") for shape in entry.input_sizes)
+            sizes = f"of {shapes}" if entry.name in _HAVE_EQUAL_SIZES else ""
             ranks = groups[entry.group].ranks
             oldest.setdefault(entry.group, Collective(entry.name, ranks, entry.group, sizes, number=entry.number))
     return oldest
