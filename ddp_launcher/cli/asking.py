@@ -9,7 +9,7 @@ from typing import TypeVar
 from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.store import records, requests
+from ddp_launcher.store import lock, records, requests
 from ddp_launcher.store.table_jobs import split_table
 
 Asked = TypeVar("Asked", bound=requests.Request)
@@ -44,6 +44,24 @@ def ask_while(sweep_dir: Path, to_send: Sequence[Asked], has_leader: Callable[[A
     """For leaders that may end one by one. Returns each request's answer, or None if its leader has given none."""
     with _sending(sweep_dir, to_send) as sent:
         return _wait_for_answers(sweep_dir, sent, lambda position: has_leader(to_send[position]))
+
+
+def note_cancel(sweep_dir: Path) -> None:
+    """For `is_being_cancelled`. A cancelled sweep lives on while its jobs save."""
+    with contextlib.suppress(OSError):
+        _cancel_file(sweep_dir).touch()
+
+
+def is_being_cancelled(sweep_dir: Path) -> bool:
+    try:  # each run writes to the lock file at its start, so an older note is about an earlier run
+        is_of_this_run = _cancel_file(sweep_dir).stat().st_mtime >= lock.lock_file(sweep_dir).stat().st_mtime
+    except OSError:
+        return False
+    return is_of_this_run and queue.is_live(sweep_dir)
+
+
+def _cancel_file(sweep_dir: Path) -> Path:
+    return sweep_dir / ".ddp" / "cancelled"
 
 
 @contextlib.contextmanager

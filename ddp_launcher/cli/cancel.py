@@ -28,6 +28,7 @@ def execute(arguments: argparse.Namespace) -> None:
             queue.cancel(sweep_dir)
         else:
             asking.tell(sweep_dir, [requests.CancelSweep()], otherwise="nothing was cancelled")
+        asking.note_cancel(sweep_dir)
         print("Cancelling the sweep.")
         return
     # An interrupted job runs again when its allocation is requeued.

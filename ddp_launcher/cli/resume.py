@@ -5,6 +5,7 @@ import contextlib
 import os
 import shlex
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from omegaconf import OmegaConf
 from ddp_launcher.app import command_line, surroundings
 from ddp_launcher.app.rerun import is_rerun_folder
 from ddp_launcher.app.restart import Restart
-from ddp_launcher.cli import starting
+from ddp_launcher.cli import asking, starting
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.search.overrides import key_of
 from ddp_launcher.store.records import JobRecord, read_sweep
@@ -61,6 +62,7 @@ def execute(arguments: argparse.Namespace) -> None:
             f"The sweep's config reads variables that have changed since it ran: {how}. Give them their old values. "
             f"Or, to run all jobs again with the new ones:\n  {as_typed}"
         )
+    _wait_for_cancel(sweep_dir)
     if not engine:  # else each task would print it
         print(f"Resuming with: {as_typed}", file=sys.stderr)
     starting.start(command, info.cwd, {**variables, **Restart(str(sweep_dir), must_resume=True).as_variables()})
@@ -87,6 +89,14 @@ def _check_engine(info: SweepInfo, engine: str | None, overrides: list[str]) -> 
             "the sweep was started, such as after mpirun or srun. To go on with this machine alone, add "
             "hydra.launcher.standalone=true, and the jobs' size in hydra.launcher.nproc_per_node."
         )
+
+
+def _wait_for_cancel(sweep_dir: Path) -> None:
+    """So that `hydra-ddp cancel DIR && hydra-ddp resume DIR` works."""
+    if asking.is_being_cancelled(sweep_dir):
+        print("Waiting until the cancelled sweep has ended.", file=sys.stderr)
+        while asking.is_being_cancelled(sweep_dir):
+            time.sleep(1)
 
 
 def _has_no_script(command: list[str]) -> bool:

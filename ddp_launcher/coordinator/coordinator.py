@@ -277,7 +277,8 @@ class Coordinator:
     def _stop_sweep(self, stop: m.Stop, cause: str) -> None:
         if not (self._is_stopped or self.is_idle):
             grace = f"running jobs have {stop.grace_s:g} s to save and exit"
-            self._publish(events.Notice(f"{cause}: {grace}. Ctrl-C ends them now."))
+            hint = "" if self._settings.detach else " Ctrl-C ends them now."
+            self._publish(events.Notice(f"{cause}: {grace}.{hint}"))
         self._is_stopped = True
         self._halt(stop.reason)
         for state in list(self._jobs.values()):

@@ -130,7 +130,10 @@ def capture_script(is_first_launcher: bool, *, is_whole: bool) -> Script | None:
 
 def environment_at_start() -> dict[str, str]:
     """The variables as they were before the script's first line, or as they are now if that record is lost."""
-    recorded = psutil.Process().environ()
+    try:
+        recorded = psutil.Process().environ()
+    except psutil.AccessDenied:  # a process that has changed its user may not read its own record
+        recorded = {}
     # The kernel shows the memory that the process started with, and `setproctitle` writes its title over that.
     return recorded if recorded.keys() & os.environ.keys() else dict(os.environ)
 

@@ -1,5 +1,6 @@
 """The command that `hydra-ddp resume` and `detach=true` start. tests/core/test_steering.py runs such commands."""
 
+import contextlib
 import os
 import shlex
 import socket
@@ -13,8 +14,9 @@ from ddp_launcher.app import surroundings
 from ddp_launcher.app.command_line import replace_overrides
 from ddp_launcher.app.detach import what_would_end_it
 from ddp_launcher.app.restart import Restart
-from ddp_launcher.cli import resume, starting
+from ddp_launcher.cli import asking, resume, starting
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.store.lock import holding_lock, is_locked
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
 
 MPI = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "4"}
@@ -78,6 +80,17 @@ def test_a_second_resume_remembers_the_overrides_of_the_first(resumed, tmp_path)
 def test_refusals(resumed, overrides, info, message):
     with pytest.raises(LauncherError, match=message):
         resumed(*overrides, **info)
+
+
+def test_a_resume_waits_for_a_cancelled_sweep_but_not_for_a_later_run(resumed, tmp_path, monkeypatch, capsys):
+    with contextlib.ExitStack() as running:
+        running.enter_context(holding_lock(tmp_path))
+        asking.note_cancel(tmp_path)
+        monkeypatch.setattr(resume.time, "sleep", lambda _: running.close())
+        assert resumed() and not is_locked(tmp_path) and "Waiting until" in capsys.readouterr().err
+    os.utime(tmp_path / ".ddp/cancelled", (0, 0))
+    with holding_lock(tmp_path):
+        assert not asking.is_being_cancelled(tmp_path)
 
 
 def test_the_folder_of_a_rerun_is_refused(resumed, tmp_path):

@@ -17,7 +17,6 @@ from ddp_launcher.report import text
 from ddp_launcher.report.commands import how_to_reach
 from ddp_launcher.report.table import render_table
 from ddp_launcher.store.records import JobRecord, jobs_dir, read_records, read_sweep
-from ddp_launcher.store.table_jobs import split_table
 from ddp_launcher.system import process
 
 log = logging.getLogger(__name__)
@@ -63,8 +62,7 @@ def follow(submission: Submission, first_run: int) -> int:
     records = _records(submission.dir, first_run)
     updates.say_failures(records)  # of the jobs that ended last
     if any(record.attempts for record in records):
-        jobs, _ = split_table(read_sweep(submission.dir))
-        print(render_table(jobs, submission.dir, is_live=False), end="")
+        print(render_table(read_sweep(submission.dir), submission.dir, is_live=False), end="")
     if is_cancelled(submission.dir):
         log.warning("The sweep was cancelled.")
         return 128 + signal.SIGTERM

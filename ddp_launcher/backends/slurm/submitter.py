@@ -23,7 +23,6 @@ from ddp_launcher.report.table import render_table
 from ddp_launcher.settings.backends import SlurmSettings
 from ddp_launcher.store.records import read_sweep
 from ddp_launcher.store.sweep_folder import SweepFolder
-from ddp_launcher.store.table_jobs import split_table
 from ddp_launcher.sweep.resume import MoveJob, enter_job
 
 log = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ class Submitter:
             jobs = self._record_and_split(folder, grid, move_job) if grid else None
             if jobs == []:
                 log.info("No job is left to run, so nothing was submitted.")
-                print(render_table(split_table(read_sweep(folder.dir))[0], folder.dir, is_live=False), end="")
+                print(render_table(read_sweep(folder.dir), folder.dir, is_live=False), end="")
                 return 0
             folder.save_info()
             SubmittedSweep(settings, snapshot, folder.run, datetime.now(), jobs).save(folder.dir)
