@@ -15,6 +15,7 @@ from typing import NamedTuple
 from harness import ROOT
 
 _BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+_NUMBER = r"-?(\d+m)?\d+(\.\d+)?(e[-+]\d+)?( [kMG]B)?"  # also the minutes of a time, and the unit of a size
 
 
 class Block(NamedTuple):
@@ -71,6 +72,6 @@ class Reader:
             assert any(re.fullmatch(pattern, each) for each in printed), f"No line is like\n{line}\nin\n{output}"
 
     def _shape(self, line):
-        for pattern in (*self.varying, r"-?\d+(\.\d+)?(e[-+]\d+)?", "─+"):
+        for pattern in (*self.varying, _NUMBER, "─+"):
             line = re.sub(pattern, "#", line)
         return " ".join(line.split())

@@ -16,12 +16,15 @@ from manual import Reader
 def reader(app):
     reader = Reader(app)
     reader.follow("Setup")
-    # The page's pause gives a reader time to act. Here a slow job waits in epoch 3 instead, until the test lets it go.
+    return reader
+
+
+def hold_slow_jobs(app):
+    """The page's pause gives a reader time to act. Here a slow job waits in epoch 3 instead, for the file `go`."""
     script, pause = app.folder / "train.py", "time.sleep(cfg.pause_s)"
     gate = "while cfg.pause_s and epoch == 3 and not Path('go').exists(): time.sleep(0.01)"
     assert pause in script.read_text()
     script.write_text(script.read_text().replace(pause, gate))
-    return reader
 
 
 def logged_steps(folder):
@@ -59,9 +62,10 @@ def test_search_then_confirm_the_winner(app, reader):
 
 def test_leave_a_sweep_running(app, reader):
     app.sweep_dir = app.folder / "night"
+    hold_slow_jobs(app)
 
     def look_in(command):
-        wait_until(lambda: 3 in logged_steps(app.sweep_dir / "0"))
+        wait_until(lambda: (job := app.records()[0])["step"] == 3 and job["peak_memory_mb"])
         reader.run(command)
 
     def watch(command):
@@ -74,6 +78,7 @@ def test_leave_a_sweep_running(app, reader):
 
 def test_resume_from_a_checkpoint(app, reader):
     app.sweep_dir = app.folder / "long"
+    hold_slow_jobs(app)
 
     def press_ctrl_c(process):
         wait_until(lambda: 3 in logged_steps(app.sweep_dir / "1") and app.statuses()[0] == "done")
@@ -87,3 +92,19 @@ def test_resume_from_a_checkpoint(app, reader):
     assert (whole["attempts"], resumed["attempts"]) == (1, 2)
     assert resumed["metrics"] == whole["metrics"]
     assert logged_steps(app.sweep_dir / "1") == list(range(20))
+
+
+def test_find_a_hang(app, reader):
+    app.sweep_dir = app.folder / "slow"
+    lines = (app.folder / "train.py").read_text().splitlines()
+    pause = f"train.py:{lines.index('        time.sleep(cfg.pause_s)') + 1}"
+
+    def look_in(command):
+        wait_until(lambda: app.records()[0]["stall"] == f"ranks 0,1 are at {pause}", "the stall")
+        reader.run(command)
+
+    failing = "hydra-ddp run --nproc-per-node 2 train.py hydra.sweep.dir=hang"
+    reader.follow("Find a hang", steps={"hydra-ddp status": look_in, failing: lambda command: reader.run(command, 1)})
+    assert app.statuses() == ["cancelled"]
+    barrier = lines.index("        if dist.get_rank() == 0:") + 2
+    assert f"rank 0 waits in barrier at train.py:{barrier};" in (app.folder / "hang/0/failure.txt").read_text()
