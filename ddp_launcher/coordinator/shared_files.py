@@ -21,7 +21,10 @@ _CURE = (
     "Keep each job's files in its own folder, ${hydra:runtime.output_dir}. "
     "With hydra.job.chdir=true, relative paths lead there."
 )
-_HAND_OVER = "To go on from another job's checkpoint on purpose, load it from that job's own folder."
+_HAND_OVER = (
+    "Do so before you resume, or the job will load this file again. "
+    "To go on from another job's checkpoint on purpose, load it from that job's own folder."
+)
 
 
 @dataclass(slots=True)

@@ -114,7 +114,8 @@ class History:
     def _unused_folder(self, job: Job, taken: str) -> str:
         names = (f"{'job' if taken == '.' else taken}-{n}" for n in itertools.count(2))
         folder = next(name for name in names if name not in self._by_folder and not self._folder_exists(name))
-        owner = " ".join(next((old.record.overrides for old in self._by_folder[taken]), ()))
+        its_overrides = next((old.record.overrides for old in self._by_folder[taken]), [])
+        owner = " ".join([text for text in its_overrides if text not in job.overrides] or its_overrides)
         log.warning(
             f"{job.title} is new, and folder {taken} holds a job with another config ({owner}). It runs in {folder}."
         )
