@@ -5,8 +5,8 @@ BIN := .venv/bin
 FULL := .venv-full/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo demo-search test test-core lint test-differential test-frameworks test-report test-versions test-lowest test-install test-clusters test-gpu \
-	soak faults simulate bench bench-scale bench-verdict
+.PHONY: demo demo-search test test-core lint test-differential test-frameworks test-hangs test-report test-versions test-lowest test-install test-clusters test-gpu \
+	soak faults simulate bench bench-scale bench-hangs bench-verdict
 
 demo: .venv/ready
 	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
@@ -33,6 +33,9 @@ test-differential: .venv/ready
 # Hydra's Optuna sweeper pins Optuna 2.10 in this environment, so the search's tests run again on that version.
 test-frameworks: .venv-full/ready
 	$(FULL)/python $(PYTEST) tests/frameworks $(wildcard tests/*/test_search.py) tests/unit/test_samplers.py tests/unit/test_repeats.py
+
+test-hangs: .venv-full/ready
+	$(FULL)/python -m pytest tests/hangs
 
 # The tests that lean on Hydra, by words in their markers, files or names. `ON_HYDRA=` runs all unit and core tests.
 ON_HYDRA ?= (quick and not simulation) or hydras or caller or test_hydra_suites.py or test_callbacks.py \
@@ -77,6 +80,9 @@ bench: .venv-full/ready
 
 bench-scale: .venv-full/ready
 	$(FULL)/python benchmarks/scale.py $(ONLY)
+
+bench-hangs: .venv-full/ready
+	PYTHONPATH=tests $(FULL)/python benchmarks/hangs.py
 
 bench-verdict: .venv/ready
 	$(BIN)/python benchmarks/verdict.py

@@ -36,8 +36,8 @@ def run_sweep(script, jobs, *overrides):
 
 
 @contextlib.contextmanager
-def started(command, **variables):
-    """Gives the process and its folder, and checks at the end that it succeeded."""
+def started(command, code=0, **variables):
+    """Gives the process and its folder, and checks its exit code at the end."""
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile() as output:
         folder = Path(name)
         (folder / "results").mkdir()
@@ -48,7 +48,7 @@ def started(command, **variables):
             except BaseException:
                 process.terminate()
                 raise
-        if process.returncode:
+        if process.returncode != code:
             output.seek(0)
             raise SystemExit(f"{command} failed:\n{output.read()[-3000:].decode(errors='replace')}")
 

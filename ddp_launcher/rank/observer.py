@@ -78,6 +78,8 @@ class Observer:
             with contextlib.suppress(Exception):
                 is_silent = self._groups.can_see_traffic and not any(connection.is_sending for connection in traffic)
                 return self._add_wait(view, main_frame, earlier, is_silent)
+        elif any(frame.function == "init_process_group" for frame in view.stack):
+            return replace(view, waits_in=Collective("init_process_group", tuple(range(self._world_size))))
         return view
 
     def _add_wait(self, view: RankView, frame: FrameType, earlier: _Sample | None, is_silent: bool) -> RankView:

@@ -1,6 +1,7 @@
 """One set of behaviour, on this machine, among peers, through Slurm's queue and on Ray."""
 
 import json
+import re
 
 import pytest
 
@@ -96,3 +97,29 @@ def test_resizing_pruning_cancelling_and_the_report(app, backend, start):
     assert "best_value: 3.0" in (app.sweep_dir / "optimization_results.yaml").read_text()
     hydra_ddp(app, backend, "report")
     assert '"counts":[["done",1],["pruned",1],["cancelled",1]]' in (app.sweep_dir / "report.html").read_text()
+
+
+def test_a_deadlock_fails_and_a_slow_job_shows_its_stacks(app, backend, start):
+    task = """
+        dist.init_process_group("gloo")
+        if RANK == 1:
+            dist.all_reduce(torch.ones(3)) if cfg.x == 0 else wait_for("go")
+        dist.barrier()
+    """
+    app.write(task, torch=True)
+    run = start("+x=0,1", n_jobs=2, stall_s=3)
+
+    def has_failed_and_stalled():
+        records = app.records()
+        is_stalled = records[1:] and "rank 0 waits for rank 1, which is at app.py" in (records[1]["stall"] or "")
+        return is_stalled and records[0]["status"] == "failed"
+
+    wait_until(lambda: has_failed_and_stalled() or run.process.poll() is not None)
+    failure = app.records()[0]["failure"]
+    assert re.fullmatch(r"deadlock: rank 0 waits in barrier at .*; rank 1 waits in all_reduce of \[3\] .*", failure)
+    stacks = hydra_ddp(app, backend, "stacks")
+    assert "Rank 0 waits in barrier at app.py" in stacks and "Rank 1 is at app.py" in stacks
+    assert "Rank 1 is at app.py" in (app.sweep_dir / "1/console/rank1.log").read_text()
+    app.touch("go")
+    run.wait(1)
+    assert app.statuses() == ["failed", "done"]

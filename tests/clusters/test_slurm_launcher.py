@@ -156,6 +156,7 @@ def test_a_grid_outlasts_a_preemption_and_time_limits_and_repeats_no_finished_jo
     assert app.statuses() == ["done", "failed", "interrupted", "waiting"] and (app.folder / "saved3").exists()
     assert [(note["job"], note["start"]) for note in app.notes()] == [(0, 0), (1, 0), (2, 0), (2, 1), (2, 2), (2, 3)]
     assert len({tuple(note["now"]) for note in app.notes() if note["job"] == 2}) == 1
+    assert 'wait_for(f"saved{start}")' in (app.sweep_dir / "2/console/rank0.log").read_text(), "its stack at the limit"
 
 
 def test_a_search_outlasts_slurms_own_warning_and_keeps_a_cancelled_trial(app, login):
@@ -200,12 +201,14 @@ def test_lightning_saves_at_the_time_limit_and_each_job_goes_on_from_its_own_ste
 def test_ctrl_c_leaves_the_sweep_running_and_cancel_ends_it(app, login):
     run = app.write("note(); wait_for('never')") and login.start("+x=0,1", n_jobs=1)
     run.wait_for_output("1 running")
+    app.wait_for_notes(1)
     run.process.send_signal(signal.SIGINT)
     assert "The sweep goes on in Slurm" in run.wait(130).output
     assert f"Slurm job {login.queue()[0]}: running" in login.hydra_ddp("status")
     login.hydra_ddp("cancel")
     login.wait_for_end()
     assert app.statuses() == ["cancelled", "cancelled"]
+    assert "Rank 0 is at app.py" in (app.sweep_dir / "0/console/rank0.log").read_text()
 
 
 def test_a_failed_setup_line_ends_the_allocation_and_its_log_is_shown(app, login):

@@ -17,6 +17,8 @@ from ddp_launcher.protocol.watch import Collective
 
 # Native calls in these modules wait for collectives: DDP's reducer, and the end of a backward pass.
 _WAITING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
+# A functional collective, such as DTensor's, reaches its native wait through these.
+_DISPATCHING_MODULES = ("torch._ops", "torch._library.")
 _HAVE_EQUAL_SIZES = ("all_reduce", "broadcast", "reduce")
 _BETWEEN_NAME_AND_CALL = ("PRECALL", "PUSH_NULL")
 
@@ -42,7 +44,7 @@ def oldest_of_each_group(entries: Sequence[Entry], groups: Mapping[str, Group]) 
 
 def find_wait(frame: FrameType, pending: Mapping[str, Collective], groups: Mapping[str, Group]) -> Wait | None:
     """What the frame would be waiting in, if its thread is asleep. `pending` is from `oldest_of_each_group`."""
-    while frame.f_back and frame.f_globals.get("__name__") == "torch._ops":  # as for a functional collective
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_DISPATCHING_MODULES):
         frame = frame.f_back
     module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
     if module == C10D and function == "_new_process_group_helper":

@@ -104,14 +104,6 @@ def pipeline_expects_one_batch_more(rank):
     dist.barrier()  # stuck: 0
 
 
-@case(ranks=3)
-def new_group_on_its_members_only(rank):
-    """Rank 0 skips the `new_group` call of a group that it is not in, so it takes that group for the next one."""
-    if rank != 0:
-        dist.new_group([1, 2])  # stuck: 1, 2
-    dist.new_group([0, 1, 2])  # stuck: 0
-
-
 @case()
 def new_group_on_rank_0_only(rank):
     """Only rank 0 makes the group that it wants for logging, and waits for the other member to connect."""

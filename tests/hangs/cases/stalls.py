@@ -58,7 +58,7 @@ def native_call_holds_the_gil(rank):
 def one_rank_never_joins(rank):
     """Rank 1 waits for a download before the group is formed."""
     if rank == 1:
-        queue.Queue().get()  # stuck: 1
+        queue.Queue().get()  # awaited: 1
     dist.init_process_group("gloo")  # stuck: 0
 
 
