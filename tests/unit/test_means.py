@@ -153,7 +153,7 @@ def test_without_a_direction_the_verdict_is_given_for_both_and_sort_picks_one(tm
         "If lower is better: among the 2 configs, lr=1 has the lowest mean value, 2, and leads lr=2"
     )
     assert higher.startswith("If higher is better: among the 2 configs, lr=2 has the highest")
-    assert collect(tmp_path, False)["notes"] == [lower, higher]
+    assert collect(tmp_path, False)["answer"]["verdicts"] == [lower, higher]
     chosen = status(tmp_path, "--mean-over", "seed", "--sort", "value", "--descending")
     assert "If " not in chosen and chosen.splitlines()[-1].startswith("Among the 2 configs, lr=2 has the highest")
     assert order(tmp_path, sort="value", descending=True) == [[3, 4, 5], [0, 1, 2]]
@@ -180,11 +180,11 @@ def test_after_a_final_round_only_its_runs_count(tmp_path, status):
     assert [best for (best,) in means(tmp_path, "best", all=True)] == [True, False, False, False, False]
     table, page = status(tmp_path), collect(tmp_path, False)
     title = "Best among the 2 finalists that ran to their end: jobs 6-8, with the lowest mean value"
-    assert f"* {title}, 2.1: lr=2\n" in table and page["best"]["title"] == title
+    assert f"* {title}, 2.1: lr=2\n" in table and page["answer"]["title"] == title
     assert table.splitlines()[-1].startswith(
         "Among the 2 finalists, lr=2 has the lowest mean value, 2.1 (95% interval "
     )
-    assert page["notes"] == table.splitlines()[-1:]
+    assert page["answer"]["verdicts"] == table.splitlines()[-1:]
     assert order(tmp_path) == [[6, 7, 8], [3, 4, 5], [0], [1], [2]]
 
 

@@ -45,7 +45,7 @@ def test_any_value_and_metrics_can_be_shown(tmp_path_factory, value, metrics, ob
     (sweep_dir / "0/metrics.jsonl").write_text(json.dumps({**metrics, "step": 0, "_attempt": 1}))
     assert b"3 jobs: 1 done, 1 failed, 1 killed" in table_of(sweep_dir, sort="seconds").encode()
     assert b"job 0" in live_view_of(sweep_dir).encode()
-    assert len(json.loads(json.dumps(collect(sweep_dir, False), allow_nan=False))["rows"]) == 3
+    assert len(json.loads(json.dumps(collect(sweep_dir, False), allow_nan=False))["jobs"]["rows"]) == 3
 
 
 def test_a_metric_too_large_for_a_float_is_infinite(tmp_path):
@@ -67,7 +67,7 @@ def test_a_deeply_nested_value_can_be_shown(tmp_path, depth):
     nested = ['{"a":' * depth + "1" + "}" * depth, "[" * depth + "]" * depth]
     write_sweep(tmp_path, [{"plain_value": plain, "value_file": "0.pkl", "value_text": "odd"} for plain in nested])
     assert "2 jobs: 2 done" in table_of(tmp_path, sort="value")
-    assert len(collect(tmp_path, False)["rows"]) == 2
+    assert len(collect(tmp_path, False)["jobs"]["rows"]) == 2
 
 
 def test_a_progress_bar_with_a_broken_colour_code_is_shown(tmp_path):

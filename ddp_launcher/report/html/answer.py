@@ -1,0 +1,96 @@
+"""What the page opens with: the winner, its overrides, and how sure its lead is."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.report import text
+from ddp_launcher.report.layout import ranges
+from ddp_launcher.report.means_table import verdicts
+from ddp_launcher.report.notes import best_title, pasteable_overrides
+from ddp_launcher.results.means import Group, Means
+from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides
+from ddp_launcher.results.selection import View, sorted_by
+from ddp_launcher.store.records import JobRecord
+
+_NO_NOISE = (
+    "Single runs are compared, so noise was not measured. "
+    "To measure it, sweep over seeds and set hydra.launcher.mean_over=seed."
+)
+
+
+def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict[str, Any]:
+    shared = shared_overrides(sweep.table)
+    if sweep.info.directions:
+        title, winners = _best(sweep, results, shared)
+    else:
+        title, winners = _both_ends(results, means, shared)
+    sentences = verdicts(means, View()) if means else [_lead(sweep) + _NO_NOISE] * bool(winners)
+    if unranked := [row.record.job for row in results.unranked()]:
+        sentences.append(f"Not ranked, since their objective is no plain number: {ranges(unranked)}.")
+    return {
+        "title": title + ", so far" * sweep.is_live,
+        "winners": winners,
+        "shared": shlex.join(shared),
+        "verdicts": [sentence.removeprefix("* ") for sentence in sentences],  # the star is the terminal's legend
+    }
+
+
+def name_jobs(records: Sequence[JobRecord]) -> str:
+    return f"job{'s' * (len(records) > 1)} {ranges(record.job for record in records)}"
+
+
+def _best(sweep: SweepJobs, results: Results, shared: list[str]) -> tuple[str, list[dict[str, Any]]]:
+    """One winner, or all of the Pareto front."""
+    if not sweep.winner.best:
+        return "No winner: no config has run to its end with an objective", []
+    tied = [record for each in sweep.winner.tied for record in each.records]
+    return best_title(sweep, results), [
+        _winner(each.records, dict(zip(results.objective_names, each.values, strict=True)), shared, tied)
+        for each in sorted(sweep.winner.best, key=lambda each: each.loss)
+    ]
+
+
+def _both_ends(results: Results, means: Means | None, shared: list[str]) -> tuple[str, list[dict[str, Any]]]:
+    """A grid does not say whether lower or higher is better, so both ends of its first result are given."""
+    finished: Sequence[Row | Group] = [row for row in results.rows if row.record.status == JobStatus.DONE]
+    names = [name for name in results.outputs if any(is_number(row.get(name)) for row in finished)]
+    if means:
+        finished = [group for group in means.groups if group.is_complete and group.competes]
+        names = list(map(means.name_of, means.own_outputs))
+    scored = [each for each in finished if names and is_number(value := each.get(names[0])) and value == value]
+    if not scored:
+        return "No winner: no config has finished with a number that it returned or logged", []
+    name, label = names[0], "mean " * bool(means) + names[0]
+
+    def at_end(end: str) -> dict[str, Any]:
+        first, *others = sorted_by(scored, name, descending=end == "highest")
+        tied = [record for each in others if each.get(name) == first.get(name) for record in _records(each)]
+        return _winner(_records(first), {f"{end} {label}".strip(): first.get(name)}, shared, tied)
+
+    if len(scored) == 1:
+        return "The only config that has finished with a result", [at_end("")]
+    return f"Both ends of {name}, since the sweep does not say which is better", [at_end("lowest"), at_end("highest")]
+
+
+def _records(each: Row | Group) -> list[JobRecord]:
+    return [row.record for row in each.rows] if isinstance(each, Group) else [each.record]
+
+
+def _winner(
+    records: Sequence[JobRecord], scores: dict[str, float], shared: list[str], tied: Sequence[JobRecord]
+) -> dict[str, Any]:
+    return {
+        "name": name_jobs(records) + f" (tied with {name_jobs(tied)})" * bool(tied),
+        "scores": [(name, text.cell(score, 6)) for name, score in scores.items()],
+        "overrides": pasteable_overrides(records, shared),
+    }
+
+
+def _lead(sweep: SweepJobs) -> str:
+    finished = [each for each in sweep.winner.ranked if not each.is_pruned]
+    if len(sweep.info.directions) != 1 or len(finished) < 2 or sweep.winner.tied:
+        return ""
+    best, runner_up = finished[:2]
+    return f"It leads {name_jobs(runner_up.records)} by {runner_up.loss[0] - best.loss[0]:.3g}. "

@@ -1,0 +1,127 @@
+// The learning curves: a chart for each metric. A config's curve is its mean, in a band of one standard deviation.
+
+const MOST_CURVES = 200;
+const LONGEST_LEGEND = 44;
+
+// Each row's name, with the swept values that tell the rows apart if those are short enough.
+function legendNames(rows) {
+  const { table } = state;
+  const keys = differingSettings(rows).filter((name) => table.swept.includes(name));
+  const pairs = keys.map((name) => {
+    const texts = rows.map((row) => roundedText(table.cell(row, name)));
+    const labels = shortLabels(texts, 20);
+    return texts.map((text) => `${name}=${labels.get(text)}`);
+  });
+  const long = rows.map((row, at) => `${table.rows[row].name}: ${pairs.map((each) => each[at]).join(" ")}`);
+  const fits = keys.length && long.every((name) => name.length <= LONGEST_LEGEND);
+  return new Map(
+    rows.map((row, at) => [row, (fits ? long[at] : table.rows[row].name) + (table.rows[row].isBest ? " ★" : "")]),
+  );
+}
+
+// One line with gaps between the curves, since plotly is slow with many traces, and a dot at each curve's end.
+function curveTraces(curves, line, legend) {
+  const lines = { x: [], y: [], customdata: [] };
+  const ends = { x: [], y: [], customdata: [] };
+  const add = (trace, row, x, y) => {
+    trace.x.push(x);
+    trace.y.push(y);
+    trace.customdata.push(row);
+  };
+  for (const [row, [steps, values]] of curves) {
+    steps.forEach((step, at) => add(lines, row, step, values[at]));
+    add(lines, row, null, null);
+    add(ends, row, steps.at(-1), values.at(-1));
+  }
+  return [
+    { ...lines, mode: "lines", line, name: plain(legend ?? ""), showlegend: Boolean(legend) },
+    { ...ends, mode: "markers", marker: { color: line.color, size: 2 + 2 * line.width }, showlegend: false },
+  ];
+}
+
+function bandTrace([steps, means, spreads], color) {
+  const known = [...steps.keys()].filter((at) => means[at] !== null && spreads[at] !== null);
+  const back = known.toReversed();
+  return {
+    x: [...known, ...back].map((at) => steps[at]),
+    y: [...known.map((at) => means[at] + spreads[at]), ...back.map((at) => means[at] - spreads[at])],
+    mode: "none",
+    fill: "toself",
+    fillcolor: faint(color, 0.16),
+    hoverinfo: "skip",
+    showlegend: false,
+  };
+}
+
+// A mean ends with its shortest repeat, so repeats that go on, as under early stopping, are drawn too.
+function longerRepeats(metric, row) {
+  const ofJobs = jobs.curves.find(({ name }) => name === metric.name).rows;
+  const end = metric.rows[row]?.[0].at(-1) ?? -Infinity;
+  return configs.rows[row].jobs.filter((job) => ofJobs[job]?.[0].at(-1) > end).map((job) => [row, ofJobs[job]]);
+}
+
+function curvesChart(metric) {
+  const { table } = state;
+  const labelled = labelledRows();
+  const names = legendNames([...labelled.keys()]);
+  const withCurves = (rows) => rows.filter((row) => row in metric.rows).map((row) => [row, metric.rows[row]]);
+  const drawn = table.matching
+    .filter((row) => row in metric.rows)
+    .filter((row, at) => at < MOST_CURVES || table.rows[row].isBest);
+  const traces = backgroundGroups(drawn, labelled).flatMap(({ name, members, color, isBest }) => {
+    const standsOut = isBest && !labelled.size;
+    const line = { color: standsOut ? color : faint(color), width: standsOut ? 1.5 + 1 / members.length : 1 };
+    const bands = standsOut && table === configs ? members.map((row) => bandTrace(metric.rows[row], color)) : [];
+    return [...bands, ...curveTraces(withCurves(members), line, labelled.size ? null : name)];
+  });
+  for (const [row, { color, dash }] of labelled) {
+    const repeats = table === configs ? longerRepeats(metric, row) : [];
+    if (repeats.length) traces.push(...curveTraces(repeats, { color: faint(color), width: 1 }));
+    if (!(row in metric.rows)) continue;
+    if (table === configs) traces.push(bandTrace(metric.rows[row], color));
+    traces.push(...curveTraces(withCurves([row]), { color, dash, width: 2 }, names.get(row)));
+  }
+  // The legend may need a line for each row, in a narrow window.
+  const legend = {
+    orientation: "h",
+    yref: "container",
+    y: 0,
+    yanchor: "bottom",
+    maxheight: 1000,
+    itemclick: false,
+    itemdoubleclick: false,
+  };
+  const yaxis = { type: find("#curves input").checked ? "log" : "linear" };
+  return [
+    traces,
+    layoutWith({ title: axisTitle("step") }, yaxis, { showlegend: true, legend, height: 280 + 14 * labelled.size }),
+  ];
+}
+
+function showCurves() {
+  const { table } = state;
+  removeCharts("#curves");
+  find("#curves label").hidden = !table.curves.length;
+  const about = joinSentences(
+    table === configs && "Means, in a band of one standard deviation.",
+    table.rows.length > MOST_CURVES && `Of the table's first ${MOST_CURVES} rows: sort or filter it to see others.`,
+    table.curves.some((metric) => metric.isThinned) && "Long curves are thinned, and keep their highs and lows.",
+  );
+  find("#curves .note").textContent = table.curves.length ? about : "No job has called ddp_launcher.log_metrics.";
+  for (const metric of table.curves) {
+    addChart("#curves", metric.name, {
+      make: () => curvesChart(metric),
+      describe: ({ customdata: row, x, y }) => [
+        rowTitle(row),
+        `${metric.name} at step ${x}: ${roundedText(y)}`,
+        ...describeRow(table, row),
+      ],
+    });
+  }
+}
+
+function setUpCurves() {
+  find("#curves input").onchange = () => redraw("#curves");
+  onChange(["table"], showCurves);
+  onChange(["rows", "choice"], () => redraw("#curves"));
+}

@@ -1,0 +1,53 @@
+// The page's data, and small helpers for its elements. Users' text is only ever set as text, never as HTML.
+
+const find = (selector) => document.querySelector(selector);
+const data = JSON.parse(find("#data").textContent);
+
+const STATUS_COLORS = new Map(
+  Object.entries({
+    waiting: "#c3c8d0",
+    "not run": "#c3c8d0",
+    cancelled: "#8a8f99",
+    killed: "#b59a3c",
+    interrupted: "#b59a3c",
+    pruned: "#a78bda",
+    failed: "#dc4545",
+    running: "#2b9fd8",
+    done: "#2a9d6f",
+  }),
+);
+const BEST_COLOR = "#f59300";
+const DIMMED_COLOR = "#b8bec8";
+
+// Children that are false, null or empty are left out.
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+const note = (text) => element("p", { className: "note" }, text);
+
+function withDot(color, ...children) {
+  const label = element("span", { className: "dotted" }, ...children);
+  label.style.setProperty("--color", color);
+  return label;
+}
+
+function copyButton(text, label = "Copy") {
+  const button = element("button", { className: "copy", ariaLive: "polite" }, label);
+  button.onclick = () => {
+    // navigator.clipboard is missing where the page is served over plain HTTP, as from a cluster's login node.
+    document.addEventListener(
+      "copy",
+      (event) => {
+        event.clipboardData.setData("text/plain", text);
+        event.preventDefault();
+      },
+      { once: true },
+    );
+    button.textContent = document.execCommand("copy") ? "Copied" : "Not copied";
+    setTimeout(() => (button.textContent = label), 1500);
+  };
+  return button;
+}

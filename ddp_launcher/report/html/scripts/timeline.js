@@ -1,0 +1,96 @@
+// A bar for each attempt, on the devices or CPU slots that it held.
+
+// The row of the shown table that an attempt belongs to. A superseded job has none, nor has a trial among finalists.
+function rowOfAttempt({ row: job }) {
+  const { table } = state;
+  table.rowOfJob ??= new Map(table.rows.flatMap((each, row) => each.jobs.map((member) => [member, row])));
+  return table.rowOfJob.get(job) ?? null;
+}
+
+// An attempt that did not finish keeps the colour of its status, also if its job is the best or is chosen.
+function colorOfAttempt(attempt, labelled) {
+  const row = rowOfAttempt(attempt);
+  const hasFinished = attempt.status === "done";
+  if (attempt.row === null || (state.table.chosen.size && !labelled.has(row))) return DIMMED_COLOR;
+  if (state.table.chosen.size && attempt.number === attempt.of) return labelled.get(row).color;
+  return hasFinished && state.table.rows[row]?.isBest ? BEST_COLOR : STATUS_COLORS.get(attempt.status);
+}
+
+function timelineChart() {
+  const { attempts, lanes, pauses, seconds } = data.timeline;
+  const labelled = labelledRows();
+  const [unit, unitSeconds] = seconds > 7200 ? ["hours", 3600] : seconds > 300 ? ["minutes", 60] : ["seconds", 1];
+  const allBars = lanes.flatMap(({ tracks }, lane) => {
+    const width = 0.8 / tracks.length;
+    return tracks.flatMap((track, level) => track.map((at) => ({ at, width, y: lane - 0.4 + width * (level + 0.5) })));
+  });
+  const byColor = Map.groupBy(allBars, ({ at }) => colorOfAttempt(attempts[at], labelled));
+  const isCrowded = attempts.length > 100 * lanes.length; // white edges would cover such thin bars
+  const traces = [...byColor].map(([color, bars]) => ({
+    type: "bar",
+    orientation: "h",
+    customdata: bars.map(({ at }) => at),
+    y: bars.map(({ y }) => y),
+    width: bars.map(({ width }) => width),
+    base: bars.map(({ at }) => attempts[at].start / unitSeconds),
+    x: bars.map(({ at }) => attempts[at].seconds / unitSeconds),
+    marker: { color, line: { color: "white", width: isCrowded ? 0 : 1 } },
+  }));
+  const names = shortLabels(
+    lanes.map(({ name }) => name),
+    24,
+  );
+  const label = ({ name, busy }) => plain(names.get(name)) + (busy === null ? "" : ` · ${percent(busy)}`);
+  const shapes = pauses.map(([at]) => ({
+    type: "line",
+    x0: at / unitSeconds,
+    x1: at / unitSeconds,
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    line: { color: "#1f2937", width: 1.5, dash: "dot" },
+  }));
+  return [
+    traces,
+    layoutWith(
+      { title: axisTitle(unit), rangemode: "tozero" },
+      {
+        tickvals: [...lanes.keys()],
+        ticktext: lanes.map(label),
+        range: [lanes.length - 0.5, -0.5],
+        showgrid: false,
+        fixedrange: true,
+        ticklabelstandoff: 6,
+      },
+      { barmode: "overlay", shapes, height: 50 + lanes.length * (lanes.length > 16 ? 16 : 28) },
+    ),
+  ];
+}
+
+function describeAttempt({ row, number, of, status, seconds, failure }) {
+  const name = row === null ? "a job that a later run has superseded" : jobs.rows[row].name;
+  const title = `${name}${of > 1 ? `, attempt ${number} of ${of}` : ""}, ${status}, ${roundedText(seconds)} s`;
+  if (row === null) return [title, failure];
+  // The job's results are those of its last attempt.
+  return [title, failure, ...(number === of ? describeRow(jobs, row) : describeSettings(jobs, row))];
+}
+
+function showTimeline() {
+  if (!data.timeline) {
+    find("#timeline .note").textContent = "No job has started.";
+    return;
+  }
+  const { attempts, pauses, isIncomplete } = data.timeline;
+  const pauseLengths = listSome(pauses.map(([, length]) => length));
+  find("#timeline .note").textContent = joinSentences(
+    `${plural(attempts.length, "attempt")}, and the share of the time that each device or CPU slot held one.`,
+    pauses.length && `A dotted line is a pause before a resume or requeue, which is cut out: ${pauseLengths}.`,
+    isIncomplete && "An earlier release kept only each job's last attempt, so its retries and pauses count as idle.",
+  );
+  addChart("#timeline", "", {
+    make: timelineChart,
+    describe: (point) => describeAttempt(attempts[point.customdata]),
+    rowOf: (point) => rowOfAttempt(attempts[point.customdata]),
+  });
+  onChange(["table", "choice"], () => redraw("#timeline"));
+}

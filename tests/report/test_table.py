@@ -1,0 +1,114 @@
+"""The table has the rows, orders and filters of `status`, and works by mouse and by keyboard."""
+
+import itertools
+import math
+import shlex
+
+from playwright.sync_api import expect
+
+from ddp_launcher.results.means import average, choose_groups
+from ddp_launcher.results.rows import SweepJobs, tabulate
+from ddp_launcher.results.selection import View, choose_jobs
+from report.stored_sweep import table_of, write_sweep
+
+# As a user may write them in an override, with several spellings of some values.
+VALUES = [
+    *["adam", "adamw", "'adam'", '"adamw"', "Adam", "resnet18", "resnet101", "ViT", "alex", "a/b-c.d", "''", "'é 世'"],
+    *["16", "160", "'16'", "16.0", "1.6e1", "+16", "016", "1_6", "-0.0", "0", "1", "0.001", "1e-3", ".001", "1E-3"],
+    *[str(2**53), str(2**53 + 1), str(2**63), "1e20", str(10**20), "inf", "-inf", "nan", "NaN", "'nan'", "infinity"],
+    *["true", "True", "'true'", "false", "null", "'null'", "'c, d'", r"c\,\ d", "'a,b'", "s3://bucket/a", "'a=b'"],
+    *[r"'it\'s'", '"it\'s"', r"'a\b'", r"'ends\\'", "${lr}", "'${lr}'", "${oc.env:A,b}", "x_${lr}"],
+    *["[]", "[1,2]", "[1, 2.0]", "[2,1]", "['1',2]", "[a,[b,1e-5]]", "['a',[b,0.00001]]", "[inf,nan,null]", "[a:b]"],
+    *["{}", "{a:1,b:[x]}", "{b:[x], a:1.0}", "{a:2}"],
+]
+
+
+def jobs_in_status(sweep_dir, **options):
+    results = tabulate([SweepJobs.read(sweep_dir, is_live=False)])
+    return [row.record.job for row in choose_jobs(results, View(**options))]
+
+
+def test_filters_and_orders_are_those_of_status(tmp_path, read):
+    jobs = [{"overrides": [f"+x={value}", f"y={job % 2}"]} for job, value in enumerate(VALUES)]
+    jobs += [{"overrides": ["~z"], "status": "failed", "failure": "12", "code": "1e3", "value": math.nan}]
+    write_sweep(tmp_path, jobs)
+    reader = read(tmp_path, height=500)
+    assert reader.jobs() == jobs_in_status(tmp_path)
+    results = tabulate([SweepJobs.read(tmp_path, is_live=False)])
+    others = ["x=a,b", "x=adam,16", "x=[1,2],true", "x=", "job=1", "job=1,4,70", "folder=1", "folder=1,2", "failure=12"]
+    others += ["code=1e3", "code=1000", "status=failed", "status=fail", "best=false", "++x=16", "~z=true", "y=null"]
+    for condition in [*(f"+x={value}" for value in VALUES), *others]:
+        wanted = [row.record.job for row in choose_jobs(results, View(where=[condition]))]
+        # As `status` prints overrides, and as they are typed.
+        for text in dict.fromkeys([shlex.quote(condition), condition]):
+            found = reader.page.evaluate("(text) => jobs.order.filter(parseFilter(jobs, text).matches)", text)
+            assert found == wanted, text
+
+    for text, wanted in [("x=adam", [0, 2]), ("x=adam y=1", []), ("job=1", [1]), ("adam", [0, 2, 4]), ("resn", [5, 6])]:
+        reader.filter(text)
+        assert reader.jobs() == wanted
+    reader.filter("xx=1")
+    assert reader.texts("#range") == ["xx is no column of the jobs"]
+    for where, descending in itertools.product([[], ["y=1"]], [False, True]):
+        reader.filter(" ".join(where))
+        reader.sort("x")
+        assert reader.jobs() == jobs_in_status(tmp_path, where=where, sort="x", descending=descending)
+
+
+def test_a_long_table_begins_with_the_best_and_configs_sort_as_in_status(tmp_path, read):
+    jobs = [
+        {"overrides": [f"lr={job // 2}", f"seed={job % 2}"], "value": job * 7 % 32, "peak_memory_mb": 100 + job}
+        for job in range(32)
+    ]
+    jobs[1] |= {"status": "failed", "peak_gpu_memory_mb": 2000, "gpu_use_percent": 55}
+    write_sweep(tmp_path, jobs, ["maximize"], mean_over=["seed"])
+    reader = read(tmp_path, height=700)
+    means = average(tabulate([SweepJobs.read(tmp_path, is_live=False)]), ["seed"])
+    for view in (View(), View(sort="value"), View(sort="value", descending=True)):
+        if view.sort:
+            reader.sort("value")
+        assert reader.column("lr") == [str(group.cells["lr"]) for group in choose_groups(means, view)]
+        assert reader.column("status")[-1] == "1 done, 1 failed" + "why?"
+
+    reader.page.get_by_label("32 jobs").click()
+    in_status = [int(line.lstrip("* ").split()[0]) for line in table_of(tmp_path).splitlines()[2:12]]
+    assert reader.jobs()[:10] == in_status and len(reader.jobs()) == 32
+    reader.filter("job=1")
+    usage = [reader.column(name) for name in ("peak_memory_mb", "peak_gpu_memory_mb", "gpu_use_percent")]
+    assert usage == [["101"], ["2000"], ["55"]]
+
+
+def test_rows_work_by_keyboard_and_their_text_can_be_selected(tmp_path, read):
+    jobs = [{"overrides": [f"net=name{job}"], "value": job} for job in range(4)]
+    jobs[2] |= {"status": "failed", "failure": "it broke"}
+    write_sweep(tmp_path, jobs)
+    reader = read(tmp_path, height=900)
+    page, headings = reader.page, len(reader.texts("#rows th"))
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+
+    page.focus("#filter")
+    press(*["Tab"] * headings, "Tab")
+    expect(page.get_by_label("Compare job 0")).to_be_focused()
+    press("Space", "End", "Enter", "ArrowUp", "Tab")
+    assert reader.comparison()["net"] == ["name0", "name3"]
+    press("Enter")
+    expect(page.locator("details[open] summary")).to_be_focused()
+    page.focus("#filter")
+    press("Tab", "Enter", "Enter")
+    assert reader.jobs() == [3, 2, 1, 0] and reader.texts("tr.chosen td:first-child") == ["3", "0"]
+    page.click("#clear")
+    expect(page.locator("#comparison")).to_be_hidden()
+
+    cell = page.locator("#rows td:text-is('name1')")
+    cell.scroll_into_view_if_needed()
+    box = cell.bounding_box()
+    page.mouse.move(box["x"] + 4, middle := box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] - 4, middle, steps=3)
+    page.mouse.up()
+    assert page.evaluate("getSelection().toString()") == "name1" and not reader.texts("tr.chosen")
+    page.locator("#rows td:text-is('name3')").dblclick(position={"x": 20, "y": 14})
+    assert page.evaluate("getSelection().toString()") == "name3" and not reader.texts("tr.chosen")

@@ -1,0 +1,113 @@
+"""What the report page is given: the timeline's figures, the axes' scales and the failures' reports."""
+
+import json
+
+import optuna
+import pytest
+
+from ddp_launcher.report.html.data import collect
+from ddp_launcher.search import draws
+from report.stored_sweep import write_sweep
+
+START = 1e9
+
+
+def job(*attempts, **fields):
+    """Each attempt is its start, its seconds, its status and its devices, and perhaps its launcher's start."""
+    log = [
+        {"launched_at": START + sum(launched), "started_at": START + start, "seconds": seconds, "status": status}
+        | {"failure": "it broke" if status == "failed" else None, "devices": list(devices), "hosts": ["host"]}
+        for start, seconds, status, devices, *launched in attempts
+    ]
+    last = {name: value for name, value in log[-1].items() if name != "launched_at"}
+    return {**last, "attempts": len(log), "attempt_log": log, **fields}
+
+
+def timeline(sweep_dir, jobs, is_live=False):
+    write_sweep(sweep_dir, jobs)
+    return collect(sweep_dir, is_live)["timeline"]
+
+
+def lanes(timeline):
+    return {lane["name"]: (sum(map(len, lane["tracks"])), round(lane["busy"], 2)) for lane in timeline["lanes"]}
+
+
+def test_retries_count_as_busy(tmp_path):
+    retried = [
+        job((start, 3, "failed", gpu), (start + 3, 1, "done", gpu)) for start, gpu in [(0, "0"), (0, "1"), (4, "0")]
+    ]
+    found = timeline(tmp_path, [*retried, job((4, 3, "done", "1")), job((8, 2, "done", "0"))])
+    assert lanes(found) == {"device 0": (5, 1), "device 1": (3, 0.7)} and found["busy"] == pytest.approx(0.85)
+    assert [each["failure"] for each in found["attempts"]].count("it broke") == 3 and not found["isIncomplete"]
+
+
+def test_shared_time_counts_once(tmp_path):
+    jobs = [job((0, 4, "done", ["2", "10"])), job((2, 4, "done", ["2"])), job((8, 2, "done", ["10"]))]
+    found = timeline(tmp_path, [*jobs, {"status": "waiting", "attempts": 0, "started_at": None, "seconds": None}])
+    assert list(lanes(found).items()) == [("device 2", (2, 0.6)), ("device 10", (2, 0.6))]
+    assert (found["busy"], found["busyUntilLastStart"], found["duration"]) == (0.6, 0.625, "10.0s")
+
+
+def test_the_pause_before_a_resume_is_cut_out(tmp_path):
+    resumed = job((0, 5, "running", "0"), (3605, 2, "done", "0", 3604))
+    found = timeline(tmp_path, [resumed, job((0, 5, "done", "1"))])
+    assert [(each["start"], each["status"]) for each in found["attempts"]] == [(0, "killed"), (0, "done"), (5, "done")]
+    assert (found["busy"], found["seconds"], found["pauses"]) == (1, 7, [(5, "1h00m")])
+
+
+def test_a_device_is_not_idle_before_its_allocation_begins(tmp_path):
+    found = timeline(tmp_path, [job((0, 10, "done", "0")), job((8, 4, "done", "1", 7))])
+    assert (found["busy"], found["seconds"], found["pauses"]) == (1, 12, [])
+
+
+def test_a_superseded_job_has_held_its_device_too(tmp_path):
+    jobs = [job((0, 1, "done", "0"), overrides=["x=0"]), job((1, 8, "done", "0"), overrides=["x=1"], replaced=True)]
+    found = timeline(tmp_path, [*jobs, job((9, 1, "done", "0"), overrides=["x=2"])])
+    assert found["busy"] == 1 and [each["row"] for each in found["attempts"]] == [0, None, 1]
+
+
+def test_a_killed_attempt_ends_at_its_last_progress(tmp_path):
+    (attempt,) = timeline(tmp_path, [job((0, None, "running", ""), progress_at=START + 6)])["attempts"]
+    assert (attempt["status"], attempt["seconds"]) == ("killed", 6)
+
+
+def test_a_record_without_a_log_shows_its_last_attempt(tmp_path):
+    found = timeline(tmp_path, [{"attempts": 3}])
+    assert found["isIncomplete"] and [(each["number"], each["of"]) for each in found["attempts"]] == [(3, 3)]
+
+
+def test_scales_of_a_custom_search_space(tmp_path):
+    trials = []
+    for is_deep in (False, True):
+        trial = (study := optuna.create_study()).ask()
+        trial.suggest_float("+lr", 0.1, 0.2, log=True), trial.suggest_categorical("net", [1, 2])
+        if is_deep:
+            trial.suggest_int("depth", 1, 1000)
+        draw = draws.dumps({"trial": draws.describe(study.trials[0])})
+        trials.append({"trial": {"search": "s", "space": [], "params": trial.params, "draw": draw}})
+    write_sweep(tmp_path, trials)
+    assert collect(tmp_path, False)["scales"] == [("lr", "log"), ("depth", "linear")]
+
+
+def test_scales_of_another_sweeper(tmp_path):
+    write_sweep(tmp_path, [{}])
+    params = {"+lr": "tag(log, interval(0.1, 1))", "wd": "interval(0, 1)", "n": "range(3)", "act": "${acts}"}
+    saved = {"hydra": {"sweeper": {"params": params}, "overrides": {"task": ["wd=0.1,0.2", "x=1", "not valid"]}}}
+    (tmp_path / "multirun.yaml").write_text(json.dumps(saved))
+    assert collect(tmp_path, False)["scales"] == [("lr", "log"), ("n", "linear")]
+
+
+def test_reports_lose_no_frame_and_each_retry_has_its_own(tmp_path):
+    def report(line, message):
+        frame = f'    File "train.py", line {line}, in main\n      load()\n'
+        return f"Job 0 failed: it broke\n  Traceback:\n{frame}  Error: {message}\n  \n  During that:\n{frame}  End\n"
+
+    write_sweep(tmp_path, [job(*[(start, 1, "failed", "") for start in range(3)])])
+    (tmp_path / "0/console").mkdir(parents=True)
+    (tmp_path / "0/failure.txt").write_text(report(3, "x" * 90_000))
+    earlier = [report(0, "of an earlier sweep"), report(1, "a"), report(2, "b")]
+    (tmp_path / "0/console/earlier_failures.txt").write_text("".join(f"{each}\n" for each in earlier))
+    problems = collect(tmp_path, False)["problems"]
+    last, *retries = ("".join(problems["pieces"][at] for at in entry["report"]) for entry in problems["entries"])
+    assert last.count("line 3, in main\n      load()\n") == 2 and last.endswith("End\n") and len(last) < 21_000
+    assert retries == [earlier[2], earlier[1]]
