@@ -12,6 +12,8 @@ from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.watch import RankView
 from ddp_launcher.system.process import describe_exit
 
+# torch puts these into some messages, such as that of `weights_only`. In a file, a table or a page they are noise.
+_COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")
 _GROUP_TWICE = "initialize the default process group twice"
 _NO_GROUP = "Default process group has not been initialized"
 _SAME_CALLS = "All ranks must make the same calls to torch.distributed, in the same order."
@@ -52,9 +54,9 @@ def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
     elif _NO_GROUP in raised.traceback and not job.init_process_group:
         hint = "Call init_process_group() in the task, or set hydra.launcher.init_process_group=true."
     return Failure(
-        summary=f"rank {raised.rank}{where} {raised.summary}",
+        summary=_COLOUR_CODES.sub("", f"rank {raised.rank}{where} {raised.summary}"),
         rank=raised.rank,
-        detail=raised.traceback,
+        detail=_COLOUR_CODES.sub("", raised.traceback),
         hint=hint,
         raised=raised,
         is_symptom=bool(LOST_PEER.search(raised.traceback)),
@@ -62,7 +64,8 @@ def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
 
 
 def from_exit(exited: m.Exited, where: str, spans_nodes: bool) -> Failure:
-    lines = [line for line in exited.stderr_tail.splitlines() if not line.startswith("Extension modules:")]
+    tail = _COLOUR_CODES.sub("", exited.stderr_tail)
+    lines = [line for line in tail.splitlines() if not line.startswith("Extension modules:")]
     crash = [number for number, line in enumerate(lines) if line.startswith("Fatal Python error")]
     hints = {
         -signal.SIGKILL: "The launcher did not send it. The usual sender is the kernel, when memory runs out: "

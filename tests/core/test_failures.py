@@ -9,6 +9,8 @@ from harness import wait_until
 
 CAUSES = {
     "raises": ("raise ValueError('bad [red]value')", ["rank 1 raised ValueError: bad [red]value", 'app.py", line']),
+    "bold": (r"raise ValueError('a \x1b[1mloud\x1b[0m word')", ["rank 1 raised ValueError: a loud word"]),
+    "red": (r"os.write(2, b'\x1b[1;31mlast\x1b[m words\n'); os._exit(5)", ["exited with code 5", "last words"]),
     "exits": ("sys.exit(3)", ["rank 1 called sys.exit(3)"]),
     "vanishes": ("os._exit(4)", ["rank 1 exited with code 4"]),
     "killed": ("os.kill(os.getpid(), signal.SIGKILL)", ["rank 1 was killed by SIGKILL", "memory"]),
@@ -40,7 +42,7 @@ def test_the_report_names_the_cause_and_not_its_consequences(app):
         report = (app.sweep_dir / str(num) / "failure.txt").read_text()
         assert report.startswith(f"Job {num} (+case={name}) failed"), report
         assert all(word in report for word in [*words, f"Log: {app.sweep_dir}/{num}/console/rank1.log"]), report
-        assert output.count(report) == 1
+        assert output.count(report) == 1 and "\x1b" not in report
     assert "Connection" not in output
     assert app.statuses() == ["failed"] * len(CAUSES) + ["done"]
     assert f"Failed: 0-{len(CAUSES) - 1}." in output
