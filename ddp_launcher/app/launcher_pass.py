@@ -60,7 +60,8 @@ class LauncherPass:
                 frames = frames.tb_next
             traceback.print_exception(type(error), error, frames or error.__traceback__)
             raise LauncherError(
-                f"No job was started. {_WHY} Move what needs the other ranks into that function."
+                f"The script has raised the error above, so no job was started. {_WHY} "
+                "If the failing code needs the other ranks, move it into that function."
             ) from None
         raise LauncherError(f"{self._script.argv[0]} ended without entering Hydra, so no job was started. {_WHY}")
 
