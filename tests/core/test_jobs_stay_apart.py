@@ -87,6 +87,9 @@ def test_a_job_that_resumes_from_another_jobs_snapshot_fails(app):
     app.write(task, torch=True).run("+lr=1,2", n_jobs=1, code=1)
     assert app.statuses() == ["done", "failed"]
     assert f"{app.folder}/snapshot.pt, a checkpoint of job 0" in app.records()[1]["failure"]
+    assert "Do so before you resume" in (app.sweep_dir / "1/failure.txt").read_text()
+    app.run("+lr=1,2", "hydra.job.chdir=true", resume=True)  # as the hint says
+    assert app.statuses() == ["done", "done"]
 
 
 def test_waiting_jobs_run_the_modules_as_they_were(app):

@@ -71,6 +71,12 @@ def test_a_new_job_never_takes_a_finished_jobs_folder(swept):
     assert sorted(record["folder"] for record in swept.records()) == ["0", "0-2", "1", "2"]
 
 
+def test_a_taken_folders_job_is_named_by_the_overrides_that_differ(app):
+    app.write(TASK, config=CONFIG).run("x=1", "+depth=2")
+    output = app.run("x=5", "+depth=2", "hydra.sweep.subdir=0", resume=True)
+    assert "folder 0 holds a job with another config (x=1). It runs in 0-2." in output
+
+
 def test_without_resume_another_configs_folder_moves_aside_and_still_resumes(swept):
     assert "which is now in earlier/0-" in swept.run("x=7")
     (earlier,) = swept.sweep_dir.glob("earlier/*/.hydra/config.yaml")
