@@ -86,7 +86,8 @@ class FinalRound:
     def run(self, sweep: Sweep, make_job: MakeJob, finalists: list[Trial], earlier: Earlier, next_job: int) -> None:
         """After a resume, the final jobs that have finished are kept, and a finalist keeps its job numbers."""
         jobs = ", ".join(str(trial.jobs[0]) for trial in finalists)
-        log.info(f"Final round: {len(self.runs)} runs of each finalist. They have the configs of jobs {jobs}.")
+        runs = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)}"
+        log.info(f"Final round: {runs} of each finalist. They have the configs of jobs {jobs}.")
         numbers = {
             saved["finalist"]: first_job(record)
             for record in earlier.final_runs
