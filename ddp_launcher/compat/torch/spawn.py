@@ -11,7 +11,8 @@ MODULE = "torch.multiprocessing.spawn"
 
 def worker_index(process: BaseProcess) -> int | None:
     """The first argument of the worker's function. None for any other process, and if these private names change."""
-    target, arguments = getattr(process, "_target", None), getattr(process, "_args", ())
+    target = getattr(process, "_target", None)
+    arguments: tuple[Any, ...] = getattr(process, "_args", ())
     is_worker = getattr(target, "__module__", None) == MODULE and len(arguments) > 1 and type(arguments[1]) is int
     return arguments[1] if is_worker else None
 
