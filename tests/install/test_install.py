@@ -66,4 +66,6 @@ def test_an_install_runs_a_sweep_and_its_report(app, way):
     assert sorted(value[:3] for value in app.values())[2:] == [[3, "1", True], [4, "1", True]]
 
     app.spawn([env / "bin/hydra-ddp", "report", app.sweep_dir]).wait()
-    assert (ROOT / "ddp_launcher/report/html/scripts/charts.js").read_text() in (app.sweep_dir / "report.html").read_text()
+    assert (ROOT / "ddp_launcher/report/html/scripts/charts.js").read_text() in (
+        app.sweep_dir / "report.html"
+    ).read_text()
