@@ -23,7 +23,7 @@ class Runner:
         self.is_in_batch = False
         self._composer, self._console, self._is_on_cluster = composer, console, is_on_cluster
         self._terminal: Terminal | None = None
-        self._expected_at_once = 0  # how many jobs may run at once; 0 again once `Sweep.expect` has been told
+        self._expected: tuple[int, int | None] | None = None  # a new batch's arguments, until `Sweep.expect` has them
         self._named_ports: Counter[int] = Counter()
 
     @contextlib.contextmanager
@@ -34,7 +34,7 @@ class Runner:
         log.info(f"Launching {count} job{'s' * (count != 1)} in {sweep.folder.dir}")
         # Ranks on other nodes have no use for this node's terminal.
         self._terminal = None if self._is_on_cluster else self._console.terminal(progress, count)
-        self.is_in_batch, self._expected_at_once = True, min(count, at_once or count)
+        self.is_in_batch, self._expected = True, (count, at_once)
         try:
             with self._console.showing(sweep.records, count, progress):
                 try:
@@ -50,9 +50,9 @@ class Runner:
     def make_job(self, overrides: Sequence[str], num: int) -> Job:
         job = self._composer.compose(overrides, num)
         check_job(job, self._composer.nodes_for(job.demand))
-        if self._expected_at_once:
-            self.sweep.expect(job, self._expected_at_once)
-            self._expected_at_once = 0
+        if self._expected:
+            self.sweep.expect(job, *self._expected)
+            self._expected = None
             job = self._composer.verified(job)  # slow, so it runs while the fork server is starting
         if (port := job.demand.port) is not None:
             self._named_ports[port] += 1

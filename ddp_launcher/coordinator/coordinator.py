@@ -6,6 +6,7 @@ to nodes and by publishing events. `sweep/loop.py` drives it in a real sweep, an
 
 import itertools
 import sched
+import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -49,7 +50,9 @@ class Coordinator:
         self._recalled: set[int] = set()  # attempts that a resize has stopped before their start
         self._requested_slot: inputs.RequestSlot | None = None
         self._cancelled_jobs: set[int] = set()
-        self._batch_size = 1  # the largest so far, so that the jobs of a short last batch get no more threads
+        # The cores are shared by the largest of these so far, since a thread count can change a score. So jobs get no
+        # more threads in a short last batch, or after a resize to fewer jobs.
+        self._batch_size = self._sweepers_limit = 1
         self._is_halted = self._is_stopped = False  # see `Halt` and `StopSweep`
         self._is_staggering = False  # less than `stagger_s` has passed since the last start
         self._shared_files = SharedFiles()
@@ -66,10 +69,11 @@ class Coordinator:
 
     def handle(self, message: inputs.Input) -> None:  # noqa: C901  # one short case for each input
         match message:
-            case inputs.ExpectBatch(first, size):
+            case inputs.ExpectBatch(first, size, at_once):
                 self._batch_size = max(self._batch_size, size)
+                self._sweepers_limit = max(self._sweepers_limit, at_once or size)
                 for name, node in self._placer.nodes.items():
-                    threads = self._placer.threads(first.demand, node, self._batch_size)
+                    threads = self._placer.threads(first.demand, node, self._jobs_side_by_side)
                     self._send(name, None, m.Warm(first.spec.env_set, threads))
             case inputs.Submit(job, last_status):
                 self._submit(job, last_status)
@@ -136,9 +140,13 @@ class Coordinator:
             self._placer.add(state, job.demand)
             self._place_jobs()
 
+    @property
+    def _jobs_side_by_side(self) -> int:
+        return min(self._batch_size, self._sweepers_limit)
+
     def _place_jobs(self) -> None:
         for state, lease in iter(self._placer.take, None):
-            shares = self._placer.shares(state.job.demand, lease, self._batch_size)
+            shares = self._placer.shares(state.job.demand, lease, self._jobs_side_by_side)
             master_addr = self._placer.nodes[lease[0].node].address if len(lease) > 1 else LOOPBACK
             layout = Layout(shares, master_addr, self._placer.is_cluster)
             state.attempt_id = attempt_id = next(self._attempt_ids)
@@ -153,6 +161,7 @@ class Coordinator:
 
     def _resize(self, n_jobs: int | None) -> None:
         self._placer.resize(n_jobs)
+        self._sweepers_limit = max(self._sweepers_limit, n_jobs or sys.maxsize)  # a search drops its own limit
         attempts = [attempt for attempt in self._attempts.values() if attempt.id not in self._recalled]
         # An attempt may wait long for another sweep's devices or for `stagger_s`, and must not start beyond the limit.
         unstarted = [attempt for attempt in reversed(attempts) if attempt.status is JobStatus.WAITING]

@@ -19,6 +19,7 @@ class ExpectBatch:
 
     first: Job
     size: int
+    at_once: int | None  # the sweeper's own limit
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which waiting job gets which nodes, devices and port. It has no threads, clock or processes."""
 
 import itertools
+import sys
 from collections import Counter, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class Placer(Generic[Ticket]):
         self.waits_for_nodes_s = 0.0  # after a loss, for how long a job that no longer fits stays in the queue
         self.is_waiting_for_nodes = False
         self._n_jobs = n_jobs
+        self._highest_n_jobs = n_jobs or sys.maxsize  # so that jobs get no more threads after a resize to fewer jobs
         self._jobs_per_device = jobs_per_device
         self._fewest_nodes = fewest_nodes
         # How many jobs may overtake the first job in the queue, and how many have done so.
@@ -92,11 +94,11 @@ class Placer(Generic[Ticket]):
 
     def most_at_once(self, demand: Demand) -> int:
         places = sum(self._places(demand, node) for node in self.nodes.values() if demand.can_run_on(node))
-        return max(1, min(self._n_jobs or places, places // self.width(demand)))
+        return max(1, min(self._highest_n_jobs, places // self.width(demand)))
 
     def resize(self, n_jobs: int | None) -> None:
         """Jobs that run keep their leases, even if they are now too many."""
-        self._n_jobs = n_jobs
+        self._n_jobs, self._highest_n_jobs = n_jobs, max(self._highest_n_jobs, n_jobs or sys.maxsize)
 
     def capacity(self, demand: Demand) -> Capacity | None:
         """How many such jobs the nodes hold at once. None if only an engine such as Ray can know."""

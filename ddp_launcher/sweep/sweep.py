@@ -92,9 +92,9 @@ class Sweep:
         """Whether a scheduler has restarted the sweep, as after a time limit. Failed jobs then stay failed."""
         return JobStatus.FAILED in self.folder.final_statuses
 
-    def expect(self, first: Job, count: int) -> None:
-        """Lets the nodes get ready for this many jobs like the first."""
-        self._loop.post(inputs.ExpectBatch(first, count))
+    def expect(self, first: Job, count: int, at_once: int | None) -> None:
+        """Lets the nodes get ready for this many jobs like the first. `at_once` is the sweeper's own limit."""
+        self._loop.post(inputs.ExpectBatch(first, count, at_once))
 
     def submit(self, job: Job, *, must_run: bool = False) -> Outcome | None:
         """Returns the outcome if an earlier run has finished the job. Otherwise `next_event` returns it later."""

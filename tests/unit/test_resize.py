@@ -18,6 +18,10 @@ from fake_search import search, statuses
 from fake_sweep import HANG
 
 
+def job(num, demand=None):
+    return Job(m.JobSpec(num, "", b"", "", {}, False, "auto", 1, 0), [], [], demand or Demand(1), None, "")
+
+
 class Bench:
     """A coordinator with five jobs, and one node of four devices and four cores."""
 
@@ -26,9 +30,7 @@ class Bench:
         self.post = Coordinator(SweepSettings(), placer or Placer(2, 1, 1), self.events.append).handle
         self.post(inputs.NodeAdded(m.NodeInfo("a", tuple("0123"), 4, 1, "", **node), self.commands.append))
         for num in range(5):
-            self.post(
-                inputs.Submit(Job(m.JobSpec(num, "", b"", "", {}, False, "auto", 1, 0), [], [], demand, None, ""))
-            )
+            self.post(inputs.Submit(job(num, demand)))
 
     def report(self, attempt_id, event):
         self.post(inputs.NodeEvent("a", m.FromNode(attempt_id, event)))
@@ -109,3 +111,25 @@ def test_a_wrong_folder_or_number_changes_nothing(tmp_path, monkeypatch, folder,
     with pytest.raises(LauncherError, match=message):
         resize.execute(SimpleNamespace(dir=tmp_path / folder, n_jobs=n_jobs))
     assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+@pytest.mark.parametrize(
+    "n_jobs, of_sweeper, resized, before, after",
+    [
+        (4, None, 1, 4, 4),
+        (None, None, 1, 2, 2),
+        (1, None, 4, 16, 4),
+        (None, 4, 2, 4, 4),
+        (None, 1, 4, 16, 4),
+        (None, 1, None, 16, 2),
+    ],
+)
+def test_jobs_get_fewer_threads_to_make_room_but_never_more(n_jobs, of_sweeper, resized, before, after):
+    commands = []
+    post = Coordinator(SweepSettings(), Placer(n_jobs, 1, 1), lambda _: None).handle
+    post(inputs.NodeAdded(m.NodeInfo("a", tuple("01234567"), 16, 1, ""), commands.append))
+    post(inputs.ExpectBatch(job(0), 20, of_sweeper))
+    post(inputs.Resize(resized))
+    post(inputs.Submit(job(0)))
+    warm, prepare = (each.command for each in commands)
+    assert (warm.threads, prepare.share.threads) == (before, after)
