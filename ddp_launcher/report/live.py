@@ -114,7 +114,11 @@ class LiveView:
             label, max(20, width - 1), initial_indent=start, subsequent_indent=_INDENT, break_on_hyphens=False
         )
         lines = [Text(line) for line in wrapped or [start.rstrip()]]
-        lines[-1] += _figures(record)
+        figures = _figures(record)
+        if width - lines[-1].cell_len < min(figures.cell_len, _ROOM_FOR_METRICS):
+            lines.append(figures)
+        else:
+            lines[-1] += figures
         if record.stall:
             lines.append(text.literal(f"{_INDENT}stalled: {record.stall}", text.STALL_STYLE))
         if bars := dict(self._progress.get(record.job, {})):

@@ -185,10 +185,11 @@ def tabulate(sweeps: Sequence[SweepJobs], *, with_superseded: bool = False, unpi
         cells.update(
             {source: config[source[1]] for source in from_config if source not in cells and source[1] in config}
         )
-        cells.update(_output_cells(row, unpickle))
+        step, metrics = _last_logged(row.record, row.sweep.dir)
+        cells.update(_output_cells(row, metrics, unpickle))
         cells.update({source: getattr(row.record, source[1]) for source in recorded})
         cells.update({("usage", name): getattr(row.record, name) for name in USAGE})
-        cells.update(_progress_cells(row) if has_running else {})
+        cells.update(_progress_cells(row, step) if has_running else {})
         cells.update({_SWEEP: str(row.sweep.dir)} if len(sweeps) > 1 else {})
         cells.update({_SUPERSEDED: row.is_superseded} if has_superseded else {})
     goals = {str([each.info.directions, each.info.metrics, each.info.objective]): each.info for each in sweeps}
@@ -257,9 +258,9 @@ def _fixed_cells(record: JobRecord, is_live: bool) -> dict[str, Any]:
     }
 
 
-def _progress_cells(row: Row) -> dict[_Source, Any]:
+def _progress_cells(row: Row, step: int | None) -> dict[_Source, Any]:
     record, is_running = row.record, row.cells["status"] == JobStatus.RUNNING
-    cells = {"step": record.step, "seconds_since_progress": seconds_since_progress(record), "stall": record.stall}
+    cells = {"step": step, "seconds_since_progress": seconds_since_progress(record), "stall": record.stall}
     return {("progress", name): cell if is_running else None for name, cell in cells.items()}
 
 
@@ -274,11 +275,11 @@ def _rows_of(sweep: SweepJobs, with_superseded: bool) -> Iterator[Row]:
         yield Row(record, sweep, cells, config, scores, index >= len(sweep.table), id(record) in current)
 
 
-def _output_cells(row: Row, unpickle: bool) -> dict[_Source, Any]:
+def _output_cells(row: Row, metrics: dict[str, float], unpickle: bool) -> dict[_Source, Any]:
     record, value = row.record, returned_value(row.record)
     if unpickle and record.status == JobStatus.DONE and record.value_file:
         value = _unpickle(record, jobs_dir(row.sweep.dir) / record.value_file)
-    logged = {("logged", name): last for name, last in _last_metrics(record, row.sweep.dir).items()}
+    logged = {("logged", name): last for name, last in metrics.items()}
     return dict(_returned_cells(value, row.sweep.info)) | logged
 
 
@@ -307,11 +308,14 @@ def _unpickle(record: JobRecord, path: Path) -> Any:
         ) from error
 
 
-def _last_metrics(record: JobRecord, sweep_dir: Path) -> dict[str, float]:
-    # A record gets its metrics at the job's end, which a killed job never reached.
+def _last_logged(record: JobRecord, sweep_dir: Path) -> tuple[int | None, dict[str, float]]:
+    """The job's step, and each metric's last value."""
+    # Until a job ends, its record is some seconds behind its metrics file. A killed job never reached its end.
     if record.attempts and record.status in (JobStatus.RUNNING, JobStatus.WAITING, JobStatus.INTERRUPTED):
-        return {name: float(curve[-1][1]) for name, curve in read_curves(sweep_dir / record.folder).items()}
-    return {name: as_float(last) for name, last in record.metrics.items()}
+        last = {name: curve[-1] for name, curve in read_curves(sweep_dir / record.folder).items()}
+        step = max((step for step, _ in last.values()), default=record.step)
+        return step, {name: float(value) for name, (_, value) in last.items()}
+    return record.step, {name: as_float(last) for name, last in record.metrics.items()}
 
 
 def _returned_cells(value: Any, info: SweepInfo) -> Iterable[tuple[_Source, Any]]:

@@ -55,6 +55,14 @@ def test_the_live_view_wraps_swept_keys_and_cuts_only_what_follows(tmp_path):
     assert {"path=…64…", "lr=0.100001", "encoder.dropout=0.1235", "decoder.dropout=0", "patience=3"} <= set(visible)
 
 
+def test_the_live_view_shows_the_step_at_every_width(tmp_path):
+    running = {"status": "running", "step": 1200, "metrics": {"loss": 0.5}}
+    write_sweep(tmp_path, [{"overrides": GRID[-1]}, {"overrides": GRID[0], **running}])
+    view = LiveView(read_sweep(tmp_path), 0, {}, threading.RLock(), io.StringIO())
+    for width in range(30, 130):
+        assert any("step 1200  loss=0.5" in line.plain[:width] for line in view.lines(width, height=24))
+
+
 def test_swept_keys_without_room_for_a_column_go_below_their_row(tmp_path, monkeypatch):
     monkeypatch.setattr(layout, "_PIPE_WIDTH", 70)
     write_sweep(tmp_path, [{"overrides": overrides, "value": 1} for overrides in GRID])

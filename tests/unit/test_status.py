@@ -50,6 +50,11 @@ def test_status_shows_the_step_the_last_progress_and_a_stall_only_while_the_job_
     )
 
 
+def test_the_step_belongs_to_the_metrics_beside_it_although_the_record_is_behind(tmp_path):
+    write_sweep(tmp_path, [running(step=0, curves={"loss": [3, 2, 1]})])
+    assert [(row["step"], row["loss"]) for row in load_results(tmp_path, is_live=True)] == [(2, 1)]
+
+
 def test_a_stalled_job_is_seen_among_many(tmp_path):
     write_sweep(tmp_path, [running()] * 40 + [running(3600, step=7, stall=STALL)])
     assert STALL in table_of(tmp_path, is_live=True)
