@@ -44,6 +44,7 @@ class SweepFolder:
         self._owners: dict[str, int] | None = {}  # this run's job in each folder, until two have shared one
         self._amending, self._restoring = threading.Lock(), threading.Lock()
         self._on_disk: dict[str, JobRecord] = {}  # by name, to write them again if a task deletes them
+        self._never_started: list[Path] = []  # earlier runs' records that this run's take the place of
         try:
             self._make_files()
         except OSError as error:
@@ -71,9 +72,8 @@ class SweepFolder:
         replacing_run = int(self._replacing_file.read_text() or self.run) if self._replacing_file.exists() else 0
         self._on_disk = started = {path.stem: record for path, record in records.items() if record.attempts}
         as_read = {name: replace(record) for name, record in started.items()}
-        for path, record in records.items():
-            if not record.attempts:
-                path.unlink()
+        self._never_started = [path for path, record in records.items() if not record.attempts]
+        for record in records.values():
             record.status = next_status(record.status, StopReason.INTERRUPT)  # if its launcher was killed
             record.replaced |= record.run < replacing_run
         split_table([record for record in started.values() if not record.trial])  # renumbers; saved below
@@ -97,8 +97,10 @@ class SweepFolder:
         self._lock.close()
 
     def save_info(self) -> None:
-        """Call it only once a job has passed all checks, since it replaces the earlier run's info."""
+        """Call it only once a job has passed all checks, since it replaces the earlier run's info and queue."""
         self.code.start()
+        while self._never_started:
+            self._never_started.pop().unlink(missing_ok=True)
         if self.info and not self._is_info_saved:
             self._is_info_saved = True
             with contextlib.suppress(OSError):  # the records' own write reports a full disk

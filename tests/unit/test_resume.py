@@ -16,6 +16,7 @@ from ddp_launcher.store.records import JobRecord, damaged_records, jobs_dir, rea
 from ddp_launcher.store.table_jobs import split_table
 from fake_sweep import HANG, fake_sweep, make_job
 from harness import wait_until
+from report.stored_sweep import write_sweep
 
 
 def task(config, folder):
@@ -252,3 +253,10 @@ def test_lines_that_are_not_ours_or_too_large_cannot_break_a_curve(tmp_path):
     lines.append(f'{{"step": 0, "_attempt": 1, "a": {10**400}, "b": "text"}}')
     (tmp_path / "metrics.jsonl").write_text("\n".join(lines))
     assert read_curves(tmp_path) == {"a": [(0, float("inf"))]}
+
+
+def test_a_run_that_is_refused_before_its_first_job_keeps_the_jobs_that_never_started(tmp_path):
+    write_sweep(tmp_path, [{"overrides": ["x=a"], "status": "cancelled", "attempts": 0}])
+    assert run(tmp_path, resume=True) == [] and table(tmp_path) == [(0, "a", "0")]
+    run(tmp_path, "b", resume=True)
+    assert [record.overrides for record in read_sweep(tmp_path)] == [["x=b"]]
