@@ -137,6 +137,7 @@ class Composer:
             variables=found.variables,
             config_name=config_name,
             depends_on_num=found.depends_on_num,
+            reads=found.reads,
         )
 
     def _sizes(self, demand: Demand) -> dict[str, int]:

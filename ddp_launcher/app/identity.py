@@ -30,8 +30,9 @@ _INCIDENTAL = re.compile(
 @dataclass(frozen=True)
 class Identity:
     fingerprint: str  # of the config as it is written, and of the variables that it names in `${oc.env:NAME}`
-    variables: str | None  # for these two, see `Job`
+    variables: str | None  # for these three, see `Job`
     depends_on_num: bool
+    reads: frozenset[str]
 
 
 def identify(config: DictConfig, num: int, environ: Mapping[str, str]) -> Identity:
@@ -48,12 +49,17 @@ def identify(config: DictConfig, num: int, environ: Mapping[str, str]) -> Identi
     uses_num = bool(re.search(r"\$\{(hydra[.:]job\.(num|id)|oc\.env:DDP_JOB_NUM)\b", text))
     typed = [override for override in hydra["overrides"]["hydra"] if "hydra.job.env_" in override]
     of_variables = _digest([read, typed]) if read or typed else None
-    return Identity(_digest([app, env_set, choices, read, num if uses_num else None]), of_variables, uses_num)
+    fingerprint = _digest([app, env_set, choices, read, num if uses_num else None])
+    reads = _that_count([*_READS_VARIABLE.findall(text), *hydra["job"]["env_copy"]])
+    return Identity(fingerprint, of_variables, uses_num, frozenset(reads))
 
 
 def variables_named(config: DictConfig) -> set[str]:
     """The variables that the app's config names in `${oc.env:NAME}`, except those that only say where a job runs."""
-    names = _READS_VARIABLE.findall(str([item for item in config.items_ex(False) if item[0] != "hydra"]))
+    return _that_count(_READS_VARIABLE.findall(str([item for item in config.items_ex(False) if item[0] != "hydra"])))
+
+
+def _that_count(names: list[str]) -> set[str]:
     return {name for name in names if not (_INCIDENTAL.fullmatch(name) or name in variables.PER_RANK)}
 
 

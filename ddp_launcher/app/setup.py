@@ -126,8 +126,8 @@ def open_folder(setup: Setup, program: Program) -> SweepFolder:
     info = SweepInfo(command, cwd, directions, metrics, time.time(), subdir, rule, mean_over)
     environ, is_alone = setup.invocation.environ_at_start(), setup.backend_settings or setup.settings.standalone
     engine = None if is_alone else surroundings.find_engine(environ, setup.invocation.is_from_shell())
-    read_by_config = identity.variables_named(config) | set(config.hydra.job.env_copy)
-    info = surroundings.note_surroundings(info, environ, read_by_config, engine)
+    info = surroundings.note_surroundings(info, environ, identity.identify(config, 0, environ).reads, engine)
+    folder.digest_variables = functools.partial(surroundings.digest_variables, environ)
     try:
         folder.info = continue_goal(info, folder) if rule else info
     except LauncherError:

@@ -15,10 +15,11 @@ from ddp_launcher.backends.peers import engines
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.store.sweep_info import SweepInfo
 
-# The values of these are saved. None of them is a secret.
+# The values of these are saved, unless they may hold credentials.
 _FOR_ANY_HOST = re.compile(r"PYTHONPATH|OMP_NUM_THREADS|RAY_ADDRESS|PET_(NPROC_PER_NODE|MAX_RESTARTS)")
 # These choose one machine's devices or its place among the nodes. An engine or a scheduler sets them anew.
 _FOR_ONE_HOST = re.compile(r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|PET_.*")
+_WITH_CREDENTIALS = re.compile(r"RAY_ADDRESS=.*[@?].*|PET_RDZV_CONF=.*", re.DOTALL)  # as in ray://host?token=...
 
 
 def note_surroundings(
@@ -27,10 +28,15 @@ def note_surroundings(
     saved = {
         name: text
         for name, text in environ.items()
-        if _FOR_ANY_HOST.fullmatch(name) or (_FOR_ONE_HOST.fullmatch(name) and not engine)
+        if (_FOR_ANY_HOST.fullmatch(name) or (_FOR_ONE_HOST.fullmatch(name) and not engine))
+        and not _WITH_CREDENTIALS.fullmatch(f"{name}={text}")
     }
-    digests = {name: _digest(environ.get(name)) for name in sorted(read_by_config)}
+    digests = digest_variables(environ, read_by_config)
     return replace(info, host=socket.gethostname(), engine=engine, variables=saved, variable_digests=digests)
+
+
+def digest_variables(environ: Mapping[str, str], names: Iterable[str]) -> dict[str, str | None]:
+    return {name: _digest(environ.get(name)) for name in sorted(names)}
 
 
 def find_engine(environ: Mapping[str, str], from_shell: bool) -> str | None:

@@ -29,6 +29,7 @@ class Job:
     variables: str | None = None  # a digest of the variables that its config reads, or that an override sets
     config_name: str | None = None  # of the primary config, which `--config-name` chooses
     depends_on_num: bool = False  # its config refers to the job's number
+    reads: frozenset[str] = frozenset()  # the variables whose values are part of its identity
     stall_s: float | None = None
 
     @property

@@ -6,7 +6,7 @@ import os
 import pickle
 import shutil
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class SweepFolder:
             self.final_statuses |= {JobStatus.FAILED, JobStatus.CANCELLED}
         self.dir = Path(os.path.abspath(sweep_dir))
         self.info: SweepInfo | None = None  # None in a Slurm allocation, since the login node has written it
+        self.digest_variables: Callable[[Iterable[str]], dict[str, str | None]] = lambda _: {}  # for `info`
         self.code = SweepCode(self.dir, lambda: latest_version(self.dir))
         self._jobs_dir, self._resume = stored.jobs_dir(self.dir), resume
         # This file holds the number of a run without `resume`, until that run has started all its jobs.
@@ -108,6 +109,13 @@ class SweepFolder:
                     keep_info(self.dir, self.run - 1)
                 write_info(self.dir, self.info)
 
+    def _note_variables(self, job: Job) -> None:
+        """A swept config file or override may read a variable that the sweep's own config does not."""
+        if self.info and (new := job.reads - self.info.variable_digests.keys()):
+            self.info.variable_digests.update(self.digest_variables(new))
+            with contextlib.suppress(OSError):
+                write_info(self.dir, self.info)
+
     def resumable_records(self) -> list[JobRecord]:
         return [old.record for old in self._history.resumable()] if self._resume else []
 
@@ -136,6 +144,7 @@ class SweepFolder:
     def enter(self, job: Job) -> Entry:
         """The job's record: under `resume`, an earlier record with the same config if there is one."""
         self.save_info()
+        self._note_variables(job)
         folder = os.path.relpath(job.spec.output_dir, self.dir)
         entry = self._history.resume(job, folder) if self._resume else self._history.new_entry(job, folder)
         record = entry.record

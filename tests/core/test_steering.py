@@ -92,6 +92,24 @@ def test_a_detached_grid_is_resized_cancelled_moved_and_resumed(app):
     assert app.facts("ended_in") == [str(app.sweep_dir)] and app.facts("after_main") == [True]
 
 
+def test_a_resume_names_every_changed_variable_that_would_make_the_jobs_new(app):
+    config = """
+    x: 0
+    hydra:
+      job:
+        env_copy: [COPIED, TMPDIR]
+        env_set: {CACHE: '${oc.env:IN_ENV_SET,none}'}
+    """
+    app.write("note(x=cfg.x)", config=config)
+    then = {"COPIED": "1", "IN_ENV_SET": "1", "SWEPT": "1", "TMPDIR": str(app.tmp)}
+    app.run("x=0,'${oc.env:SWEPT,2}'", env=then)
+    now = {"TMPDIR": str(app.folder)}
+    output = hydra_ddp(app, "resume", app.sweep_dir, code=1, env=now)
+    assert sorted(re.findall(r"(\w+) \(then set\)", output)) == ["COPIED", "IN_ENV_SET", "SWEPT"]
+    hydra_ddp(app, "resume", app.sweep_dir, env=then | now)
+    assert len(app.notes()) == 2
+
+
 def test_bad_input_ends_a_detached_command_with_its_error(app):
     app.write(HELD, config="x: 0")
     output = app.run("x=range(250)", "y=1", detach=True, code=1)

@@ -134,6 +134,15 @@ def test_variables_come_back_unless_they_are_set_or_belong_to_another_machine():
     assert surroundings.changed_variables(info, environ) == []
 
 
+def test_no_credentials_are_saved():
+    def saved(**environ):
+        return surroundings.note_surroundings(SweepInfo(), environ, [], None).variables
+
+    assert saved(RAY_ADDRESS="ray://head:10001") == {"RAY_ADDRESS": "ray://head:10001"}
+    assert saved(RAY_ADDRESS="ray://head?token=1") == saved(RAY_ADDRESS="ray://me:word@head") == {}
+    assert saved(PET_RDZV_CONF="key=/private", DDP_LAUNCHER_KEY="1") == {}
+
+
 def test_a_script_cannot_lead_a_resume_into_another_folder_or_into_a_fresh_run():
     hydra = {"sweep": {"dir": "its/own"}, "launcher": {"resume": False}, "overrides": {"hydra": []}}
     config, restart = OmegaConf.create({"hydra": hydra}), Restart("/sweep", must_resume=True)
