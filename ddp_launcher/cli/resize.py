@@ -38,4 +38,8 @@ def _resize_allocations(sweep_dir: Path, n_jobs: int | None) -> str:
         if not (answered or queue.is_queued(sweep_dir)):
             raise LauncherError(f"The sweep in {sweep_dir} has ended before it could be resized.")
     lines = [f"Allocation {index}: {answer}" for index, answer in answered.items()]
-    return "\n".join([*lines, f"Each allocation that starts from now on has n_jobs={n_jobs or 'auto'}."])
+    lines.append(f"Each allocation that starts from now on has n_jobs={n_jobs or 'auto'}.")
+    if silent := [index for index in running if not (index in answered or queue.has_leader_ended(sweep_dir, index))]:
+        lines += [f"Allocation {index} has not answered, and may keep its old n_jobs." for index in silent]
+        raise LauncherError("\n".join(lines))
+    return "\n".join(lines)

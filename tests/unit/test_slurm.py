@@ -19,6 +19,7 @@ from ddp_launcher.backends.slurm.batch_script import batch_script
 from ddp_launcher.backends.slurm.batch_step import run_batch_step
 from ddp_launcher.backends.slurm.submission import Submission, files_of
 from ddp_launcher.backends.slurm.submitter import Submitter
+from ddp_launcher.cli import asking
 from ddp_launcher.cli import resize as resize_command
 from ddp_launcher.cli.watch import WatchedSweep
 from ddp_launcher.errors import LauncherError
@@ -217,7 +218,7 @@ def test_a_script_that_fails_after_its_sweep_fails_the_allocation(slurm):
     assert slurm.exit_codes == {0: 1}
 
 
-def test_a_resize_reaches_running_allocations_and_those_that_start_later(slurm, capsys):
+def test_a_resize_reaches_running_allocations_and_those_that_start_later(slurm, capsys, monkeypatch):
     def resize(n_jobs):
         resize_command.execute(SimpleNamespace(dir=slurm.sweep_dir, n_jobs=n_jobs))
         return capsys.readouterr().out
@@ -234,6 +235,9 @@ def test_a_resize_reaches_running_allocations_and_those_that_start_later(slurm, 
                 resize("3") == "Allocation 1: n_jobs is now 3.\nEach allocation that starts from now on has n_jobs=3.\n"
             )
     assert SlurmAllocation(slurm.sweep_dir).current_n_jobs(4) == 3
+    monkeypatch.setattr(asking, "_PATIENCE_S", 0)
+    with pytest.raises(LauncherError, match="Allocation 1 has not answered"):
+        resize("2")
     allocation.note_end(TIME_LIMIT)  # so nobody waits for this leader's answer
     assert resize("auto") == "Each allocation that starts from now on has n_jobs=auto.\n"
     slurm.mock("squeue", f"mkdir $0.once && echo '0|PENDING|None|N/A|{script}|'; true")
