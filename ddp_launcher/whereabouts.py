@@ -14,8 +14,12 @@ _MOST_IN_SUMMARY = 3
 def summarize(views: Sequence[RankView]) -> str:
     """One line. If some ranks wait for others, it names those others."""
     waiting = [view for view in views if view.waits_in]
-    needed = {rank for view in views if view.waits_in for rank in view.waits_in.ranks}
-    if awaited := [view for view in views if view.rank in needed and not view.waits_in]:
+    calls = {view.waits_in for view in views if view.waits_in}
+    # A busy rank that has entered a call asynchronously does not hold that call up.
+    awaited = [
+        view for view in views if not view.waits_in and any(view.rank in call.ranks for call in calls - view.pending)
+    ]
+    if awaited:
         places = _grouped(awaited, _place)
         if len(places) > 1:
             return f"{_subject(waiting, 'wait')} for {_names(awaited)}: {_list_states(awaited, views)}"

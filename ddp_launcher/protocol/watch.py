@@ -39,7 +39,7 @@ class RankView:
     # Set if only another rank can wake the main thread: the rank's own clock at the first look that found it so.
     # While this value stays the same, the thread has not run, and no byte has moved on the rank's connections.
     blocked_since: float | None = None
-    activity: int = 0  # grows as the rank's collectives go on
+    activity: int = 0  # changes as the rank's collectives go on
     remark: str = ""  # such as "is suspended"
 
 

@@ -25,7 +25,6 @@ from ddp_launcher.system.stacks import state_of
 _SHORT_TIMEOUT = timedelta(minutes=2)
 # How much a blocked rank may use between two looks: its main thread in seconds, and all threads as a share of a core.
 _MAIN_THREAD_CPU_S, _PROCESS_CPU_SHARE = 0.002, 0.5
-_TORCH_DISTRIBUTED = os.path.join("torch", "distributed", "")
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,13 @@ class Observer:
         self._finished_at = time.monotonic()
 
     def look(self, look: Look) -> RankView:
+        """It never raises, since that would end the listener, and the rank would hear no `Stop`."""
+        try:
+            return self._look(look)
+        except Exception as error:
+            return RankView(self._rank, activity=self._activity, remark=f"is unreadable ({type(error).__name__})")
+
+    def _look(self, look: Look) -> RankView:
         if self._finished_at is not None:
             return RankView(self._rank, blocked_since=self._finished_at, activity=self._activity, remark="has finished")
         earlier, self._blocked = self._blocked, None
@@ -67,18 +73,21 @@ class Observer:
         collectives = recorder.count_collectives() if self._groups.were_formed else 0
         activity = collectives + sum(connection.moved_bytes for connection in traffic)
         is_moving, self._activity = activity != self._activity, activity
-        if not look.in_full and (is_moving or not self._groups.can_see_traffic):  # so there is no deadlock to prove
+        if not look.in_full and (is_moving or not self._groups.were_formed):  # so it is not stuck in a collective
             return RankView(self._rank, activity=activity)
         frames = sys._current_frames()  # noqa: SLF001  # a documented function
         main_frame = frames.pop(self._main_thread, None)
-        other_stacks = tuple(filter(_may_call_collectives, map(_stack_of, frames.values())))
+        frames.pop(threading.get_ident(), None)
+        other_stacks = tuple(map(_stack_of, filter(_may_call_collectives, frames.values())))
         view = RankView(self._rank, _stack_of(main_frame), other_stacks, activity=activity)
+        if any((frame.file, frame.function) == (threading.__file__, "_shutdown") for frame in view.stack):
+            return replace(view, remark="waits for its other threads to end")
         if main_frame and self._groups.were_formed:
             # If torch's private names change, the stacks are still right, and no deadlock is proven.
             with contextlib.suppress(Exception):
                 is_silent = self._groups.can_see_traffic and not any(connection.is_sending for connection in traffic)
-                return self._add_wait(view, main_frame, earlier, is_silent)
-        elif any(frame.function == "init_process_group" for frame in view.stack):
+                view = self._add_wait(view, main_frame, earlier, is_silent)
+        if not view.waits_in and any(frame.function == "init_process_group" for frame in view.stack):
             return replace(view, waits_in=Collective("init_process_group", tuple(range(self._world_size))))
         return view
 
@@ -88,9 +97,7 @@ class Observer:
         pending = waits.oldest_of_each_group(self._unfinished[1], self._groups.by_name)
         wait = waits.find_wait(frame, pending, self._groups.by_name)
         if wait is None or not _is_asleep(on_lock=not wait.is_on_store):
-            if recorder.has_unfinished_nccl():  # NCCL's calls return at once, so the thread stands at a later line
-                return replace(view, waits_in=Collective("an NCCL collective", tuple(range(self._world_size))))
-            return replace(view, pending=frozenset(pending.values()))
+            return replace(view, waits_in=self._find_nccl_wait(frame), pending=frozenset(pending.values()))
         if not wait.collective.is_point_to_point:
             pending[wait.collective.group] = wait.collective
         view = replace(view, waits_in=wait.collective, pending=frozenset(pending.values()))
@@ -102,16 +109,36 @@ class Observer:
         self._blocked = replace(sample, view=replace(view, blocked_since=since))
         return self._blocked.view
 
+    def _find_nccl_wait(self, frame: FrameType) -> Collective | None:
+        if not self._groups.may_use_nccl:
+            return None
+        if call := waits.find_nccl_call(frame, self._groups.by_name):
+            return call
+        if recorder.has_unfinished_nccl():  # most of NCCL's calls return at once, so the thread stands at a later line
+            return Collective("an NCCL collective", tuple(range(self._world_size)))
+        return None
+
 
 def _stack_of(frame: FrameType | None) -> Stack:
     walked = traceback.walk_stack(frame) if frame else ()
     return tuple(Frame(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in walked)[::-1]
 
 
-def _may_call_collectives(stack: Stack) -> bool:
-    """Libraries' own threads, such as tqdm's or a data loader's, call none. A `Timer` may call anything."""
-    is_timer = all(frame.file == threading.__file__ for frame in stack) and "run" in (f.function for f in stack)
-    return is_timer or any(is_own_file(frame.file) or _TORCH_DISTRIBUTED in frame.file for frame in stack)
+def _may_call_collectives(innermost: FrameType) -> bool:
+    """Threads such as tqdm's or a data loader's call none. A `Timer` may call anything."""
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    codes = [frame.f_code for frame in frames]
+    is_timer = all(code.co_filename == threading.__file__ for code in codes) and "run" in (c.co_name for c in codes)
+    return is_timer or any(is_own_file(frame.f_code.co_filename) or _can_reach_distributed(frame) for frame in frames)
+
+
+def _can_reach_distributed(frame: FrameType) -> bool:
+    """For installed code, such as a training framework or the user's own package."""
+    module = str(frame.f_globals.get("__name__"))
+    if module.startswith("torch."):
+        return module.startswith("torch.distributed.")
+    torch_modules = {id(sys.modules[name]) for name in ("torch", "torch.distributed") if name in sys.modules}
+    return not torch_modules.isdisjoint(map(id, list(frame.f_globals.values())))
 
 
 def _is_asleep(*, on_lock: bool) -> bool:

@@ -96,3 +96,41 @@ def test_a_slow_job_is_marked_and_a_deadlock_fails_and_frees_its_devices(app, re
     output = run.wait(1).output
     assert app.statuses() == ["failed", "done"] and len(app.notes("handled")) == 2
     assert "Job 1 (+x=1) has shown no progress" in output and "While job 0 was stopping" not in output
+
+
+def test_a_hang_at_exit_names_the_thread_that_holds_it_up(app):
+    app.write("threading.Thread(target=lambda: wait_for('go')).start()", top="import threading")
+    run = app.start(stall_s=1)
+    run.wait_for_output("rank 0 waits for its other threads to end")
+    app.touch("go")
+    assert "Another thread of rank 0:" in run.wait().output
+
+
+def test_a_rank_that_cannot_be_read_still_hears_its_supervisor(app):
+    app.write("sys._current_frames = None; note(); wait_for('go')")
+    run = app.start()
+    app.wait_for_notes(1)
+    assert all("Rank 0 is unreadable (TypeError)" in ask(app, "stacks") for _ in range(2))
+    app.touch("go")
+    run.wait()
+
+
+def test_on_nccl_the_notice_blames_only_the_rank_that_has_made_no_call(app):
+    """A stand-in for NCCL: rank 0 has an unfinished `send`, and rank 1 is inside its group's first call."""
+    task = """
+        dist.init_process_group("cpu:gloo")
+        torch.cuda.is_initialized = lambda: True
+        counters = {"last_enqueued_collective": "2" if RANK == 0 else "9", "last_completed_collective": "9"}
+        torch._C._distributed_c10d._dump_nccl_trace_json = lambda _: json.dumps({"pg_status": {"0": counters}})
+        if RANK == 1:
+            dist.ProcessGroup.allreduce = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.py_object)(("pause", libc))
+            dist.all_reduce(torch.ones(1))
+        time.sleep(1000)
+    """
+    app.write(task, top="import ctypes, json; libc = ctypes.CDLL(None)", torch=True)
+    run = app.start(nproc_per_node=3, stall_s=1)
+    wait_until(lambda: any("ranks 0,1 wait for rank 2," in (each["stall"] or "") for each in app.records()), "the mark")
+    shown = ask(app, "stacks")
+    assert "Rank 0 waits in an NCCL collective" in shown and "Rank 1 waits in all_reduce" in shown
+    ask(app, "cancel")
+    run.wait(None)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -205,6 +206,10 @@ def test_equal_ranks_are_grouped():
             "rank 0 waits for ranks 1,2, which are at train.py:5",
         ),
         (
+            [blocked(0, TRIO := replace(REDUCE, ranks=(0, 1, 2))), replace(busy(1), pending={TRIO}), busy(2, 6)],
+            "rank 0 waits for rank 2, which is at train.py:6",
+        ),
+        (
             [blocked(0, replace(BARRIER, group="2")), blocked(1, REDUCE)],
             "rank 0 waits in barrier in group 2 (ranks 0,1) at train.py:10; "
             "rank 1 waits in all_reduce of [5] at train.py:11",
@@ -242,6 +247,18 @@ def test_only_a_wait_without_a_timeout_counts_as_waiting_for_a_collective():
         handle.wait(5)
         handle.synchronize()
     assert [wait and wait.collective for wait in handle.seen] == [REDUCE, None, None] * 100
+
+
+def test_looking_at_a_wait_keeps_none_of_the_scripts_objects_alive():
+    class Finished:
+        def wait(self):
+            waits.find_wait(sys._getframe(1), {}, {})
+
+    activations = Finished()
+    reference = weakref.ref(activations)
+    Finished().wait()
+    del activations
+    assert reference() is None
 
 
 def test_a_native_wait_is_recognised_from_another_thread():

@@ -1,10 +1,12 @@
-"""torch's flight recorder, which notes each collective of a rank. Without it, every function here finds nothing."""
+"""torch's flight recorder, which notes each collective of a rank. Without it, calls can only be counted."""
 
 import contextlib
 import json
 import sys
 from dataclasses import dataclass
 from typing import Any
+
+from ddp_launcher.compat.torch.group_hooks import C10D
 
 _GLOO, _NCCL = "_dump_fr_trace_json", "_dump_nccl_trace_json"
 
@@ -18,13 +20,19 @@ class Entry:
 
 
 def count_collectives() -> int:
-    """A number that grows whenever this rank enters or finishes a collective."""
-    return sum(entered + finished for dump in (_GLOO, _NCCL) for entered, finished in _counters(dump))
+    """A number that changes whenever this rank enters or finishes a collective."""
+    count = sum(entered + finished for dump in (_GLOO, _NCCL) for entered, finished in _counters(dump))
+    with contextlib.suppress(AttributeError):
+        for group in list(sys.modules[C10D]._world.pg_map):  # they count their calls even without the recorder
+            with contextlib.suppress(Exception):  # not every backend does
+                count += group._get_sequence_number_for_group()
+    return count
 
 
 def has_unfinished_nccl() -> bool:
     """Only from the counters. NCCL's entries would query CUDA events, which can break the capture of a CUDA graph."""
-    return any(finished < entered for entered, finished in _counters(_NCCL))
+    # `send` and `recv` are numbered apart from the collectives, so an unfinished call may have the lower number.
+    return any(finished != entered for entered, finished in _counters(_NCCL))
 
 
 def unfinished_gloo() -> list[Entry]:
@@ -45,6 +53,8 @@ def unfinished_gloo() -> list[Entry]:
 
 def _counters(dump: str) -> list[tuple[int, int]]:
     """For each process group, the numbers of the last collective that was entered and of the last that finished."""
+    if dump == _NCCL and getattr(sys.modules["torch"].version, "hip", None):
+        return []  # on ROCm this dump calls into each communicator, which may hang while we hold the GIL
     with contextlib.suppress(KeyError, ValueError):
         return [
             (max(0, int(group["last_enqueued_collective"])), max(0, int(group["last_completed_collective"])))

@@ -1,6 +1,8 @@
 """Which collective a thread waits in, read from its innermost frame and from the flight recorder.
 
-The recorder lacks `send`, `recv`, `new_group` and a broadcast's root, so those come from the frame's variables.
+The recorder lacks `send`, `recv`, `new_group` and a broadcast's root, so those come from the frame's variables. Only
+torch's frames are read so: before Python 3.13, `f_locals` makes a copy that keeps the tensors alive until the function
+returns.
 """
 
 import dis
@@ -19,6 +21,10 @@ from ddp_launcher.protocol.watch import Collective
 _WAITING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
 # A functional collective, such as DTensor's, reaches its native wait through these.
 _DISPATCHING_MODULES = ("torch._ops", "torch._library.")
+# These wait for something that no collective need bring about: a future that Python code sets, or a remote call.
+_MODULES_WITH_OTHER_WAITS = ("torch.futures", "torch.distributed.rpc")
+_TRANSFERS = ("send", "recv", "isend", "irecv")
+_START_TRANSFERS = frozenset({"isend", "irecv", "batch_isend_irecv"})
 _HAVE_EQUAL_SIZES = ("all_reduce", "broadcast", "reduce")
 _BETWEEN_NAME_AND_CALL = ("PRECALL", "PUSH_NULL")
 
@@ -54,15 +60,26 @@ def find_wait(frame: FrameType, pending: Mapping[str, Collective], groups: Mappi
     is_blocking_call = module == C10D and (calls_wait or function == "monitored_barrier")
     if is_blocking_call and (wait := _read_call(function, frame.f_locals, pending, groups)):
         return wait
-    if not (calls_wait or module.startswith(_WAITING_MODULES)):
+    if module.startswith(_MODULES_WITH_OTHER_WAITS) or not (calls_wait or module.startswith(_WAITING_MODULES)):
         return None
     if pending:
         return Wait(next(iter(pending.values())), min(groups[name].timeout for name in pending))
-    if calls_wait and any(map(_is_unfinished_work, frame.f_locals.values())):
+    starts_transfers = module.startswith("torch.distributed.pipelining") or _START_TRANSFERS & {*frame.f_code.co_names}
+    if calls_wait and starts_transfers:
         everyone = tuple(range(sys.modules[C10D].get_world_size()))
         shortest = min(group.timeout for group in groups.values())
         return Wait(Collective("isend or irecv", everyone, is_point_to_point=True), shortest)
     return None
+
+
+def find_nccl_call(frame: FrameType, groups: Mapping[str, Group]) -> Collective | None:
+    """The call that the frame is in. NCCL blocks there in a barrier, and while a group's first call connects it."""
+    code = frame.f_code
+    is_collective = "async_op" in code.co_varnames or code.co_name in _TRANSFERS
+    if frame.f_globals.get("__name__") != C10D or not is_collective:
+        return None
+    wait = _read_call(code.co_name, frame.f_locals, {}, groups)
+    return wait.collective if wait else None
 
 
 def _read_call(
@@ -74,7 +91,7 @@ def _read_call(
         return None
     timeout = variables.get("timeout") or group.timeout
     word, peer = _other_rank(variables, group)
-    if function in ("send", "recv"):
+    if function in _TRANSFERS:
         ranks = group.ranks if peer is None else tuple(sorted({c10d.get_rank(), peer}))
         words = "from any rank" if peer is None else f"{word} rank {peer}"
         return Wait(Collective(function, ranks, name, peer=words, is_point_to_point=True), timeout)
@@ -103,7 +120,3 @@ def _calls_wait(frame: FrameType) -> bool:
     )
     is_call = call.opname.startswith(("CALL", "PRECALL")) and call.arg == 0
     return is_call and before[-1].opname in ("LOAD_METHOD", "LOAD_ATTR") and before[-1].argval == "wait"
-
-
-def _is_unfinished_work(value: object) -> bool:
-    return isinstance(value, sys.modules[C10D].Work) and not value.is_completed()

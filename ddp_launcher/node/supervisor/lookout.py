@@ -37,15 +37,18 @@ class Lookout:
         self._unanswered: dict[int, deque[Look]] = {rank: deque() for rank in pids}
         self._answers: dict[int, RankView] = {}
         self._progress_at = time.monotonic()
+        self._do_all_wait = False  # in collectives, at the last look
 
     def note_progress(self) -> None:
-        self._progress_at = time.monotonic()
+        """While all ranks wait, output and metrics come from other threads, such as a monitor's or a progress bar's."""
+        if not self._do_all_wait:
+            self._progress_at = time.monotonic()
 
     def on_answer(self, view: RankView) -> None:
         with self._news:
             earlier = self._answers.get(view.rank)
             if view.activity != (earlier.activity if earlier else 0):
-                self.note_progress()
+                self._progress_at = time.monotonic()
             self._answers[view.rank] = view
             self._unanswered[view.rank].popleft()
             self._news.notify_all()
@@ -80,6 +83,7 @@ class Lookout:
             pids = dict(self._pids)
         views = [answers.get(rank) or _look_from_outside(rank, pid, look.in_full) for rank, pid in pids.items()]
         views = list(map(self._add_sources, views))
+        self._do_all_wait = all(view.waits_in for view in views)
         for view in views if look.is_logged else ():
             self._log(view.rank, f"\n[{time.strftime('%F %T')}] {whereabouts.describe([view])}")
         return Seen(look.number, tuple(views), time.monotonic() - self._progress_at)

@@ -94,6 +94,13 @@ def ring_receives_first(rank):
 
 
 @case()
+def both_wait_for_irecv(rank):
+    """Two ranks swap tensors through handles, and each waits for its receive before it sends."""
+    dist.irecv(batch(), src=1 - rank).wait()  # stuck: 0, 1
+    dist.isend(batch(), dst=1 - rank).wait()
+
+
+@case()
 def pipeline_expects_one_batch_more(rank):
     """The stages of a pipeline disagree about the number of micro-batches."""
     for _ in range(3 + rank):

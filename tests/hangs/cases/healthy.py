@@ -6,7 +6,7 @@ import os
 import subprocess
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
@@ -173,6 +173,32 @@ def thread_waits_for_a_subprocess(rank):
     with ThreadPoolExecutor() as pool:
         pool.submit(upload) if rank == 1 else dist.barrier(side)
         dist.barrier()
+
+
+@case()
+def installed_thread_joins_late(rank):
+    """As with the late thread, but its code is in site-packages, as a framework's is."""
+    side, package = dist.new_group(), {"time": time, "dist": dist}
+    source = f"def report(group): time.sleep({SLOW_S}); dist.barrier(group)"
+    exec(compile(source, "/lab/site-packages/framework.py", "exec"), package)
+    if rank == 0:
+        dist.barrier(side)
+    else:
+        threading.Thread(target=package["report"], args=[side], daemon=True).start()
+    dist.barrier()
+
+
+@case()
+def future_with_a_collective_outstanding(rank):
+    """Rank 0 waits for a future that a pool's callback sets, with a collective started that rank 1 joins later."""
+    side = dist.new_group()
+    if rank == 0:
+        work, scored = dist.all_reduce(batch(), group=side, async_op=True), torch.futures.Future()
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(time.sleep, SLOW_S).add_done_callback(scored.set_result)
+            scored.wait()
+    dist.barrier()
+    work.wait() if rank == 0 else dist.all_reduce(batch(), group=side)
 
 
 @case()

@@ -6,6 +6,7 @@ says that the others wait for this rank.
 
 import ctypes
 import queue
+import threading
 import time
 from pathlib import Path
 
@@ -57,6 +58,29 @@ def native_call_holds_the_gil(rank):
 @case(forms_own_group=True)
 def one_rank_never_joins(rank):
     """Rank 1 waits for a download before the group is formed."""
+    if rank == 1:
+        queue.Queue().get()  # awaited: 1
+    dist.init_process_group("gloo")  # stuck: 0
+
+
+@case()
+def monitor_keeps_printing(rank):
+    """Both ranks receive first. A thread of the script might yet send, but it only prints."""
+
+    def monitor():
+        while True:
+            print("memory: fine")
+            time.sleep(1)
+
+    threading.Thread(target=monitor, daemon=True).start()
+    dist.recv(batch(), src=1 - rank)  # stuck: 0, 1
+
+
+@case()
+def one_rank_never_joins_again(rank):
+    """Each fold forms the group anew, and rank 1 does not come to the second."""
+    dist.barrier()
+    dist.destroy_process_group()
     if rank == 1:
         queue.Queue().get()  # awaited: 1
     dist.init_process_group("gloo")  # stuck: 0
