@@ -18,6 +18,7 @@ from ddp_launcher.compat.stub_side_effects import stubbed_side_effects
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment
 from ddp_launcher.node.fork_server.head_start import HeadStart, is_worth_it
+from ddp_launcher.program import own_code
 from ddp_launcher.program.libraries import PRELOADED, choose_libraries
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol.program import Script
@@ -96,7 +97,7 @@ class LauncherPass:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
         set_after = self._variables_set_after_imports()
         _set_variables(self._world, self._environ)  # the script's own variables stay, since the config may read them
-        added_paths = list(sys.path)
+        added_paths = own_code.import_path()
         for known in self._path:
             with contextlib.suppress(ValueError):
                 added_paths.remove(known)

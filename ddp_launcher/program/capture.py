@@ -21,7 +21,7 @@ from hydra.types import HydraContext, TaskFunction
 
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.program import pickling, process_state
+from ddp_launcher.program import own_code, pickling, process_state
 from ddp_launcher.program.sources import assigned_variables, capture_sources, imported_files, read_source
 from ddp_launcher.protocol.program import Libraries, Program, Script
 
@@ -54,7 +54,7 @@ def capture_program(context: HydraContext, task: TaskFunction, script: Script | 
     set_later = assigned_variables(sources, imported_files()).difference(os.environ)
     return Program(
         argv=list(sys.argv),
-        path=[entry for entry in sys.path if isinstance(entry, str)],
+        path=own_code.import_path(),
         cwd=os.getcwd(),
         script=script,
         task=pickled_task,

@@ -9,6 +9,11 @@ from types import ModuleType
 CORE = frozenset({"ddp_launcher", "hydra", "omegaconf", "torch"})
 
 
+def import_path() -> list[str]:
+    """`sys.path` without the entries that Python ignores, such as a `Path`."""
+    return [entry for entry in sys.path if isinstance(entry, str)]
+
+
 def is_library(module: ModuleType) -> bool:
     package, location = locate(module)
     if location is None or package in CORE:
@@ -53,9 +58,10 @@ def is_installed(folder: str) -> bool:
     """Whether a folder is in site-packages, also through a symbolic link, or in a `pip install --target` folder."""
     if _is_in_site_packages(folder) or _is_in_site_packages(os.path.realpath(folder)):
         return True
-    holding = [entry for entry in sys.path if entry and (folder + os.sep).startswith(os.path.join(entry, ""))]
-    root = max(holding, key=len, default=sys.path[0])
-    return root != sys.path[0] and _has_distributions(root)
+    path = import_path()
+    holding = [entry for entry in path if entry and (folder + os.sep).startswith(os.path.join(entry, ""))]
+    root = max(holding, key=len, default=path[0])
+    return root != path[0] and _has_distributions(root)
 
 
 def _is_in_site_packages(folder: str) -> bool:

@@ -1,7 +1,6 @@
 """Moving a program to a machine that has an environment of its own, and perhaps no copy of the project."""
 
 import os
-import sys
 import zlib
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +33,9 @@ def settle_in(program: Program, spare_folder: Path, cwd: str | None) -> Program:
         script = replace(script, path=root + script.path, cwd=working_dir(script.cwd), added_paths=added_paths)
     return replace(
         program,
-        path=list(dict.fromkeys([*(root + path for path in program.path), *map(os.path.abspath, sys.path)])),
+        path=list(
+            dict.fromkeys([*(root + path for path in program.path), *map(os.path.abspath, own_code.import_path())])
+        ),
         cwd=working_dir(program.cwd),
         script=script,
         sources=replace(program.sources, files={root + path: source for path, source in program.sources.files.items()}),

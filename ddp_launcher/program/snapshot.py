@@ -67,7 +67,7 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
         f"Jobs will run the project as it is now: {len(modules.files)} Python and {count} YAML file(s), "
         f"{size / 1000:.0f} KB. Data, other files and installed libraries are not copied."
     )
-    first_path = next(entry for entry in sys.path if entry not in script.added_paths)
+    first_path = next(entry for entry in own_code.import_path() if entry not in script.added_paths)
     return Snapshot(script, options, list(sys.orig_argv), first_path, modules, copies)
 
 

@@ -227,3 +227,12 @@ def test_a_config_for_submitit_runs_here_and_ones_own_launcher_file_is_not_lost(
     assert "add hydra/launcher=three" in app.spawn(app.run_command("")).wait(1).output
     app.spawn(app.run_command("", "hydra/launcher=three")).wait()
     assert len(app.notes()) == 2 + 3
+
+
+@pytest.mark.parametrize("form", ["command", "plugin"])
+def test_a_path_object_in_sys_path_is_ignored_as_python_ignores_it(app, form):
+    app.file("parts/late.py", "WORD = 'found'")
+    add = "sys.path.insert(0, HERE); sys.path.append(HERE / 'parts')"
+    app.write(f"{add}; import parts.late; return parts.late.WORD", top=add)
+    app.spawn(app.run_command("") if form == "command" else app.command()).wait()
+    assert app.values() == ["found"]
