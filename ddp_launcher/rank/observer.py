@@ -16,7 +16,7 @@ from types import FrameType
 
 from ddp_launcher.compat.torch import recorder, waits
 from ddp_launcher.compat.torch.group_hooks import GroupHooks
-from ddp_launcher.program.own_code import is_own_file
+from ddp_launcher.program.own_code import is_in_python, is_own_file
 from ddp_launcher.protocol.watch import Collective, Frame, Look, RankView, Stack
 from ddp_launcher.system.process import IS_LINUX
 from ddp_launcher.system.stacks import state_of
@@ -125,11 +125,14 @@ def _stack_of(frame: FrameType | None) -> Stack:
 
 
 def _may_call_collectives(innermost: FrameType) -> bool:
-    """Threads such as tqdm's or a data loader's call none. A `Timer` may call anything."""
+    """Threads such as tqdm's or a data loader's call none. A `Timer` or a bare event loop may call anything."""
     frames = [frame for frame, _ in traceback.walk_stack(innermost)]
     codes = [frame.f_code for frame in frames]
     is_timer = all(code.co_filename == threading.__file__ for code in codes) and "run" in (c.co_name for c in codes)
-    return is_timer or any(is_own_file(frame.f_code.co_filename) or _can_reach_distributed(frame) for frame in frames)
+    is_pythons = all(is_in_python(os.path.dirname(code.co_filename)) for code in codes)
+    if is_timer or (is_pythons and "run_forever" in (code.co_name for code in codes)):
+        return True
+    return any(is_own_file(frame.f_code.co_filename) or _can_reach_distributed(frame) for frame in frames)
 
 
 def _can_reach_distributed(frame: FrameType) -> bool:

@@ -37,11 +37,11 @@ class Lookout:
         self._unanswered: dict[int, deque[Look]] = {rank: deque() for rank in pids}
         self._answers: dict[int, RankView] = {}
         self._progress_at = time.monotonic()
-        self._do_all_wait = False  # in collectives, at the last look
+        self._waiting: set[int] = set()  # the ranks that the last look found in a collective
 
-    def note_progress(self) -> None:
-        """While all ranks wait, output and metrics come from other threads, such as a monitor's or a progress bar's."""
-        if not self._do_all_wait:
+    def note_progress(self, rank: int) -> None:
+        """A waiting rank's output and metrics come from its other threads, such as a monitor's or a progress bar's."""
+        if rank not in self._waiting:
             self._progress_at = time.monotonic()
 
     def on_answer(self, view: RankView) -> None:
@@ -83,7 +83,7 @@ class Lookout:
             pids = dict(self._pids)
         views = [answers.get(rank) or _look_from_outside(rank, pid, look.in_full) for rank, pid in pids.items()]
         views = list(map(self._add_sources, views))
-        self._do_all_wait = all(view.waits_in for view in views)
+        self._waiting = {view.rank for view in views if view.waits_in}
         for view in views if look.is_logged else ():
             self._log(view.rank, f"\n[{time.strftime('%F %T')}] {whereabouts.describe([view])}")
         return Seen(look.number, tuple(views), time.monotonic() - self._progress_at)

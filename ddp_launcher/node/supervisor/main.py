@@ -97,7 +97,7 @@ class Supervisor:
     def __init__(self, worker: SupervisorChannel, request: ForkRanks, run_rank: RunRank) -> None:
         self._worker = worker
         self._job, self._start = request.assignments[0].job, request.assignments[0].start
-        self._relay = Relay(self._job.num, worker.send, on_output=lambda: self._lookout.note_progress())
+        self._relay = Relay(self._job.num, worker.send, on_output=lambda rank: self._lookout.note_progress(rank))
         self._commands: Inbox[SupervisorCommand | None] = Inbox()  # None only wakes the main thread
         self._childless = threading.Event()
         self._usage, self._has_devices = UsageMeter(worker.send), request.assignments[0].has_devices
@@ -262,7 +262,7 @@ class Supervisor:
                 case RankView():
                     self._lookout.on_answer(message)
                 case m.Metrics():
-                    self._lookout.note_progress()
+                    self._lookout.note_progress(rank.number)
                     self._worker.send(message)
                 case m.TaskEnded():
                     self._pass_on_report(rank.number, message)

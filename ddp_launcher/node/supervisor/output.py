@@ -54,7 +54,7 @@ class _Stream:
 
 
 class Relay:
-    def __init__(self, job: int, send: Callable[[Printed], None], on_output: Callable[[], None]) -> None:
+    def __init__(self, job: int, send: Callable[[Printed], None], on_output: Callable[[int], None]) -> None:
         self._job, self._send, self._on_output = job, send, on_output
         self._streams: list[_Stream] = []
         self._reading = threading.Lock()
@@ -107,7 +107,7 @@ class Relay:
         with self._reading:
             if data := _read_all(stream.fd):
                 stream.read_at = time.monotonic()
-                self._on_output()
+                self._on_output(stream.rank)
                 stream.log.write(data)
                 self._send_lines(stream, stream.splitter.feed(data))
             return data

@@ -1,5 +1,6 @@
 """Jobs that look stuck for `SLOW_S` seconds, and then go on. Each must end as `done`."""
 
+import asyncio
 import contextlib
 import ctypes
 import os
@@ -159,6 +160,16 @@ def timer_sends_late(rank):
     timer.start()
     dist.recv(batch(), src=1 - rank)
     timer.join()
+
+
+@case()
+def event_loop_sends_late(rank):
+    """As with the timer, but the call is scheduled on an event loop in another thread."""
+    loop = asyncio.new_event_loop()
+    loop.call_later(SLOW_S, dist.send, batch(), 1 - rank)
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    dist.recv(batch(), src=1 - rank)
+    dist.barrier()
 
 
 @case()

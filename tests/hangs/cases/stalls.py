@@ -63,15 +63,24 @@ def one_rank_never_joins(rank):
     dist.init_process_group("gloo")  # stuck: 0
 
 
+def monitor():
+    while True:
+        print("memory: fine")
+        time.sleep(1)
+
+
+@case()
+def waiting_rank_keeps_printing(rank):
+    """Rank 1 waits for data, while a thread of rank 0 prints as a progress bar's does."""
+    if rank == 1:
+        queue.Queue().get()  # awaited: 1
+    threading.Thread(target=monitor, daemon=True).start()
+    dist.barrier()  # stuck: 0
+
+
 @case()
 def monitor_keeps_printing(rank):
     """Both ranks receive first. A thread of the script might yet send, but it only prints."""
-
-    def monitor():
-        while True:
-            print("memory: fine")
-            time.sleep(1)
-
     threading.Thread(target=monitor, daemon=True).start()
     dist.recv(batch(), src=1 - rank)  # stuck: 0, 1
 
