@@ -12,7 +12,8 @@ from statistics import median
 from measure import HERE, ROUNDS, sweep, timed
 from workloads import APP, AT_ONCE, TWO_RANKS, busy_share, sleeping_search
 
-JOBS = {"tiny-run": 64, "tiny-ddp": 64, "lightning": 32, "slots": 40}
+# The names are those of compare.py, so that ONLY chooses the same work with and without BASE.
+JOBS = {"run": 64, "ddp": 64, "lightning": 32, "slots": 40}
 
 
 def python_for(checkout, folder):
@@ -32,7 +33,7 @@ def measure(workload, python):
     if workload == "slots":
         _, spans = timed([python, *sleeping_search("ddp_optuna", jobs)])
         return 100 * busy_share(spans), dict.fromkeys(spans)
-    if workload == "tiny-ddp":
+    if workload == "ddp":
         return timed([python, *sweep(APP, "ddp", jobs, TWO_RANKS, AT_ONCE)[1:]])
     run = [python, "-m", "ddp_launcher", "run", "--nproc-per-node=2", APP, f"+index=range({jobs})", AT_ONCE]
     return timed(run, JOB="lightning_job" if workload == "lightning" else "job")

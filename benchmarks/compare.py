@@ -33,8 +33,8 @@ def torchrun_loop(jobs, at_once):
 N_JOBS = "hydra.launcher.n_jobs={}"
 # name -> (its command, the sweep sizes that it runs)
 CONTENDERS = {
-    "ddp": (hydra("ddp.py", "ddp", "hydra.launcher.nproc_per_node=2", N_JOBS), (16, 64, 256)),
-    "run": (lambda jobs, at_once: run_sweep(SCRIPTS / "ddp.py", jobs, N_JOBS.format(at_once)), (16, 64, 256)),
+    "ddp": (hydra("ddp.py", "ddp", "hydra.launcher.nproc_per_node=2", N_JOBS), (16, 64)),
+    "run": (lambda jobs, at_once: run_sweep(SCRIPTS / "ddp.py", jobs, N_JOBS.format(at_once)), (16, 64)),
     "joblib": (hydra("joblib_spawn.py", "joblib", N_JOBS), (16, 64)),
     # It starts a whole batch at once, and has no other limit.
     "submitit": (
@@ -46,7 +46,7 @@ CONTENDERS = {
     "torchrun": (torchrun_loop, (64,)),
     "torchrunx": (script("torchrunx_loop.py"), (64,)),
     "hand-forked": (hydra("basic_fork.py", "basic"), (64,)),
-    "floor": (script("floor.py"), (16, 64, 256)),
+    "floor": (script("floor.py"), (16, 64)),
     "ddp-empty": (hydra("empty.py", "ddp", N_JOBS), (100,)),
     "joblib-empty": (hydra("empty.py", "joblib", N_JOBS), (100,)),
 }
@@ -96,8 +96,6 @@ def report(at_once, seconds):
         ours = next(filter(None, (seconds.get((each, jobs)) for each in ("ddp", "ddp-empty", "run"))), None)
         ratio = f"{median(runs) / median(ours):.2f}" if ours else ""
         print(f"| {name} | {jobs} | {at_once[name]} | {spread(runs)} | {ratio} |")
-    for name in [name for name in at_once if (name, 256) in seconds]:
-        print(f"Each further job, {name}: {(median(seconds[name, 256]) - median(seconds[name, 16])) / 0.24:.0f} ms")
     Path("build").mkdir(exist_ok=True)
     saved = {name: median(runs) for (name, jobs), runs in seconds.items() if jobs == 64}
     Path("build/compare.json").write_text(json.dumps(saved))

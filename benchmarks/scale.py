@@ -6,13 +6,14 @@ import json
 import subprocess
 import sys
 import time
-from statistics import median
+from statistics import mean, median
 
 import psutil
 
-from measure import ENVIRONMENT, HERE, TORCHRUN, results_in, spread, started, sweep, timed
+from measure import ENVIRONMENT, HERE, ROUNDS, TORCHRUN, results_in, spread, started, sweep, timed
 
 MB = 1e6
+TRAINING_S = 22  # long enough for the launcher to look at each rank several times
 
 
 def wait_until(process, condition):
@@ -61,7 +62,8 @@ def first_job():
 def memory():
     totals = {}
     for method in ("warm", "spawn"):
-        options = [f"hydra.launcher.start_method={method}", "hydra.launcher.nproc_per_node=8", "+steps=3", "+hold=true"]
+        options = [f"hydra.launcher.start_method={method}", "hydra.launcher.nproc_per_node=8"]
+        options += ["+seconds=0", "+hold=true"]
         with started(sweep("probes/train_and_hold.py", "ddp", 1, *options)) as (process, folder):
             wait_until(process, lambda folder=folder: len(results_in(folder)) == 9)
             totals[method] = sum(p.memory_full_info().pss for p in psutil.Process(process.pid).children(recursive=True))
@@ -70,23 +72,40 @@ def memory():
     print(f"PSS of 8 ranks with their helpers: warm {warm / MB:.0f} MB, cold {cold / MB:.0f} MB, {warm / cold:.2f}")
 
 
+def train_under_ddp():
+    """Rank 0's step times, and the share of a core that the launcher, fork server and supervisor took meanwhile."""
+    options = ["hydra.launcher.nproc_per_node=2", f"+seconds={TRAINING_S}", "+hold=true"]
+    with started(sweep("probes/train_and_hold.py", "ddp", 1, *options)) as (process, folder):
+        wait_until(process, (folder / "results/started").exists)
+        launcher = psutil.Process(process.pid)
+        helpers = [launcher, *(each for each in launcher.children(recursive=True) if each.name().startswith("ddp-"))]
+        for helper in helpers:
+            helper.cpu_percent()
+        time.sleep(TRAINING_S)  # polling would take time from the ranks, and only under this contender
+        percent = sum(helper.cpu_percent() for helper in helpers)
+        (folder / "results/go").touch()
+        process.wait()
+        return json.loads(results_in(folder)["rank0"]), percent
+
+
+def train_under_torchrun():
+    _, results = timed([*TORCHRUN, HERE / "probes/train_and_hold.py", f"+seconds={TRAINING_S}", "+hold=false"])
+    return json.loads(results["rank0"])
+
+
 def steps():
-    options = ["+steps=2000", "+hold=false"]
-    ours, theirs, shares = [], [], []
-    for _ in range(3):
-        command = sweep("probes/train_and_hold.py", "ddp", 1, "hydra.launcher.nproc_per_node=2", *options)
-        with started(command) as (process, folder):
-            wait_until(process, (folder / "results/started").exists)
-            launcher = psutil.Process(process.pid)
-            launcher.cpu_percent()
-            wait_until(process, (folder / "results/rank0").exists)
-            shares.append(launcher.cpu_percent())
-            process.wait()
-            ours.append(float(results_in(folder)["rank0"]) * 1000)
-        theirs.append(float(timed([*TORCHRUN, HERE / "probes/train_and_hold.py", *options])[1]["rank0"]) * 1000)
-    for name, times in (("ddp", ours), ("torchrun", theirs)):
-        print(f"A step under {name}: {median(times):.2f} ms ({min(times):.2f} to {max(times):.2f})")
-    print(f"The launcher meanwhile: at most {max(shares):.1f}% of a core")
+    """Only the mean includes the few steps that a look at the ranks, or a sample of their memory, has delayed."""
+    runs, percents = {"ddp": [], "torchrun": []}, []
+    for _ in range(ROUNDS):
+        times, percent = train_under_ddp()
+        runs["ddp"].append(times)
+        percents.append(percent)
+        runs["torchrun"].append(train_under_torchrun())
+    for title, summarize in (("mean", mean), ("median", median), ("longest", max)):
+        figures = {name: [summarize(times) * 1000 for times in runs[name]] for name in runs}
+        cells = [f"{name} {median(ms):.2f} ms ({min(ms):.2f} to {max(ms):.2f})" for name, ms in figures.items()]
+        print(f"The {title} step: {', '.join(cells)}, {median(figures['ddp']) / median(figures['torchrun']):.3f}")
+    print(f"The launcher, fork server and supervisor meanwhile: at most {max(percents):.1f}% of a core")
 
 
 def neighbours():

@@ -1,4 +1,4 @@
-"""Lightning, one job, searches and Ray, each beside its peer in the same run."""
+"""Tiny and Lightning jobs, one job, searches and Ray, each beside its peer in the same run."""
 
 import os
 import subprocess
@@ -22,18 +22,28 @@ def further_ms(seconds, name, few, many):
     return (median(seconds[name, many]) - median(seconds[name, few])) / (many - few) * 1000
 
 
-def lightning():
+def beside_the_floor(title, job, few, many):
+    """Two sizes of sweep, so that the start and each further job can be told apart."""
     commands = {}
-    for jobs in (2, 32):
+    for jobs in (few, many):
         commands["floor", jobs] = [sys.executable, HERE / "contenders/floor.py", jobs, CORES]
         commands["run", jobs] = run_sweep(APP, jobs, AT_ONCE)
-    commands["ddp", 32] = sweep(APP, "ddp", 32, TWO_RANKS, AT_ONCE)
-    seconds = alternate(commands, JOB="lightning_job")
-    for name in ("floor", "run", "ddp"):
-        runs = seconds[name, 32]
-        print(f"32 Lightning jobs, {name}: {spread(runs)}, {median(runs) / median(seconds['floor', 32]):.2f}")
-    ours, floor = (further_ms(seconds, name, 2, 32) for name in ("run", "floor"))
-    print(f"Each further Lightning job: {ours:.0f} ms, {ours / floor:.2f} times the floor's {floor:.0f} ms")
+        commands["ddp", jobs] = sweep(APP, "ddp", jobs, TWO_RANKS, AT_ONCE)
+    seconds = alternate(commands, JOB=job)
+    for (name, jobs), runs in seconds.items():
+        ratio = median(runs) / median(seconds["floor", jobs])
+        print(f"{jobs} {title} jobs, {name}: {spread(runs)}, {ratio:.2f} times the floor")
+    further = {name: further_ms(seconds, name, few, many) for name, _ in commands}
+    for name, ms in further.items():
+        print(f"Each further {title} job, {name}: {ms:.0f} ms, {ms / further['floor']:.2f} times the floor")
+
+
+def tiny():
+    beside_the_floor("tiny", "job", 16, 256)
+
+
+def lightning():
+    beside_the_floor("Lightning", "lightning_job", 2, 32)
 
 
 def one_job():
@@ -169,5 +179,5 @@ def ray():
 
 WORKLOADS = {
     workload.__name__: workload
-    for workload in (lightning, one_job, slots, repeats, long_resume, final_round, search, ray)
+    for workload in (tiny, lightning, one_job, slots, repeats, long_resume, final_round, search, ray)
 }

@@ -1,7 +1,7 @@
-"""Trains for some steps, leaves the median step time, and stays until the file `go` exists."""
+"""Trains for some seconds, leaves the time of each step, and stays until the file `go` exists."""
 
+import json
 import os
-import statistics
 import time
 from pathlib import Path
 
@@ -17,14 +17,16 @@ def main(cfg):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in "123")))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     (results / "started").touch()
-    times = []
-    for _ in range(cfg.steps):
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        model(torch.ones(128, 256)).square().mean().backward()
-        optimizer.step()
-        times.append(time.perf_counter() - start)
-    (results / f"rank{dist.get_rank()}").write_text(str(statistics.median(times)))
+    times, is_over = [], torch.tensor(0)
+    while not is_over:
+        for _ in range(20):
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            model(torch.ones(128, 256)).square().mean().backward()
+            optimizer.step()
+            times.append(time.perf_counter() - start)
+        dist.broadcast(is_over.fill_(sum(times) >= cfg.seconds), 0)  # so that all ranks stop at the same step
+    (results / f"rank{dist.get_rank()}").write_text(json.dumps(times))
     while cfg.hold and not (results / "go").exists():
         time.sleep(0.1)
     del model
