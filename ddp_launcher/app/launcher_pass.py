@@ -23,7 +23,8 @@ from ddp_launcher.program.libraries import PRELOADED, choose_libraries
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol.program import Script
 from ddp_launcher.system import network
-from ddp_launcher.system.import_hook import is_only_a_search
+from ddp_launcher.system.guest import gc_frozen, gc_paused
+from ddp_launcher.system.import_hook import around_imports, is_only_a_search
 
 _WHY = "hydra-ddp runs the script once by itself, with WORLD_SIZE=1, up to where it calls its @hydra.main function."
 
@@ -49,7 +50,8 @@ class LauncherPass:
             self._world = environment.world_of_one(self._environ, free.getsockname()[1])
         _set_variables(self._environ, self._world)
         self._until_entry.enter_context(stubbed_side_effects())
-        sys.meta_path.insert(0, self)
+        self._until_entry.enter_context(around_imports(PRELOADED, lambda _module: gc_paused()))
+        sys.meta_path.insert(0, self)  # in front of that hook, which would hide the imports from `find_spec`
         try:
             run_as_main(self._script)  # if the script enters Hydra, `_enter` ends the process
         except SystemExit as leaving:
@@ -86,7 +88,8 @@ class LauncherPass:
     def _enter(self, args: Namespace, task: TaskFunction, run_hydra: entry.RunHydra) -> NoReturn:
         script_exit = ScriptExit()
         try:
-            run_hydra(InvokedTask(task, Invocation(self._prepare_sweep(args, task), self._allocation)))
+            with gc_frozen():
+                run_hydra(InvokedTask(task, Invocation(self._prepare_sweep(args, task), self._allocation)))
         except BaseException as error:
             script_exit.leave(error)
         script_exit.leave(None)

@@ -31,6 +31,32 @@ def test_ranks_run_all_of_the_script_and_the_launcher_only_its_start(app, form):
     assert app.values() == [1, 2]
 
 
+def test_the_pass_leaves_the_garbage_collector_as_the_script_has_it(app):
+    top = """
+        import contextlib, gc
+        def collector():
+            return [gc.isenabled(), any(each is collector for each in gc.get_objects()), *gc.get_threshold()]
+        if JOB < 0:
+            os.makedirs("libraries/networkx")  # these names are among the preloaded libraries
+            Path("libraries/tqdm.py").write_text("import gc; is_paused = not gc.isenabled()")
+            Path("libraries/fsspec.py").write_text("raise ImportError")
+            Path("libraries/urllib3.py").touch()
+            path, sys.path = sys.path, ["libraries"]
+            before = collector()
+            import networkx, tqdm
+            with contextlib.suppress(ImportError):
+                import fsspec
+            note(is_same=collector() == before, is_paused=tqdm.is_paused)
+            gc.disable()
+            import urllib3
+            note(is_enabled=gc.isenabled())
+            sys.path = path
+    """
+    app.write("pass", top=top)
+    app.spawn(app.run_command("")).wait()
+    assert (app.facts("is_paused"), app.facts("is_same"), app.facts("is_enabled")) == ([True], [True], [False])
+
+
 def test_the_launchers_pass_is_a_world_of_one_that_needs_no_gpu(app):
     guard = """
         if JOB < 0:
