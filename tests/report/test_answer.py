@@ -51,3 +51,10 @@ def test_a_pareto_front_is_listed_and_has_named_axes(tmp_path, read):
     assert reader.texts(".overrides code") == ["x=1", "x=0"] and reader.texts("tr.best td:first-child") == ["0", "1"]
     assert list(reader.axes()) == [("value.0", "value.1"), ("x", "value.0"), ("job", "value.0")]
     assert reader.points("#parameters")[0] == {(2, 1), (1, 2), (3, 3)}
+
+
+def test_the_advice_to_share_gpus_is_that_of_status(tmp_path, read):
+    small = {"devices": ["0"], "peak_gpu_memory_mb": 100, "gpu_total_memory_mb": 1000, "gpu_use_percent": 10}
+    write_sweep(tmp_path, [small] * 2)
+    (advice,) = read(tmp_path, height=500).texts("#advice")
+    assert advice.endswith("jobs_per_device=2") and advice in table_of(tmp_path)

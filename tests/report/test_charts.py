@@ -13,6 +13,10 @@ def labelled_curves(reader):
     return {trace["name"]: (trace["line"]["color"], trace["y"][:-1]) for trace in traces if trace["showlegend"]}
 
 
+def vertical_range(reader):
+    return reader.charts("#curves").evaluate("(chart) => chart.layout.yaxis.range")
+
+
 def test_chosen_jobs_get_distinct_curves_and_their_differences(tmp_path, read):
     jobs = [
         {
@@ -33,8 +37,11 @@ def test_chosen_jobs_get_distinct_curves_and_their_differences(tmp_path, read):
     assert [values for _, values in curves.values()] == [[24, 4], [21, 1], [22, 2]]
     assert len({color for color, _ in curves.values()}) == 3
     compared = reader.comparison()
+    assert reader.texts("#rows th") == ["job", "status", "loss", "lr", "net", "seconds", "width", "depth"]
     assert list(compared) == ["lr", "width", "status", "loss", "seconds", "overrides"]
     assert (compared["width"], compared["loss"]) == (["64", "32", "32"], ["4", "1", "2"])
+    low, high = vertical_range(reader)
+    assert 24 < high < 26 and -1 < low < 1  # other jobs reach 31
     reader.choose(4)
     assert labelled_curves(reader) == {name: curves[name] for name in ("job 1: lr=1", "job 2: lr=2")}
 
@@ -45,6 +52,7 @@ def test_chosen_jobs_get_distinct_curves_and_their_differences(tmp_path, read):
     assert reader.copy(reader.page.locator("#comparison .copy").last) == "lr=0 net=a"
 
     reader.page.click("#clear")
+    assert vertical_range(reader)[1] > 31
     reader.filter("job=3,5,7")
     assert reader.legend() == ["job 3: lr=3 net=a", "job 5: lr=5 net=a", "job 7: lr=7 net=b"]
     assert reader.comparison()["depth"] == ["0", "0", "1"] and len(reader.points("#parameters")[0]) == 3
@@ -88,6 +96,7 @@ def test_axes_have_the_scales_of_the_space_and_count_what_they_leave_out(tmp_pat
     assert reader.texts("#left-out") == [
         "Not drawn: 1 job whose loss is NaN (3). Not drawn: 1 job whose loss is infinite (4)."
     ]
+    assert reader.charts("#parameters").last.locator(".xtick").all_text_contents() == ["0", "1", "2"]
     ticks = reader.charts("#parameters").nth(2).locator(".xtick").all_text_contents()
     assert ticks == reader.column("path")[:2] == ["…v1/…", "…v2/…"]
     reader.choose(0, 1)

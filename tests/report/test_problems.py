@@ -59,6 +59,7 @@ def test_a_running_sweep_with_failures_and_retries(app, read):
     reader.page.locator("#timeline").scroll_into_view_if_needed()
     bars = reader.charts("#timeline").locator(".point")
     assert bars.count() == 11 and reader.texts("#timeline .ytick")[0].startswith("slot 0 · ")
+    assert sorted(reader.texts("#timeline .bartext")) == list("00112233445")
     title, cause, *_ = reader.hover(bars.nth(8))
     assert title.startswith("job 4, attempt 1 of 2, failed") and cause == "rank 0 raised OSError: the disk is away"
 
@@ -67,12 +68,15 @@ def test_hangs_lead_to_their_ranks_lines(tmp_path, read):
     stall = "rank 1 waits for rank 0, which is at train.py:9"
     jobs = [{"status": "failed", "failure": f"error {job}"} for job in range(25)]
     jobs += [{"status": "failed", "failure": "deadlock: ranks 0 and 1"}, {"status": "running", "stall": stall}]
+    jobs[26]["step"] = 7
     write_sweep(tmp_path, jobs)
     blocks = [f'  Rank {rank}:\n    File "train.py", line {17 + rank}, in main\n      wait()\n' for rank in range(2)]
     (tmp_path / "25").mkdir()
     (tmp_path / "25/failure.txt").write_text(report := "Job 25 failed: deadlock: ranks 0 and 1\n" + "".join(blocks))
     reader = read(tmp_path, is_live=True, height=800)
     assert reader.texts("#totals a") == ["1 stalled"] and stall in follow(reader, 26, "stalled")
+    assert reader.column("step")[25:] == ["", "7"]
+    assert reader.texts("#winners p") == [f"1 job stalled: {stall} Details"]
     assert report in follow(reader, 25, "why?")
     assert reader.page.locator("details:visible").count() == 21
     reader.page.get_by_role("button", name="Show all 27").click()

@@ -30,6 +30,7 @@ def jobs_in_status(sweep_dir, **options):
 
 def test_filters_and_orders_are_those_of_status(tmp_path, read):
     jobs = [{"overrides": [f"+x={value}", f"y={job % 2}"]} for job, value in enumerate(VALUES)]
+    jobs[0]["config"] = jobs[2]["config"] = {"train": {"epochs": 10, "clip": None}}
     jobs += [{"overrides": ["~z"], "status": "failed", "failure": "12", "code": "1e3", "value": math.nan}]
     write_sweep(tmp_path, jobs)
     reader = read(tmp_path, height=500)
@@ -37,6 +38,7 @@ def test_filters_and_orders_are_those_of_status(tmp_path, read):
     results = tabulate([SweepJobs.read(tmp_path, is_live=False)])
     others = ["x=a,b", "x=adam,16", "x=[1,2],true", "x=", "job=1", "job=1,4,70", "folder=1", "folder=1,2", "failure=12"]
     others += ["code=1e3", "code=1000", "status=failed", "status=fail", "best=false", "++x=16", "~z=true", "y=null"]
+    others += ["train.epochs=10", "train.epochs=1", "train.clip=null"]
     for condition in [*(f"+x={value}" for value in VALUES), *others]:
         wanted = [row.record.job for row in choose_jobs(results, View(where=[condition]))]
         # As `status` prints overrides, and as they are typed.

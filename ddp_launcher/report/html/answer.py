@@ -16,7 +16,8 @@ from ddp_launcher.store.records import JobRecord
 
 _NO_NOISE = (
     "Single runs are compared, so noise was not measured. "
-    "To measure it, sweep over seeds and set hydra.launcher.mean_over=seed."
+    "To measure it, sweep over seeds, and add hydra.launcher.mean_over=seed to the sweep "
+    "or --mean-over seed to hydra-ddp report."
 )
 
 

@@ -16,9 +16,9 @@ from ddp_launcher.report.html.answer import make_answer
 from ddp_launcher.report.html.curves import collect_curves
 from ddp_launcher.report.html.problems import collect_problems
 from ddp_launcher.report.html.scales import declared_scales
-from ddp_launcher.report.html.tables import configs_table, jobs_table
+from ddp_launcher.report.html.tables import configs_table, jobs_table, shared_config
 from ddp_launcher.report.html.timeline import make_timeline
-from ddp_launcher.report.notes import other_code_note
+from ddp_launcher.report.notes import other_code_note, packing_note
 from ddp_launcher.results.means import Means, average, own_keys
 from ddp_launcher.results.rows import Results, SweepJobs, tabulate
 
@@ -36,8 +36,10 @@ def collect(sweep_dir: Path, is_live: bool, mean_over: Sequence[str] = ()) -> di
         "counts": [(status, counts[status]) for status in text.STYLES if counts[status]],
         "answer": make_answer(sweep, results, means),
         "warnings": [*sweep.damage, *other_code_note(sweep, results)],
+        "advice": packing_note(sweep),
         "jobs": jobs_table(results) | {"curves": job_curves},
         "configs": configs_table(means) | {"curves": mean_curves} if means else None,
+        "sharedConfig": shared_config(results),
         "scales": list(declared_scales(sweep).items()),
         "timeline": make_timeline(sweep),
         "problems": collect_problems(sweep),

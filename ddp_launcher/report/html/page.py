@@ -12,7 +12,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.report.html.data import collect
 
 # They share one scope, since a page that is opened as a file cannot import modules. Each uses only those before it.
-_SCRIPTS = "dom labels filter state answer problems table comparison charts curves parameters timeline main"
+_SCRIPTS = "dom labels filter state problems answer table comparison charts curves parameters timeline main"
 
 
 def render_page(sweep_dir: Path, *, is_live: bool, mean_over: Sequence[str] = ()) -> str:

@@ -25,13 +25,16 @@ def jobs_table(results: Results) -> dict[str, Any]:
     objectives = [name for name in results.objectives if name in results.outputs]
     others = [name for name in results.outputs if name not in objectives] + ["seconds", *results.usage]
     settings = [*results.swept, *results.also_differing]
+    progress = [name for name in results.progress if any(is_number(row.cells[name]) for row in rows)]
+    # Values from config files come after the results, since one config group may bring many of them.
+    shown = ["job", "status", *objectives, *results.swept, *progress, *others, *settings, *results.places]
     best_first = results.ranked() if len(rows) > MOST_ROWS else []  # as in `status`
     return {
         "noun": "job",
         "rows": [_row([row], row.cells["status"], row.cells["best"], index, shared) for row in rows],
         "order": [index[row] for row in dict.fromkeys([*best_first, *rows])],
         "columns": _columns(rows, results.columns, results, settings, lambda *order: sorted_by(rows, *order)),
-        "shown": list(dict.fromkeys(["job", "status", *objectives, *settings, *others, *results.places])),
+        "shown": list(dict.fromkeys(shown)),
         "swept": [*results.swept, "job"],
         "settings": settings,
         "objectives": objectives,
@@ -45,6 +48,7 @@ def configs_table(means: Means) -> dict[str, Any]:
     shared = shared_overrides([row.record for row in results.rows])
     index = {row: number for number, row in enumerate(results.rows)}
     settings = [means.name_of(key) for key in means.keys if key in (*results.swept, *results.also_differing)]
+    swept = [means.name_of(key) for key in means.keys if key in results.swept]
     objectives = [means.name_of(name) for name in results.objectives if name in means.outputs]
     others = [name for name in map(means.name_of, means.outputs) if name not in objectives]
     spreads = {name: f"{name}.std" for name in map(means.name_of, means.own_outputs)}
@@ -55,19 +59,26 @@ def configs_table(means: Means) -> dict[str, Any]:
     def sort(name: str, descending: bool) -> list[Group]:
         return choose_groups(means, View(sort=name, descending=descending))
 
+    shown = ["jobs", "status", *with_spreads(objectives), *swept, "n", *with_spreads(others), *settings]
     return {
         "noun": "finalist" if means.is_final and all(group.competes for group in groups) else "config",
         "over": means.over,
         "rows": [_row(group.rows, _status(group), group.cells["best"], index, shared) for group in groups],
         "order": list(range(len(groups))),
         "columns": _columns(groups, means.columns, results, settings, sort),
-        "shown": ["jobs", "status", *with_spreads(objectives), *settings, "n", *with_spreads(others)],
-        "swept": [means.name_of(key) for key in means.keys if key in results.swept],
+        "shown": list(dict.fromkeys(shown)),
+        "swept": swept,
         "settings": settings,
         "objectives": objectives,
         "results": [*objectives, *others],
         "spreads": list(spreads.items()),
     }
+
+
+def shared_config(results: Results) -> list[tuple[str, Cell]]:
+    """The values that have no column since all saved configs share them. As in `status`, a filter may name them."""
+    config, columns = next((row.config for row in results.rows if row.config), {}), set(results.columns)
+    return [(key, _cell(value, None)) for key, value in config.items() if key not in columns]
 
 
 def _row(jobs: list[Row], status: str, is_best: bool, index: dict[Row, int], shared: list[str]) -> dict[str, Any]:
@@ -78,6 +89,7 @@ def _row(jobs: list[Row], status: str, is_best: bool, index: dict[Row, int], sha
         "jobs": [index[row] for row in jobs],
         "status": status,
         "isBest": is_best,
+        "hasConfig": bool(jobs[0].config),
         "overrides": pasteable_overrides(records, shared),
     }
 

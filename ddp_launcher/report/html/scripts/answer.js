@@ -32,9 +32,15 @@ function showAnswer() {
   find("#answer h2").textContent = title;
   find("#winners").append(...winners.slice(0, MOST_WINNERS).map((winner) => winnerView(winner, shared)));
   if (winners.length > MOST_WINNERS) find("#winners").append(note("For the rest of the front, filter by best=true."));
+  if (!winners.length && problems.length) {
+    const [{ kind, cause, jobs: rows }] = problems;
+    const summary = `${plural(rows.length, "job")} ${kind}: ${cause} `;
+    find("#winners").append(element("p", {}, summary, problemLink(0, "Details")));
+  }
   find("#shared").hidden = !shared;
   find("#shared code").textContent = shared;
   find("#verdict").append(...verdicts.map(verdictView));
+  find("#advice").textContent = data.advice.join(" ");
   find("#warnings").append(...data.warnings.map((sentence) => element("p", {}, sentence)));
 }
 
@@ -49,7 +55,7 @@ function showTotals() {
     );
   const counts = data.counts.map(([status, count]) => withDot(STATUS_COLORS.get(status), `${count} ${status}`));
   for (const kind of ["stalled", "retried"]) {
-    const count = new Set(data.problems.entries.flatMap((entry) => (entry.kind === kind ? entry.jobs : []))).size;
+    const count = new Set(problems.flatMap((entry) => (entry.kind === kind ? entry.jobs : []))).size;
     if (count) counts.push(element("a", { href: "#problems" }, `${count} ${kind}`));
   }
   find("#totals").append(card("Jobs", jobs.rows.length.toLocaleString("en"), ...counts));

@@ -9,6 +9,9 @@ const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").re
 const wrapped = (text, width) =>
   (text.match(new RegExp(`.{1,${width}}$|.{1,${width}}(?<=[/._ ])|.{${width}}`, "gsu")) ?? []).map(plain).join("<br>");
 const axisTitle = (text) => ({ text: wrapped(text, 30), standoff: 6 });
+// A short range of whole numbers, such as steps or jobs, would get ticks between them.
+const wholeTick = (numbers) =>
+  numbers.every((each) => Number.isInteger(each) && Math.abs(each - numbers[0]) < 8) ? 1 : undefined;
 // Plotly's `opacity` would have each point blended on its own, which is slower to paint.
 const faint = (color, alpha = 0.6) => `rgba(${color.match(/\w\w/g).map((hex) => parseInt(hex, 16))},${alpha})`;
 

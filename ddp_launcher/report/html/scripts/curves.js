@@ -1,7 +1,7 @@
 // The learning curves: a chart for each metric. A config's curve is its mean, in a band of one standard deviation.
 
 const MOST_CURVES = 200;
-const LONGEST_LEGEND = 44;
+const PIXELS_PER_LETTER = 7.5; // of the legend, with room for its lines
 
 // Each row's name, with the swept values that tell the rows apart if those are short enough.
 function legendNames(rows) {
@@ -13,7 +13,8 @@ function legendNames(rows) {
     return texts.map((text) => `${name}=${labels.get(text)}`);
   });
   const long = rows.map((row, at) => `${table.rows[row].name}: ${pairs.map((each) => each[at]).join(" ")}`);
-  const fits = keys.length && long.every((name) => name.length <= LONGEST_LEGEND);
+  const longest = find("#curves .chart").clientWidth / PIXELS_PER_LETTER;
+  const fits = keys.length && long.every((name) => name.length <= longest);
   return new Map(
     rows.map((row, at) => [row, (fits ? long[at] : table.rows[row].name) + (table.rows[row].isBest ? " ★" : "")]),
   );
@@ -60,6 +61,14 @@ function longerRepeats(metric, row) {
   return configs.rows[row].jobs.filter((job) => ofJobs[job]?.[0].at(-1) > end).map((job) => [row, ofJobs[job]]);
 }
 
+// The vertical axis fits the compared curves, or a few poor jobs would press them together.
+function rangeOf(traces, isLog) {
+  const values = traces.flatMap(({ y }) => y.filter(isNumber)).map((value) => (isLog ? Math.log10(value) : value));
+  const sorted = values.filter(Number.isFinite).sort((a, b) => a - b);
+  const margin = (sorted.at(-1) - sorted[0]) / 15;
+  return margin > 0 ? [sorted[0] - margin, sorted.at(-1) + margin] : undefined;
+}
+
 function curvesChart(metric) {
   const { table } = state;
   const labelled = labelledRows();
@@ -68,18 +77,19 @@ function curvesChart(metric) {
   const drawn = table.matching
     .filter((row) => row in metric.rows)
     .filter((row, at) => at < MOST_CURVES || table.rows[row].isBest);
-  const traces = backgroundGroups(drawn, labelled).flatMap(({ name, members, color, isBest }) => {
+  const background = backgroundGroups(drawn, labelled).flatMap(({ name, members, color, isBest }) => {
     const standsOut = isBest && !labelled.size;
     const line = { color: standsOut ? color : faint(color), width: standsOut ? 1.5 + 1 / members.length : 1 };
     const bands = standsOut && table === configs ? members.map((row) => bandTrace(metric.rows[row], color)) : [];
     return [...bands, ...curveTraces(withCurves(members), line, labelled.size ? null : name)];
   });
+  const own = [];
   for (const [row, { color, dash }] of labelled) {
     const repeats = table === configs ? longerRepeats(metric, row) : [];
-    if (repeats.length) traces.push(...curveTraces(repeats, { color: faint(color), width: 1 }));
+    if (repeats.length) own.push(...curveTraces(repeats, { color: faint(color), width: 1 }));
     if (!(row in metric.rows)) continue;
-    if (table === configs) traces.push(bandTrace(metric.rows[row], color));
-    traces.push(...curveTraces(withCurves([row]), { color, dash, width: 2 }, names.get(row)));
+    if (table === configs) own.push(bandTrace(metric.rows[row], color));
+    own.push(...curveTraces(withCurves([row]), { color, dash, width: 2 }, names.get(row)));
   }
   // The legend may need a line for each row, in a narrow window.
   const legend = {
@@ -91,11 +101,11 @@ function curvesChart(metric) {
     itemclick: false,
     itemdoubleclick: false,
   };
-  const yaxis = { type: find("#curves input").checked ? "log" : "linear" };
-  return [
-    traces,
-    layoutWith({ title: axisTitle("step") }, yaxis, { showlegend: true, legend, height: 280 + 14 * labelled.size }),
-  ];
+  const traces = [...background, ...own];
+  const isLog = find("#curves input").checked;
+  const xaxis = { title: axisTitle("step"), dtick: wholeTick(traces.flatMap(({ x }) => x.filter(isNumber))) };
+  const yaxis = { type: isLog ? "log" : "linear", range: rangeOf(own, isLog) };
+  return [traces, layoutWith(xaxis, yaxis, { showlegend: true, legend, height: 280 + 14 * labelled.size })];
 }
 
 function showCurves() {

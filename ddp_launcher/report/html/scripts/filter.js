@@ -73,6 +73,12 @@ function testOfWord(table, word) {
   return table.order.some(whole) ? whole : part;
 }
 
+// A config value that all jobs share has no column, but a filter may name it.
+function sharedColumn(table, key) {
+  const [, cell] = data.sharedConfig.find(([name]) => name === key) ?? [];
+  return cell !== undefined && { cells: table.rows.map((row) => (row.hasConfig ? cell : null)) };
+}
+
 // `matches` tests a row, and `unknown` has the keys that are no column.
 function parseFilter(table, text) {
   const unknown = [];
@@ -80,7 +86,8 @@ function parseFilter(table, text) {
     // The override ~key, which deletes a key, has a column of that name.
     const [, key, written = "true"] = term.match(/^\+*([^=]+)=(.*)$/s) ?? term.match(/^(~.+)$/) ?? [];
     if (key === undefined) return testOfWord(table, term.toLowerCase());
-    if (table.columns.has(key)) return testOfCondition(table.columns.get(key), written);
+    const column = table.columns.get(key) ?? sharedColumn(table, key);
+    if (column) return testOfCondition(column, written);
     unknown.push(key);
     return () => false;
   });

@@ -10,8 +10,9 @@ function numberAxis(name, scale = "linear") {
   const { cells } = state.table.columns.get(name);
   const numbers = cells.filter(isNumber).sort((a, b) => a - b);
   const type = numbers[0] > 0 ? scale : "linear";
-  const decades = type === "log" ? Math.log10(numbers.at(-1) / numbers[0]) : 0;
-  const dtick = decades > 1.5 ? Math.ceil(decades / 5) : undefined; // plotly would also label 2 and 5 in each decade
+  const decades = Math.log10(numbers.at(-1) / numbers[0]);
+  const logTick = decades > 1.5 ? Math.ceil(decades / 5) : undefined; // plotly would also label 2 and 5 in each decade
+  const dtick = type === "log" ? logTick : wholeTick(numbers);
   return { place: (row) => (isNumber(cells[row]) ? cells[row] : null), axis: { type, dtick } };
 }
 
@@ -111,7 +112,7 @@ function showParameters() {
       addChart("#parameters", "Pareto front ★", { make: () => scatterChart(x, numberAxis(x), y), describe });
     }
   });
-  for (const key of table.swept) {
+  for (const key of table.swept.filter((name) => !configs?.over.includes(name))) {
     addChart("#parameters", "", { make: () => scatterChart(key, axisOfKey(key), menu.value), describe });
   }
 }

@@ -5,24 +5,19 @@ const problems = data.problems.entries;
 const problemsOfJob = jobs.rows.map(() => []);
 problems.forEach((problem, at) => problem.jobs.forEach((job) => problemsOfJob[job].push(at)));
 
+function problemLink(at, text) {
+  const { kind, cause } = problems[at];
+  const onclick = ({ target }) => openProblem(at, target);
+  return element("a", { href: `#problem-${at}`, className: kind, title: cause, onclick }, text);
+}
+
 // A link to the first problem of each kind that these jobs have.
 function problemLinks(jobRows) {
   const firstOfKind = new Map();
   for (const at of jobRows.flatMap((job) => problemsOfJob[job]).sort((a, b) => a - b)) {
     if (!firstOfKind.has(problems[at].kind)) firstOfKind.set(problems[at].kind, at);
   }
-  return [...firstOfKind].map(([kind, at]) =>
-    element(
-      "a",
-      {
-        href: `#problem-${at}`,
-        className: kind,
-        title: problems[at].cause,
-        onclick: ({ target }) => openProblem(at, target),
-      },
-      kind === "stalled" || kind === "retried" ? kind : "why?",
-    ),
-  );
+  return [...firstOfKind].map(([kind, at]) => problemLink(at, ["stalled", "retried"].includes(kind) ? kind : "why?"));
 }
 
 function problemView({ kind, cause, report, file, jobs: rows }, at) {

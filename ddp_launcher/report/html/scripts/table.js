@@ -20,7 +20,7 @@ function showHeadings() {
   );
   find("#filter").value = table.filter;
   const examples = table.rows.length ? table.swept.map((name) => `${name}=${exactText(table.cell(0, name))}`) : [];
-  find("#filter").placeholder = `Filter, such as ${examples.find((each) => each.length < 20) ?? "status=done"}`;
+  find("#filter").placeholder = `Filter, such as ${examples.find((each) => each.length < 17) ?? "status=done"}`;
 }
 
 function cellView(row, name, className) {

@@ -1,5 +1,7 @@
 // A bar for each attempt, on the devices or CPU slots that it held.
 
+const MOST_NUMBERED = 300; // plotly measures each bar's text, which is slow
+
 // The row of the shown table that an attempt belongs to. A superseded job has none, nor has a trial among finalists.
 function rowOfAttempt({ row: job }) {
   const { table } = state;
@@ -9,11 +11,12 @@ function rowOfAttempt({ row: job }) {
 
 // An attempt that did not finish keeps the colour of its status, also if its job is the best or is chosen.
 function colorOfAttempt(attempt, labelled) {
+  const { chosen, rows } = state.table;
   const row = rowOfAttempt(attempt);
-  const hasFinished = attempt.status === "done";
-  if (attempt.row === null || (state.table.chosen.size && !labelled.has(row))) return DIMMED_COLOR;
-  if (state.table.chosen.size && attempt.number === attempt.of) return labelled.get(row).color;
-  return hasFinished && state.table.rows[row]?.isBest ? BEST_COLOR : STATUS_COLORS.get(attempt.status);
+  if (attempt.row === null || (chosen.size && !chosen.has(row))) return DIMMED_COLOR;
+  if (attempt.status !== "done") return STATUS_COLORS.get(attempt.status);
+  if (chosen.size) return labelled.get(row).color;
+  return rows[row]?.isBest ? BEST_COLOR : STATUS_COLORS.get("done");
 }
 
 function timelineChart() {
@@ -34,6 +37,11 @@ function timelineChart() {
     width: bars.map(({ width }) => width),
     base: bars.map(({ at }) => attempts[at].start / unitSeconds),
     x: bars.map(({ at }) => attempts[at].seconds / unitSeconds),
+    text: attempts.length > MOST_NUMBERED ? "" : bars.map(({ at }) => jobs.rows[attempts[at].row]?.label ?? ""),
+    textposition: "inside",
+    insidetextanchor: "middle",
+    textangle: 0,
+    textfont: { color: "white" },
     marker: { color, line: { color: "white", width: isCrowded ? 0 : 1 } },
   }));
   const names = shortLabels(
@@ -62,7 +70,12 @@ function timelineChart() {
         fixedrange: true,
         ticklabelstandoff: 6,
       },
-      { barmode: "overlay", shapes, height: 50 + lanes.length * (lanes.length > 16 ? 16 : 28) },
+      {
+        barmode: "overlay",
+        uniformtext: { mode: "hide", minsize: 10 }, // a bar that is too short for its job's number has none
+        shapes,
+        height: 50 + lanes.length * (lanes.length > 16 ? 16 : 28),
+      },
     ),
   ];
 }
