@@ -13,8 +13,8 @@ def labelled_curves(reader):
     return {trace["name"]: (trace["line"]["color"], trace["y"][:-1]) for trace in traces if trace["showlegend"]}
 
 
-def vertical_range(reader):
-    return reader.charts("#curves").evaluate("(chart) => chart.layout.yaxis.range")
+def highest_tick(reader):
+    return float(reader.charts("#curves").locator(".ytick").last.text_content())
 
 
 def test_chosen_jobs_get_distinct_curves_and_their_differences(tmp_path, read):
@@ -40,8 +40,7 @@ def test_chosen_jobs_get_distinct_curves_and_their_differences(tmp_path, read):
     assert reader.texts("#rows th") == ["job", "status", "loss", "lr", "net", "seconds", "width", "depth"]
     assert list(compared) == ["lr", "width", "status", "loss", "seconds", "overrides"]
     assert (compared["width"], compared["loss"]) == (["64", "32", "32"], ["4", "1", "2"])
-    low, high = vertical_range(reader)
-    assert 24 < high < 26 and -1 < low < 1  # other jobs reach 31
+    assert highest_tick(reader) == 25  # other jobs reach 31
     reader.choose(4)
     assert labelled_curves(reader) == {name: curves[name] for name in ("job 1: lr=1", "job 2: lr=2")}
 
@@ -52,7 +51,8 @@ def test_chosen_jobs_get_distinct_curves_and_their_differences(tmp_path, read):
     assert reader.copy(reader.page.locator("#comparison .copy").last) == "lr=0 net=a"
 
     reader.page.click("#clear")
-    assert vertical_range(reader)[1] > 31
+    reader.filter("")
+    assert highest_tick(reader) == 30
     reader.filter("job=3,5,7")
     assert reader.legend() == ["job 3: lr=3 net=a", "job 5: lr=5 net=a", "job 7: lr=7 net=b"]
     assert reader.comparison()["depth"] == ["0", "0", "1"] and len(reader.points("#parameters")[0]) == 3

@@ -64,7 +64,8 @@ function drawNext() {
   const config = {
     responsive: true,
     displaylogo: false,
-    modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
+    modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "toImage"]],
+    doubleClick: "autosize", // not the range of the first drawing, which had other rows
   };
   target.style.height = `${layout.height}px`;
   // The reader's zoom is kept until the vertical axis changes its meaning.

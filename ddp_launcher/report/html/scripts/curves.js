@@ -104,7 +104,8 @@ function curvesChart(metric) {
   const traces = [...background, ...own];
   const isLog = find("#curves input").checked;
   const xaxis = { title: axisTitle("step"), dtick: wholeTick(traces.flatMap(({ x }) => x.filter(isNumber))) };
-  const yaxis = { type: isLog ? "log" : "linear", range: rangeOf(own, isLog) };
+  const range = rangeOf(own, isLog);
+  const yaxis = { type: isLog ? "log" : "linear", ...(range ? { range } : { autorange: true }) };
   return [traces, layoutWith(xaxis, yaxis, { showlegend: true, legend, height: 280 + 14 * labelled.size })];
 }
 
