@@ -14,6 +14,7 @@ from ddp_launcher.system.process import describe_exit
 
 # torch puts these into some messages, such as that of `weights_only`. In a file, a table or a page they are noise.
 _COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")
+_CRASH = "Fatal Python error"
 _GROUP_TWICE = "initialize the default process group twice"
 _NO_GROUP = "Default process group has not been initialized"
 _SAME_CALLS = "All ranks must make the same calls to torch.distributed, in the same order."
@@ -27,6 +28,10 @@ _HINTS = (
         r"(?i)EADDRINUSE|address already in use",
         "Jobs run side by side, so they cannot all use one fixed port. Leave MASTER_PORT as the launcher has set it, "
         "or name it in hydra.job.env_set, which makes the jobs take turns.",
+    ),
+    (
+        r"collective mismatch|op\.preamble\.length",
+        f"{_SAME_CALLS} Look for uneven batches, or unequal tensor sizes.",
     ),
     (
         r"BdbQuit|/pdb\.py\"",
@@ -48,7 +53,7 @@ class Failure:
 
 
 def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
-    hint = raised.hint or next((text for pattern, text in _HINTS if re.search(pattern, raised.traceback)), "")
+    hint = raised.hint or _find_hint(raised.traceback)
     if _GROUP_TWICE in raised.traceback and job.init_process_group:
         hint = "hydra.launcher.init_process_group=true has formed the group already. Set it to false, or drop the call."
     elif _NO_GROUP in raised.traceback and not job.init_process_group:
@@ -65,8 +70,8 @@ def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
 
 def from_exit(exited: m.Exited, where: str, spans_nodes: bool) -> Failure:
     tail = _COLOUR_CODES.sub("", exited.stderr_tail)
-    lines = [line for line in tail.splitlines() if not line.startswith("Extension modules:")]
-    crash = [number for number, line in enumerate(lines) if line.startswith("Fatal Python error")]
+    last_words, crash, stacks = tail.rpartition(_CRASH) if _CRASH in tail else (tail, "", "")
+    last_lines = last_words.splitlines()[-10:]  # an abort's reason, such as gloo's or NCCL's, comes before the stacks
     hints = {
         -signal.SIGKILL: "The launcher did not send it. The usual sender is the kernel, when memory runs out: "
         "see dmesg or the scheduler's memory limit, or lower hydra.launcher.n_jobs.",
@@ -75,11 +80,21 @@ def from_exit(exited: m.Exited, where: str, spans_nodes: bool) -> Failure:
     return Failure(
         summary=f"rank {exited.rank}{where} {describe_exit(exited.code)}",
         rank=exited.rank,
-        detail="\n".join(lines[crash[-1] :] if crash else lines[-10:]),
-        hint=hints.get(exited.code, ""),
+        detail="\n".join([*last_lines, *_without_our_frames(crash + stacks)]),
+        hint=hints.get(exited.code) or _find_hint("\n".join(last_lines)),
         # NCCL's watchdog aborts a rank whose peer has gone, long before we know that a node is lost.
         is_symptom=spans_nodes and exited.code == -signal.SIGABRT,
     )
+
+
+def _find_hint(error: str) -> str:
+    return next((text for pattern, text in _HINTS if re.search(pattern, error)), "")
+
+
+def _without_our_frames(dump: str) -> list[str]:
+    """Takes faulthandler's dump, which has a paragraph for each thread, and one for the extension modules."""
+    shown = (text for text in dump.split("\n\n") if not re.search(r"^Extension modules:|/rank/listener\.py", text))
+    return [line for line in "\n\n".join(shown).splitlines() if "/ddp_launcher/" not in line]
 
 
 def from_timeout(timeout_s: float, rank: int) -> Failure:

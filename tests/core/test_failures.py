@@ -45,8 +45,16 @@ def test_the_report_names_the_cause_and_not_its_consequences(app):
         assert output.count(report) == 1 and "\x1b" not in report
     assert "Connection" not in output
     assert app.statuses() == ["failed"] * len(CAUSES) + ["done"]
-    assert f"Failed: 0-{len(CAUSES) - 1}." in output
+    assert f"Failed: jobs 0-{len(CAUSES) - 1}." in output
     assert "bad [red]value" in (app.sweep_dir / "0/console/rank1.log").read_text()
+
+
+def test_an_abort_in_gloo_keeps_its_reason_and_the_scripts_line(app):
+    app.write("dist.init_process_group('gloo'); dist.all_reduce(torch.ones(1 + 99 * RANK))", torch=True)
+    app.run(nproc_per_node=2, code=1)
+    report = (app.sweep_dir / "0/failure.txt").read_text()
+    assert all(text in report for text in ("SIGABRT", "gloo::EnforceNotMet", 'app.py", line', "uneven batches")), report
+    assert "ddp_launcher/" not in report and "Extension modules" not in report
 
 
 def test_rank_0_that_returns_early_is_the_cause(app):
@@ -207,7 +215,7 @@ def test_on_failure(app, policy, code, ran, batches):
     output = app.write("note(); assert JOB != 1").run("+x=range(4)", *batches, on_failure=policy, n_jobs=1, code=code)
     assert app.facts("job") == ran
     assert app.statuses()[: len(ran)] == ["done", "failed", "done", "done"][: len(ran)]
-    assert "Failed: 1." in output
+    assert "Failed: job 1." in output
 
 
 def test_stop_lets_running_jobs_finish(app):
