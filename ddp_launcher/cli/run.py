@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import pkgutil
+import re
 import shutil
 import sys
 from importlib.machinery import ModuleSpec
@@ -68,7 +69,22 @@ def execute(arguments: argparse.Namespace) -> None:
         if getattr(arguments, name) is not None:
             print(f"Ignoring torchrun's option {_spellings(name)[0]}: {reason}.", file=sys.stderr)
     overrides = _as_overrides(arguments)
-    LauncherPass(_find_script(arguments.script, arguments.module, arguments.words), overrides).run()
+    _check_nested_sweeps(arguments.words)
+    try:
+        LauncherPass(_find_script(arguments.script, arguments.module, arguments.words), overrides).run()
+    except SystemExit as leaving:
+        ours = {spelling for name in _OPTIONS for spelling in _spellings(name)}
+        late = [word for word in arguments.words if word.partition("=")[0] in ours]
+        if late and leaving.code == 2:  # the script's own parser, or Hydra's, has refused its arguments
+            print(f"Put {late[0]} before {arguments.script}: words after it go to the script.", file=sys.stderr)
+        raise
+
+
+def _check_nested_sweeps(words: list[str]) -> None:
+    """Hydra's own error for `final_params={seed:range(5)}` names neither the override nor the cause."""
+    for word in words:
+        if found := re.fullmatch(r"[\w+.]*final_params=\{[^'\"]*?: *((?:range|choice)\([^()]*\)).*", word):
+            raise LauncherError(f'{word} needs quotes around its sweep: "{word.replace(found[1], repr(found[1]))}"')
 
 
 def _spellings(name: str) -> list[str]:

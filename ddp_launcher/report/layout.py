@@ -134,6 +134,10 @@ def ranges(numbers: Iterable[int]) -> str:
     return some([str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in spans])
 
 
+def name_jobs(numbers: Sequence[int]) -> str:
+    return f"job{'s' * (len(numbers) > 1)} {ranges(numbers)}"
+
+
 def _total_width(columns: list[_Column]) -> int:
     return sum(column.width for column in columns) + len(_GAP) * (len(columns) - 1)
 

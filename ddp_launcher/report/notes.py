@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from ddp_launcher.report import text
-from ddp_launcher.report.layout import ranges
+from ddp_launcher.report.layout import name_jobs, ranges
 from ddp_launcher.results.objective import Candidate
 from ddp_launcher.results.packing import suggest_packing
 from ddp_launcher.results.rows import Results, Row, SweepJobs
@@ -73,5 +73,4 @@ def packing_note(sweep: SweepJobs) -> list[str]:
 
 
 def _jobs(candidates: list[Candidate]) -> str:
-    jobs = [job for each in candidates for job in each.jobs]
-    return f"job{'s' * (len(jobs) > 1)} {ranges(jobs)}"
+    return name_jobs([job for each in candidates for job in each.jobs])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
-from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some, units_of
+from ddp_launcher.report.layout import MOST_ROWS, Layout, name_jobs, ranges, some, units_of
 from ddp_launcher.report.means_table import render_own_means
 from ddp_launcher.report.notes import best_note, other_code, other_code_note, packing_note
 from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides, tabulate
@@ -112,7 +112,8 @@ def _sweep_notes(sweep: SweepJobs, results: Results, matching: set[Row], shared:
     if unranked := [row.record.job for row in results.unranked() if row in rows]:
         notes.append(f"Not ranked, since their objective is no plain number: {ranges(unranked)}.")
     if failed := [row.record.job for row in rows if row.record.status == JobStatus.FAILED]:
-        notes.append(f"Failed: {ranges(failed)}. See failure.txt in each job's folder.")
+        notes.append(f"Failed: {name_jobs(failed)}. See failure.txt in each job's folder.")
     if stalled := [row.record.job for row in rows if _is_stalled(row)]:
-        notes.append(f"Stalled: {ranges(stalled)}. To see each rank: hydra-ddp stacks {shlex.quote(str(sweep.dir))}")
+        command = f"hydra-ddp stacks {shlex.quote(str(sweep.dir))}"
+        notes.append(f"Stalled: {name_jobs(stalled)}. To see each rank: {command}")
     return notes + packing_note(sweep)

@@ -43,14 +43,14 @@ class Failures:
         if self._ambiguity:
             raise LauncherError(
                 f"{self._ambiguity}. Say which value ranks a trial: hydra.sweeper.objective=returned, last or best. "
-                "With that, hydra.launcher.resume=true and the same hydra.sweep.dir, the search keeps its trials."
+                "Add that to `hydra-ddp resume DIR`, and the search keeps its trials."
             )
         if self._count > self._most:
             raise JobError(f"{self._count} trials failed: more than hydra.sweeper.max_failure_rate allows.")
 
     def explain_no_result(self) -> JobError:
-        early = f" It stopped early, since its first {_FIRST_DRAWS} trials all failed." * self._is_hopeless
-        cause = f" {self._first_problem}. After a fix, hydra.launcher.resume=true tries the failed trials again."
+        early = f" It stopped early, since its first {_FIRST_DRAWS} trials gave none." * self._is_hopeless
+        cause = f" {self._first_problem}. After a fix, `hydra-ddp resume DIR` tries the failed trials again."
         return JobError(f"No trial of the search has given a result.{early}{cause if self._first_problem else ''}")
 
     @property

@@ -111,7 +111,12 @@ def damaged_records(sweep_dir: Path) -> list[Path]:
 
 def require_sweep(sweep_dir: Path) -> None:
     if not jobs_dir(sweep_dir).is_dir():
-        raise LauncherError(f"{sweep_dir} holds no sweep of hydra/launcher=ddp. Name the folder with multirun.yaml.")
+        if not sweep_dir.exists():
+            raise LauncherError(f"{sweep_dir} holds no sweep: there is no such folder.")
+        raise LauncherError(
+            f"{sweep_dir} holds no sweep of hydra/launcher=ddp. Name the sweep's own folder, which has multirun.yaml: "
+            "hydra.sweep.dir, or by default multirun/DATE/TIME."
+        )
 
 
 def read_sweep(sweep_dir: Path) -> list[JobRecord]:

@@ -14,6 +14,7 @@ import pytest
         (["+hydra.launcher.nprocs=2"], ["hydra.launcher.nprocs is not a setting"]),
         (["+a=range(1000)", "+b=range(1000)"], ["more jobs than hydra.launcher.max_jobs=100000"]),
         (["+a=range(1000000000000)", "hydra.launcher.max_jobs=9"], ["hydra.launcher.max_jobs=9"]),
+        (["+a=tag(log,interval(1,2))"], ["+a=tag(log,interval(1,2)) needs a search", "hydra/sweeper=ddp_optuna"]),
         (["hydra.launcher.preload=[nowhere]"], ["preload names nowhere"]),
         (["hydra.launcher.nodes_per_job=2"], ["nodes_per_job=2", "the sweep has 1."]),
         (["+env=fine,copying"], ["Job 1 (+env=copying)", "env_copy names NOT_SET, which is not set"]),

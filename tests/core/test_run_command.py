@@ -132,6 +132,8 @@ def test_a_script_that_catches_the_exit_does_not_hide_a_failure(app):
         ("--nproc-per-node two app.py", "--nproc-per-node=two is not valid"),
         ("--virtual_local_rank app.py", "lacks torchrun's option --virtual-local-rank"),
         ("--no-such app.py", "unrecognized arguments: --no-such"),
+        ("app.py --nproc-per-node 2", "Put --nproc-per-node before app.py"),
+        ("app.py +hydra.sweeper.final_params={seed:range(2,5)}", "final_params={seed:'range(2,5)'}"),
         ("missing.py", "missing.py is no file"),
         ("-m app.py", "A sweep needs no -m"),
         ("-m app.missing", "there is no such module"),

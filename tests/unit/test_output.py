@@ -28,7 +28,7 @@ def test_the_table_stays_short_shows_failures_and_takes_text_literally():
     table = render_table(records, Path("dir"), is_live=False)
     assert len(table.splitlines()) < 40
     assert re.search(r"900 +900 +failed +why", table)
-    assert "Failed: 700-701, 900." in table
+    assert "Failed: jobs 700-701, 900." in table
     assert r"model=[bold]x\x1b[2J" in table
 
 

@@ -38,7 +38,7 @@ def test_status_shows_the_step_the_last_progress_and_a_stall_only_while_the_job_
         "1 running 2h00m 0 1h00m ago",
         f"2 running 2h00m 1h30m ago stalled: {STALL}",
         "3 jobs: 1 done, 2 running (1 stalled)",
-        f"Stalled: 2. To see each rank: hydra-ddp stacks {tmp_path}",
+        f"Stalled: job 2. To see each rank: hydra-ddp stacks {tmp_path}",
     ]
     assert [(row["step"], row["stall"]) for row in load_results(tmp_path, is_live=True)] == [
         (None, None),

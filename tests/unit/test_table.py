@@ -29,7 +29,7 @@ def test_overrides_that_differ_returned_values_and_metrics_have_columns(tmp_path
         "1 2 failed 1m15s too high",
         "2 jobs: 1 done, 1 failed",
         "In all jobs: net=mlp",
-        "Failed: 1. See failure.txt in each job's folder.",
+        "Failed: job 1. See failure.txt in each job's folder.",
     ]
 
 

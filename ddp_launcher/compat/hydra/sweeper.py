@@ -18,6 +18,7 @@ from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig
 
 from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.errors import LauncherError
 
 
 def find_sweeper() -> Sweeper | None:
@@ -71,13 +72,17 @@ def after_multirun(sweeper: Any, callbacks: Any, then: Callable[[BaseException |
 
 
 def adapt_if_basic(sweeper: Any, max_jobs: int, check_size: Callable[[int, int], None]) -> None:
-    """Spare Hydra's basic sweeper from composing every job, and check a grid's size before it is built."""
+    """Spare Hydra's basic sweeper from composing every job, and check a grid before it is built."""
     if not is_basic(sweeper):
         return
     sweeper.validate_batch_is_legal = lambda batch: None  # `launch` composes and checks the jobs
     if split_arguments := getattr(sweeper, "split_arguments", None):  # without it, `launch` refuses, only later
 
         def check_and_split(overrides: list[Override], *args: Any, **kwargs: Any) -> Any:
+            if interval := next((each for each in overrides if each.is_interval_sweep()), None):
+                raise LauncherError(
+                    f"{interval.input_line} needs a search. Add hydra/sweeper=ddp_optuna, or list the values."
+                )
             check_size(_count_jobs(overrides, max_jobs + 1), max_jobs)
             return split_arguments(overrides, *args, **kwargs)
 
