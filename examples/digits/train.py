@@ -64,7 +64,7 @@ def main(cfg):
         torch.save(model.module.state_dict(), Path(HydraConfig.get().runtime.output_dir, "model.pt"))
     del model  # under torchrun, freeing it after its gloo group can deadlock
     dist.destroy_process_group()
-    return round(score, 4)
+    return score
 
 
 if __name__ == "__main__":

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.report import text
-from ddp_launcher.report.layout import ranges
+from ddp_launcher.report import layout, text
 from ddp_launcher.report.means_table import verdicts
 from ddp_launcher.report.notes import best_title, pasteable_overrides
 from ddp_launcher.results.means import Group, Means
@@ -29,7 +28,7 @@ def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict
         title, winners = _both_ends(results, means, shared)
     sentences = verdicts(means, View()) if means else [_lead(sweep) + _NO_NOISE] * bool(winners)
     if unranked := [row.record.job for row in results.unranked()]:
-        sentences.append(f"Not ranked, since their objective is no plain number: {ranges(unranked)}.")
+        sentences.append(f"Not ranked, since their objective is no plain number: {layout.ranges(unranked)}.")
     return {
         "title": title + ", so far" * sweep.is_live,
         "winners": winners,
@@ -39,7 +38,7 @@ def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict
 
 
 def name_jobs(records: Sequence[JobRecord]) -> str:
-    return f"job{'s' * (len(records) > 1)} {ranges(record.job for record in records)}"
+    return layout.name_jobs([record.job for record in records])
 
 
 def _best(sweep: SweepJobs, results: Results, shared: list[str]) -> tuple[str, list[dict[str, Any]]]:
