@@ -22,8 +22,8 @@ from ddp_launcher.system.threads import start_thread
 _MB = 2**20
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 2  # between samples; it grows with the job's age
-_PAUSE_PER_CPU_S = 100  # reading the page tables of a large job is slow, and may take 1% of a core at most
-_SHORT_JOB_S = 2  # samples may miss all of such a job's work
+_PAUSE_PER_CPU_S = 300  # reading the page tables of a large job is slow, and may take 0.3% of a core at most
+_SHORT_JOB_S = 2  # such a job's memory is not sampled, which would slow it by a tenth; the kernel's peaks count
 _FEWEST_GPU_SAMPLES = 3
 # A card is the job's alone if no other process is listed, and no more than this is taken by the driver and by processes
 # that are not listed, such as a desktop or those of other containers.
@@ -108,9 +108,9 @@ class UsageMeter:
         self._last_exit_at = math.inf
 
     def start(self, *, has_devices: bool) -> None:
-        start_thread(self._repeat, self._sample_memory)
+        start_thread(self._repeat, self._sample_memory, _SHORT_JOB_S)
         if has_devices:  # on a thread of its own, since a call to the driver may never return
-            start_thread(self._repeat, self._sample_gpus)
+            start_thread(self._repeat, self._sample_gpus, _SHORTEST_PAUSE_S)
 
     def on_rank_exit(self, usage: resource.struct_rusage) -> None:
         self._rank_peaks.append(usage.ru_maxrss * _MAXRSS_UNIT)
@@ -120,8 +120,8 @@ class UsageMeter:
         """Sends the last `Usage`, without waiting for a sample that is under way."""
         self._report(is_last=True)
 
-    def _repeat(self, sample: Callable[[list[psutil.Process], float], None]) -> None:
-        pause_s, last_at, last_cost_s = _SHORTEST_PAUSE_S, self._started_at, 0.0
+    def _repeat(self, sample: Callable[[list[psutil.Process], float], None], first_pause_s: float) -> None:
+        pause_s, last_at, last_cost_s = first_pause_s, self._started_at, 0.0
         while not self._has_ended.wait(pause_s):
             now, cpu_before_s = time.monotonic(), time.thread_time()
             try:
