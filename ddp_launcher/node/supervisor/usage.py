@@ -23,7 +23,7 @@ _MB = 2**20
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 2  # between samples; it grows with the job's age
 _PAUSE_PER_CPU_S = 300  # reading the page tables of a large job is slow, and may take 0.3% of a core at most
-_SHORT_JOB_S = 2  # such a job's memory is not sampled, which would slow it by a tenth; the kernel's peaks count
+_SHORT_JOB_S = 2  # such a job's memory is not sampled, since that would slow it; the kernel's peaks count
 _FEWEST_GPU_SAMPLES = 3
 # A card is the job's alone if no other process is listed, and no more than this is taken by the driver and by processes
 # that are not listed, such as a desktop or those of other containers.
