@@ -82,7 +82,7 @@ bench-scale: .venv-full/ready
 	$(FULL)/python benchmarks/scale.py $(ONLY)
 
 bench-hangs: .venv-full/ready
-	PYTHONPATH=tests $(FULL)/python benchmarks/deadlocks.py
+	PYTHONPATH=tests $(FULL)/python benchmarks/time_to_fail.py
 
 bench-verdict: .venv/ready
 	$(BIN)/python benchmarks/verdict.py
