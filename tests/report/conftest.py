@@ -11,6 +11,13 @@ from report.reader import Reader
 
 # Playwright itself switches off background networking, updates, sync and crash reports.
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--no-pings"]
+# Handy features that Firefox 92 or Safari 15.4 lack. Every page is read without them.
+AS_AN_OLD_BROWSER = """
+    for (const name of ["toSorted", "toReversed", "toSpliced", "with", "findLast"]) delete Array.prototype[name];
+    for (const name of ["union", "intersection", "difference"]) delete Set.prototype[name];
+    for (const name of Object.keys(Element.prototype)) if (name.startsWith("aria")) delete Element.prototype[name];
+    delete Map.groupBy, delete Object.groupBy, delete window.structuredClone;
+"""
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +34,7 @@ def read(chromium, tmp_path_factory):
     """Opens a sweep's page. Afterwards it checks that the page had no error, and asked for no file but itself."""
     page, errors, requests = chromium.new_page(), [], []
     page.set_default_timeout(1000 * DEADLINE_S)
+    page.add_init_script(AS_AN_OLD_BROWSER)
     page.on("pageerror", lambda error: errors.append(error.stack))
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
     page.on("request", lambda request: requests.append(request.url))

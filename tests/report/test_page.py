@@ -29,6 +29,12 @@ def test_the_command(app):
     assert "pip install plotly" in output
 
 
+def test_no_script_has_a_lookbehind():
+    """Before version 16.4, Safari would run none of the page."""
+    scripts = "".join(path.read_text() for path in (ROOT / "ddp_launcher/report/html/scripts").glob("*.js"))
+    assert scripts and "(?<=" not in scripts and "(?<!" not in scripts
+
+
 def test_users_text_stays_text(tmp_path, read):
     texts = ["</script><script>ran=1", "<img src=x onerror=ran=1>", "<b>&amp;</b>", "<!--", "$data %{x}"]
     jobs = [

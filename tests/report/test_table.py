@@ -101,6 +101,9 @@ def test_rows_work_by_keyboard_and_their_text_can_be_selected(tmp_path, read):
     page.focus("#filter")
     press("Tab", "Enter", "Enter")
     assert reader.jobs() == [3, 2, 1, 0] and reader.texts("tr.chosen td:first-child") == ["3", "0"]
+    assert reader.texts("th[aria-sort=descending]") == ["job"]
+    page.locator("#comparison .copy").last.press("Enter")
+    expect(page.locator("#comparison .copy").last).to_be_focused()
     page.click("#clear")
     expect(page.locator("#comparison")).to_be_hidden()
 

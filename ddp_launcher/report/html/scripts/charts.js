@@ -6,8 +6,9 @@ let drawTimer;
 
 // Plotly reads some HTML in its labels, so users' text must pass through here.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+// Lines of at most `width` letters, which end at a separator where they can.
 const wrapped = (text, width) =>
-  (text.match(new RegExp(`.{1,${width}}$|.{1,${width}}(?<=[/._ ])|.{${width}}`, "gsu")) ?? []).map(plain).join("<br>");
+  (text.match(new RegExp(`.{1,${width}}$|.{0,${width - 1}}[/._ ]|.{${width}}`, "gsu")) ?? []).map(plain).join("<br>");
 const axisTitle = (text) => ({ text: wrapped(text, 30), standoff: 6 });
 // A short range of whole numbers, such as steps or jobs, would get ticks between them.
 const wholeTick = (numbers) =>
@@ -26,12 +27,10 @@ const watcher = new IntersectionObserver(
 
 // `make` gives plotly's traces and layout, `describe` a point's label, and `rowOf` the row that a click chooses.
 function addChart(section, caption, { make, describe, rowOf = (point) => point.customdata }) {
-  const target = element("div", { className: "chart" });
+  const target = element("div", { className: "chart", "aria-busy": true });
   find(`${section} .charts`).append(element("figure", {}, element("figcaption", {}, caption), target));
   charts.set(target, { section, make, describe, rowOf, isNear: false, isDrawn: false });
-  target.ariaBusy = "true";
   watcher.observe(target);
-  return target;
 }
 
 function removeCharts(section) {
@@ -45,7 +44,7 @@ function removeCharts(section) {
 }
 
 function redraw(section) {
-  for (const [target, chart] of charts) if (chart.section === section) target.ariaBusy = "true";
+  for (const [target, chart] of charts) if (chart.section === section) target.setAttribute("aria-busy", true);
   drawSoon(REDRAW_DELAY_MS);
 }
 
@@ -54,11 +53,11 @@ function drawSoon(delayMs) {
   drawTimer = setTimeout(drawNext, delayMs);
 }
 
-// One at a time, so that clicks and keys are handled in between.
+// A chart is `aria-busy` until it is up to date. They are drawn one at a time, so that clicks and keys get through.
 function drawNext() {
-  const [target, chart] = [...charts].find(([each, { isNear }]) => isNear && each.ariaBusy === "true") ?? [];
+  const [target, chart] = [...charts].find(([each, { isNear }]) => isNear && each.matches("[aria-busy=true]")) ?? [];
   if (!chart) return;
-  target.ariaBusy = "false";
+  target.setAttribute("aria-busy", false);
   drawSoon(0);
   const [traces, layout] = chart.make();
   const config = {

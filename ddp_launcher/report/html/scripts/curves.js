@@ -42,7 +42,7 @@ function curveTraces(curves, line, legend) {
 
 function bandTrace([steps, means, spreads], color) {
   const known = [...steps.keys()].filter((at) => means[at] !== null && spreads[at] !== null);
-  const back = known.toReversed();
+  const back = [...known].reverse();
   return {
     x: [...known, ...back].map((at) => steps[at]),
     y: [...known.map((at) => means[at] + spreads[at]), ...back.map((at) => means[at] - spreads[at])],

@@ -21,9 +21,23 @@ const DIMMED_COLOR = "#b8bec8";
 
 // Children that are false, null or empty are left out.
 function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
+  const made = document.createElement(tag);
+  for (const [name, value] of Object.entries(properties)) {
+    if (name.startsWith("aria-")) made.setAttribute(name, value);
+    else made[name] = value;
+  }
   made.append(...children.filter(Boolean));
   return made;
+}
+
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
 }
 
 const note = (text) => element("p", { className: "note" }, text);
@@ -35,18 +49,15 @@ function withDot(color, ...children) {
 }
 
 function copyButton(text, label = "Copy") {
-  const button = element("button", { className: "copy", ariaLive: "polite" }, label);
+  const button = element("button", { className: "copy", "aria-live": "polite" }, label);
   button.onclick = () => {
     // navigator.clipboard is missing where the page is served over plain HTTP, as from a cluster's login node.
-    document.addEventListener(
-      "copy",
-      (event) => {
-        event.clipboardData.setData("text/plain", text);
-        event.preventDefault();
-      },
-      { once: true },
-    );
+    const source = element("textarea", { className: "copied", value: text, readOnly: true });
+    document.body.append(source);
+    source.select();
     button.textContent = document.execCommand("copy") ? "Copied" : "Not copied";
+    source.remove();
+    button.focus();
     setTimeout(() => (button.textContent = label), 1500);
   };
   return button;

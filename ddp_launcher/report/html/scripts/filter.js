@@ -13,7 +13,7 @@ function keyOfScalar(text) {
   }
   const word = text
     .toLowerCase()
-    .replace(/(?<=\d)_(?=\d)/g, "")
+    .replace(/(\d)_(?=\d)/g, "$1")
     .replace(/^\+/, "");
   if (/^-?(0|[1-9]\d*)$/.test(word)) return String(BigInt(word));
   if (/^-?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d+)?$/.test(word)) return keyOfCell(Number(word));

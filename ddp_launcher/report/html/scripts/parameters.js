@@ -87,7 +87,7 @@ function noteRowsLeftOut() {
   const sentences = [];
   for (const name of menu.length ? new Set(names) : []) {
     const leftOut = table.matching.filter((row) => !canBeDrawn(table.cell(row, name)));
-    for (const [reason, rows] of Map.groupBy(leftOut, (row) => whyLeftOut(table.cell(row, name)))) {
+    for (const [reason, rows] of groupBy(leftOut, (row) => whyLeftOut(table.cell(row, name)))) {
       const labels = listSome(rows.map((row) => table.rows[row].label));
       sentences.push(`Not drawn: ${plural(rows.length, table.noun)} whose ${name} is ${reason} (${labels}).`);
     }

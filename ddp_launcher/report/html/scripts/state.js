@@ -70,7 +70,7 @@ function clearChosen() {
 // The rows that have a colour and a label of their own: the chosen rows, or else all, if only a few match the filter.
 function labelledRows() {
   const { chosen, matching } = state.table;
-  const few = matching.length <= PALETTE.length ? matching.toSorted((a, b) => a - b) : [];
+  const few = matching.length <= PALETTE.length ? [...matching].sort((a, b) => a - b) : [];
   return new Map(
     (chosen.size ? [...chosen] : few.map((row, place) => [row, place])).map(([row, place]) => [
       row,

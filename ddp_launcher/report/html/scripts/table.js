@@ -28,7 +28,7 @@ function cellView(row, name, className) {
   const column = table.columns.get(name);
   const cell = column.cells[row];
   if (name === table.shown[0]) {
-    const box = element("input", { type: "checkbox", ariaLabel: `Compare ${table.rows[row].name}` });
+    const box = element("input", { type: "checkbox", "aria-label": `Compare ${table.rows[row].name}` });
     return element("td", {}, box, table.rows[row].label);
   }
   if (name === "status") {
@@ -61,7 +61,8 @@ function turnTo(first) {
   firstRowOfPage = first;
   find("#rows tbody").replaceChildren(...rows.map((row) => rowView(row, alignments)));
   for (const [at, name] of table.shown.entries()) {
-    find("#rows thead tr").cells[at].ariaSort = table.sort?.name === name ? table.sort.direction : null;
+    const direction = table.sort?.name === name ? table.sort.direction : "none";
+    find("#rows thead tr").cells[at].setAttribute("aria-sort", direction);
   }
   const hasPages = table.matching.length > PAGE_ROWS;
   const range = hasPages ? `${first + 1}–${first + rows.length} of ` : "";

@@ -27,7 +27,7 @@ function timelineChart() {
     const width = 0.8 / tracks.length;
     return tracks.flatMap((track, level) => track.map((at) => ({ at, width, y: lane - 0.4 + width * (level + 0.5) })));
   });
-  const byColor = Map.groupBy(allBars, ({ at }) => colorOfAttempt(attempts[at], labelled));
+  const byColor = groupBy(allBars, ({ at }) => colorOfAttempt(attempts[at], labelled));
   const isCrowded = attempts.length > 100 * lanes.length; // white edges would cover such thin bars
   const traces = [...byColor].map(([color, bars]) => ({
     type: "bar",
