@@ -20,8 +20,10 @@ def test_the_winners_overrides_are_copied_whole_and_find_it_again(tmp_path, read
     ]
     write_sweep(tmp_path, jobs, ["minimize"])
     reader = read(tmp_path, width=375, height=700)
-    (title,), (overrides,) = reader.texts("#answer h2"), reader.texts(".overrides code")
-    assert f"* {title}, 0.5: {overrides}\n" in table_of(tmp_path) and shlex.split(overrides) == own
+    assert reader.texts("#answer h2") == ["Best among the 2 jobs that ran to their end (lowest value)"]
+    assert reader.texts(".scores > *") == ["0.5 value", "job 1"]
+    (overrides,) = reader.texts(".overrides code")
+    assert f"job 1, with the lowest value, 0.5: {overrides}\n" in table_of(tmp_path) and shlex.split(overrides) == own
     lead, unranked = reader.texts("#verdict p")
     assert lead.startswith("It leads job 0 by 0.25.") and reader.texts("#verdict b") == ["noise was not measured"]
     assert unranked in table_of(tmp_path)
@@ -41,6 +43,23 @@ def test_the_verdict_is_that_of_status(tmp_path, read, second, conclusion):
     assert reader.texts("#verdict b") == [conclusion] * 2
     assert reader.texts(".overrides code") == ["lr=1", "lr=2"]
     assert reader.texts(".scores")[0] == "2 lowest mean value" + "jobs 0-2"
+
+
+def test_with_repeats_the_best_mean_wins_and_not_the_luckiest_job(tmp_path, read):
+    values = {1: [0, 9], 2: [3, 4]}
+    jobs = [{"overrides": [f"lr={lr}", f"seed={n}"], "value": values[lr][n]} for lr in values for n in range(2)]
+    write_sweep(tmp_path, jobs, ["minimize"])
+    reader = read(tmp_path, height=500, mean_over=["seed"])
+    assert reader.texts("#answer h2") == ["Best among the 2 configs that ran to their end (lowest mean value)"]
+    assert reader.texts(".scores > *") == ["3.5 value", "jobs 2-3"] and reader.texts(".overrides code") == ["lr=2"]
+    assert reader.texts("tr.best td:first-child") == ["2-3"] and "lr=2 has the lowest" in reader.texts("#verdict")[0]
+
+
+def test_one_job_has_no_verdict_and_superseded_jobs_are_counted(tmp_path, read):
+    write_sweep(tmp_path, [{"overrides": ["x=1"], "value": 2, "replaced": True}, {"overrides": ["x=2"], "value": 3}])
+    reader = read(tmp_path, height=500)
+    assert reader.jobs() == [1] and reader.texts(".scores > *") == ["3 value", "job 1"]
+    assert not reader.texts("#verdict p") and "1 more that later runs have superseded" in reader.texts(".card")[0]
 
 
 def test_a_pareto_front_is_listed_and_has_named_axes(tmp_path, read):

@@ -79,6 +79,13 @@ def test_a_config_is_a_mean_curve_with_a_band(tmp_path, read):
     assert len(reader.legend()) == 6
 
 
+def test_repeats_that_share_no_step_are_drawn_without_a_mean(tmp_path, read):
+    write_sweep(tmp_path, [{"overrides": [f"seed={seed}"], "curves": {"loss": [seed]}} for seed in range(2)])
+    (tmp_path / "1/metrics.jsonl").write_text('{"step": 7, "_attempt": 1, "loss": 1}\n')
+    reader = read(tmp_path, mean_over=["seed"])
+    assert reader.points("#curves") == [{(0, 0), (7, 1)}] and reader.legend() == ["jobs 0-1"]
+
+
 def test_axes_have_the_scales_of_the_space_and_count_what_they_leave_out(tmp_path, read):
     paths = [f"/datasets/imagenet/processed/2024/{part}/shards/train/of/the/day/index.json" for part in ("v1", "v2")]
     trial = {"search": "s", "space": ["+wd=tag(log,interval(1e-4,1e-3))", "dropout=interval(0,0.5)", "path=a,b"]}

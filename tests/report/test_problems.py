@@ -74,10 +74,12 @@ def test_hangs_lead_to_their_ranks_lines(tmp_path, read):
     (tmp_path / "25").mkdir()
     (tmp_path / "25/failure.txt").write_text(report := "Job 25 failed: deadlock: ranks 0 and 1\n" + "".join(blocks))
     reader = read(tmp_path, is_live=True, height=800)
-    assert reader.texts("#totals a") == ["1 stalled"] and stall in follow(reader, 26, "stalled")
+    assert reader.texts("#totals [href='#problems']") == ["1 stalled"] and stall in follow(reader, 26, "stalled")
     assert reader.column("step")[25:] == ["", "7"]
     assert reader.texts("#winners p") == [f"1 job stalled: {stall} Details"]
     assert report in follow(reader, 25, "why?")
     assert reader.page.locator("details:visible").count() == 21
     reader.page.get_by_role("button", name="Show all 27").click()
     assert reader.page.locator("details:visible").count() == 27
+    assert "hydra-ddp stacks" in follow(reader, 26, "stalled")
+    assert "was killed while" in follow(read(tmp_path, height=800), 26, "stalled")

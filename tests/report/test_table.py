@@ -80,6 +80,18 @@ def test_a_long_table_begins_with_the_best_and_configs_sort_as_in_status(tmp_pat
     assert usage == [["101"], ["2000"], ["55"]]
 
 
+def test_a_filter_moves_to_the_table_that_has_its_key(tmp_path, read):
+    jobs = [{"overrides": [f"lr={job // 2}", f"seed={job % 2}"], "value": job} for job in range(4)]
+    write_sweep(tmp_path, jobs, mean_over=["seed"])
+    reader = read(tmp_path, height=700)
+    reader.page.locator("#filter").press_sequentially("seed=0 lr=1")
+    assert reader.jobs() == [2] and reader.page.get_by_label("4 jobs").is_checked()
+    reader.page.get_by_label("2 configs").click()
+    assert reader.column("jobs") == ["0-1", "2-3"] and reader.page.input_value("#filter") == ""
+    reader.filter("sed=0")
+    assert reader.texts("#range") == ["sed is no column of the configs"]
+
+
 def test_rows_work_by_keyboard_and_their_text_can_be_selected(tmp_path, read):
     jobs = [{"overrides": [f"net=name{job}"], "value": job} for job in range(4)]
     jobs[2] |= {"status": "failed", "failure": "it broke"}

@@ -7,8 +7,9 @@ from typing import Any
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import layout, text
 from ddp_launcher.report.means_table import verdicts
-from ddp_launcher.report.notes import best_title, pasteable_overrides
+from ddp_launcher.report.notes import end_of, pasteable_overrides
 from ddp_launcher.results.means import Group, Means
+from ddp_launcher.results.objective import saved_curves, winner_among
 from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides
 from ddp_launcher.results.selection import View, sorted_by
 from ddp_launcher.store.records import JobRecord
@@ -23,10 +24,11 @@ _NO_NOISE = (
 def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict[str, Any]:
     shared = shared_overrides(sweep.table)
     if sweep.info.directions:
-        title, winners = _best(sweep, results, shared)
+        title, winners = _best(sweep, results, means, shared)
     else:
         title, winners = _both_ends(results, means, shared)
-    sentences = verdicts(means, View()) if means else [_lead(sweep) + _NO_NOISE] * bool(winners)
+    is_comparison = bool(winners) and len(results.rows) > 1
+    sentences = verdicts(means, View()) if means else [_lead(sweep) + _NO_NOISE] * is_comparison
     if unranked := [row.record.job for row in results.unranked()]:
         sentences.append(f"Not ranked, since their objective is no plain number: {layout.ranges(unranked)}.")
     return {
@@ -41,14 +43,24 @@ def name_jobs(records: Sequence[JobRecord]) -> str:
     return layout.name_jobs([record.job for record in records])
 
 
-def _best(sweep: SweepJobs, results: Results, shared: list[str]) -> tuple[str, list[dict[str, Any]]]:
-    """One winner, or all of the Pareto front."""
-    if not sweep.winner.best:
+def _best(
+    sweep: SweepJobs, results: Results, means: Means | None, shared: list[str]
+) -> tuple[str, list[dict[str, Any]]]:
+    """One winner, or all of the Pareto front. With repeats it is that of the means, and not the luckiest job."""
+    winner, among = sweep.winner, sweep.winner.among
+    if means:
+        contenders = [_records(group) for group in means.groups if group.competes and group.is_complete]
+        winner = winner_among(contenders, sweep.info, saved_curves(sweep.dir))
+        among = winner.among.replace("config", "finalist") if means.is_final else winner.among
+    if not winner.best:
         return "No winner: no config has run to its end with an objective", []
-    tied = [record for each in sweep.winner.tied for record in each.records]
-    return best_title(sweep, results), [
-        _winner(each.records, dict(zip(results.objective_names, each.values, strict=True)), shared, tied)
-        for each in sorted(sweep.winner.best, key=lambda each: each.loss)
+    among += " and whose records are readable" * bool(sweep.damage)
+    names, mean = results.objective_names, "mean " * (len(winner.best[0].records) > 1)
+    goals = [f"{end_of(way)} {mean}{name}" for name, way in zip(names, sweep.info.directions, strict=True)]
+    tied = [record for each in winner.tied for record in each.records]
+    return f"{'Pareto front' if len(goals) > 1 else 'Best'} among {among} ({', '.join(goals)})", [
+        _winner(each.records, dict(zip(names, each.values, strict=True)), shared, tied)
+        for each in sorted(winner.best, key=lambda each: each.loss)
     ]
 
 

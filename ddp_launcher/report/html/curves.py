@@ -49,8 +49,9 @@ class _Metrics:
             points = _thin(curve, min(_MOST_POINTS, max(_FEWEST_POINTS, self._points_per_row // len(curves))))
             metric = self._by_name.setdefault(name, {"name": name, "rows": {}, "isThinned": False})
             metric["isThinned"] |= len(points) < len(curve)
-            steps, *values = zip(*points, strict=True)
-            metric["rows"][row] = [steps, *map(_rounded, values)]
+            if points:
+                steps, *values = zip(*points, strict=True)
+                metric["rows"][row] = [steps, *map(_rounded, values)]
 
     def listed(self, first: Sequence[str]) -> list[dict[str, Any]]:
         return sorted(self._by_name.values(), key=lambda metric: metric["name"] not in first)
@@ -58,14 +59,14 @@ class _Metrics:
 
 def _mean_curves(repeats: Sequence[Mapping[str, Curve]]) -> dict[str, list[Point]]:
     """Only at the steps that all repeats have logged, or a curve would jump where one repeat ends."""
-    means: dict[str, list[Point]] = {}
-    for name in dict.fromkeys(name for curves in repeats for name in curves):
+    means: dict[str, list[Point]] = {name: [] for curves in repeats for name in curves}
+    for name, points in means.items():
         first, *_ = by_step = [dict(curves[name]) for curves in repeats if name in curves]
         for step in (step for step in first if all(step in curve for curve in by_step)):
             values = [curve[step] for curve in by_step]
             mean = sum(values) / len(values)
             spread = math.hypot(*(value - mean for value in values)) / math.sqrt(max(1, len(values) - 1))
-            means.setdefault(name, []).append((step, mean, spread))
+            points.append((step, mean, spread))
     return means
 
 

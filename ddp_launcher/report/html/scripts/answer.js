@@ -51,18 +51,17 @@ function showTotals() {
       { className: "card" },
       note(label),
       element("strong", {}, figure),
-      element("p", { className: "note" }, ...details),
+      element("div", { className: "note" }, ...details),
     );
   const counts = data.counts.map(([status, count]) => withDot(STATUS_COLORS.get(status), `${count} ${status}`));
   for (const kind of ["stalled", "retried"]) {
     const count = new Set(problems.flatMap((entry) => (entry.kind === kind ? entry.jobs : []))).size;
     if (count) counts.push(element("a", { href: "#problems" }, `${count} ${kind}`));
   }
+  if (data.superseded) counts.push(element("div", {}, `${data.superseded} more that later runs have superseded`));
   find("#totals").append(card("Jobs", jobs.rows.length.toLocaleString("en"), ...counts));
   if (data.timeline?.busy != null) {
-    const { busy, busyUntilLastStart: early, duration } = data.timeline;
-    find("#totals").append(
-      card("Busy", percent(busy), `of ${duration}`, early !== null && `; ${percent(early)} until the last start`),
-    );
+    const { busy, duration } = data.timeline;
+    find("#totals").append(card("Duration", duration, element("a", { href: "#timeline" }, `${percent(busy)} busy`)));
   }
 }

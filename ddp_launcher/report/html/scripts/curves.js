@@ -86,8 +86,10 @@ function curvesChart(metric) {
   const own = [];
   for (const [row, { color, dash }] of labelled) {
     const repeats = table === configs ? longerRepeats(metric, row) : [];
-    if (repeats.length) own.push(...curveTraces(repeats, { color: faint(color), width: 1 }));
-    if (!(row in metric.rows)) continue;
+    const hasCurve = row in metric.rows; // a config has none if its repeats share no step
+    const thin = { color: faint(color), width: 1 };
+    if (repeats.length) own.push(...curveTraces(repeats, thin, hasCurve ? null : names.get(row)));
+    if (!hasCurve) continue;
     if (table === configs) own.push(bandTrace(metric.rows[row], color));
     own.push(...curveTraces(withCurves([row]), { color, dash, width: 2 }, names.get(row)));
   }

@@ -1,6 +1,9 @@
 // Failures, retries and stalls, each with its report, and the links that lead to them from a row.
 
 const FIRST_PROBLEMS = 20;
+const STALL_NOTE = data.isLive
+  ? "For each rank's lines now, run hydra-ddp stacks on the sweep's folder."
+  : "The sweep was killed while this lasted.";
 const problems = data.problems.entries;
 const problemsOfJob = jobs.rows.map(() => []);
 problems.forEach((problem, at) => problem.jobs.forEach((job) => problemsOfJob[job].push(at)));
@@ -39,11 +42,7 @@ function problemView({ kind, cause, report, file, jobs: rows }, at) {
         {},
         numbers.length > 5 && note(`Jobs ${numbers.join(", ")}`),
         report.length && element("pre", {}, report.map((piece) => data.problems.pieces[piece]).join("")),
-        note(
-          file
-            ? `See ${file} in the sweep's folder.`
-            : "For each rank's lines now, run hydra-ddp stacks on the sweep's folder.",
-        ),
+        note(file ? `See ${file} in the sweep's folder.` : STALL_NOTE),
       ),
     );
   view.addEventListener("toggle", fill, { once: true });

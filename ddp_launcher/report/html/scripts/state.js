@@ -53,6 +53,17 @@ function arrange(settings) {
   announce("rows");
 }
 
+// A filter on a key that only the other table has, such as the seed among means, moves to that table.
+function filterBy(text) {
+  const other = state.table === jobs ? configs : jobs;
+  const hasKeys = (table) => !parseFilter(table, text).unknown.length;
+  if (other && !hasKeys(state.table) && hasKeys(other)) {
+    arrange({ filter: "" });
+    showTable(Object.assign(other, { filter: text }));
+  }
+  arrange({ filter: text });
+}
+
 function toggleChosen(row) {
   const { chosen } = state.table;
   const taken = new Set(chosen.values());

@@ -104,15 +104,11 @@ function onRowKey(event) {
 
 function setUpTable() {
   for (const table of configs ? [configs, jobs] : []) {
-    const radio = element("input", {
-      type: "radio",
-      name: "table",
-      checked: table === state.table,
-      onchange: () => showTable(table),
-    });
+    const radio = element("input", { type: "radio", name: "table", onchange: () => showTable(table) });
+    onChange(["table"], () => (radio.checked = table === state.table));
     find("#tables").append(element("label", {}, radio, plural(table.rows.length, table.noun)));
   }
-  find("#filter").oninput = ({ target }) => arrange({ filter: target.value });
+  find("#filter").oninput = ({ target }) => filterBy(target.value);
   find("#previous").onclick = () => turnTo(firstRowOfPage - PAGE_ROWS);
   find("#next").onclick = () => turnTo(firstRowOfPage + PAGE_ROWS);
   find("#rows tbody").onkeydown = onRowKey;

@@ -93,10 +93,12 @@ function showTimeline() {
     find("#timeline .note").textContent = "No job has started.";
     return;
   }
-  const { attempts, pauses, isIncomplete } = data.timeline;
+  const { attempts, pauses, isIncomplete, busy, busyUntilLastStart: early } = data.timeline;
   const pauseLengths = listSome(pauses.map(([, length]) => length));
   find("#timeline .note").textContent = joinSentences(
-    `${plural(attempts.length, "attempt")}, and the share of the time that each device or CPU slot held one.`,
+    `${plural(attempts.length, "attempt")}. The percentages say how busy each device or CPU slot was.`,
+    early >= busy + 0.02 &&
+      `Together they were ${percent(early)} busy until the last attempt started, and ${percent(busy)} overall.`,
     pauses.length && `A dotted line is a pause before a resume or requeue, which is cut out: ${pauseLengths}.`,
     isIncomplete && "An earlier release kept only each job's last attempt, so its retries and pauses count as idle.",
   );
