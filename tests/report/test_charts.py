@@ -56,6 +56,8 @@ def test_chosen_jobs_get_distinct_curves_and_their_differences(tmp_path, read):
     reader.filter("job=3,5,7")
     assert reader.legend() == ["job 3: lr=3 net=a", "job 5: lr=5 net=a", "job 7: lr=7 net=b"]
     assert reader.comparison()["depth"] == ["0", "0", "1"] and len(reader.points("#parameters")[0]) == 3
+    reader.page.set_viewport_size({"width": 150, "height": 2400})
+    expect(reader.page.locator("#curves .legendtext")).to_have_text(["job 3", "job 5", "job 7"])
 
 
 def test_a_config_is_a_mean_curve_with_a_band(tmp_path, read):
@@ -77,6 +79,13 @@ def test_a_config_is_a_mean_curve_with_a_band(tmp_path, read):
     assert reader.comparison()["loss"] == ["2 ± 1", "7 ± 2.8"]
     reader.page.get_by_label("6 jobs").click()
     assert len(reader.legend()) == 6
+
+
+def test_a_repeat_that_goes_nan_ends_the_mean_but_hides_no_other(tmp_path, read):
+    losses = [[4, math.nan, math.nan], [2, 1, 0]]
+    write_sweep(tmp_path, [{"overrides": [f"seed={n}"], "curves": {"loss": each}} for n, each in enumerate(losses)])
+    (traces,) = read(tmp_path, mean_over=["seed"]).traces("#curves")
+    assert [(trace["x"], trace["y"]) for trace in traces if trace["mode"] == "markers"] == [([2], [0]), ([0], [3])]
 
 
 def test_repeats_that_share_no_step_are_drawn_without_a_mean(tmp_path, read):
@@ -122,6 +131,15 @@ def test_a_narrow_window_shows_whole_labels_and_does_not_scroll_sideways(tmp_pat
     label = reader.hover(reader.page.locator("#timeline .point").nth(1))
     assert label == ["job 1, done, 1 s", *(f"{key} = 1" for key in keys), "loss: 1", "seconds: 1"]
     assert reader.page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_idle_time_at_the_end_is_told_apart(tmp_path, read):
+    write_sweep(
+        tmp_path, [{"started_at": 1e9 + start, "seconds": seconds} for start, seconds in [(0, 8), (0, 1), (1, 1)]]
+    )
+    reader = read(tmp_path, height=500)
+    assert reader.texts(".card:last-child > *") == ["Duration", "8.0s", "63% busy"]
+    assert "100% busy until the last attempt started, and 63% overall" in reader.texts("#timeline .note")[0]
 
 
 def test_a_long_curve_is_thinned_and_keeps_its_spike(tmp_path, read):

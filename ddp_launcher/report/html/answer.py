@@ -27,7 +27,7 @@ def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict
         title, winners = _best(sweep, results, means, shared)
     else:
         title, winners = _both_ends(results, means, shared)
-    is_comparison = bool(winners) and len(results.rows) > 1
+    is_comparison = bool(winners) and max(len(winners), len(sweep.winner.ranked)) > 1
     sentences = verdicts(means, View()) if means else [_lead(sweep) + _NO_NOISE] * is_comparison
     if unranked := [row.record.job for row in results.unranked()]:
         sentences.append(f"Not ranked, since their objective is no plain number: {layout.ranges(unranked)}.")

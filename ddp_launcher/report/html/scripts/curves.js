@@ -20,6 +20,12 @@ function legendNames(rows) {
   );
 }
 
+// The step and value at which a curve is last seen, which is early if it went NaN.
+function endOf([steps, values] = [[], []]) {
+  const at = values.map(isNumber).lastIndexOf(true);
+  return at < 0 ? [null, null] : [steps[at], values[at]];
+}
+
 // One line with gaps between the curves, since plotly is slow with many traces, and a dot at each curve's end.
 function curveTraces(curves, line, legend) {
   const lines = { x: [], y: [], customdata: [] };
@@ -32,7 +38,7 @@ function curveTraces(curves, line, legend) {
   for (const [row, [steps, values]] of curves) {
     steps.forEach((step, at) => add(lines, row, step, values[at]));
     add(lines, row, null, null);
-    add(ends, row, steps.at(-1), values.at(-1));
+    add(ends, row, ...endOf([steps, values]));
   }
   return [
     { ...lines, mode: "lines", line, name: plain(legend ?? ""), showlegend: Boolean(legend) },
@@ -54,11 +60,12 @@ function bandTrace([steps, means, spreads], color) {
   };
 }
 
-// A mean ends with its shortest repeat, so repeats that go on, as under early stopping, are drawn too.
+// A mean ends once a repeat stops early or goes NaN, so the repeats that go on are drawn too.
 function longerRepeats(metric, row) {
   const ofJobs = jobs.curves.find(({ name }) => name === metric.name).rows;
-  const end = metric.rows[row]?.[0].at(-1) ?? -Infinity;
-  return configs.rows[row].jobs.filter((job) => ofJobs[job]?.[0].at(-1) > end).map((job) => [row, ofJobs[job]]);
+  const lastStep = (curve) => endOf(curve)[0] ?? -Infinity;
+  const repeats = configs.rows[row].jobs.map((job) => ofJobs[job]);
+  return repeats.filter((curve) => lastStep(curve) > lastStep(metric.rows[row])).map((curve) => [row, curve]);
 }
 
 // The vertical axis fits the compared curves, or a few poor jobs would press them together.
@@ -135,6 +142,7 @@ function showCurves() {
 
 function setUpCurves() {
   find("#curves input").onchange = () => redraw("#curves");
+  addEventListener("resize", () => redraw("#curves")); // the legend's names depend on the width
   onChange(["table"], showCurves);
   onChange(["rows", "choice"], () => redraw("#curves"));
 }
