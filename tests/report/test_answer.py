@@ -20,10 +20,9 @@ def test_the_winners_overrides_are_copied_whole_and_find_it_again(tmp_path, read
     ]
     write_sweep(tmp_path, jobs, ["minimize"])
     reader = read(tmp_path, width=375, height=700)
-    assert reader.texts("#answer h2") == ["Best among the 2 jobs that ran to their end (lowest value)"]
-    assert reader.texts(".scores > *") == ["0.5 value", "job 1"]
-    (overrides,) = reader.texts(".overrides code")
-    assert f"job 1, with the lowest value, 0.5: {overrides}\n" in table_of(tmp_path) and shlex.split(overrides) == own
+    assert reader.texts(".scores") == ["0.5 value"]
+    (title,), (overrides,) = reader.texts("#answer h2"), reader.texts(".overrides code")
+    assert f"* {title}, 0.5: {overrides}\n" in table_of(tmp_path) and shlex.split(overrides) == own
     lead, unranked = reader.texts("#verdict p")
     assert lead.startswith("It leads job 0 by 0.25.") and reader.texts("#verdict b") == ["noise was not measured"]
     assert unranked in table_of(tmp_path)
@@ -50,8 +49,8 @@ def test_with_repeats_the_best_mean_wins_and_not_the_luckiest_job(tmp_path, read
     jobs = [{"overrides": [f"lr={lr}", f"seed={n}"], "value": values[lr][n]} for lr in values for n in range(2)]
     write_sweep(tmp_path, jobs, ["minimize"])
     reader = read(tmp_path, height=500, mean_over=["seed"])
-    assert reader.texts("#answer h2") == ["Best among the 2 configs that ran to their end (lowest mean value)"]
-    assert reader.texts(".scores > *") == ["3.5 value", "jobs 2-3"] and reader.texts(".overrides code") == ["lr=2"]
+    assert "2 configs that ran to their end: jobs 2-3, with the lowest mean value" in reader.texts("#answer h2")[0]
+    assert reader.texts(".scores") == ["3.5 value"] and reader.texts(".overrides code") == ["lr=2"]
     assert reader.texts("tr.best td:first-child") == ["2-3"] and "lr=2 has the lowest" in reader.texts("#verdict")[0]
 
 

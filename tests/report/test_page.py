@@ -75,7 +75,7 @@ def test_a_damaged_record_is_named_and_odd_values_are_shown(tmp_path, read):
     (damaged := tmp_path / ".ddp/jobs/0.json").write_text("{")
     reader = read(tmp_path)
     assert reader.texts("#warnings p") == [f"{damaged} is damaged, so its job is missing here, and may be the best."]
-    assert "whose records are readable" in reader.texts("#answer h2")[0] and reader.texts(".scores .note") == ["job 1"]
+    assert "whose records are readable: job 1," in reader.texts("#answer h2")[0]
     assert reader.column("value")[0] == "2" and reader.page.get_by_title(str(10**400)).count() == 1
     assert len(reader.points("#curves")) == 1
 

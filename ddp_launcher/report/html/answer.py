@@ -57,11 +57,15 @@ def _best(
     among += " and whose records are readable" * bool(sweep.damage)
     names, mean = results.objective_names, "mean " * (len(winner.best[0].records) > 1)
     goals = [f"{end_of(way)} {mean}{name}" for name, way in zip(names, sweep.info.directions, strict=True)]
-    tied = [record for each in winner.tied for record in each.records]
-    return f"{'Pareto front' if len(goals) > 1 else 'Best'} among {among} ({', '.join(goals)})", [
-        _winner(each.records, dict(zip(names, each.values, strict=True)), shared, tied)
+    winners = [
+        _winner(each.records, dict(zip(names, each.values, strict=True)), shared, tied=[])
         for each in sorted(winner.best, key=lambda each: each.loss)
     ]
+    if len(goals) > 1:
+        return f"Pareto front among {among} ({', '.join(goals)})", winners
+    tied = [record for each in winner.tied for record in each.records]
+    title = f"Best among {among}: {winners[0]['name']}, with the {goals[0]}"
+    return title, [winners[0] | {"name": f"tied with {name_jobs(tied)}" if tied else ""}]  # the title has its jobs
 
 
 def _both_ends(results: Results, means: Means | None, shared: list[str]) -> tuple[str, list[dict[str, Any]]]:
