@@ -88,8 +88,8 @@ def test_the_live_view_on_a_terminal(app, no_color):
 
     reader = threading.Thread(target=read)
     reader.start()
-    view = r"2 jobs: 1 done, 1 running; about \S+ left\s+job 1 .* devices 7  \+x=b\s+rank 0: step 7"
-    wait_until(lambda: re.search(view, plain()), "the live view", timeout_s=30)
+    view = r"2 jobs: 1 done, 1 running; about \S+ left\s+job 1 .* \+x=b .*devices 7\s+rank 0: step 7"
+    wait_until(lambda: re.search(view, plain()), "the live view")
     app.touch("seen")
     run.wait()
     reader.join()
