@@ -19,9 +19,8 @@ from ddp_launcher.rank.children import WayToRank
 from ddp_launcher.rank.pruning import JobPruned
 from ddp_launcher.system.channel import Channel
 
-_MOST_MISSES = (
-    3  # after so many late answers in a row, this worker's calls do not match worker 0's, and it stops asking
-)
+# After so many late answers in a row, this worker's calls do not match worker 0's, and it stops asking.
+_MOST_MISSES = 3
 
 
 class WorkerLog:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import name_jobs, ranges
-from ddp_launcher.results.objective import Candidate
+from ddp_launcher.results.objective import Candidate, Winner
 from ddp_launcher.results.packing import suggest_packing
 from ddp_launcher.results.rows import Results, Row, SweepJobs
 from ddp_launcher.store.records import JobRecord, current_jobs
@@ -15,9 +15,10 @@ def best_note(sweep: SweepJobs, results: Results, shared: list[str]) -> list[str
     best = sweep.winner.best
     if not best:
         return []
+    title = best_title(sweep.winner, sweep, results)
     if len(sweep.info.directions) > 1:
-        return [f"* {best_title(sweep, results)}: {ranges(job for each in best for job in each.jobs)}"]
-    note = f"* {best_title(sweep, results)}, {text.cell(best[0].values[0], 6)}"
+        return [f"* {title}: {ranges(job for each in best for job in each.jobs)}"]
+    note = f"* {title}, {text.cell(best[0].values[0], 6)}"
     if sweep.winner.tied:
         note += f" (tied with {_jobs(sweep.winner.tied)})"
     overrides = pasteable_overrides(best[0].records, shared)
@@ -30,19 +31,19 @@ def pasteable_overrides(records: Sequence[JobRecord], shared: Sequence[str]) -> 
     return shlex.join(override for override in of_all if override not in shared)
 
 
-def best_title(sweep: SweepJobs, results: Results) -> str:
-    """For a sweep that has a winner."""
-    winner, info = sweep.winner, sweep.info
+def best_title(winner: Winner, sweep: SweepJobs, results: Results) -> str:
+    """`winner` must have a best candidate. It may be that of the sweep's jobs, or of their means."""
+    info = sweep.info
     among = winner.among + " and whose records are readable" * bool(sweep.damage)
     names = info.metrics or results.objectives or ["value"] * len(info.directions)
     mean = "mean " * (len(winner.best[0].records) > 1)
-    goals = [f"{end_of(direction)} {mean}{name}" for name, direction in zip(names, info.directions, strict=True)]
+    goals = [f"{_end_of(direction)} {mean}{name}" for name, direction in zip(names, info.directions, strict=True)]
     if len(goals) > 1:
         return f"Pareto front among {among} ({', '.join(goals)})"
     return f"Best among {among}: {_jobs(winner.best)}, with the {goals[0]}"
 
 
-def end_of(direction: str) -> str:
+def _end_of(direction: str) -> str:
     return "highest" if direction == "maximize" else "lowest"
 
 

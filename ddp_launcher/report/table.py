@@ -9,7 +9,7 @@ from ddp_launcher.report import text
 from ddp_launcher.report.layout import MOST_ROWS, Layout, name_jobs, ranges, some, units_of
 from ddp_launcher.report.means_table import render_own_means
 from ddp_launcher.report.notes import best_note, other_code, other_code_note, packing_note
-from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides, tabulate
+from ddp_launcher.results.rows import Results, Row, SweepJobs, shared_overrides, tabulate
 from ddp_launcher.results.selection import View, choose_jobs, parse_conditions
 from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.table_jobs import split_table
@@ -65,7 +65,7 @@ def _most_important(rows: list[Row], results: Results, most: int) -> list[Row]:
 
 def _lay_out(results: Results, rows: list[Row], view: View) -> Layout:
     outputs, minor = results.objectives_first, [*results.columns_from("config"), *results.usage]
-    progress = [name for name in results.progress if any(is_number(row.cells[name]) for row in rows)]
+    progress = results.progress_figures(rows)
     names = ["job", *results.swept, *results.also_differing, *results.places, "status", "seconds", *progress]
     names += [*outputs, *results.usage]
     names += [view.sort] if view.sort and view.sort not in ("best", "failure") else []

@@ -122,6 +122,10 @@ class Results:
         """The columns that exist only while some job runs: its step, the time since its progress, and its stall."""
         return self.columns_from("progress")
 
+    def progress_figures(self, rows: Sequence[Row]) -> list[str]:
+        """The `progress` columns in which one of these rows has a number."""
+        return [name for name in self.progress if any(is_number(row.cells[name]) for row in rows)]
+
     @property
     def sweep_column(self) -> list[str]:
         return [self.names[_SWEEP]] if _SWEEP in self.names else []

@@ -2,12 +2,13 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import layout, text
 from ddp_launcher.report.means_table import verdicts
-from ddp_launcher.report.notes import end_of, pasteable_overrides
+from ddp_launcher.report.notes import best_title, pasteable_overrides
 from ddp_launcher.results.means import Group, Means
 from ddp_launcher.results.objective import saved_curves, winner_among
 from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides
@@ -47,24 +48,22 @@ def _best(
     sweep: SweepJobs, results: Results, means: Means | None, shared: list[str]
 ) -> tuple[str, list[dict[str, Any]]]:
     """One winner, or all of the Pareto front. With repeats it is that of the means, and not the luckiest job."""
-    winner, among = sweep.winner, sweep.winner.among
+    winner = sweep.winner
     if means:
         contenders = [_records(group) for group in means.groups if group.competes and group.is_complete]
         winner = winner_among(contenders, sweep.info, saved_curves(sweep.dir))
-        among = winner.among.replace("config", "finalist") if means.is_final else winner.among
+        if means.is_final:
+            winner = replace(winner, among=winner.among.replace("config", "finalist"))
     if not winner.best:
         return "No winner: no config has run to its end with an objective", []
-    among += " and whose records are readable" * bool(sweep.damage)
-    names, mean = results.objective_names, "mean " * (len(winner.best[0].records) > 1)
-    goals = [f"{end_of(way)} {mean}{name}" for name, way in zip(names, sweep.info.directions, strict=True)]
+    title, names = best_title(winner, sweep, results), results.objective_names
     winners = [
         _winner(each.records, dict(zip(names, each.values, strict=True)), shared, tied=[])
         for each in sorted(winner.best, key=lambda each: each.loss)
     ]
-    if len(goals) > 1:
-        return f"Pareto front among {among} ({', '.join(goals)})", winners
+    if len(sweep.info.directions) > 1:
+        return title, winners
     tied = [record for each in winner.tied for record in each.records]
-    title = f"Best among {among}: {winners[0]['name']}, with the {goals[0]}"
     return title, [winners[0] | {"name": f"tied with {name_jobs(tied)}" if tied else ""}]  # the title has its jobs
 
 

@@ -25,7 +25,7 @@ def jobs_table(results: Results) -> dict[str, Any]:
     objectives = [name for name in results.objectives if name in results.outputs]
     others = [name for name in results.outputs if name not in objectives] + ["seconds", *results.usage]
     settings = [*results.swept, *results.also_differing]
-    progress = [name for name in results.progress if any(is_number(row.cells[name]) for row in rows)]
+    progress = results.progress_figures(rows)
     # Values from config files come after the results, since one config group may bring many of them.
     shown = ["job", "status", *objectives, *results.swept, *progress, *others, *settings, *results.places]
     best_first = results.ranked() if len(rows) > MOST_ROWS else []  # as in `status`
