@@ -74,9 +74,13 @@ class LauncherPass:
             self._at_imports.append(dict(os.environ))
             if len(self._at_imports) == 1:
                 self._set_before = {key: text for key, text in os.environ.items() if text != self._world.get(key)}
-            if is_worth_it(self._environ) and not is_only_a_search():
-                self._head_start = self._head_start or HeadStart(self._environ, self._set_before, self._guess_ranks())
-                self._head_start.add(name)
+            with contextlib.suppress(Exception):  # without a head start, the fork server only starts later
+                self._import_ahead(name)
+
+    def _import_ahead(self, name: str) -> None:
+        if is_worth_it(self._environ) and not is_only_a_search():
+            self._head_start = self._head_start or HeadStart(self._environ, self._set_before, self._guess_ranks())
+            self._head_start.add(name)
 
     def _guess_ranks(self) -> int | None:
         """The number of ranks that will run at once, if the command looks like one job."""

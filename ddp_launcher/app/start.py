@@ -39,6 +39,7 @@ from ddp_launcher.store.records import read_sweep
 from ddp_launcher.store.requests import Resize, taking_requests
 from ddp_launcher.sweep.loop import Loop
 from ddp_launcher.sweep.sweep import Sweep
+from ddp_launcher.system.extras import Extra, ExtraOff
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,7 @@ def _open_backend(setup: Setup, resources: contextlib.ExitStack) -> tuple[Consol
         _warn_of_idle_settings(settings)
         whole_script.choose_folder(setup.config, setup.invocation)
     if settings.start_method == "warm" and (library := must_come_first(setup.app_modules)):
-        log.info(f"Ranks start cold, since {library} has to be imported before other libraries.")
+        log.info(ExtraOff(Extra.WARM_START, f"{library} has to be imported before other libraries."))
         settings = replace(settings, start_method="spawn")
     program, environ = capture(setup, is_first_launcher=is_first_launcher)
     console = resources.enter_context(Console())

@@ -23,6 +23,7 @@ from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
 from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.system.extras import ExtraOff
 from ddp_launcher.system.network import LOOPBACK
 
 _MOST_NODES_LOST = 10  # a job that has lost so many nodes is not retried, since it may be what brings them down
@@ -216,6 +217,8 @@ class Coordinator:
                     self._publish(events.Notice(finding))
             case m.RankWarning(text):
                 self._warn_once(text, text)
+            case ExtraOff(extra):
+                self._warn_once(extra.value, str(event))
             case _:
                 if isinstance(event, m.Ended) and event.node_lost:  # the node is leaving; its other jobs may still save
                     self._retire_node(node, event.problem or "")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import runpy
 import subprocess
@@ -25,7 +26,7 @@ _ASK_CUDA_S = 300
 class Card:
     identity: str
     uuid: str  # as a device list would name it
-    is_busy: bool
+    memory_by_pid: dict[int, int]  # as in `Load`
     model: str = ""
     instances: "tuple[Card, ...] | None" = None  # its MIG instances; None if MIG is off
 
@@ -43,7 +44,7 @@ class Load:
 
     card: str
     memory_by_pid: dict[int, int]  # 0 if the driver does not tell a process's memory
-    used_memory: int
+    used_memory: int  # this and `total_memory` are 0 for a card that shares the host's memory, such as a GB10
     total_memory: int
     busy_percent: int | None  # of the last moments, by all its processes. MIG instances do not tell.
 
@@ -88,14 +89,18 @@ def uuids_fastest_first() -> list[str]:
         command = python_command("ddp_launcher.node.cuda_order", sys.path)
         output = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=_ASK_CUDA_S, check=True)
     except subprocess.SubprocessError as error:
-        cause = (
-            error.stderr.strip().rpartition("\n")[2] if isinstance(error, subprocess.CalledProcessError) else "timeout"
-        )
+        cause = _after_traceback(error.stderr) if isinstance(error, subprocess.CalledProcessError) else "timeout"
         raise LauncherError(
             f"This machine has GPUs of different models, and torch cannot tell how CUDA numbers them ({cause}). That "
             "needs torch 2.5 or later. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name UUIDs in hydra.launcher.devices."
         ) from None
     return [line for line in output.stdout.splitlines() if line.startswith("GPU-")]
+
+
+def _after_traceback(stderr: str) -> str:
+    """The exception's whole text. CUDA's errors have several lines, and the last is only advice on debugging."""
+    unindented = itertools.takewhile(lambda line: not line.startswith(" "), reversed(stderr.strip().splitlines()))
+    return " ".join(reversed(list(unindented)))
 
 
 @contextlib.contextmanager
@@ -116,7 +121,7 @@ def _nvidia_card(nvml: Any, handle: object, is_instance: bool = False) -> Card:
     return Card(
         identity=uuid,
         uuid=uuid,
-        is_busy=bool(ask(nvml.nvmlDeviceGetComputeRunningProcesses, None)),
+        memory_by_pid=_nvidia_processes(nvml, handle),
         model=ask(nvml.nvmlDeviceGetName, ""),
         instances=instances,
     )
@@ -143,13 +148,16 @@ def _nvidia_loads() -> Iterator[Load]:
     import pynvml
 
     for uuid, handle in _open_nvidia_cards().items():
-        with contextlib.suppress(pynvml.NVMLError):
-            if processes := pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
-                memory, busy_percent = pynvml.nvmlDeviceGetMemoryInfo(handle), None
-                with contextlib.suppress(pynvml.NVMLError):
-                    busy_percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-                by_pid = {each.pid: each.usedGpuMemory or 0 for each in processes}
-                yield Load(uuid, by_pid, memory.used, memory.total, busy_percent)
+        if by_pid := _nvidia_processes(pynvml, handle):
+            memory = _ask(pynvml, handle, pynvml.nvmlDeviceGetMemoryInfo, None)
+            rates = _ask(pynvml, handle, pynvml.nvmlDeviceGetUtilizationRates, None)
+            used, total = (memory.used, memory.total) if memory else (0, 0)
+            yield Load(uuid, by_pid, used, total, rates.gpu if rates else None)
+
+
+def _nvidia_processes(nvml: Any, handle: object) -> dict[int, int]:
+    processes = _ask(nvml, handle, nvml.nvmlDeviceGetComputeRunningProcesses, [])
+    return {each.pid: each.usedGpuMemory or 0 for each in processes}
 
 
 @functools.cache
@@ -173,12 +181,15 @@ def _open_nvidia_cards() -> dict[str, object]:
 def _amd_loads() -> Iterator[Load]:
     for node, properties in _amd_nodes():
         gpu_id, device = _read(node / "gpu_id"), _DRM / f"renderD{properties.get('drm_render_minor')}" / "device"
-        sizes = {int(path.parent.name): int(_read(path) or 0) for path in _KFD.glob(f"proc/[0-9]*/vram_{gpu_id}")}
-        by_pid = {pid: size for pid, size in sizes.items() if size}  # a process has this file for every card
         names = "mem_info_vram_used", "mem_info_vram_total", "gpu_busy_percent"
         used, total, busy = (_read(device / name) for name in names)
-        if by_pid and used and total:
+        if (by_pid := _amd_processes(gpu_id)) and used and total:
             yield Load(gpu_id, by_pid, int(used), int(total), int(busy) if busy else None)
+
+
+def _amd_processes(gpu_id: str) -> dict[int, int]:
+    sizes = {int(path.parent.name): int(_read(path) or 0) for path in _KFD.glob(f"proc/[0-9]*/vram_{gpu_id}")}
+    return {pid: size for pid, size in sizes.items() if size}  # a process has this file for every card
 
 
 def _amd_nodes() -> Iterator[tuple[Path, dict[str, str]]]:
@@ -193,14 +204,13 @@ def amd() -> list[Card]:
     """In the order of the kernel's topology, by which ROCm counts. Empty unless torch was built for ROCm."""
     cards = []
     for node, properties in _amd_nodes():
-        memory_in_use = map(_read, _KFD.glob(f"proc/*/vram_{_read(node / 'gpu_id')}"))
         # Not the unique id, which some models lack and the partitions of one card can share.
         domain, location = (int(properties.get(name, 0)) for name in ("domain", "location_id"))
         cards.append(
             Card(
                 identity=f"AMD-{domain:04x}-{location >> 8:02x}-{location >> 3 & 31:02x}.{location & 7}",
                 uuid=f"GPU-{int(properties.get('unique_id', 0)):016x}",
-                is_busy=any(text not in ("", "0") for text in memory_in_use),
+                memory_by_pid=_amd_processes(_read(node / "gpu_id")),
             )
         )
     return cards if cards and _torch_is_built_for("hip") else []

@@ -82,7 +82,12 @@ def identify(names: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]
 
 def used_by_others(names: Sequence[str], environ: Mapping[str, str]) -> set[str]:
     """The devices on which any process computes now, our own ranks included, as far as the driver tells."""
-    return {name for name, card in (_look_up(names, environ) or {}).items() if card.is_busy}
+    return {name for name, memory_by_pid in processes_on(names, environ).items() if memory_by_pid}
+
+
+def processes_on(names: Sequence[str], environ: Mapping[str, str]) -> dict[str, dict[int, int]]:
+    """For each device that the driver knows: the bytes that each process holds there, by process id."""
+    return {name: card.memory_by_pid for name, card in (_look_up(names, environ) or {}).items()}
 
 
 def _before_first_missing(variable: str, environ: Mapping[str, str]) -> tuple[str, ...]:

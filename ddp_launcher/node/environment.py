@@ -1,6 +1,6 @@
 """A rank's environment, built as a value. docs/settings.md gives the order of its layers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ddp_launcher.protocol.node import JobSpec, NodeShare, Start
 from ddp_launcher.settings import variables
@@ -25,15 +25,26 @@ def per_rank_names(inherited: Mapping[str, str]) -> frozenset[str]:
     return variables.PER_RANK | (variables.ALIASES.keys() & inherited.keys())
 
 
-def _defaults(threads: int) -> dict[str, str]:
+def _defaults(threads: int, given: Mapping[str, str]) -> dict[str, str]:
     # torchrun sets both too. With async error handling, a lost NCCL peer causes an error and not a hang.
     # torch suggests 0 for aborting a group, but then no timeout would end a hang.
-    return {"OMP_NUM_THREADS": str(threads), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    defaults = {"OMP_NUM_THREADS": str(threads), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    # torch 2.8 has gloo's flight recorder, which the hang watch reads, but leaves it off. This is later versions' size.
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in given:  # the older name for it, which ours would overrule
+        defaults["TORCH_FR_BUFFER_SIZE"] = "2000"
+    return defaults
+
+
+def device_variables(devices: Sequence[str], inherited: Mapping[str, str]) -> dict[str, str]:
+    """The variables with which a process sees only these devices."""
+    # Where either of these is set, torch on ROCm takes no notice of CUDA's list.
+    is_rocm = inherited.keys() & {"HIP_VISIBLE_DEVICES", variables.ROCR_LIST}
+    return dict.fromkeys(variables.DEVICE_LISTS if is_rocm else ["CUDA_VISIBLE_DEVICES"], ",".join(devices))
 
 
 def shared_environment(inherited: Mapping[str, str], env_set: Mapping[str, str], threads: int) -> dict[str, str]:
     """The part of a job's environment that is equal on all its ranks, whichever devices it gets."""
-    environment = {**_defaults(threads), **inherited, **env_set}
+    environment = {**_defaults(threads, {**inherited, **env_set}), **inherited, **env_set}
     per_rank = per_rank_names(inherited)
     return {name: value for name, value in environment.items() if name not in per_rank}
 
@@ -46,15 +57,12 @@ def rank_environment(
     rank: int,
     gloo_interface: str | None,
 ) -> dict[str, str]:
-    defaults = _defaults(share.threads)
+    defaults = _defaults(share.threads, {**inherited, **job.env_set})
     if gloo_interface:
         defaults["GLOO_SOCKET_IFNAME"] = gloo_interface
     lease = {"MASTER_ADDR": start.master_addr, "MASTER_PORT": start.master_port, variables.JOB_NUM: job.num}
     if share.devices is not None:
-        lease["CUDA_VISIBLE_DEVICES"] = ",".join(share.devices)
-        # Where either of these is set, torch on ROCm takes no notice of CUDA's list.
-        if inherited.keys() & {"HIP_VISIBLE_DEVICES", variables.ROCR_LIST}:
-            lease["HIP_VISIBLE_DEVICES"] = ",".join(share.devices)
+        lease |= device_variables(share.devices, inherited)
     identity = {
         "RANK": rank,
         "LOCAL_RANK": share.ranks.index(rank),
@@ -84,7 +92,7 @@ def world_of_one(launcher: Mapping[str, str], port: int) -> dict[str, str]:
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": network.LOOPBACK_INTERFACE,
     }
-    return {**_defaults(1), **inherit(launcher), **alone, **aliases, **identity}
+    return {**_defaults(1, launcher), **inherit(launcher), **alone, **aliases, **identity}
 
 
 def module_path(launcher_path: list[str], inherited: Mapping[str, str], environment: Mapping[str, str]) -> list[str]:

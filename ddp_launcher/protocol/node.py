@@ -9,6 +9,7 @@ from enum import Enum, auto
 
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol.watch import Look, Seen
+from ddp_launcher.system.extras import ExtraOff
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -223,7 +224,7 @@ class Metrics:
 @dataclass(frozen=True)
 class GpuUsage:
     memory_mb: int  # the peak on the fullest card
-    total_memory_mb: int  # the size of that card
+    total_memory_mb: int | None  # the size of that card; None if it shares the host's memory
     use_percent: int | None  # the mean over time and cards; None if the cards were shared, or do not tell
     cards: int
 
@@ -354,7 +355,7 @@ AttemptEvent = (
     | Exited
     | Ended
 )
-Event = AttemptEvent | RankWarning | FileUsed | Metrics | Usage | Printed
+Event = AttemptEvent | RankWarning | ExtraOff | FileUsed | Metrics | Usage | Printed
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.protocol.watch import Look, RankView
 from ddp_launcher.system.channel import Channel
+from ddp_launcher.system.extras import ExtraOff
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ FromRank = (
     | ProvisionalResult
     | GotSignal
     | RankView
+    | ExtraOff
     | m.Pruned
     | m.Joining
     | m.Resolved

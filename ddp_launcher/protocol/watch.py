@@ -48,6 +48,7 @@ class Look:
     number: int
     in_full: bool = False  # every rank's stack is wanted, also of a rank that is busy or does not answer
     is_logged: bool = False  # each rank's stack goes into its log too
+    is_before_stop: bool = False  # a `Stop` follows, and waits until the ranks have been read
 
 
 @dataclass(frozen=True)

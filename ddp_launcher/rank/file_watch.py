@@ -17,6 +17,7 @@ from typing import Any
 from ddp_launcher.compat.torch.checkpoints import holds_optimizer_state
 from ddp_launcher.compat.torch.file_hooks import watch_native_io
 from ddp_launcher.protocol.node import FileUse, FileUsed, Stamp
+from ddp_launcher.system.extras import Extra, ExtraOff
 from ddp_launcher.system.process import IS_LINUX
 
 # Code, the kernel's files, Hydra's saved config, and the folders of trackers that keep their runs apart by themselves.
@@ -35,7 +36,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 
 
 class FileWatch:
-    def __init__(self, stamp: Stamp, send: Callable[[FileUsed], None]) -> None:
+    def __init__(self, stamp: Stamp, send: Callable[[FileUsed | ExtraOff], None]) -> None:
         self._send, self._started_at, self._pid = send, stamp.started_at, os.getpid()
         self._reported: dict[str, int | None] = {}  # by path: the time of change at which we last reported a read
         self._locks: dict[int, tuple[int, str]] = {}  # each locked descriptor's inode and path
@@ -63,11 +64,14 @@ class FileWatch:
 
     def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         thread = threading.get_ident()
-        if thread not in self._busy_threads and os.getpid() == self._pid:
+        if event in self._handlers and thread not in self._busy_threads and os.getpid() == self._pid:
             self._busy_threads.add(thread)
             try:
                 with contextlib.suppress(OSError, TypeError, ValueError):  # the user's call reports a bad path itself
                     self._handlers[event](*arguments)
+            except Exception as error:  # it would be raised from the user's call
+                self._handlers.clear()
+                self._send(ExtraOff.after(Extra.FILE_CHECKS, error))
             finally:
                 self._busy_threads.discard(thread)
 

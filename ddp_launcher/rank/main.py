@@ -27,6 +27,7 @@ from ddp_launcher.rank.spawned_relay import SpawnedRelay
 from ddp_launcher.rank.whole_script import run_whole_script
 from ddp_launcher.system import process, stacks
 from ddp_launcher.system.channel import Channel
+from ddp_launcher.system.extras import Extra, off_on_error
 from ddp_launcher.system.import_hook import after_import
 
 
@@ -46,9 +47,10 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     listener = Listener(channel)
     reporter = Reporter(assignment, channel, listener)
     stores = StoreHooks(place, on_joining=lambda: reporter.send(Joining(assignment.rank)))
-    groups = GroupHooks(on_formed=listener.start)  # a `Stop` may come while the main thread waits in a collective
+    # A `Stop` may come while the main thread waits in a collective.
+    groups = GroupHooks(on_formed=listener.start, on_extra_off=reporter.send)
     pruning = Pruning(assignment.rank, listener, reporter.send, groups.disconnect)
-    observer = Observer(assignment.rank, assignment.world_size, groups)
+    observer = Observer(assignment.rank, assignment.world_size, groups, reporter.send)
     listener.on_look = lambda look: reporter.send(observer.look(look))
     job = HydraJob(assignment, reporter, groups, pruning)
     metrics.current = metrics_log = metrics.MetricsLog(assignment, reporter, listener, pruning)
@@ -62,6 +64,9 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     ending: BaseException | None = None
     try:
         _set_up_process(assignment)
+        with off_on_error(Extra.STACKS, reporter.send):
+            faulthandler.enable()
+            stacks.allow_dumps()
         _set_up_signals(on_signal=lambda signum: reporter.send(GotSignal(signum)))
         sys.meta_path.insert(0, CapturedSources(program.sources, reporter.warn))
         after_import("torch.distributed", stores.patch)
@@ -69,7 +74,8 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
         (inheritance := Inheritance(stores, program.sources)).pass_on()
         if assignment.world_size == 1:
             SpawnedRelay(assignment.job, metrics_log, inheritance).install()
-        FileWatch(start.stamp, reporter.send).install()
+        with off_on_error(Extra.FILE_CHECKS, reporter.send):
+            FileWatch(start.stamp, reporter.send).install()
         lease.take(assignment)
         script.is_loading = True
         if program.script and program.script.is_whole:
@@ -105,8 +111,6 @@ def _set_up_process(assignment: Assignment) -> None:
     process.set_title(f"python {script_name} [job {job} rank {rank}]")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    faulthandler.enable()
-    stacks.allow_dumps()
 
 
 def _set_up_signals(on_signal: Callable[[int], None]) -> None:

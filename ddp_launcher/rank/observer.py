@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +19,7 @@ from ddp_launcher.compat.torch import recorder, waits
 from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.program.own_code import is_in_python, is_own_file
 from ddp_launcher.protocol.watch import Collective, Frame, Look, RankView, Stack
+from ddp_launcher.system.extras import Extra, ExtraOff, off_on_error
 from ddp_launcher.system.process import IS_LINUX
 from ddp_launcher.system.stacks import state_of
 
@@ -45,9 +47,9 @@ class _Sample:
 
 
 class Observer:
-    def __init__(self, rank: int, world_size: int, groups: GroupHooks) -> None:
+    def __init__(self, rank: int, world_size: int, groups: GroupHooks, send: Callable[[ExtraOff], None]) -> None:
         """Make it on the main thread."""
-        self._rank, self._world_size, self._groups = rank, world_size, groups
+        self._rank, self._world_size, self._groups, self._send = rank, world_size, groups, send
         self._main_thread = threading.get_ident()
         self._activity = 0
         self._unfinished: tuple[int, list[recorder.Entry]] = (0, [])  # with the activity at which they were read
@@ -63,15 +65,16 @@ class Observer:
         try:
             return self._look(look)
         except Exception as error:
+            self._send(ExtraOff.after(Extra.STACKS, error))
             return RankView(self._rank, activity=self._activity, remark=f"is unreadable ({type(error).__name__})")
 
     def _look(self, look: Look) -> RankView:
         if self._finished_at is not None:
             return RankView(self._rank, blocked_since=self._finished_at, activity=self._activity, remark="has finished")
         earlier, self._blocked = self._blocked, None
-        traffic = self._groups.gloo_traffic()
-        collectives = recorder.count_collectives() if self._groups.were_formed else 0
-        activity = collectives + sum(connection.moved_bytes for connection in traffic)
+        activity, is_silent = self._activity, False
+        with off_on_error(Extra.HANG_WATCH, self._send):
+            activity, is_silent = self._read_activity()
         is_moving, self._activity = activity != self._activity, activity
         if not look.in_full and (is_moving or not self._groups.were_formed):  # so it is not stuck in a collective
             return RankView(self._rank, activity=activity)
@@ -84,12 +87,18 @@ class Observer:
             return replace(view, remark="waits for its other threads to end")
         if main_frame and self._groups.were_formed:
             # If torch's private names change, the stacks are still right, and no deadlock is proven.
-            with contextlib.suppress(Exception):
-                is_silent = self._groups.can_see_traffic and not any(connection.is_sending for connection in traffic)
+            with off_on_error(Extra.HANG_WATCH, self._send):
                 view = self._add_wait(view, main_frame, earlier, is_silent)
         if not view.waits_in and any(frame.function == "init_process_group" for frame in view.stack):
             return replace(view, waits_in=Collective("init_process_group", tuple(range(self._world_size))))
         return view
+
+    def _read_activity(self) -> tuple[int, bool]:
+        """`RankView.activity`, and whether it is known that no byte is on its way to a peer."""
+        traffic = self._groups.gloo_traffic()
+        collectives = recorder.count_collectives() if self._groups.were_formed else 0
+        is_silent = self._groups.can_see_traffic and not any(connection.is_sending for connection in traffic)
+        return collectives + sum(connection.moved_bytes for connection in traffic), is_silent
 
     def _add_wait(self, view: RankView, frame: FrameType, earlier: _Sample | None, is_silent: bool) -> RankView:
         if self._unfinished[0] != view.activity:

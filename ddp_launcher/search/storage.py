@@ -25,7 +25,7 @@ def open_study(settings: SearchSettings, search_id: str) -> tuple[BaseStorage, o
             load_if_exists=True,
         )
     except Exception as error:  # the message leaves out the URL, which may hold a password
-        if isinstance(error, AssertionError) and optuna.__version__.startswith("2."):  # an error without any text
+        if isinstance(error, AssertionError) and not str(error):  # all that Optuna 2.10 says of SQLAlchemy 2
             raise LauncherError(
                 f"hydra.sweeper.storage cannot be opened: Optuna {optuna.__version__} does not work with SQLAlchemy 2. "
                 "Upgrade Optuna, or pip install 'sqlalchemy<2'."

@@ -22,7 +22,8 @@ HELD_SIGNALS = (*STOP_SIGNALS, *USER_SIGNALS, signal.SIGQUIT)
 FORK_SERVER_NAME, SUPERVISOR_NAME = "ddp-forkserver", "ddp-supervisor"
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
-_libc = ctypes.CDLL(None)
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _prctl(option: int, argument: Any) -> None:
@@ -57,6 +58,13 @@ def set_title(title: str) -> None:
         start, end = map(int, stat.read().rpartition(b")")[2].split()[45:47])  # arg_start and arg_end in proc(5)
         if end > start > 0:
             ctypes.memmove(start, os.fsencode(title)[: end - start - 1].ljust(end - start, b"\0"), end - start)
+
+
+def create_memory_file(name: str) -> int:
+    """A descriptor. conda-forge's Pythons lack `os.memfd_create`, since they are built against an old C library."""
+    if (fd := int(_libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "memfd_create")
+    return fd
 
 
 def flush_c_streams() -> None:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ddp_launcher.system.process import IS_LINUX, send_signal, set_name
+from ddp_launcher.system.process import IS_LINUX, create_memory_file, send_signal, set_name
 
 _LISTENER_NAME = "ddp-listener"
 _DUMP_FILE = "ddp-stacks"
@@ -25,7 +25,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 def allow_dumps() -> None:
     """Called in a rank. The dump goes to a file in memory, so that it does not count as the rank's output."""
     if IS_LINUX:
-        faulthandler.register(_SIGNAL, file=os.memfd_create(_DUMP_FILE), all_threads=True)
+        faulthandler.register(_SIGNAL, file=create_memory_file(_DUMP_FILE), all_threads=True)
 
 
 def become_listener() -> None:

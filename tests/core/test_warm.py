@@ -236,7 +236,7 @@ def test_dependencies_that_are_reached_through_links(app):
 def test_a_fork_server_that_cannot_import_gives_way_to_a_cold_start(app, library):
     library("lib", "if open('/proc/self/comm').read().startswith('ddp-forkserver'): os._exit(7)")
     output = app.write("return 1", top="import lib").run("+x=1,2")
-    assert output.count("Starting ranks cold, since the fork server exited with code 7") == 1
+    assert output.count("Going on without warm start: the fork server exited with code 7") == 1
     assert app.values() == [1, 1]
 
 

@@ -6,13 +6,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import omegaconf
 from omegaconf import DictConfig, ListConfig, Node, OmegaConf
 
 from ddp_launcher.system.patching import replaced
 
-# The OmegaConf versions for which the tests compare our copies with its own. Any other version copies by itself.
-_KNOWN_VERSIONS = ("2.3.", "2.4.")
+_NODE_FIELDS = {"_content", "_flags_cache", "_metadata", "_parent"}
+_MUTABLE_METADATA = {"flags", "resolver_cache"}
 
 
 @contextlib.contextmanager
@@ -27,13 +26,15 @@ def quick_copies() -> Iterator[None]:
 
 @functools.cache
 def is_safe() -> bool:
-    """Whether this OmegaConf's nodes hold exactly the fields that `_copy_node` knows."""
+    """Whether this OmegaConf's nodes hold exactly the fields that `_copy_node` knows. If not, it copies by itself."""
+
+    def fields_to_copy(metadata: object) -> set[str]:
+        return {name for name, value in vars(metadata).items() if copy.deepcopy(value) is not value}
+
     sample = OmegaConf.create({"list": [1]})
-    nodes = [sample, sample.list]
-    return (
-        omegaconf.__version__.startswith(_KNOWN_VERSIONS)
-        and all(vars(node).keys() == {"_content", "_flags_cache", "_metadata", "_parent"} for node in nodes)
-        and all(vars(vars(node)["_metadata"]).keys() >= {"flags", "resolver_cache"} for node in nodes)
+    return all(
+        vars(node).keys() == _NODE_FIELDS and fields_to_copy(vars(node)["_metadata"]) == _MUTABLE_METADATA
+        for node in (sample, sample.list)
     )
 
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ddp_launcher.system import tcp
+from ddp_launcher.system.extras import Extra, ExtraOff, off_on_error
 from ddp_launcher.system.private_names import require
 from ddp_launcher.system.process import open_files
 
@@ -26,8 +27,10 @@ class Group:
 
 
 class GroupHooks:
-    def __init__(self, on_formed: Callable[[], None] = lambda: None) -> None:
-        self._on_formed = on_formed
+    def __init__(
+        self, on_formed: Callable[[], None] = lambda: None, on_extra_off: Callable[[ExtraOff], None] = lambda off: None
+    ) -> None:
+        self._on_formed, self._on_extra_off = on_formed, on_extra_off
         self._backends: list[str] = []
         self.by_name: dict[str, Group] = {}
         # A DDP model that holds the last reference to a gloo group can deadlock when it is freed.
@@ -35,6 +38,7 @@ class GroupHooks:
         self._opened: set[tuple[int, int]] = set()  # while one of those groups formed
         self.can_see_traffic = False  # not if gloo connects lazily or without TCP, or the system is not Linux
         self._has_aborted = False
+        self._was_used: dict[str, bool] = {}  # by group name: whether it has run a collective
 
     @property
     def were_formed(self) -> bool:
@@ -63,20 +67,31 @@ class GroupHooks:
 
         @functools.wraps(create)
         def create_and_note(*args: Any, **kwargs: Any) -> Any:
-            before = open_files()
+            before = None
+            with off_on_error(Extra.HANG_WATCH, self._on_extra_off):
+                before = open_files()
             created = create(*args, **kwargs)
             self._backends.append(str(args[3] if len(args) > 3 else kwargs.get("backend")))
             if self._backends[-1] != "nccl":  # a group without gloo is safe to free, and holds GPU memory
                 self._kept.append(created[0])
-                self._opened |= open_files() - before
-                self.can_see_traffic = self.can_see_traffic or bool(self.gloo_traffic())
-            with contextlib.suppress(KeyError, TypeError):  # if the parameters change, no deadlock is proven
+            with off_on_error(Extra.HANG_WATCH, self._on_extra_off):
+                if before is not None and self._backends[-1] != "nccl":
+                    self._opened |= open_files() - before
+                    self.can_see_traffic = self.can_see_traffic or bool(self.gloo_traffic())
                 arguments = inspect.signature(create).bind(*args, **kwargs).arguments
                 self.by_name[arguments["group_name"]] = describe_group(arguments)
             self._on_formed()
             return created
 
         c10d._new_process_group_helper = create_and_note
+        destroy = c10d.destroy_process_group
+
+        @functools.wraps(destroy)
+        def note_and_destroy(*args: Any, **kwargs: Any) -> Any:
+            self._note_use()  # an NCCL group is not kept, so it cannot be asked later
+            return destroy(*args, **kwargs)
+
+        dist.destroy_process_group = c10d.destroy_process_group = note_and_destroy  # type: ignore[attr-defined]
 
     def disconnect(self) -> None:
         """Make the collectives fail that this rank waits in or starts later. Any thread may call this."""
@@ -108,10 +123,16 @@ class GroupHooks:
             state = sys.modules.get("accelerate.state")
             if self.were_formed and state and state.PartialState._shared_state.get("num_processes") == 1:
                 return True
-            if self._kept and len(self._kept) == len(self._backends):
-                was_used = any(group._get_sequence_number_for_group() for group in self._kept)
-                return not was_used and _has_instance(sys.modules["torch.optim"].Optimizer)
+            self._note_use()
+            was_used = any(self._was_used.get(name, True) for name in self.by_name)
+            return bool(self.by_name) and not was_used and _has_instance(sys.modules["torch.optim"].Optimizer)
         return False
+
+    def _note_use(self) -> None:
+        with contextlib.suppress(Exception):  # a group that was not asked counts as used
+            for group in [*self._kept, *sys.modules[C10D]._world.pg_map]:
+                name = group.group_name  # after the default group is destroyed, names are given out again
+                self._was_used[name] = self._was_used.get(name, False) or group._get_sequence_number_for_group() > 0
 
 
 def describe_group(arguments: Mapping[str, Any]) -> Group:

@@ -1,17 +1,18 @@
 """torch's TCPStore, served from a socket of ours. Importing this module imports torch."""
 
+import contextlib
+import functools
+import os
 import queue
+from collections.abc import Iterator
 from datetime import timedelta
 
-import torch
 from torch.distributed import TCPStore
 
 from ddp_launcher.system import network
 from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread
 
-# The libuv server takes a listening socket only in later releases.
-_LIBUV = torch.__version__ >= "2.7"
 _CONNECT_S = 20
 _connecting: dict[tuple[str, int], Inbox[TCPStore | None]] = {}
 
@@ -23,16 +24,36 @@ def serve(port: int, *, loopback: bool) -> TCPStore:
     """
     with network.bind(port, loopback=loopback) as listener:
         listener.listen(4096)
-        port = listener.getsockname()[1]
-        return TCPStore(
+        open_server = functools.partial(
+            TCPStore,
             network.LOOPBACK,
-            port,
+            listener.getsockname()[1],
             is_master=True,
             wait_for_workers=False,
             multi_tenant=True,
-            master_listen_fd=listener.detach(),
-            use_libuv=_LIBUV,
+            master_listen_fd=listener.fileno(),
         )
+        try:
+            with _stderr_dropped_on_error():  # torch logs its refusal too, with advice that does not apply here
+                server = open_server(use_libuv=True)
+        except RuntimeError:  # torch was built without libuv, or its libuv server cannot take a listening socket yet
+            server = open_server(use_libuv=False)
+        listener.detach()  # the server closes the socket
+        return server
+
+
+@contextlib.contextmanager
+def _stderr_dropped_on_error() -> Iterator[None]:
+    """What native code writes meanwhile is passed on only if the block succeeds."""
+    read_end, write_end = os.pipe()
+    os.set_blocking(read_end, False)
+    with open(read_end, "rb") as held_back, open(write_end, "wb"), open(os.dup(2), "wb") as stderr:
+        os.dup2(write_end, 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+        stderr.write(held_back.read() or b"")
 
 
 def connect(host: str, port: int) -> TCPStore | None:

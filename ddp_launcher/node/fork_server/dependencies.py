@@ -70,7 +70,10 @@ class Dependencies:
         if name in self._read or is_read_early(name) or name.startswith(tuple(self._prefixes)):
             return True
         # C's getenv cannot be watched, so look for the name among the strings of the loaded libraries.
-        files = _native_code() if _OF_KNOWN_LIBRARIES.fullmatch(name) else self._unknown_native_code
+        try:
+            files = _native_code() if _OF_KNOWN_LIBRARIES.fullmatch(name) else self._unknown_native_code
+        except OSError:  # a sandbox hides the list of loaded libraries
+            return True
         return any(_holds_string(path, os.fsencode(name)) for path in files)
 
     def is_stale(self, name: str, value: str | None) -> bool:

@@ -23,6 +23,7 @@ from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.cold import exec_cold
 from ddp_launcher.rank.main import run
 from ddp_launcher.system.channel import Channel
+from ddp_launcher.system.extras import Extra, ExtraOff
 
 
 @functools.cache
@@ -68,8 +69,18 @@ def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel[A
                 file=sys.stderr,
             )
 
-    _set_environment({**assignment.environment, **imports.written})
-    lightning.set_own_rank()
+    try:
+        _set_environment({**assignment.environment, **imports.written})
+        lightning.set_own_rank()
+        _reseed_generators(imports)
+    except Exception as error:
+        channel.send(ExtraOff.after(Extra.WARM_START, error))
+        exec_cold(assignment, channel)
+    with watching_environ(on_write=check_write):
+        run(assignment, channel, check_loaded)
+
+
+def _reseed_generators(imports: Dependencies) -> None:
     # The `random` module's own generator reseeds itself at a fork.
     for generator in list(imports.unseeded):
         generator.seed()
@@ -77,8 +88,6 @@ def run_forked(imports: Dependencies, assignment: Assignment, channel: Channel[A
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.set_state(numpy_random.RandomState().get_state())  # `seed()` would mark it as seeded
-    with watching_environ(on_write=check_write):
-        run(assignment, channel, check_loaded)
 
 
 def _set_environment(wanted: dict[str, str | None]) -> None:

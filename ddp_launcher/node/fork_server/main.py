@@ -62,13 +62,19 @@ class _Server:
         resource.setrlimit(resource.RLIMIT_NOFILE, (request.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
         os.environ.update({name: text for name, text in request.set_before.items() if name not in request.per_rank})
         gc.disable()  # imports make little garbage, and collecting it would take a fifth of their time
-        self._preloader = Preloader(request.per_rank)
+        self._per_rank = request.per_rank
+
+    @functools.cached_property
+    def _preloader(self) -> Preloader:
+        """A fork server for cold ranks makes none, so it still works where preloading does not."""
+        return Preloader(self._per_rank)
 
     def _preload(self, libraries: Libraries | None) -> m.Preloaded:
+        report = m.Preloaded(unsafe={}, failed={})
         if libraries:
             self._preloader.load(libraries)
             self._run_rank = functools.partial(run_forked, self._preloader.dependencies)
-        report = self._preloader.finish()
+            report = self._preloader.finish()
         gc.freeze()  # a collection in a rank would write to every object's header, and so copy the shared pages
         gc.enable()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the supervisors

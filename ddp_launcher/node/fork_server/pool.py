@@ -16,6 +16,7 @@ from ddp_launcher.protocol.fork_server import Configure
 from ddp_launcher.protocol.program import Libraries, Program
 from ddp_launcher.settings.variables import is_read_early
 from ddp_launcher.system import process
+from ddp_launcher.system.extras import Extra, ExtraOff
 from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class ForkServerPool:
         self._closed = False
         self._warm = start_method == "warm" and process.IS_LINUX
         if start_method == "warm" and not self._warm:
-            log.info(f"Ranks start cold, since a fork is not safe on {sys.platform}.")
+            log.info(ExtraOff(Extra.WARM_START, f"a fork is not safe on {sys.platform}."))
 
     def start_early(self, environment: dict[str, str]) -> None:
         with self._lock:
@@ -83,7 +84,7 @@ class ForkServerPool:
             finally:
                 self._give_back(slot)
             if warm:
-                self._log_once(f"Starting ranks cold, since the fork server {slot.problem}")
+                self._log_once(str(ExtraOff(Extra.WARM_START, f"the fork server {slot.problem}")))
         raise LauncherError(f"the process that starts ranks {slot and slot.problem}")
 
     def resume_stopped(self) -> None:

@@ -16,6 +16,7 @@ from ddp_launcher.program.own_code import is_own_file
 from ddp_launcher.protocol.program import Sources
 from ddp_launcher.protocol.watch import Frame, Look, RankView, Seen, Stack
 from ddp_launcher.system import stacks
+from ddp_launcher.system.extras import Extra, ExtraOff, off_on_error
 from ddp_launcher.system.threads import Background
 
 _ANSWER_WAIT_S = 2
@@ -28,11 +29,12 @@ class Lookout:
         pids: Mapping[int, int],
         ask: Callable[[int, Look], None],
         log: Callable[[int, str], object],
+        send: Callable[[Seen | ExtraOff], None],
         sources: Sources,
     ) -> None:
         """`pids` are by rank. `ask` sends a look to a rank and must not block, and `log` writes to a rank's log."""
         self._pids = dict(pids)  # of the ranks that have not exited
-        self._ask, self._log, self._sources = ask, log, sources
+        self._ask, self._log, self._send, self._sources = ask, log, send, sources
         self._news = threading.Condition()
         self._unanswered: dict[int, deque[Look]] = {rank: deque() for rank in pids}
         self._answers: dict[int, RankView] = {}
@@ -58,9 +60,12 @@ class Lookout:
             del self._pids[rank]
             self._news.notify_all()
 
-    def answer(self, look: Look, send: Callable[[Seen], None]) -> None:
-        """Returns at once."""
-        self._background.call(lambda: send(self._look(look)))
+    def answer(self, look: Look) -> None:
+        """Returns at once, unless the ranks have to be read before the next command stops them."""
+        if look.is_before_stop:
+            self._send(self._look(look))
+        else:
+            self._background.call(lambda: self._send(self._look(look)))
 
     def log_stacks(self) -> None:
         """Blocks for a few seconds at most."""
@@ -72,6 +77,13 @@ class Lookout:
         return Background(on_error=traceback.print_exception)
 
     def _look(self, look: Look) -> Seen:
+        views: list[RankView] = []
+        with off_on_error(Extra.STACKS, self._send):
+            views = self._read_ranks(look)
+        self._waiting = {view.rank for view in views if view.waits_in}
+        return Seen(look.number, tuple(views), time.monotonic() - self._progress_at)
+
+    def _read_ranks(self, look: Look) -> list[RankView]:
         with self._news:
             for rank in self._pids:
                 # Looks must not pile up at a rank that does not answer. Its late answer to an earlier one will do.
@@ -83,10 +95,9 @@ class Lookout:
             pids = dict(self._pids)
         views = [answers.get(rank) or _look_from_outside(rank, pid, look.in_full) for rank, pid in pids.items()]
         views = list(map(self._add_sources, views))
-        self._waiting = {view.rank for view in views if view.waits_in}
         for view in views if look.is_logged else ():
             self._log(view.rank, f"\n[{time.strftime('%F %T')}] {whereabouts.describe([view])}")
-        return Seen(look.number, tuple(views), time.monotonic() - self._progress_at)
+        return views
 
     def _add_sources(self, view: RankView) -> RankView:
         def completed(stack: Stack) -> Stack:

@@ -39,6 +39,7 @@ from ddp_launcher.protocol.supervisor import ForkRanks, Started, SupervisorChann
 from ddp_launcher.protocol.watch import Look, RankView
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
+from ddp_launcher.system.extras import ExtraOff
 from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import Background, start_thread
 
@@ -105,7 +106,8 @@ class Supervisor:
         for assignment in request.assignments:  # all forks come before the first thread
             self._ranks[assignment.rank] = self._fork(assignment, run_rank)
         pids = {number: rank.pid for number, rank in self._ranks.items()}
-        self._lookout = Lookout(pids, self._tell_rank, self._relay.drain, request.assignments[0].program.sources)
+        sources = request.assignments[0].program.sources
+        self._lookout = Lookout(pids, self._tell_rank, self._relay.drain, worker.send, sources)
         self._stopping = Stopping(self._ranks, request.grace_s, time.monotonic(), self._has_handler)
         self._deciding = threading.Lock()  # guards `_stopping`, and is never held during a send, which may block
         # Held from a decision until its events are sent, so that `Signalled` comes before the report that it explains.
@@ -175,7 +177,7 @@ class Supervisor:
             case m.Signal(signum):
                 self._forward(signum)
             case Look():
-                self._lookout.answer(command, self._worker.send)
+                self._lookout.answer(command)
             case m.Stop():
                 if command.reason in _STOPS_WITH_STACKS and command.grace_s and not self._stopping.stop:
                     self._lookout.log_stacks()
@@ -278,7 +280,7 @@ class Supervisor:
                         with self._deciding:
                             self._stopping.on_saved(time.monotonic())
                     self._worker.send(message)
-                case m.Joining() | m.Resolved() | m.CallingCallbacks() | m.RankWarning():
+                case m.Joining() | m.Resolved() | m.CallingCallbacks() | m.RankWarning() | ExtraOff():
                     self._worker.send(message)
                 case _:
                     assert_never(message)

@@ -17,6 +17,7 @@ import psutil
 
 from ddp_launcher.node import cards
 from ddp_launcher.protocol import node as m
+from ddp_launcher.system.extras import Extra, ExtraOff, off_on_error
 from ddp_launcher.system.threads import start_thread
 
 _MB = 2**20
@@ -91,15 +92,17 @@ class GpuSamples:
             return None
         knows_use = self._samples >= _FEWEST_GPU_SAMPLES and seconds["alone"] >= _LEAST_SHARE_ALONE * seconds["all"]
         use_percent = round(100 * seconds["busy"] / seconds["alone"]) if knows_use else None
-        return m.GpuUsage(math.ceil(peak / _MB), size // _MB, use_percent, len(self._cards))
+        return m.GpuUsage(math.ceil(peak / _MB), size // _MB or None, use_percent, len(self._cards))
 
 
 class UsageMeter:
     """Sends `Usage` whenever it has changed, so that the job keeps its figures if this node is lost."""
 
-    def __init__(self, send: Callable[[m.Usage], None]) -> None:
+    def __init__(self, send: Callable[[m.Usage | ExtraOff], None]) -> None:
         self._send, self._started_at = send, time.monotonic()
-        self._inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
+        self._inherited = sys.maxsize  # while it is unknown, no rank counts as having grown beyond it
+        with off_on_error(Extra.MEMORY, send):
+            self._inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
         self._sampled, self._rank_peaks, self._gpu_samples = 0, list[int](), GpuSamples()
         self._gpu: m.GpuUsage | None = None
         self._sent: m.Usage | None = None
@@ -108,9 +111,9 @@ class UsageMeter:
         self._last_exit_at = math.inf
 
     def start(self, *, has_devices: bool) -> None:
-        start_thread(self._repeat, self._sample_memory, _SHORT_JOB_S)
+        start_thread(self._repeat, Extra.MEMORY, self._sample_memory, _SHORT_JOB_S)
         if has_devices:  # on a thread of its own, since a call to the driver may never return
-            start_thread(self._repeat, self._sample_gpus, _SHORTEST_PAUSE_S)
+            start_thread(self._repeat, Extra.GPU_FIGURES, self._sample_gpus, _SHORTEST_PAUSE_S)
 
     def on_rank_exit(self, usage: resource.struct_rusage) -> None:
         self._rank_peaks.append(usage.ru_maxrss * _MAXRSS_UNIT)
@@ -120,13 +123,16 @@ class UsageMeter:
         """Sends the last `Usage`, without waiting for a sample that is under way."""
         self._report(is_last=True)
 
-    def _repeat(self, sample: Callable[[list[psutil.Process], float], None], first_pause_s: float) -> None:
+    def _repeat(
+        self, extra: Extra, sample: Callable[[list[psutil.Process], float], None], first_pause_s: float
+    ) -> None:
         pause_s, last_at, last_cost_s = first_pause_s, self._started_at, 0.0
         while not self._has_ended.wait(pause_s):
             now, cpu_before_s = time.monotonic(), time.thread_time()
             try:
                 sample(psutil.Process().children(recursive=True), now - last_at)
-            except Exception:  # whatever the driver or /proc does, a figure is not worth failing the job for
+            except Exception as error:  # whatever the driver or /proc does, a figure is not worth failing the job for
+                self._send(ExtraOff.after(extra, error))
                 return
             self._report()
             cost_s = time.thread_time() - cpu_before_s
@@ -147,10 +153,12 @@ class UsageMeter:
         with self._sending:
             if self._has_ended.is_set():
                 return
-            peak = peak_memory(self._sampled, self._rank_peaks, self._inherited, self._last_exit_at - self._started_at)
-            if peak and (usage := m.Usage(math.ceil(peak / _MB), self._gpu)) != self._sent:
-                self._sent = usage
-                self._send(usage)
+            with off_on_error(Extra.MEMORY, self._send):
+                seconds = self._last_exit_at - self._started_at
+                peak = peak_memory(self._sampled, self._rank_peaks, self._inherited, seconds)
+                if peak and (usage := m.Usage(math.ceil(peak / _MB), self._gpu)) != self._sent:
+                    self._sent = usage
+                    self._send(usage)
             if is_last:
                 self._has_ended.set()
 

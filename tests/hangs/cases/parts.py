@@ -8,7 +8,6 @@ import lightning
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 # How long a healthy case looks stuck. It must be well above the silence after which a deadlock is proven.
@@ -52,6 +51,8 @@ def network():
 
 
 def sharded_network():
+    from torch.distributed.fsdp import fully_shard  # here, since an older torch lacks it
+
     model, mesh = network(), init_device_mesh("cpu", (torch.distributed.get_world_size(),))
     for module in [*model, model]:
         fully_shard(module, mesh=mesh)
