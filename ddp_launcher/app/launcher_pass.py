@@ -8,6 +8,8 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import NoReturn
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from hydra.types import TaskFunction
 
 from ddp_launcher.app.invocation import Invocation, InvokedTask, RunCommand
@@ -22,6 +24,7 @@ from ddp_launcher.program import own_code
 from ddp_launcher.program.libraries import PRELOADED, choose_libraries
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol.program import Script
+from ddp_launcher.settings import schema
 from ddp_launcher.system import network
 from ddp_launcher.system.guest import gc_frozen, gc_paused
 from ddp_launcher.system.import_hook import around_imports, is_only_a_search
@@ -48,6 +51,8 @@ class LauncherPass:
         entry.intercept(self._enter)
         with contextlib.closing(network.bind(0, loopback=True)) as free:
             self._world = environment.world_of_one(self._environ, free.getsockname()[1])
+        if (devices := _typed_devices(self._script.argv)) is not None:
+            self._world |= environment.device_variables(devices, self._environ)
         _set_variables(self._environ, self._world)
         self._until_entry.enter_context(stubbed_side_effects())
         self._until_entry.enter_context(around_imports(PRELOADED, lambda _module: gc_paused()))
@@ -62,9 +67,11 @@ class LauncherPass:
             while frames and frames.tb_frame.f_code.co_filename != self._script.path:
                 frames = frames.tb_next
             traceback.print_exception(type(error), error, frames or error.__traceback__)
+            lines = [each.lineno for each in traceback.extract_tb(frames) if each.filename == self._script.path]
+            code = f"{os.path.basename(self._script.path)}:{lines[-1]}" if lines else "the failing code"
             raise LauncherError(
                 f"The script has raised the error above, so no job was started. {_WHY} "
-                "If the failing code needs the other ranks, move it into that function."
+                f"If {code} needs the other ranks or their GPUs, move it into that function."
             ) from None
         raise LauncherError(f"{self._script.argv[0]} ended without entering Hydra, so no job was started. {_WHY}")
 
@@ -138,6 +145,18 @@ class LauncherPass:
         return frozenset(
             name for name, _ in os.environ.items() ^ last.items() if last.get(name) == self._world.get(name)
         )
+
+
+def _typed_devices(argv: list[str]) -> tuple[str, ...] | None:
+    """`hydra.launcher.devices`, if the command has it. The config is known only after the pass."""
+    typed = [word for word in argv if word.lstrip("+").startswith("hydra.launcher.devices=")]
+    if not typed:
+        return None
+    try:
+        value = OverridesParser.create().parse_override(typed[-1]).value()
+        return schema.read_settings(schema.SweepSettings, {"devices": value}, {}).devices
+    except HydraException:  # an interpolation, or a bad value, which is refused later
+        return None
 
 
 def _set_variables(before: dict[str, str], after: dict[str, str]) -> None:

@@ -22,6 +22,7 @@ from ddp_launcher.backends import queue
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra import sweeper as sweepers
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.node.devices import refuse_own_context_outside
 from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.capture import capture_program, capture_script
 from ddp_launcher.program.libraries import choose_libraries
@@ -102,6 +103,8 @@ def capture(setup: Setup, *, is_first_launcher: bool) -> tuple[Program, Mapping[
                 "Use `python SCRIPT -m hydra/launcher=ddp`."
             )
         return capture_program(context, task, capture_script(is_first_launcher, is_whole=False), libraries), os.environ
+    if run_command and setup.settings.devices is not None and not setup.backend_settings:
+        refuse_own_context_outside(setup.settings.devices, run_command.environ)
     whole, libraries, environ = whole_script.capture(libraries, run_command)
     return capture_program(context, task, whole, libraries), environ
 

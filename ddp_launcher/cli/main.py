@@ -16,6 +16,7 @@ _COMMANDS = {
     "resume": "continue a sweep that was stopped or killed",
     "rerun": "run jobs of a sweep again, in new folders",
     "clean": "free the disk of all but the best jobs",
+    "doctor": "run a small real job, and say what works on this machine",
 }
 
 

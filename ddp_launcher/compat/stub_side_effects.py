@@ -11,6 +11,34 @@ from typing import Any
 from ddp_launcher.system.import_hook import after_import
 from ddp_launcher.system.patching import replaced
 
+# In torch.cuda and torch.accelerator. Which of them exist depends on the version.
+_SELECTORS = {"set_device", "set_device_index", "set_device_idx"}
+_CURRENT_DEVICE = {"current_device", "current_device_index", "current_device_idx"}
+
+
+class _PrivateGroups:
+    """Forms each group with gloo and this process alone, and tells the script the backend that it has asked for."""
+
+    def __init__(self, dist: Any) -> None:
+        self._dist, self._form, self._form_new = dist, dist.init_process_group, dist.new_group
+        self._true_backend = dist.get_backend
+        self._asked_for: dict[object, str | None] = {}  # by group
+
+    def init_process_group(self, backend: str | None = None, *_: object, **__: object) -> None:
+        self._form("gloo", store=self._dist.HashStore(), rank=0, world_size=1)
+        self._asked_for[self._dist.group.WORLD] = backend
+
+    def new_group(
+        self, ranks: Any = None, timeout: Any = None, backend: str | None = None, *_: object, **__: object
+    ) -> object:
+        group = self._form_new(ranks, timeout, "gloo")
+        self._asked_for[group] = backend or self._asked_for.get(self._dist.group.WORLD)
+        return group
+
+    def get_backend(self, group: object) -> object:
+        true_backend, asked_for = self._true_backend(group), self._asked_for.get(group or self._dist.group.WORLD)
+        return self._dist.Backend(asked_for) if asked_for else true_backend
+
 
 @contextlib.contextmanager
 def stubbed_side_effects() -> Iterator[None]:
@@ -23,14 +51,20 @@ def stubbed_side_effects() -> Iterator[None]:
 
     def keep_groups_private(dist: ModuleType) -> None:
         """Whatever group the script asks for, it gets one that needs no peer, port or GPU."""
-        if dist.is_available():
-            form = dist.init_process_group
-            for owner in (dist, dist.distributed_c10d):
-                replace(
-                    owner,
-                    "init_process_group",
-                    lambda *_, **__: form("gloo", store=dist.HashStore(), rank=0, world_size=1),
-                )
+        if not dist.is_available():
+            return
+        groups = _PrivateGroups(dist)
+        for owner in (dist, dist.distributed_c10d, dist.device_mesh):  # the last has imported both by name
+            replace(owner, "init_process_group", lambda *args, **options: groups.init_process_group(*args, **options))
+            replace(owner, "new_group", lambda *args, **options: groups.new_group(*args, **options))
+        replace(dist, "get_backend", lambda group=None: groups.get_backend(group))  # torch itself needs the true one
+
+    def keep_device_unselected(module: ModuleType) -> None:
+        """Selecting a device would make a CUDA context, which holds GPU memory for the whole sweep."""
+        for name in _SELECTORS & vars(module).keys():
+            replace(module, name, lambda *_, **__: None)
+        for name in _CURRENT_DEVICE & vars(module).keys():
+            replace(module, name, lambda: 0)
 
     def disable_wandb(wandb: ModuleType) -> None:
         start_run = wandb.init
@@ -38,8 +72,8 @@ def stubbed_side_effects() -> Iterator[None]:
 
     with contextlib.ExitStack() as undo:
         after_import("torch.distributed", keep_groups_private)
-        # Selecting a device would make a CUDA context, which holds GPU memory for the whole sweep.
-        after_import("torch.cuda", lambda cuda: replace(cuda, "set_device", lambda device: None))
+        after_import("torch.cuda", keep_device_unselected)
+        after_import("torch.accelerator", keep_device_unselected)
         after_import("wandb", disable_wandb)
         try:
             yield

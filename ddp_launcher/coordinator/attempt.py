@@ -28,6 +28,7 @@ from ddp_launcher.coordinator.events import JobStarting
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.inputs import PrunerAnswer, StartRecorded, TakeStacks
 from ddp_launcher.coordinator.job import JobState
+from ddp_launcher.coordinator.placement import Place, Places, places_of
 from ddp_launcher.coordinator.ranks import Ranks
 from ddp_launcher.coordinator.watch import Watch
 from ddp_launcher.lifecycle import JobStatus, Step, StopReason, next_status
@@ -83,6 +84,7 @@ class Attempt:
         self.has_started = False
         self.ranks = Ranks(layout.shares[layout.first_node].world_size)
         self.active_nodes = list(layout.shares)  # those that have not sent `Ended`
+        self.other_programs: dict[tuple[Place, int], m.OtherProgram] = {}  # by card and process id
         self._layout, self._grace_s = layout, grace_s
         self._prepared: dict[str, m.Prepared] = {}
         self._start: m.Start | None = None
@@ -94,17 +96,29 @@ class Attempt:
         self._task_ended: m.TaskEnded | None = None  # set while rank 0 waits for its `Verdict`
         self._are_peers_trusted = False  # see `Timer.PEERS_TRUSTED`
         self._has_fault = False  # unlike `failure`, this also counts a failure while the attempt was stopping
+        self._unreported: Failure | None = None  # its report waits for the other ranks' stacks
+
+    @property
+    def places(self) -> Places:
+        """The devices that its nodes have taken or, until then, the planned ones."""
+        devices = {node: self._prepared.get(node, share).devices for node, share in self._layout.shares.items()}
+        return frozenset(place for node in devices for place in places_of(node, devices[node]))
+
+    @property
+    def devices(self) -> list[str]:
+        """As users see them, in the order of the ranks."""
+        taken = [(node, self._prepared[node].devices) for node in self._layout.shares if node in self._prepared]
+        return [Place(node, device).name(self._layout.is_on_cluster) for node, devices in taken for device in devices]
 
     def admit(self) -> JobStarting:
         """From here on, the attempt counts as started."""
         self.status, self.has_started = next_status(self.status, Step.START), True
         self.state.starts += 1
         hosts, is_on_cluster = list(self._layout.shares), self._layout.is_on_cluster
-        devices = [
-            f"{node}:{device}" if is_on_cluster else device for node in hosts for device in self._prepared[node].devices
-        ]
         job, size, first = self.state.job, self.ranks.world_size, self._prepared[hosts[0]]
-        return JobStarting(job, self.id, size, first.port, hosts, devices, first.threads, first.versions, is_on_cluster)
+        return JobStarting(
+            job, self.id, size, first.port, hosts, self.devices, first.threads, first.versions, is_on_cluster
+        )
 
     def handle(self, event: AttemptInput) -> list[Effect]:
         match event:
@@ -136,6 +150,8 @@ class Attempt:
             case m.Locked():  # it is the next node's turn to lock its devices
                 if later := [name for name, share in self._layout.shares.items() if share.devices and name > node]:
                     yield Send(min(later), event)
+            case m.OtherProgram(device, pid):
+                self.other_programs[Place(node, device), pid] = event
             case m.Resolved():
                 self.state.resolved = event.values
                 yield from self._send_to_all(event)
@@ -213,6 +229,7 @@ class Attempt:
     def _conclude_looks(self) -> Effects:
         is_running = self.status is JobStatus.RUNNING and bool(self.active_nodes)
         yield from self._watch.conclude(self.active_nodes, is_running=is_running)
+        yield from self._report_when_complete()
         if self._watch.deadlocked and is_running:
             yield from self._fail(failures.from_deadlock(self._watch.deadlocked), StopReason.DEADLOCK)
 
@@ -240,7 +257,10 @@ class Attempt:
                 yield Send(self._layout.first_node, m.Release())
         elif event.rank not in self.ranks.raised and not event.stopped:
             spans_nodes = len(self._layout.shares) > 1
-            yield from self._fail(failures.from_exit(event, self._layout.where(node), spans_nodes))
+            failure = failures.from_exit(event, self._layout.where(node), spans_nodes)
+            if failure.needs_other_ranks:
+                yield from self._watch.look_before_stop(self.active_nodes)
+            yield from self._fail(failure)
 
     def _on_ended(self, node: str, event: m.Ended) -> Effects:
         self.active_nodes.remove(node)
@@ -287,9 +307,19 @@ class Attempt:
     def _stop_for(self, failure: Failure, reason: StopReason) -> Effects:
         """Only the first cause counts. Later failures are consequences of the stop."""
         if next_status(self.status, reason) is not self.status:
-            self.failure = failure
+            self.failure = self._unreported = failure
             yield from self._stop(m.Stop(reason, self._grace_s))
-            yield ReportFailure(failure)
+            yield from self._report_when_complete()
+
+    def _report_when_complete(self) -> Effects:
+        if (failure := self._unreported) is None:
+            return
+        if failure.needs_other_ranks and self.ranks.world_size > 1:
+            if self._watch.last_views is None:
+                return
+            failure = failures.with_other_ranks(failure, self._watch.last_views)
+        self.failure, self._unreported = failure, None
+        yield ReportFailure(failure)
 
     def _stop(self, stop: m.Stop) -> Effects:
         self.status = next_status(self.status, stop.reason)
@@ -304,6 +334,8 @@ class Attempt:
 
     def _answer_rank_0(self) -> Effects:
         node = self._layout.first_node
+        if self._unreported:  # whether the job will run again is decided with that report
+            return
         if self._task_ended and node in self.active_nodes and (verdict := self._verdict(self._task_ended)):
             self._task_ended = None
             yield AnswerRank0(node, verdict)

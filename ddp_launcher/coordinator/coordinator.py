@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ddp_launcher.coordinator import effects, events, inputs
+from ddp_launcher.coordinator import effects, events, health, inputs
 from ddp_launcher.coordinator import failure as failures
 from ddp_launcher.coordinator.attempt import Attempt, AttemptInput, Layout, Report
 from ddp_launcher.coordinator.failure import Failure
@@ -54,9 +54,12 @@ class Coordinator:
         # The cores are shared by the largest of these so far, since a thread count can change a score. So jobs get no
         # more threads in a short last batch, or after a resize to fewer jobs.
         self._batch_size = self._sweepers_limit = 1
+        self._most_at_once = sys.maxsize  # a search's own `n_jobs`, which jobs that run again have to keep too
         self._is_halted = self._is_stopped = False  # see `Halt` and `StopSweep`
         self._is_staggering = False  # less than `stagger_s` has passed since the last start
         self._shared_files = SharedFiles()
+        self._health = health.Health()
+        self._held: list[JobState] = []  # see `events.JobHeld`
         self._warned_of: set[str] = set()
 
     @property
@@ -73,6 +76,7 @@ class Coordinator:
             case inputs.ExpectBatch(first, size, at_once):
                 self._batch_size = max(self._batch_size, size)
                 self._sweepers_limit = max(self._sweepers_limit, at_once or size)
+                self._most_at_once = at_once or sys.maxsize
                 for name, node in self._placer.nodes.items():
                     threads = self._placer.threads(first.demand, node, self._jobs_side_by_side)
                     self._send(name, None, m.Warm(first.spec.env_set, threads))
@@ -109,6 +113,7 @@ class Coordinator:
             case inputs.NodeAdded(info, send):
                 self._senders[info.name] = send
                 self._placer.add_node(info)
+                self._health.note_cards(info.name, info.devices)
                 self._place_jobs()
             case inputs.NodeLost(name, reason, are_jobs_at_fault):
                 self._lose_node(name, reason, are_jobs_at_fault)
@@ -146,6 +151,7 @@ class Coordinator:
         return min(self._batch_size, self._sweepers_limit)
 
     def _place_jobs(self) -> None:
+        self._settle_held()
         for state, lease in iter(self._placer.take, None):
             shares = self._placer.shares(state.job.demand, lease, self._jobs_side_by_side)
             master_addr = self._placer.nodes[lease[0].node].address if len(lease) > 1 else LOOPBACK
@@ -163,6 +169,7 @@ class Coordinator:
     def _resize(self, n_jobs: int | None) -> None:
         self._placer.resize(n_jobs)
         self._sweepers_limit = max(self._sweepers_limit, n_jobs or sys.maxsize)  # a search drops its own limit
+        self._most_at_once = sys.maxsize
         attempts = [attempt for attempt in self._attempts.values() if attempt.id not in self._recalled]
         # An attempt may wait long for another sweep's devices or for `stagger_s`, and must not start beyond the limit.
         unstarted = [attempt for attempt in reversed(attempts) if attempt.status is JobStatus.WAITING]
@@ -184,6 +191,7 @@ class Coordinator:
             attempt = self._ready.popleft()
             if attempt.status is JobStatus.WAITING:
                 self._is_staggering = self._settings.stagger_s > 0
+                self._health.note_start(attempt.state.job.num, attempt.places)
                 self._publish(attempt.admit())
 
     def _end_stagger(self) -> None:
@@ -219,6 +227,11 @@ class Coordinator:
                 self._warn_once(text, text)
             case ExtraOff(extra):
                 self._warn_once(extra.value, str(event))
+            case m.Prepared(devices=devices):
+                has_moved = self._placer.correct(attempt.state, node, devices)
+                self._to_attempt(attempt.id, Report(node, event))
+                if has_moved:
+                    self._place_jobs()
             case _:
                 if isinstance(event, m.Ended) and event.node_lost:  # the node is leaving; its other jobs may still save
                     self._retire_node(node, event.problem or "")
@@ -251,7 +264,8 @@ class Coordinator:
             case effects.ReportFailure(failure):
                 self._report_failure(attempt, failure)
             case effects.AnswerRank0(node, verdict):
-                self._send(node, attempt.id, replace(verdict, is_final=False) if self._will_retry(attempt) else verdict)
+                may_run_again = self._will_retry(attempt) or self._will_hold(attempt)
+                self._send(node, attempt.id, replace(verdict, is_final=False) if may_run_again else verdict)
             case effects.GiveUpNode(node):
                 self._lose_node(node, f"did not report the end of job {attempt.state.job.num}")
             case effects.EndAttempt():
@@ -280,6 +294,7 @@ class Coordinator:
 
     def _halt(self, reason: StopReason = StopReason.INTERRUPT) -> None:
         self._is_halted = True
+        self._settle_held()
         for state in self._placer.clear():
             self._end_queued(state, reason)
         for attempt in list(self._attempts.values()):
@@ -299,7 +314,13 @@ class Coordinator:
     def _report_failure(self, attempt: Attempt, failure: Failure) -> None:
         job, has_log = attempt.state.job, failure.rank is not None and attempt.has_started
         log_path = job.spec.console_log(failure.rank or 0, attempt.state.starts - 1) if has_log else None
-        self._publish(events.FailureFound(job, failures.report(job.title, failure, log_path, attempt.status)))
+        surroundings = [("Devices", ",".join(attempt.devices))] + [
+            (f"Also on device {place.name(self._placer.is_cluster)}", failures.describe_program(program))
+            for (place, _), program in attempt.other_programs.items()
+        ]
+        report = failures.report(job.title, failure, log_path, attempt.status, surroundings)
+        self._publish(events.FailureFound(job, report))
+        self._weigh_failure(attempt, failure)
         if not self._will_retry(attempt):  # do not wait for the attempt's end, since its ranks may take long to stop
             self._apply_failure_policy()
 
@@ -319,6 +340,8 @@ class Coordinator:
         del self._attempts[attempt.id]
         self._placer.release(state)
         state.attempt_id = None
+        self._health.note_end(state.job.num, has_succeeded=attempt.status in (JobStatus.DONE, JobStatus.PRUNED))
+        self._review_health()
         if attempt.has_started or failure:
             state.last_status, state.last_failure = attempt.status, failure
         if failure and self._will_retry(attempt):
@@ -326,8 +349,11 @@ class Coordinator:
                 state.nodes_lost += 1
             else:
                 state.restarts_left -= 1
-            self._publish(events.JobQueued(state.job, failure, state.starts))
-            self._placer.add(state, state.job.demand, first=True)
+            self._queue_again(state)
+        elif failure and self._will_hold(attempt):
+            state.restarts_left -= 1
+            self._held.append(state)
+            self._publish(events.JobHeld(state.job, failure))
         elif attempt.id in self._recalled and attempt.status is JobStatus.INTERRUPTED and not self._is_halted:
             self._placer.add(state, state.job.demand, first=True)
             for stranded in self._placer.take_stranded():  # a node may have been lost meanwhile
@@ -339,6 +365,10 @@ class Coordinator:
         else:
             self._end(state, attempt.status, failure)
         self._place_jobs()
+
+    def _queue_again(self, state: JobState) -> None:
+        self._publish(events.JobQueued(state.job, state.last_failure, state.starts))
+        self._placer.add(state, state.job.demand, first=True, avoids=state.failed_on)
 
     def _end_stranded(self, state: JobState) -> None:
         failure = Failure(f"it does not fit on the nodes that are left: {'; '.join(self._losses)}")
@@ -352,6 +382,8 @@ class Coordinator:
         self, state: JobState, status: JobStatus, failure: Failure | None = None, result: m.Returned | None = None
     ) -> None:
         del self._jobs[state.job.num]
+        if state in self._held:
+            self._held.remove(state)
         if status is JobStatus.INTERRUPTED:  # if this attempt never started, the job keeps its earlier status
             status, failure = state.last_status, state.last_failure
         failure = None if status is JobStatus.CANCELLED else failure
@@ -360,6 +392,53 @@ class Coordinator:
             self._apply_failure_policy()
         if self.is_idle:
             self._offer_slot()
+
+    # Cards and nodes that fail job after job.
+
+    def _weigh_failure(self, attempt: Attempt, failure: Failure) -> None:
+        state, places = attempt.state, attempt.places
+        # Without a rank, it is a deadlock, a shared file or a lost node, and none of those points to a card.
+        may_be_the_place = not failure.node_lost and (failure.rank is not None or not attempt.has_started)
+        can_move = not state.callbacks_ran and self._placer.fits_without(
+            state.job.demand, places | self._placer.set_aside
+        )
+        if attempt.status is JobStatus.FAILED and may_be_the_place and can_move:
+            crowded = frozenset(place for place, _ in attempt.other_programs)
+            self._health.note_failure(state.job.num, places, crowded=crowded, failed_before=state.failed_on)
+            self._review_health()
+        state.failed_on |= places
+
+    def _review_health(self) -> None:
+        review = self._health.review(self._now)
+        self._placer.set_aside = frozenset(self._health.back_at)
+        for num in review.excused:
+            if state := self._jobs.get(num):
+                state.restarts_left += 1
+        for rest_s in {self._health.back_at[place] - self._now for place in review.set_aside}:
+            self._timers.enter(rest_s + 1, 0, self._end_rest)
+        for text in review.as_notices(self._placer.is_cluster):
+            self._publish(events.Notice(text))
+
+    def _end_rest(self) -> None:
+        self._review_health()
+        self._place_jobs()
+
+    def _will_hold(self, attempt: Attempt) -> bool:
+        state = attempt.state
+        is_open = attempt.status is JobStatus.FAILED and not self._is_halted and state.restarts_left == 0
+        return is_open and self._health.may_excuse(state.job.num)
+
+    def _settle_held(self) -> None:
+        """Queues the held jobs whose failure is excused, and ends those for which that can no longer happen."""
+        for state in list(self._held):
+            others = len(self._jobs) - len(self._held)  # the jobs that run or wait
+            is_excused = state.restarts_left >= 0
+            is_open = is_excused or (others and self._health.may_excuse(state.job.num))
+            if self._is_halted or not (is_open and self._placer.can_ever_run(state.job.demand)):
+                self._end(state, state.last_status, state.last_failure)
+            elif is_excused and others < self._most_at_once:
+                self._held.remove(state)
+                self._queue_again(state)
 
     # Losing nodes.
 

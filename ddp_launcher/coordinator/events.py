@@ -42,6 +42,17 @@ class FailureFound:
 
 
 @dataclass(frozen=True)
+class JobHeld:
+    """The job has failed, and has no restart left. But its card or node may be at fault: see health.py.
+
+    Once that is settled, the job is queued again or ends. Until then it takes no slot, and its record says `failed`.
+    """
+
+    job: Job
+    failure: Failure
+
+
+@dataclass(frozen=True)
 class JobEnded:
     """Sent once for each job. The record, the log and Hydra's result all take the status from here."""
 
@@ -123,6 +134,14 @@ class Notice:
 
 
 JobEvent = (
-    JobQueued | JobStarting | FailureFound | JobEnded | ValueRejected | MetricsLogged | UsageMeasured | JobWatched
+    JobQueued
+    | JobStarting
+    | FailureFound
+    | JobHeld
+    | JobEnded
+    | ValueRejected
+    | MetricsLogged
+    | UsageMeasured
+    | JobWatched
 )
 SweepEvent = JobEvent | SlotFree | StacksTaken | Resized | GrantsReviewed | Notice | Printed

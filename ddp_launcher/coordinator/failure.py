@@ -3,10 +3,10 @@
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddp_launcher import whereabouts
-from ddp_launcher.compat.torch.errors import LOST_PEER
+from ddp_launcher.compat.torch.errors import CPP_FRAME, CPP_REASON, LOST_PEER, WATCHDOG_TIMEOUT
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.watch import RankView
@@ -18,6 +18,11 @@ _CRASH = "Fatal Python error"
 _GROUP_TWICE = "initialize the default process group twice"
 _NO_GROUP = "Default process group has not been initialized"
 _SAME_CALLS = "All ranks must make the same calls to torch.distributed, in the same order."
+_WAITED = (
+    "NCCL's watchdog ends a rank that has waited too long in a collective. "
+    "The cause is usually in another rank, which was stuck or slow, or made another call."
+)
+_MOST_LAST_LINES = 15
 _HINTS = (
     (
         r"lightning.*/launchers/multiprocessing\.py[\s\S]*(EADDRINUSE|starts ranks of its own)",
@@ -50,6 +55,7 @@ class Failure:
     node_lost: bool = False
     # A symptom, such as a lost connection, only shows that another rank or node has failed. Its report may still come.
     is_symptom: bool = False
+    needs_other_ranks: bool = False  # the rank has only waited, so its report must say where the others were
 
 
 def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
@@ -71,20 +77,31 @@ def from_exception(raised: m.Raised, where: str, job: m.JobSpec) -> Failure:
 def from_exit(exited: m.Exited, where: str, spans_nodes: bool) -> Failure:
     tail = _COLOUR_CODES.sub("", exited.stderr_tail)
     last_words, crash, stacks = tail.rpartition(_CRASH) if _CRASH in tail else (tail, "", "")
-    last_lines = last_words.splitlines()[-10:]  # an abort's reason, such as gloo's or NCCL's, comes before the stacks
+    last_words = CPP_FRAME.sub("", last_words)  # the log has them
+    last_lines = list(filter(str.strip, last_words.splitlines()))[-_MOST_LAST_LINES:]
+    is_abort, summary = exited.code == -signal.SIGABRT, f"rank {exited.rank}{where} {describe_exit(exited.code)}"
+    timeouts = WATCHDOG_TIMEOUT.findall(last_words) if is_abort else []
+    if is_abort and (reasons := timeouts or CPP_REASON.findall(last_words)):
+        summary += f": {reasons[-1][:500]}"
     hints = {
         -signal.SIGKILL: "The launcher did not send it. The usual sender is the kernel, when memory runs out: "
         "see dmesg or the scheduler's memory limit, or lower hydra.launcher.n_jobs.",
         0: "It left no result: return from the task, and do not call os._exit.",
     }
     return Failure(
-        summary=f"rank {exited.rank}{where} {describe_exit(exited.code)}",
+        summary=summary,
         rank=exited.rank,
         detail="\n".join([*last_lines, *_without_our_frames(crash + stacks)]),
-        hint=hints.get(exited.code) or _find_hint("\n".join(last_lines)),
+        hint=_WAITED if timeouts else hints.get(exited.code) or _find_hint("\n".join(last_lines)),
         # NCCL's watchdog aborts a rank whose peer has gone, long before we know that a node is lost.
-        is_symptom=spans_nodes and exited.code == -signal.SIGABRT,
+        is_symptom=spans_nodes and is_abort,
+        needs_other_ranks=bool(timeouts),
     )
+
+
+def with_other_ranks(failure: Failure, views: Sequence[RankView]) -> Failure:
+    others = whereabouts.describe(views) if views else "They had ended too."
+    return replace(failure, detail=f"{failure.detail}\nThe other ranks at that moment:\n{others}")
 
 
 def _find_hint(error: str) -> str:
@@ -115,15 +132,28 @@ def from_signal(signalled: m.Signalled, where: str) -> Failure:
     return Failure(f"rank {signalled.rank}{where} got {name} before it had finished", signalled.rank)
 
 
-def from_early_end(ended: int, waiting: int) -> Failure:
+def from_early_end(ended: int, waiting: int, waiting_ranks_error: str = "") -> Failure:
     return Failure(
         summary=f"rank {ended} ended while rank {waiting} was waiting for it in a collective",
         rank=ended,
+        detail=f"Rank {waiting} then {waiting_ranks_error}" if waiting_ranks_error else "",
         hint=f"{_SAME_CALLS} Look for an early return, or uneven batches.",
     )
 
 
-def report(title: str, failure: Failure, log_path: str | None, status: JobStatus = JobStatus.FAILED) -> str:
+def describe_program(program: m.OtherProgram) -> str:
+    memory = f", with {program.memory / 2**30:.1f} GB" * bool(program.memory)
+    return f"process {program.pid} ({program.description}){memory}"
+
+
+def report(
+    title: str,
+    failure: Failure,
+    log_path: str | None,
+    status: JobStatus = JobStatus.FAILED,
+    surroundings: Sequence[tuple[str, str]] = (),
+) -> str:
+    """`surroundings` are further lines, each as a label and a text."""
     detail = [f"  {line}" for line in failure.detail.rstrip().splitlines()]
-    notes = [f"  {label}: {text}" for label, text in (("Hint", failure.hint), ("Log", log_path)) if text]
+    notes = [f"  {label}: {text}" for label, text in (*surroundings, ("Hint", failure.hint), ("Log", log_path)) if text]
     return "\n".join([f"{title} {status}: {failure.summary}", *detail, *notes]) + "\n"

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ddp_launcher.coordinator.placement import LOOK_AHEAD, Capacity, Demand, Lease, Placer, Ticket
+from ddp_launcher.coordinator.placement import LOOK_AHEAD, Capacity, Demand, Lease, Placer, Places, Ticket, places_of
 from ddp_launcher.protocol.node import NodeInfo
 
 _KEPT_IDLE_S = 2  # how long an idle grant is kept for the sweeper's next job
@@ -51,7 +51,7 @@ class GrantPlacer(Placer[Ticket]):
         jobs = Counter(map(self._shape_of, [*demands, *asked_for]))
         most = self._n_jobs - len(self._running) if self._n_jobs else sys.maxsize
         places = Counter({shape: min(count, most) for shape, count in jobs.items()})
-        for grant in filter(self._is_whole, self._grants):
+        for grant in self._usable_grants(self.set_aside):
             places[grant.shape] -= self.jobs_per_grant(grant.shape) - grant.jobs
         return +Counter({shape: math.ceil(count / self.jobs_per_grant(shape)) for shape, count in places.items()})
 
@@ -59,7 +59,9 @@ class GrantPlacer(Placer[Ticket]):
         """Removes the grants that can go back to the engine: idle for a while, or idle and with a lost node."""
         spare = []
         for grant in self._grants:
-            if not grant.jobs:
+            # The engine would only grant a card again that is set aside, in place of a good one.
+            is_kept = (self._running or self._waiting) and self._is_whole(grant) and _touches(grant, self.set_aside)
+            if not (grant.jobs or is_kept):
                 grant.idle_since = now if grant.idle_since is None else grant.idle_since
                 if now - grant.idle_since > _KEPT_IDLE_S or not self._is_whole(grant):
                     spare.append(grant)
@@ -68,6 +70,12 @@ class GrantPlacer(Placer[Ticket]):
 
     def can_ever_run(self, demand: Demand) -> bool:
         return True  # the cluster may grow
+
+    def fits_without(self, demand: Demand, barred: Places) -> bool:
+        return True
+
+    def correct(self, ticket: Ticket, node: str, devices: tuple[str, ...]) -> bool:
+        return False  # the engine picks the devices
 
     def capacity(self, demand: Demand) -> Capacity | None:
         return None
@@ -82,9 +90,12 @@ class GrantPlacer(Placer[Ticket]):
     def _is_whole(self, grant: Grant) -> bool:
         return all(part.node in self.nodes for part in grant.lease)
 
-    def _fit(self, demand: Demand) -> Lease | None:
+    def _usable_grants(self, barred: Places) -> list[Grant]:
+        return [grant for grant in self._grants if self._is_whole(grant) and not _touches(grant, barred)]
+
+    def _fit(self, demand: Demand, barred: Places) -> Lease | None:
         shape = self._shape_of(demand)
-        fitting = [grant for grant in self._grants if grant.shape == shape and self._is_whole(grant)]
+        fitting = [grant for grant in self._usable_grants(barred) if grant.shape == shape]
         if self._n_jobs:  # after a resize, the grants that so many jobs do not need must fall idle, and go back
             del fitting[math.ceil(self._n_jobs / self.jobs_per_grant(shape)) :]
         best = min(fitting, key=lambda grant: grant.jobs, default=None)
@@ -93,3 +104,8 @@ class GrantPlacer(Placer[Ticket]):
     def _count(self, demand: Demand, lease: Lease, step: int) -> None:
         grant = next(grant for grant in self._grants if grant.lease is lease)  # two grants may have equal leases
         grant.jobs, grant.idle_since = grant.jobs + step, None
+
+
+def _touches(grant: Grant, barred: Places) -> bool:
+    places = (place for part in grant.lease for place in places_of(part.node, part.devices))
+    return bool(barred) and any(place.is_among(barred) for place in places)

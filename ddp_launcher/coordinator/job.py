@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddp_launcher.coordinator.failure import Failure
-from ddp_launcher.coordinator.placement import Demand
+from ddp_launcher.coordinator.placement import Demand, Places
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol.node import JobSpec
 from ddp_launcher.system.shortening import JobLabels
@@ -46,13 +46,14 @@ class JobState:
     """What lasts from one attempt to the next."""
 
     job: Job
-    restarts_left: int
+    restarts_left: int  # -1 while the job is held; see `events.JobHeld`
     # These two are from the job's latest attempt, in any run. They become final if the job does not start again.
     last_status: JobStatus
     last_failure: Failure | None = None
     attempt_id: int | None = None  # None while the job is in the queue
     starts: int = 0
     nodes_lost: int = 0
+    failed_on: Places = frozenset()
     resolved: bytes | None = None  # see `protocol.node.Resolved`
     may_still_run: bool = False  # ranks of an earlier attempt may be alive, on a node that we cannot reach
     callbacks_ran: bool = False  # rank 0 of some attempt has called Hydra's `on_job_end`

@@ -3,9 +3,9 @@
 import itertools
 import sys
 from collections import Counter, deque
-from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
 
 from ddp_launcher.protocol.node import NodeInfo, NodeShare
 
@@ -41,6 +41,28 @@ class Demand:
         return self.ranks_on(node) > 0 and (self.devices is not None or self.devices_on(node) <= len(node.devices))
 
 
+class Place(NamedTuple):
+    """One card of a node, or without a `device` the whole node."""
+
+    node: str
+    device: str | None = None
+
+    def is_among(self, places: Container["Place"]) -> bool:
+        return self in places or Place(self.node) in places
+
+    def name(self, is_cluster: bool) -> str:
+        if self.device is None:
+            return self.node
+        return f"{self.node}:{self.device}" if is_cluster else self.device
+
+
+Places = frozenset[Place]
+
+
+def places_of(node: str, devices: tuple[str, ...] | None) -> Places:
+    return frozenset(Place(node, device) for device in devices or [None])
+
+
 @dataclass(frozen=True)
 class Part:
     """What a lease holds on one node."""
@@ -48,6 +70,7 @@ class Part:
     node: str
     ranks: int
     devices: tuple[str, ...]
+    barred: tuple[str, ...] = ()  # see `NodeShare.barred`
 
 
 Lease = tuple[Part, ...]
@@ -68,6 +91,7 @@ class Placer(Generic[Ticket]):
         self.is_cluster = False  # the sweep has, or may get, nodes that can be lost and may not share our disk
         self.waits_for_nodes_s = 0.0  # after a loss, for how long a job that no longer fits stays in the queue
         self.is_waiting_for_nodes = False
+        self.set_aside: Places = frozenset()  # only a job that fits nowhere else gets these
         self._n_jobs = n_jobs
         self._highest_n_jobs = n_jobs or sys.maxsize  # so that jobs get no more threads after a resize to fewer jobs
         self._jobs_per_device = jobs_per_device
@@ -76,6 +100,7 @@ class Placer(Generic[Ticket]):
         self._most_passes = 2
         self._passes = 0
         self._waiting: deque[tuple[Ticket, Demand]] = deque()
+        self._avoided: dict[Ticket, Places] = {}  # by waiting job: where it has failed
         self._running: dict[Ticket, tuple[Demand, Lease]] = {}
         self._device_load: Counter[tuple[str, str]] = Counter()
         self._rank_load: Counter[str] = Counter()
@@ -91,6 +116,11 @@ class Placer(Generic[Ticket]):
 
     def has_nodes_for(self, demand: Demand) -> bool:
         return sum(map(demand.can_run_on, self.nodes.values())) >= self.width(demand)
+
+    def fits_without(self, demand: Demand, barred: Places) -> bool:
+        """Whether the job could run outside these places, once other jobs have ended."""
+        fitting = sum(self._devices_outside(demand, node, barred) is not None for node in self.nodes.values())
+        return fitting >= self.width(demand)
 
     def most_at_once(self, demand: Demand) -> int:
         places = sum(self._places(demand, node) for node in self.nodes.values() if demand.can_run_on(node))
@@ -136,6 +166,7 @@ class Placer(Generic[Ticket]):
                 devices=part.devices if has_devices else None,
                 threads=self.threads(demand, node, jobs),
                 waits_for_turn=bool(part.devices) and part.node != first_to_lock,
+                barred=part.barred,
             )
             first += part.ranks
         return shares
@@ -146,7 +177,10 @@ class Placer(Generic[Ticket]):
             return max(len(node.devices), needed) * self._jobs_per_device // needed
         return self._n_jobs or max(1, node.cores // demand.ranks_on(node))
 
-    def add(self, ticket: Ticket, demand: Demand, *, first: bool = False) -> None:
+    def add(self, ticket: Ticket, demand: Demand, *, first: bool = False, avoids: Places = frozenset()) -> None:
+        """The job gets a place that it `avoids` only if no other job in the queue can use that."""
+        if avoids and self.fits_without(demand, avoids):
+            self._avoided[ticket] = avoids
         (self._waiting.appendleft if first else self._waiting.append)((ticket, demand))
 
     def remove(self, ticket: Ticket) -> None:
@@ -154,7 +188,7 @@ class Placer(Generic[Ticket]):
 
     def has_room(self, demand: Demand) -> bool:
         """Whether such a job would start at once, without overtaking any in the queue."""
-        return not (self._waiting or self._is_full) and self._fit(demand) is not None
+        return not (self._waiting or self._is_full) and self._fit(demand, self._barred_for(demand)) is not None
 
     @property
     def _is_full(self) -> bool:
@@ -167,6 +201,7 @@ class Placer(Generic[Ticket]):
         position, lease = found
         ticket, demand = self._waiting[position]
         del self._waiting[position]
+        self._avoided.pop(ticket, None)
         self._passes = self._passes + 1 if position else 0
         self._running[ticket] = demand, lease
         self._count(demand, lease, +1)
@@ -176,12 +211,27 @@ class Placer(Generic[Ticket]):
         if self._is_full:
             return None
         reach = LOOK_AHEAD if self._passes < self._most_passes else 1
-        too_large = set()
-        for position, (_, demand) in enumerate(itertools.islice(self._waiting, reach)):
-            if demand not in too_large and (lease := self._fit(demand)):
-                return position, lease
-            too_large.add(demand)
+        tried = set()
+        for avoided_by in (self._avoided, {}) if self._avoided else ({},):
+            for position, (ticket, demand) in enumerate(itertools.islice(self._waiting, reach)):
+                if (wish := (demand, avoided_by.get(ticket, frozenset()))) not in tried:
+                    tried.add(wish)
+                    if lease := self._fit(demand, self._barred_for(demand) | wish[1]):
+                        return position, lease
         return None
+
+    def _barred_for(self, demand: Demand) -> Places:
+        return self.set_aside if self.set_aside and self.fits_without(demand, self.set_aside) else frozenset()
+
+    def correct(self, ticket: Ticket, node: str, devices: tuple[str, ...]) -> bool:
+        """Notes which devices a node has really given the job. Returns whether they differ from the planned ones."""
+        demand, planned = self._running[ticket]
+        lease = tuple(replace(part, devices=devices) if part.node == node else part for part in planned)
+        if lease != planned:
+            self._count(demand, planned, -1)
+            self._count(demand, lease, +1)
+            self._running[ticket] = demand, lease
+        return lease != planned
 
     def release(self, ticket: Ticket) -> None:
         self._count(*self._running.pop(ticket), -1)
@@ -215,11 +265,11 @@ class Placer(Generic[Ticket]):
             for device in part.devices:
                 self._device_load[part.node, device] += step
 
-    def _fit(self, demand: Demand) -> Lease | None:
+    def _fit(self, demand: Demand, barred: Places) -> Lease | None:
         if demand.port is not None and self._ports[demand.port]:
             return None
         least_loaded = sorted(self.nodes, key=lambda name: self._rank_load[name] / self.nodes[name].cores)
-        fitting = filter(None, (self._fit_on(demand, name) for name in least_loaded))
+        fitting = filter(None, (self._fit_on(demand, name, barred) for name in least_loaded))
         fitting = filter(self._is_within_limit, fitting)
         parts = {part.node: part for part in itertools.islice(fitting, self.width(demand))}
         return tuple(parts[name] for name in self.nodes if name in parts) if len(parts) == self.width(demand) else None
@@ -232,16 +282,22 @@ class Placer(Generic[Ticket]):
             return False
         return True
 
-    def _fit_on(self, demand: Demand, name: str) -> Part | None:
+    def _devices_outside(self, demand: Demand, node: NodeInfo, barred: Places) -> list[str] | None:
+        """The node's devices that the job may get. None if they are too few, or the node itself is barred."""
+        pool = [device for device in demand.devices or node.devices if (node.name, device) not in barred]
+        is_usable = demand.can_run_on(node) and Place(node.name) not in barred and len(pool) >= demand.devices_on(node)
+        return pool if is_usable else None
+
+    def _fit_on(self, demand: Demand, name: str, barred: Places) -> Part | None:
         node = self.nodes[name]
-        if not demand.can_run_on(node):
+        if (pool := self._devices_outside(demand, node, barred)) is None:
             return None
         ranks, needed = demand.ranks_on(node), demand.devices_on(node)
         if not needed:
             busy = self._cpu_rank_load[name]
             return Part(name, ranks, ()) if self._n_jobs or not busy or busy + ranks <= node.cores else None
-        pool = demand.devices or node.devices
         chosen = sorted(pool, key=lambda device: self._device_load[name, device])[:needed]
         if self._device_load[name, chosen[-1]] >= self._jobs_per_device:
             return None
-        return Part(name, ranks, tuple(device for device in pool if device in chosen))
+        devices = tuple(device for device in pool if device in chosen)
+        return Part(name, ranks, devices, tuple(device for device in node.devices if (name, device) in barred))

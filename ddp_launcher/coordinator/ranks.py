@@ -56,4 +56,6 @@ class Ranks:
         left = next((rank for rank in self.finished if rank not in self.returned), returned_before)
         if left is None or lost_peer.raised is None:
             return lost_peer
-        return failures.from_early_end(left, lost_peer.raised.rank)
+        # gloo's error adds nothing. NCCL's may have another cause after all, such as the network.
+        error = f"{lost_peer.raised.summary}\n{lost_peer.detail}" * ("nccl" in lost_peer.raised.summary.lower())
+        return failures.from_early_end(left, lost_peer.raised.rank, error)

@@ -46,6 +46,16 @@ class Watch:
         # A job that pauses in every epoch gets one notice, and a further one only for a much longer pause.
         self._notice_after_s, self._has_given_notice = self._stall_s, False
         self.deadlocked: list[RankView] = []  # all ranks, once their deadlock is proven
+        self._has_looked_before_stop = False
+        self.last_views: list[RankView] | None = None  # the answer to `look_before_stop`
+
+    def look_before_stop(self, nodes: Collection[str]) -> Iterator[Effect]:
+        """Fills `last_views`. Only the first call looks."""
+        if not self._has_looked_before_stop:
+            self._has_looked_before_stop = True
+            look = Look(next(self._numbers), in_full=True, is_logged=True, is_before_stop=True)
+            self._rounds[look.number] = _Round(look, is_on_request=False)
+            yield from (Send(node, look) for node in nodes)
 
     def start(self) -> Iterator[Effect]:
         yield SetTimer(Timer.LOOK, self._pause_s)
@@ -64,7 +74,9 @@ class Watch:
         """Ends each round that all these nodes have answered. Once the attempt is stopping, only requests count."""
         for each in [each for each in self._rounds.values() if each.answers.keys() >= set(nodes)]:
             del self._rounds[each.look.number]
-            if each.is_on_request:
+            if each.look.is_before_stop:
+                self.last_views = each.views
+            elif each.is_on_request:
                 yield Publish(StacksTaken(self._job.num, self._describe_for_request(each)))
             elif is_running:
                 yield from self._follow_progress(each)

@@ -54,6 +54,15 @@ def loads() -> list[Load]:
     return [*_nvidia_loads(), *_amd_loads()]
 
 
+def nvidia_driver() -> str:
+    """Its version."""
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError), _session(pynvml):
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return "unknown"
+
+
 def nvidia() -> Survey | None:
     """None without a driver.
 
@@ -213,21 +222,20 @@ def amd() -> list[Card]:
                 memory_by_pid=_amd_processes(_read(node / "gpu_id")),
             )
         )
-    return cards if cards and _torch_is_built_for("hip") else []
+    return cards if cards and torch_build("hip") else []
 
 
 def has_xpu() -> bool:
     """Whether there is an Intel GPU, and torch was built for it."""
     is_intel = any(_read(vendor) == "0x8086" for vendor in _DRM.glob("renderD*/device/vendor"))
-    return is_intel and _torch_is_built_for("xpu")
+    return is_intel and bool(torch_build("xpu"))
 
 
-def _torch_is_built_for(platform: str) -> bool:
-    """Reads `torch.version` without importing torch."""
-    torch = importlib.util.find_spec("torch")
-    return bool(
-        torch and torch.origin and runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get(platform)
-    )
+def torch_build(platform: str) -> str | None:
+    """The version of "cuda", "hip" or "xpu" that torch was built for, if any. It does not import torch."""
+    if not ((torch := importlib.util.find_spec("torch")) and torch.origin):
+        return None
+    return runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get(platform)
 
 
 def _read(path: Path) -> str:

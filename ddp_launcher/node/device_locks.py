@@ -62,7 +62,13 @@ class DeviceLocks:
 
     @contextlib.contextmanager
     def holding(
-        self, planned: Sequence[str], *, job: JobSpec, stopped: threading.Event, on_wait: Callable[[str], None]
+        self,
+        planned: Sequence[str],
+        barred: Sequence[str] = (),
+        *,
+        job: JobSpec,
+        stopped: threading.Event,
+        on_wait: Callable[[str], None],
     ) -> Iterator[tuple[str, ...]]:
         """Waits for as many devices as were planned. Any of the pool will do, unless the job's env_set names them."""
         choices = self._pool if job.env_set.keys().isdisjoint(DEVICE_LISTS) else planned
@@ -70,7 +76,9 @@ class DeviceLocks:
         with self._mutex:
             if key not in self._cards:
                 self._cards[key] = identify(choices, self._environ | _device_order(job.env_set))
-        request = Request(job.run_id, planned, self._cards[key])
+        request = Request(
+            job.run_id, planned, {name: card for name, card in self._cards[key].items() if name not in barred}
+        )
         has_reported = False
         try:
             while not self._try_to_take(request):

@@ -6,6 +6,7 @@ Where no driver lists the cards, names are taken on trust.
 import functools
 import itertools
 import logging
+import os
 import re
 import socket
 from collections.abc import Mapping, Sequence
@@ -45,6 +46,19 @@ def choose_pool(chosen: tuple[str, ...] | None, environ: Mapping[str, str]) -> t
         log.info(f"{setting} replaces {inherited}.")
     _refuse_missing(setting, chosen, environ)
     return chosen
+
+
+def refuse_own_context_outside(chosen: tuple[str, ...], environ: Mapping[str, str]) -> None:
+    """For a launcher that has run the start of the script before it could know `devices`."""
+    survey = cards.nvidia()
+    every = [each for card in cards.amd() or (survey.cards if survey else []) for each in card.instances or [card]]
+    if held := {card.identity for card in every if os.getpid() in card.memory_by_pid}:
+        setting = f"hydra.launcher.devices=[{','.join(chosen)}]"
+        if held - {card.identity for card in (_look_up(chosen, environ) or {}).values()}:
+            raise LauncherError(
+                f"The script uses a GPU outside {setting} before it enters Hydra, when the config is not known yet. "
+                f"Move that code into the @hydra.main function, or add '{setting}' to the command."
+            )
 
 
 def check_env_set(env_set: Mapping[str, str], environ: Mapping[str, str]) -> None:

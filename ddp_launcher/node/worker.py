@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import math
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,17 +14,20 @@ from ddp_launcher.node import environment, ports
 from ddp_launcher.node.device_locks import DeviceLocks
 from ddp_launcher.node.devices import check_env_set
 from ddp_launcher.node.fork_server.pool import Cancelled, ForkServerPool
+from ddp_launcher.node.other_programs import find_other_programs
 from ddp_launcher.node.supervisor.client import SupervisorClient
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.protocol.supervisor import ForkRanks, SupervisorCommand
-from ddp_launcher.protocol.watch import Look
+from ddp_launcher.protocol.watch import Look, Seen
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system import network, process
 
 log = logging.getLogger(__name__)
+
+_ASK_DRIVER_EVERY_S = 60
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class AttemptTask:
         self._has_start_or_stop = threading.Event()
         self._has_turn = threading.Event()  # by Locked or Stop
         self._stopped = threading.Event()
+        self._ask_driver_at = 0.0  # for other programs on the job's devices
         self.supervisor = SupervisorClient()
 
     def run(self) -> m.Ended:
@@ -73,9 +79,22 @@ class AttemptTask:
                 # 4. Start the ranks, each with env_set and the variables of torch.distributed's rendezvous.
                 # 5. Pass on their events until the last of them has ended.
                 request = ForkRanks(self._assignments(start), self._node.settings.grace_s)
-                if ended := self.supervisor.run(fork_server, request, self._emit):
+                if ended := self.supervisor.run(fork_server, request, self._pass_on):
                     return ended
         return m.Ended("the process that was to start its ranks died three times")
+
+    def _pass_on(self, event: m.Event) -> None:
+        """Names other programs on the job's devices when a rank fails, and now and then for the sake of a timeout."""
+        has_failed = isinstance(event, m.Raised) or (isinstance(event, m.Exited) and event.code != 0)
+        is_due = has_failed or (isinstance(event, Seen) and time.monotonic() >= self._ask_driver_at)
+        if is_due and self._share.devices and self._ask_driver_at < math.inf and not self._stopped.is_set():
+            environ = {**self._node.inherited, **self._job.env_set}
+            programs = find_other_programs(self._share.devices, environ, self.supervisor.rank_pids)
+            is_last = has_failed or programs is None
+            self._ask_driver_at = math.inf if is_last else time.monotonic() + _ASK_DRIVER_EVERY_S
+            for program in programs or ():
+                self._emit(program)
+        self._emit(event)
 
     def command(self, command: m.Start | m.Locked | SupervisorCommand) -> None:
         """Called on the node's thread, while `run` goes on in the worker."""
@@ -103,6 +122,7 @@ class AttemptTask:
         where = "" if self._is_alone else f" on {self._node.info.name}"
         holding = self._node.device_locks.holding(
             self._share.devices,
+            self._share.barred,
             job=self._job,
             stopped=self._stopped,
             on_wait=lambda why: self._emit(m.RankWarning(f"Job {self._job.num} waits for its turn{where}: {why}.")),

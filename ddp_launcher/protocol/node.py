@@ -68,6 +68,7 @@ class NodeShare:
     devices: tuple[str, ...] | None  # None where there are no devices to lease or to hide
     threads: int
     waits_for_turn: bool = False  # the node locks its devices only after a `Locked` command
+    barred: tuple[str, ...] = ()  # the node may take other devices than the planned ones, but none of these
 
 
 # Commands, from the coordinator to a node.
@@ -178,6 +179,16 @@ class Prepared:
     threads: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
     devices: tuple[str, ...] = ()  # not the planned ones, if another sweep has those
+
+
+@dataclass(frozen=True)
+class OtherProgram:
+    """A process outside the sweep computes on one of the attempt's devices. It comes before a failed rank's report."""
+
+    device: str
+    pid: int
+    description: str
+    memory: int  # in bytes; 0 if the driver does not tell
 
 
 @dataclass(frozen=True)
@@ -343,6 +354,7 @@ Printed = Output | Progress | Prompt
 AttemptEvent = (
     Prepared
     | Locked
+    | OtherProgram
     | Resolved
     | Joining
     | Pruned

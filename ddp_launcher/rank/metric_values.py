@@ -1,5 +1,6 @@
 """Checking the arguments of `log_metrics`, and turning them into plain numbers."""
 
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -22,12 +23,13 @@ def _name(key: object) -> str:
 
 
 def number(name: object, value: Any) -> float:
+    """A RuntimeError is passed on: `item` waits for the GPU, and so raises the error of any kernel that has failed."""
     try:
-        if isinstance(value, str | bytes):
+        if isinstance(value, str | bytes) or math.prod(getattr(value, "shape", ())) != 1:
             raise TypeError
         number = value.item() if hasattr(value, "item") else value
         return fitting_float(number) if type(number) is int else float(number)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError):
         shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
         raise TypeError(
             f"log_metrics: {name!r} is a {type(value).__name__}{shape}. Use a number or a tensor with one element."

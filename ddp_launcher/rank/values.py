@@ -14,6 +14,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from ddp_launcher.compat.torch.errors import is_device_error
 from ddp_launcher.errors import JobError
 from ddp_launcher.program import pickling
 from ddp_launcher.protocol.node import Value
@@ -29,6 +30,8 @@ def describe_value(value: object, script: Script | None) -> Value:
     try:
         pickled = pickling.dumps(value, script)
     except Exception as error:
+        if is_device_error(error):  # copying a tensor to the CPU waits for the GPU
+            raise
         reason = type(error).__name__
         with contextlib.suppress(Exception):
             reason = str(error)

@@ -23,7 +23,7 @@ def announce(console: Console, event: events.SweepEvent) -> None:
         case events.JobQueued(job, retried_failure, starts) if retried_failure:
             console.forget_progress(job.num)
             log.warning(f"{job.title} starts again, as attempt {starts + 1}")
-        case events.JobEnded(job):
+        case events.JobHeld(job) | events.JobEnded(job):
             console.forget_progress(job.num)
         case events.Notice(text):
             log.warning(text)

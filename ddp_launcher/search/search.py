@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from optuna.trial import TrialState
 
-from ddp_launcher.coordinator.events import MetricsLogged, Resized, SlotFree
+from ddp_launcher.coordinator.events import JobHeld, MetricsLogged, Resized, SlotFree
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import JobError, LauncherError
 from ddp_launcher.protocol import assert_never
@@ -95,7 +95,7 @@ class Search:
             case SlotFree():
                 if self._room_for_trials() and (trial := self._next_trial()):
                     self._start(trial)
-            case Resized():  # `run` asks for a slot next, if there is room now
+            case Resized() | JobHeld():  # `run` asks for a slot next, if there is room now
                 pass
             case MetricsLogged():
                 self._progress.on_metrics(self._trials[event.job.num], event)
@@ -115,7 +115,9 @@ class Search:
         may_draw = time.monotonic() <= self._deadline and not self._study.is_exhausted
         left = len(self._unfinished) + self._draws_left * may_draw
         most = None if self._sweep.is_resized else self._settings.n_jobs
-        return min(left, most - len(self._running)) if most else left
+        # A held trial waits to see how its card's next job does, so it must leave room for that job.
+        busy = sum(bool(set(trial.jobs) - trial.results.keys() - self._sweep.held) for trial in self._running)
+        return max(0, min(left, most - busy)) if most else left
 
     def _next_trial(self) -> Trial | None:
         if self._unfinished:

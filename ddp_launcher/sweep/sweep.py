@@ -52,7 +52,7 @@ class Recorded:
     job: Job
 
 
-_PassedOn = Recorded | events.MetricsLogged | events.SlotFree | events.Resized
+_PassedOn = Recorded | events.MetricsLogged | events.JobHeld | events.SlotFree | events.Resized
 Event = Outcome | _PassedOn
 
 
@@ -68,6 +68,7 @@ class Sweep:
         """`on_outcome` is called for each job that ends in this run, before `next_event` returns its outcome."""
         self.settings, self.folder, self.records = settings, store.folder, store.records
         self.unfinished = 0
+        self.held: set[int] = set()  # the unfinished jobs that neither run nor wait for a slot; see `events.JobHeld`
         self.is_resized = False  # `hydra-ddp resize` has set the limit, so a search drops its own `n_jobs`
         self.stop_signal: int | None = None  # set once the whole sweep is stopped; the exit code is 128 plus this
         self.first_failure: Outcome | None = None  # of the lowest job number, unless on_failure=ignore
@@ -154,6 +155,7 @@ class Sweep:
         self._loop.raise_if_crashed()
         if isinstance(event, events.JobEnded):
             self.unfinished -= 1
+            self.held.discard(event.job.num)
             outcome = self._note_failure(self._load_result(event))
             self._on_outcome(outcome)
             return outcome
@@ -199,7 +201,11 @@ class Sweep:
             self._stacks_answers[event.num].popleft()(event.text)
         if isinstance(event, events.Resized):
             self._resize_answers.popleft()(event)
-        if isinstance(event, events.JobEnded | events.SlotFree | events.Resized) or (
+        if isinstance(event, events.JobHeld):
+            self.held.add(event.job.num)
+        if isinstance(event, events.JobQueued):
+            self.held.discard(event.job.num)
+        if isinstance(event, events.JobEnded | events.JobHeld | events.SlotFree | events.Resized) or (
             isinstance(event, events.MetricsLogged) and event.job.trial
         ):
             self._events.put(event)

@@ -19,6 +19,11 @@ class Entry:
     input_sizes: list[list[int]]
 
 
+def has_gloo() -> bool:
+    """Whether this torch can record gloo's collectives."""
+    return hasattr(sys.modules["torch._C._distributed_c10d"], _GLOO)
+
+
 def count_collectives() -> int:
     """A number that changes whenever this rank enters or finishes a collective."""
     count = sum(entered + finished for dump in (_GLOO, _NCCL) for entered, finished in _counters(dump))

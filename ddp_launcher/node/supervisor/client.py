@@ -16,6 +16,7 @@ _OVERDUE_S = 5  # a supervisor that has not killed its ranks so long after the g
 
 class SupervisorClient:
     def __init__(self) -> None:
+        self.rank_pids: list[int] = []
         self._pid: int | None = None
         self._channel: Channel[ToSupervisor, FromSupervisor] | None = None  # set while the ranks run
         self._pending: list[SupervisorCommand] = []  # commands that came before the ranks started
@@ -28,13 +29,12 @@ class SupervisorClient:
             return None
         channel: Channel[ToSupervisor, FromSupervisor]
         self._pid, channel = forked
-        rank_pids: list[int] = []
         ended = None
         try:
             channel.send(request)
             for message in channel:
                 if isinstance(message, Started):
-                    rank_pids = message.pids
+                    self.rank_pids = message.pids
                     self._send_pending(channel)
                 elif isinstance(message, m.Ended):
                     ended = message
@@ -44,11 +44,11 @@ class SupervisorClient:
         finally:
             channel.close()
             if ended is None or ended.problem:  # the ranks die with their supervisor, but their children do not
-                for pid in rank_pids:
+                for pid in self.rank_pids:
                     process.send_signal(-pid, signal.SIGKILL)
                 fork_server.kill_orphans(self._pid)
             self._pid = None
-        return ended or (m.Ended("the process that watched its ranks was killed") if rank_pids else None)
+        return ended or (m.Ended("the process that watched its ranks was killed") if self.rank_pids else None)
 
     def command(self, command: SupervisorCommand) -> None:
         if isinstance(command, m.Stop):

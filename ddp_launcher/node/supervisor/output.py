@@ -17,7 +17,7 @@ from ddp_launcher.protocol.node import Output, Printed, Progress, Prompt, Termin
 from ddp_launcher.protocol.rank import Assignment
 
 _CHUNK = 1 << 16
-_TAIL = 1 << 14
+_TAIL = 1 << 17  # an abort's reason is followed by C++ frames and by the Python stacks of all threads
 _PROGRESS_EVERY_S = 0.25
 
 
@@ -50,7 +50,7 @@ class _Stream:
         self.can_prompt = bool(assignment.job.terminal and assignment.job.terminal.stdin)
         self.read_at = 0.0
         self.splitter = LineSplitter()
-        self.tail = b""
+        self.tail = bytearray()
 
 
 class Relay:
@@ -101,7 +101,7 @@ class Relay:
         self._read(stderr)
         with self._reading:
             stderr.log.write(note.encode(errors="backslashreplace"))
-        return stderr.tail.decode(errors="replace")
+            return stderr.tail.decode(errors="replace")
 
     def _read(self, stream: _Stream) -> bytes | None:
         with self._reading:
@@ -114,7 +114,8 @@ class Relay:
 
     def _send_lines(self, stream: _Stream, lines: bytes) -> None:
         if lines:
-            stream.tail = (stream.tail + lines[-_TAIL:])[-_TAIL:]
+            stream.tail += lines[-_TAIL:]
+            del stream.tail[:-_TAIL]
             if stream.is_shown:
                 self._send(Output(self._job, stream.rank, stream.is_stderr, lines.decode(errors="replace")))
 

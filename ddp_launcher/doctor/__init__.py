@@ -1,0 +1,1 @@
+"""`hydra-ddp doctor`: a small real sweep on the user's machine, and what it shows."""
