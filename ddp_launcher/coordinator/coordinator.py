@@ -402,9 +402,11 @@ class Coordinator:
         can_move = not state.callbacks_ran and self._placer.fits_without(
             state.job.demand, places | self._placer.set_aside
         )
-        if attempt.status is JobStatus.FAILED and may_be_the_place and can_move:
+        if attempt.status is JobStatus.FAILED and may_be_the_place:
             crowded = frozenset(place for place, _ in attempt.other_programs)
-            self._health.note_failure(state.job.num, places, crowded=crowded, failed_before=state.failed_on)
+            self._health.note_failure(
+                state.job.num, places, crowded=crowded, failed_before=state.failed_on, can_move=can_move
+            )
             self._review_health()
         state.failed_on |= places
 

@@ -29,7 +29,8 @@ _MOST_STRIKES_OF_A_JOB = 10  # so that no job is tried for ever
 class _Strike:
     job: int
     places: Places  # where the attempt ran, without the places in which a job has ended well since
-    began: int  # the tick at which the attempt began
+    began: int  # this and `failed` are ticks
+    failed: int
     blamed: Places = frozenset()  # those places or their nodes
     is_excused: bool = False
 
@@ -87,19 +88,18 @@ class Health:
             for strike in self._strikes:
                 strike.places -= places
 
-    def note_failure(self, job: int, places: Places, *, crowded: Places, failed_before: Places) -> None:
-        """`crowded` are the cards that had another program on them. `failed_before` is where the job has failed."""
+    def note_failure(self, job: int, places: Places, *, crowded: Places, failed_before: Places, can_move: bool) -> None:
+        """`crowded` are the cards that had another program on them. `can_move` is whether the job fits elsewhere."""
         _, began = self._running.pop(job, (places, next(self._ticks)))
+        self._failed_at.update(dict.fromkeys(places, failed := next(self._ticks)))
+        self._crowded = self._crowded - places | crowded
         suspected = {place for strike in self._strikes if strike.job != job for place in strike.blamed}
         is_second_opinion = failed_before and failed_before.isdisjoint(places)
         if is_second_opinion and not any(place.is_among(suspected) for place in places):
             self._strikes = [strike for strike in self._strikes if strike.job != job]
-            return
-        self._failed_at.update(dict.fromkeys(places, next(self._ticks)))
-        self._crowded = self._crowded - places | crowded
-        self._strikes_of[job] += 1
-        if self._strikes_of[job] <= _MOST_STRIKES_OF_A_JOB:
-            self._strikes.append(_Strike(job, places, began))
+        elif can_move and self._strikes_of[job] < _MOST_STRIKES_OF_A_JOB:
+            self._strikes_of[job] += 1
+            self._strikes.append(_Strike(job, places, began, failed))
 
     def may_excuse(self, job: int) -> bool:
         """Whether a failure of this job may yet prove to be its card's or its node's fault."""
@@ -140,6 +140,7 @@ class Health:
         failing_nodes = {
             node for node, count in unexplained.items() if Place(node) in failing or 2 * count > len(self._cards[node])
         }
+        failing_nodes |= {place.node for place in self.back_at if place.device is None}
         if not (own_nodes := {place.node for place in strike.places} & failing_nodes):
             return strike.places if fine else frozenset()
         if len({place.node for place in fine} - failing_nodes) < len(failing_nodes):
@@ -147,7 +148,9 @@ class Health:
         return frozenset(map(Place, own_nodes - {place.node for place in succeeded}))
 
     def _is_bad(self, place: Place, strikes: list[_Strike]) -> bool:
-        if len({strike.job for strike in strikes}) < _JOBS_IN_A_ROW:
+        # Jobs that began together and failed together may only have met a bug a moment before the other nodes' jobs.
+        is_job_after_job = max(strike.began for strike in strikes) > min(strike.failed for strike in strikes)
+        if len({strike.job for strike in strikes}) < _JOBS_IN_A_ROW or not is_job_after_job:
             return False
         first = min(strike.began for strike in strikes)
         outlasting = (each for places, began in self._running.values() if began < first for each in places)

@@ -1,4 +1,4 @@
-"""Leases, with device names that no driver confirms."""
+"""Leases, with a stand-in for the driver, or with device names that no driver confirms."""
 
 import itertools
 import os
@@ -6,6 +6,7 @@ import os
 import pytest
 
 from harness import most_at_once
+from nvml import add_cards
 
 NOTE_DEVICES = "note(devices=os.environ.get('CUDA_VISIBLE_DEVICES'))"
 
@@ -36,17 +37,16 @@ def test_a_list_from_env_set_is_reserved(app):
     assert (app.facts("begin"), most_at_once(app)) == (["1"] * 3, 1)
 
 
-NVML_WITH_TWO_CARDS = """
-    NVML_DEVICE_MIG_ENABLE, NVMLError = 1, KeyError
-    nvmlDeviceGetCount, nvmlDeviceGetHandleByIndex = lambda: 2, int
-    nvmlDeviceGetUUID = lambda index: f"GPU-{index}-{__import__('os').environ['TEST_MARK']}"
-    nvmlDeviceGetMigMode, nvmlDeviceGetName = lambda _: [0, 0], lambda _: "A100"
-    nvmlInit = nvmlShutdown = nvmlDeviceGetComputeRunningProcesses = lambda *_: []
-"""
+def test_a_job_prefers_cards_on_which_no_other_program_computes(app):
+    machine = add_cards(app, 4)
+    for card in "02":
+        (machine / f"{card}/pids/{os.getpid()}").write_text("100")
+    app.write(NOTE_DEVICES).run(nproc_per_node=2)
+    assert app.facts("devices") == ["1,3"] * 2
 
 
 def test_no_job_gets_a_card_that_the_driver_lacks(app):
-    app.file("pynvml.py", NVML_WITH_TWO_CARDS)
+    add_cards(app, 2)
     app.write(NOTE_DEVICES, config="card: 0")
     output = app.run("card=0,2", "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=${card}", code=1)
     assert "env_set.CUDA_VISIBLE_DEVICES=2 names GPUs that" in output

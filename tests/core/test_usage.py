@@ -1,24 +1,9 @@
 """Measuring real processes' memory, and their GPU through a stand-in for NVML."""
 
+import pytest
+
 from harness import wait_until
-
-# One card of 10,000 MB, a fifth busy. Each process that has written a file `on_gpu.<pid>` has 500 MB of it.
-NVML = """
-    import os, pathlib, types
-    HERE, Facts, MB = pathlib.Path(__file__).parent, types.SimpleNamespace, 2**20
-    NVML_DEVICE_MIG_ENABLE, NVMLError = 1, KeyError
-    nvmlDeviceGetCount, nvmlDeviceGetHandleByIndex, nvmlShutdown = lambda: 1, int, list
-    nvmlDeviceGetUUID = lambda _: f"GPU-{os.environ['TEST_MARK']}"
-    nvmlDeviceGetMigMode, nvmlDeviceGetName = lambda _: [0, 0], lambda _: "A100"
-    nvmlDeviceGetMemoryInfo = lambda _: Facts(used=1000 * MB, total=10_000 * MB)
-    nvmlDeviceGetUtilizationRates = lambda _: Facts(gpu=20)
-    opened_by = []
-    nvmlInit = lambda: opened_by.append(os.getpid())
-
-    def nvmlDeviceGetComputeRunningProcesses(_):
-        pids = [int(path.suffix[1:]) for path in HERE.glob("on_gpu.*")]
-        return [Facts(pid=pid, usedGpuMemory=500 * MB) for pid in pids if os.path.exists(f"/proc/{pid}")]
-"""
+from nvml import USE_CARD, add_cards
 
 
 def wait_for_figure(app, job, condition):
@@ -49,16 +34,19 @@ def test_memory_is_that_of_all_ranks_and_children_with_shared_pages_once(app):
     assert app.statuses() == ["done", "failed", "done"]
 
 
-def test_small_gpu_jobs_have_their_figures_and_draw_advice(app):
-    app.file("site-packages/pynvml.py", NVML)
-    app.env["PYTHONPATH"] = str(app.folder / "site-packages")
-    app.write(
-        "import pynvml; touch(f'site-packages/on_gpu.{os.getpid()}'); wait_for(f'seen{JOB}'); return pynvml.opened_by"
-    )
-    run = app.start("+x=0,1", env={"CUDA_VISIBLE_DEVICES": "0"})
+@pytest.mark.parametrize("total_mb", [10_000, None], ids=["own memory", "the host's memory"])
+def test_small_gpu_jobs_have_their_figures_and_draw_advice(app, total_mb):
+    add_cards(app, 1, total_mb)
+    task = """
+        use_card(500); wait_for(f"seen{JOB}")
+        return ctypes.c_int.in_dll(ctypes.CDLL("libnvidia-ml.so.1"), "sessions").value
+    """
+    run = app.write(task, top=f"import ctypes\n{USE_CARD}").start("+x=0,1")
     for job in range(2):
         wait_for_figure(app, job, lambda record: record["gpu_use_percent"])
     output = run.wait().output
-    assert app.values() == [[], []]  # no rank has inherited an open NVML
-    assert [(each["peak_gpu_memory_mb"], each["gpu_use_percent"]) for each in app.records()] == [(500, 20)] * 2
-    assert "5% of a GPU's memory" in output and output.endswith("hydra.launcher.jobs_per_device=2\n")
+    assert app.values() == [0, 0]  # no rank has inherited an open NVML
+    names = "peak_gpu_memory_mb", "gpu_use_percent", "gpu_total_memory_mb"
+    assert [[record[name] for name in names] for record in app.records()] == [[500, 20, total_mb]] * 2
+    assert "peak VRAM" in output and ("5% of a GPU's memory" in output) == bool(total_mb)
+    assert output.endswith("hydra.launcher.jobs_per_device=2\n") == bool(total_mb)

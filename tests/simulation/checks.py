@@ -18,6 +18,7 @@ class Checks:
         self._starts, self._retries = defaultdict(list), defaultdict(list)
         self._verdicts, self._stacks_owed = defaultdict(list), Counter()
         self._cancelled, self._timed_out, self._pruned_attempts = set(), set(), set()
+        self._held, self._has_set_aside = set(), False
         self._may_start, self._awaits_slot, self._last_start = True, False, -math.inf
 
     def on_input(self, message):
@@ -39,9 +40,9 @@ class Checks:
             case inputs.StopSweep(stop):
                 self._may_start = False
                 if stop.reason is StopReason.CANCEL:
-                    self._cancelled.update(self._open)
+                    self._cancelled.update(self._open.keys() - self._held)
 
-    def on_event(self, event):
+    def on_event(self, event):  # one short case for each event
         if isinstance(event, events.JobEvent):
             assert event.job.num not in self._ended, "a job ends twice, or has an event after its end"
         match event:
@@ -56,8 +57,16 @@ class Checks:
             case events.StacksTaken(num):
                 self._stacks_owed[num] -= 1
                 assert self._stacks_owed[num] >= 0, "stacks come that nobody asked for"
+            case events.Notice(text) if text.startswith("Setting aside"):
+                self._has_set_aside = True
+                self.world.seen.add("set aside")
+            case events.JobHeld(job):
+                self._running.discard(job.num)
+                self._held.add(job.num)
+                self.world.seen.add("held")
             case events.JobQueued(job, failure) if failure:
                 self._running.discard(job.num)
+                self._held.discard(job.num)
                 self._on_retry(job, failure)
             case events.FailureFound(job, report) if "timeout_s" in report:
                 assert self.world.now - self._starts[job.num][-1][1] >= job.timeout_s, "a job times out early"
@@ -115,7 +124,7 @@ class Checks:
     def _on_retry(self, job, failure):
         self._retries[job.num].append(failure)
         restarts = Counter(failure.node_lost for failure in self._retries[job.num])[False]
-        assert restarts <= job.spec.max_restarts, "more than max_restarts"
+        assert restarts <= job.spec.max_restarts or self._has_set_aside, "more than max_restarts"
         self.world.seen.add("retried after a node's loss" if failure.node_lost else "restarted")
 
     # Ends.

@@ -17,6 +17,7 @@ class Machine:
     def __init__(self, world, info):
         self.world, self.info, self.is_gone = world, info, False
         self.workers = []  # of all sweeps
+        self.full_card = None  # every rank of a job that has it raises
         self.waiting = []  # the workers that wait for device locks
         self._names = {}
 

@@ -54,6 +54,8 @@ class Rank:
         self._then(1.5, self._end_epoch)
 
     def _draw_end(self):
+        if self.worker.node.machine.full_card in self.worker.devices:
+            return "raises"
         end = self.world.pick(*ODD_ENDS) if self.world.chance(self.script.odd_end_rate) else "returns"
         is_possible = {
             "hangs": self.worker.job.timeout_s,

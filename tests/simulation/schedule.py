@@ -86,12 +86,14 @@ def run_schedule(seed, is_traced=False):
     world = World(seed, is_traced)
     machines = [draw_machine(world, name) for name in world.pick("a", "ab", "ba", "ba", "bca")]
     has_engine, has_rival = world.pick((False, False), (False, False), (False, False), (True, False), (False, True))
+    has_full_card = world.chance(0.04)
+    machines[0].full_card = "0" if has_full_card else None
     sweeps = [
         Sweep(
             world,
             name,
             world.random.sample(machines, len(machines)),
-            job_count=world.pick(1, 2) if has_rival else world.pick(2, 2, 3, 4),
+            job_count=12 if has_full_card else world.pick(1, 2) if has_rival else world.pick(2, 2, 3, 4),
             has_engine=has_engine,
             has_rival=has_rival,
         )

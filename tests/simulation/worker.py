@@ -58,7 +58,9 @@ class Worker:
 
     def _ask_for_devices(self):
         choices = self.devices if self.job.demand.devices else self.node.info.devices
-        self._request = Request(self.job.spec.run_id, self.devices, {device: device for device in choices})
+        self._request = Request(
+            self.job.spec.run_id, self.devices, {name: name for name in choices if name not in self.share.barred}
+        )
         self.node.machine.waiting.append(self)
         self._keep_trying()
 

@@ -13,7 +13,7 @@ OUTCOMES = (
     *("pruned by the pruner", "pruned by its code", "interrupted by a signal to a rank"),
     *("restarted", "retried after a node's loss", "fenced", "kept by a resume", "continued by a resume"),
     *("slot offered", "device shared", "waits for another sweep", "turn passed to the next node"),
-    *("waits for a grant", "grant given back", "resized below the running jobs"),
+    *("held", "set aside", "waits for a grant", "grant given back", "resized below the running jobs"),
     *("its port cannot be used", "its supervisor was killed", "lost Ended", "lost Exited", "lost Returned"),
 )
 
