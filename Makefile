@@ -5,7 +5,7 @@ BIN := .venv/bin
 FULL := .venv-full/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo demo-search test test-core lint test-differential test-frameworks test-hangs test-report test-versions test-lowest test-install test-clusters test-gpu \
+.PHONY: demo demo-search test test-core lint test-differential test-frameworks test-hangs test-report test-versions test-matrix test-install test-clusters test-gpu \
 	soak faults simulate bench bench-scale bench-hangs bench-verdict
 
 demo: .venv/ready
@@ -43,9 +43,9 @@ ON_HYDRA ?= (quick and not simulation) or hydras or caller or test_hydra_suites.
 test-versions: .venv-hydra14/ready
 	.venv-hydra14/bin/python $(PYTEST) -k '$(ON_HYDRA)' tests/unit tests/core tests/frameworks/test_optuna.py
 
-# The lowest versions that setup.py allows. It needs Python 3.10, and downloads torch's CUDA build.
-test-lowest: .venv-lowest/ready
-	.venv-lowest/bin/python $(PYTEST) tests/unit tests/core
+# Needs micromamba. `ONLY='2.7 newest'` picks environments.
+test-matrix:
+	PYTHONPATH=tests $(PYTHON) -m matrix $(ONLY)
 
 # Needs Chromium.
 test-report: .venv/ready
@@ -91,11 +91,6 @@ FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper w
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
 .venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd 'ray[default,tune,train]' $(FRAMEWORKS) $(PEERS)
 .venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'
-LOWEST := hydra-core==1.3.2 omegaconf==2.3.0 joblib==1.4.0 cloudpickle==3.0.0 psutil==6.0.0 pyyaml==6.0 rich==13.7.0 scipy==1.11.1 plotly==5.20.0
-LOWEST_PYTHON ?= python3.10
-.venv-lowest/ready: EXTRA := $(LOWEST) optuna==2.10.0 'numpy<2' 'sqlalchemy<2'
-.venv-lowest/ready: PYTHON := $(LOWEST_PYTHON)
-.venv-lowest/ready: TORCH := torch==2.4.0
 .venv/ready: EXTRA := 'hydra-core<1.4'
 
 %/ready: setup.py

@@ -20,7 +20,8 @@ def is_library(module: ModuleType) -> bool:
         return True
     if package in sys.stdlib_module_names or package.startswith("_sysconfigdata"):
         return is_in_python(os.path.dirname(location))
-    return is_installed(os.path.dirname(location))
+    # A namespace package, such as NVIDIA's `cuda`, has only its folder, and that may be a link into site-packages.
+    return is_installed(location if os.path.isdir(location) else os.path.dirname(location))
 
 
 def locate(module: ModuleType) -> tuple[str, str | None]:

@@ -25,6 +25,7 @@ CAUSES = {
 
 
 @pytest.mark.quick
+@pytest.mark.matrix
 def test_the_report_names_the_cause_and_not_its_consequences(app):
     branches = "".join(f"    if case == {name!r}: {code}\n" for name, (code, _) in CAUSES.items())
     app.write(

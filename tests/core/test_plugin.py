@@ -125,6 +125,7 @@ PREPARE = """
 
 
 @BOTH_PATHS
+@pytest.mark.matrix
 def test_seeds_and_settings_from_under_the_guard_hold_as_in_a_plain_run(app, start_method):
     app.write(SEEN, top=PREPARE, guard="prepare(); note(guard=True)", torch=True)
     app.spawn([sys.executable, app.script]).wait()

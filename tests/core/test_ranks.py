@@ -69,6 +69,7 @@ GROUPS = """
 
 
 @BOTH_PATHS
+@pytest.mark.matrix
 def test_ways_to_form_a_group(app, start_method):
     cases = ["plain", "twice", "own_port", "own_store", "store_beside_group", "clients_only", "loopback_only"]
     cases = cases if start_method == "warm" else ["twice"]
@@ -144,6 +145,7 @@ def test_data_loader_workers_and_checkpoints_of_the_scripts_classes(app):
 
 
 @BOTH_PATHS
+@pytest.mark.matrix
 def test_a_rank_ends_as_a_python_program_does(app, start_method):
     app.write(
         """

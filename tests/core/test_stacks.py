@@ -18,6 +18,7 @@ def line_of(app, text):
 
 
 @BOTH_PATHS
+@pytest.mark.matrix
 def test_stacks_shows_ranks_that_run_hold_the_gil_or_are_suspended_and_a_cancel_logs_them(app, start_method):
     top = """
         import ctypes

@@ -124,6 +124,7 @@ def test_a_library_may_ask_whether_a_module_for_ranks_is_installed(app, library)
     assert app.values() == [[True, True]]
 
 
+@pytest.mark.matrix
 def test_a_warm_rank_is_spared_torchs_late_imports_and_its_teardown(app):
     app.write(
         """
@@ -163,6 +164,7 @@ def test_a_jobs_pythonpath_and_the_interpreters_flags(app, start_method):
     assert app.facts("seen") == [["a", False], ["b", False]]
 
 
+@pytest.mark.matrix
 def test_a_compiler_variable_that_the_task_sets_takes_effect(app):
     task = """
         os.environ["TORCHDYNAMO_SUPPRESS_ERRORS"] = "1"
@@ -222,6 +224,7 @@ def test_a_users_own_variables_need_no_further_fork_server(app):
     assert first == second and first is not None
 
 
+@pytest.mark.matrix
 def test_dependencies_that_are_reached_through_links(app):
     (app.folder / "deps").mkdir()
     for path in Path(sysconfig.get_path("purelib")).iterdir():
@@ -269,6 +272,7 @@ def cuinit_callers(app):
 TOUCH_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
 
 
+@pytest.mark.matrix
 def test_only_ranks_initialise_cuda(app, cuinit_callers):
     app.write(f"torch.cuda.is_available(); {TOUCH_CUDA}; note()", torch=True)
     assert "itself" not in app.run(nproc_per_node=2)

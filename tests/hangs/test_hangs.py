@@ -9,7 +9,7 @@ import pytest
 from hangs.catalogue import CASES, DEADLOCKS, HEALTHY, STALLS, sweep_command
 from harness import DEADLINE_S, HYDRA_DDP, App, wait_until
 
-pytestmark = pytest.mark.timeout(6 * DEADLINE_S)
+pytestmark = [pytest.mark.matrix, pytest.mark.timeout(6 * DEADLINE_S)]
 
 
 def each(cases):

@@ -219,12 +219,13 @@ def test_an_edit_to_a_file_from_the_search_path_reaches_no_later_job(sweep, tmp_
     assert loader.load(["+added=one", "model=large"]).added.n == 1
 
 
-def test_nodes_with_an_unknown_field_are_copied_by_omegaconf(monkeypatch):
+@pytest.mark.parametrize("is_in_metadata", [False, True])
+def test_nodes_with_an_unknown_field_are_copied_by_omegaconf(monkeypatch, is_in_metadata):
     construct = DictConfig.__init__
 
     def with_a_new_field(node, *args, **options):
         construct(node, *args, **options)
-        vars(node)["_new"] = []
+        vars(node._metadata if is_in_metadata else node)["_new"] = []
 
     assert config_copy.is_safe()
     monkeypatch.setattr(DictConfig, "__init__", with_a_new_field)

@@ -23,6 +23,8 @@ from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.rank.children import Inheritance
 
+pytestmark = pytest.mark.matrix
+
 
 def names_the_version(package):
     version = platform.python_version() if package == "Python" else importlib.metadata.version(package)

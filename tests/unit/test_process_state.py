@@ -12,6 +12,8 @@ from ddp_launcher.compat.process_settings import SETTINGS
 from ddp_launcher.program import process_state
 from ddp_launcher.system import mersenne
 
+pytestmark = pytest.mark.matrix
+
 
 @pytest.mark.parametrize("seed", [0, 3407, -5, 2**63 + 11, 0.5, "a run's name"])
 @pytest.mark.parametrize("draws", [0, 1, 312, 5000])

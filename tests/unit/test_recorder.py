@@ -8,6 +8,8 @@ import pytest
 from ddp_launcher.compat.torch import recorder
 from ddp_launcher.compat.torch.group_hooks import C10D
 
+pytestmark = pytest.mark.matrix
+
 
 class Group:
     calls = 0

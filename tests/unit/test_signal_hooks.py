@@ -8,6 +8,8 @@ import pytest
 from ddp_launcher.compat.signal_hooks import watch_signals
 from ddp_launcher.errors import LauncherError
 
+pytestmark = pytest.mark.matrix
+
 
 def test_a_python_without_the_private_name_is_refused(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(LauncherError) as refusal:

@@ -17,6 +17,7 @@ from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settin
 from ddp_launcher.store.records import JobRecord
 from harness import ROOT
 from hydra_plugins.hydra_ddp_launcher.config import DDPLauncherConf, DDPRayLauncherConf, DDPSlurmLauncherConf
+from matrix.environments import ENVIRONMENTS
 
 
 def table(page, heading):
@@ -59,6 +60,11 @@ def test_a_backends_own_settings_are_all_documented_and_checked(page, config, ki
     own = dataclasses.asdict(config()).keys() - dataclasses.asdict(DDPLauncherConf()).keys()
     assert documented == own == dataclasses.asdict(kind()).keys()
     assert read_settings(kind, {**dataclasses.asdict(config()), "name": None}, {}) == kind()
+
+
+def test_the_table_of_versions_equals_the_matrix():
+    rows = table("docs/environments.md", "Versions that have run")
+    assert [row[:3] for row in rows] == [[each.torch, each.source, each.python] for each in ENVIRONMENTS]
 
 
 def test_the_records_table_equals_the_record():

@@ -13,6 +13,8 @@ from ddp_launcher.rank.exceptions import describe_exception, own_error
 from ddp_launcher.rank.pruning import JobPruned
 from ddp_launcher.rank.values import describe_value
 
+pytestmark = pytest.mark.matrix
+
 
 class Broken(Exception):
     def __repr__(self):
