@@ -63,6 +63,12 @@ def wait_until(condition, what="the condition", timeout_s=DEADLINE_S):
     return result
 
 
+def has_gloo_recorder():
+    import torch
+
+    return hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
+
+
 def settings(**values):
     return [f"hydra.launcher.{name}={value}" for name, value in values.items()]
 

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from harness import BOTH_PATHS, HYDRA_DDP, wait_until
+from harness import BOTH_PATHS, HYDRA_DDP, has_gloo_recorder, wait_until
 
 
 def ask(app, *words, code=0):
@@ -66,7 +66,10 @@ def test_a_rank_that_hangs_in_an_import_draws_the_notice(app):
 @pytest.mark.parametrize("recorder", ["with", "without"])
 def test_a_slow_job_is_marked_and_a_deadlock_fails_and_frees_its_devices(app, recorder):
     """Job 0 deadlocks, with a handler for SIGTERM that cannot run inside a collective. Job 1 waits for its devices."""
-    top = "import ddp_launcher\n" + "del torch._C._distributed_c10d._dump_fr_trace_json" * (recorder == "without")
+    if recorder == "with" and not has_gloo_recorder():
+        pytest.skip("this torch has no flight recorder for gloo")
+    remove_recorder = "vars(torch._C._distributed_c10d).pop('_dump_fr_trace_json', None)"
+    top = "import ddp_launcher\n" + remove_recorder * (recorder == "without")
     task = """
         signal.signal(signal.SIGTERM, lambda *_: note(handled=True))
         dist.init_process_group("gloo")

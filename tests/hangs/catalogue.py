@@ -15,6 +15,7 @@ class Case:
     file: str
     lines: dict[int, int]  # where each rank is stuck
     awaited: list[int]  # the ranks that the others wait for
+    needs: list[str]
 
 
 def read_cases(file):
@@ -23,7 +24,8 @@ def read_cases(file):
     cases = []
     for function in ast.parse(source).body:
         if isinstance(function, ast.FunctionDef) and function.decorator_list:
-            cases.append(case := Case(function.name, file, {}, []))
+            options = {each.arg: ast.literal_eval(each.value) for each in function.decorator_list[0].keywords}
+            cases.append(case := Case(function.name, file, {}, [], options.get("needs", [])))
             for number in range(function.lineno, function.end_lineno + 1):
                 if marker := re.search(r"# (stuck|awaited): (.*)", lines[number - 1]):
                     ranks = list(map(int, marker[2].split(",")))

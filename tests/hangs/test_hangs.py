@@ -5,27 +5,38 @@ import re
 import time
 
 import pytest
+from torch.distributed import fsdp
 
 from hangs.catalogue import CASES, DEADLOCKS, HEALTHY, STALLS, sweep_command
-from harness import DEADLINE_S, HYDRA_DDP, App, wait_until
+from harness import DEADLINE_S, HYDRA_DDP, App, has_gloo_recorder, wait_until
 
 pytestmark = [pytest.mark.matrix, pytest.mark.timeout(6 * DEADLINE_S)]
 
 
+FEATURES = {"recorder": has_gloo_recorder(), "fully_shard": hasattr(fsdp, "fully_shard")}
+NAMES = {"recorder": "flight recorder for gloo", "fully_shard": "torch.distributed.fsdp.fully_shard"}
+RUNNABLE = [case for case in CASES if all(FEATURES[name] for name in case.needs)]
+
+
 def each(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+    def skips(case):
+        return [
+            pytest.mark.skipif(not FEATURES[name], reason=f"this torch has no {NAMES[name]}") for name in case.needs
+        ]
+
+    return pytest.mark.parametrize("case", [pytest.param(case, marks=skips(case), id=case.name) for case in cases])
 
 
 class Sweep:
     """Runs until only the stalled jobs are left, and then cancels them."""
 
     def __init__(self, app):
-        run = app.spawn(sweep_command(CASES, f"hydra.sweep.dir={app.sweep_dir}", "hydra.launcher.stall_s=10"))
+        run = app.spawn(sweep_command(RUNNABLE, f"hydra.sweep.dir={app.sweep_dir}", "hydra.launcher.stall_s=10"))
         self.folder = app.sweep_dir
         with contextlib.suppress(AssertionError):  # each case's own test says what is wrong
             wait_until(lambda: run.process.poll() is not None or _has_settled(app), timeout_s=3 * DEADLINE_S)
         self.stacks = app.spawn([*HYDRA_DDP, "stacks", app.sweep_dir]).wait().output
-        self.records = {case.name: record for case, record in zip(CASES, app.records(), strict=True)}
+        self.records = {case.name: record for case, record in zip(RUNNABLE, app.records(), strict=True)}
         app.spawn([*HYDRA_DDP, "cancel", app.sweep_dir]).wait()
         self.output = run.wait(None).output
 
@@ -34,8 +45,8 @@ def _has_settled(app):
     """Whether every job has ended, but for those that must stall, and these are marked."""
     time.sleep(0.5)  # reading all records without a pause would take a core from the jobs
     records = app.records()
-    left = [(case, record) for case, record in zip(CASES, records, strict=False) if record["seconds"] is None]
-    return len(records) == len(CASES) and all(case in STALLS and record["stall"] for case, record in left)
+    left = [(case, record) for case, record in zip(RUNNABLE, records, strict=False) if record["seconds"] is None]
+    return len(records) == len(RUNNABLE) and all(case in STALLS and record["stall"] for case, record in left)
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.coordinator.ranks import Ranks
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.watch import Frame, Look, RankView, Seen
 
 NODES, GRACE_S = "ba", 30
 RECORDED = StartRecorded(0, m.Stamp("record.json", started_at=200), first_started_at=100)
@@ -118,6 +119,46 @@ def test_the_first_cause_stops_all_nodes_and_is_reported_once(attempt):
 def test_a_lost_peer_is_blamed_on_the_rank_that_left(attempt):
     tell(attempt, *finishes(1), raised(0, LOST_PEER), exited(0, 1))
     assert reports(end(attempt)) == ["rank 1 ended while rank 0 was waiting for it in a collective"]
+
+
+NCCL_LOST_PEER = """torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled system error
+ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.
+Last error:
+socketProgress: Connection closed by remote peer node<40312>"""
+
+
+@pytest.mark.parametrize(
+    "text, is_symptom",
+    [
+        (NCCL_LOST_PEER, True),
+        ("torch.distributed.DistNetworkError: failed to recv, got 0 bytes", True),
+        ("torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.", True),
+        (NCCL_LOST_PEER.rpartition("\n")[0] + "\nCuda failure 2 'out of memory'", False),
+        ("DistBackendError: NCCL error\n\nDuring handling of it:\n\nOSError: Connection refused", False),
+    ],
+)
+def test_a_rank_that_has_only_lost_its_peer_is_not_blamed(attempt, text, is_symptom):
+    (summary,) = reports(tell(attempt, raised(0, text), raised(1)))
+    assert summary.startswith("rank 1" if is_symptom else "rank 0")
+
+
+def test_nccls_error_stays_in_a_report_that_blames_the_rank_that_left(attempt):
+    tell(attempt, *finishes(1), raised(0, NCCL_LOST_PEER), exited(0, 1))
+    end(attempt)
+    assert attempt.failure.summary.startswith("rank 1 ended") and NCCL_LOST_PEER in attempt.failure.detail
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_watchdogs_abort_is_reported_with_the_ranks_of_other_nodes(attempt, answers):
+    words = "  what():  [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)\n"
+    effects = tell(attempt, m.Exited(1, -signal.SIGABRT, words, False))
+    (look,) = {each.command for each in sent(effects, Look)}
+    assert look.is_before_stop and not sent(effects, m.Stop)
+    if answers:
+        tell(attempt, Report("b", Seen(look.number, (RankView(0, (Frame("/t.py", 9, "load"),)),), 0)))
+    (summary,) = reports(tell(attempt, Timer.NO_CAUSE_FOUND) + end(attempt))
+    assert summary.endswith("SIGABRT: Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)")
+    assert ("Rank 0 is at t.py:9" if answers else "They had ended too") in attempt.failure.detail
 
 
 def test_a_rank_that_waits_for_an_ended_rank_is_found_although_another_has_joined_and_gone_on():

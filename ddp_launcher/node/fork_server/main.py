@@ -75,6 +75,7 @@ class _Server:
             self._preloader.load(libraries)
             self._run_rank = functools.partial(run_forked, self._preloader.dependencies)
             report = self._preloader.finish()
+        process.set_name(process.FORK_SERVER_NAME)  # torch 2.4 renames it at import, and `_kill_orphans` goes by name
         gc.freeze()  # a collection in a rank would write to every object's header, and so copy the shared pages
         gc.enable()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the supervisors

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.nn.parallel import DistributedDataParallel
 
 
-@case()
+@case(needs=["recorder"])
 def uneven_batches(rank):
     """Rank 1 has one batch more, so nobody joins its last exchange of gradients."""
     model = DistributedDataParallel(network())
@@ -23,7 +23,7 @@ def uneven_batches(rank):
     dist.barrier()  # stuck: 0
 
 
-@case(ranks=3)
+@case(ranks=3, needs=["recorder"])
 def batch_skipped_for_nan(rank):
     """One rank skips a batch whose loss is not finite, and so reaches the end of the epoch a step early."""
     model = DistributedDataParallel(network())
@@ -35,7 +35,7 @@ def batch_skipped_for_nan(rank):
     dist.all_gather_object([None] * 3, loss.item())  # stuck: 1
 
 
-@case()
+@case(needs=["recorder"])
 def evaluation_through_the_wrapper(rank):
     """Rank 0 evaluates alone, but calls the DDP wrapper, which first broadcasts the buffers of batch norm."""
     model = DistributedDataParallel(nn.Sequential(network(), nn.BatchNorm1d(2)))
@@ -46,7 +46,7 @@ def evaluation_through_the_wrapper(rank):
     dist.barrier()  # stuck: 1
 
 
-@case()
+@case(needs=["recorder"])
 def layer_unused_on_one_rank(rank):
     """A batch with no targets skips a layer, so that rank never finds its gradients complete and sends none."""
 
@@ -137,7 +137,7 @@ def circle_of_groups(rank):
     dist.barrier()  # stuck: 3
 
 
-@case()
+@case(needs=["recorder"])
 def asynchronous_collective_on_one_rank(rank):
     """Only rank 0 starts an asynchronous all-reduce, and it hangs later, where it waits for the result."""
     if rank == 0:
@@ -147,7 +147,7 @@ def asynchronous_collective_on_one_rank(rank):
     dist.barrier()  # stuck: 1
 
 
-@case()
+@case(needs=["recorder"])
 def early_stop_with_loader_workers(rank):
     """Each rank decides on an early stop by its own loss. Idle workers and threads of the loader are still alive."""
     model = DistributedDataParallel(network())
@@ -159,7 +159,7 @@ def early_stop_with_loader_workers(rank):
     dist.barrier()  # stuck: 0
 
 
-@case()
+@case(needs=["recorder", "fully_shard"])
 def fsdp_state_dict_on_rank_0(rank):
     """Only rank 0 asks for the full state dict, which gathers the shards of all ranks."""
     model = sharded_network()
@@ -168,7 +168,7 @@ def fsdp_state_dict_on_rank_0(rank):
     dist.barrier()  # stuck: 1
 
 
-@case()
+@case(needs=["recorder", "fully_shard"])
 def fsdp_generates_for_longer_on_one_rank(rank):
     """Each forward pass gathers the weights, and one rank's text has more tokens than the other's."""
     model = sharded_network()
@@ -178,7 +178,7 @@ def fsdp_generates_for_longer_on_one_rank(rank):
     dist.barrier()  # stuck: 0
 
 
-@case()
+@case(needs=["recorder", "fully_shard"])
 def fsdp_checkpoint_on_rank_0(rank):
     """A distributed checkpoint is saved as a plain one would be, by rank 0 alone."""
     model = sharded_network()
@@ -187,7 +187,7 @@ def fsdp_checkpoint_on_rank_0(rank):
     dist.barrier()  # stuck: 1
 
 
-@case(forms_own_group=True)
+@case(forms_own_group=True, needs=["recorder"])
 def lightning_checkpoint_on_rank_0(rank):
     """`save_checkpoint` ends with a barrier, and only rank 0 calls it."""
 
@@ -199,7 +199,7 @@ def lightning_checkpoint_on_rank_0(rank):
     trainer().fit(Model(), loader(batches=4))  # stuck: 1
 
 
-@case(forms_own_group=True)
+@case(forms_own_group=True, needs=["recorder"])
 def lightning_synced_log_on_rank_0(rank):
     """Only rank 0 logs a value with `sync_dist=True`."""
 
@@ -211,7 +211,7 @@ def lightning_synced_log_on_rank_0(rank):
     trainer().fit(Model(), loader(batches=4))  # stuck: 1
 
 
-@case(forms_own_group=True)
+@case(forms_own_group=True, needs=["recorder"])
 def lightning_metric_computed_on_rank_0(rank):
     """A metric of torchmetrics gathers every rank's state in `compute`, which only rank 0 calls."""
 
@@ -236,7 +236,7 @@ def accelerate_gather_on_the_main_process(rank):
     accelerator.wait_for_everyone()  # stuck: 1
 
 
-@case(forms_own_group=True)
+@case(forms_own_group=True, needs=["recorder"])
 def accelerate_waits_in_the_else_branch(rank):
     """The main process saves, and only the others call `wait_for_everyone`."""
     accelerator = Accelerator(cpu=True)

@@ -326,7 +326,7 @@ def one_rank_has_returned(rank):
         dist.all_reduce(batch(), group=pair)
 
 
-@case()
+@case(needs=["fully_shard"])
 def fsdp_saves_slowly_on_rank_0(rank):
     """All ranks gather the weights and rank 0 writes them, while rank 1 waits in the next forward pass."""
     model = sharded_network()

@@ -24,8 +24,11 @@ class Case:
 CASES = {}
 
 
-def case(ranks=2, forms_own_group=False):
-    """Registers a function of the rank. Unless it forms its own, the default group is ready when it is called."""
+def case(ranks=2, forms_own_group=False, needs=()):
+    """Registers a function of the rank. Unless it forms its own, the default group is ready when it is called.
+
+    The tests skip a case if torch lacks what it `needs`: see FEATURES in test_hangs.py.
+    """
 
     def register(function):
         CASES[function.__name__] = Case(function, ranks, forms_own_group)

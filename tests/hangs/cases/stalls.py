@@ -27,7 +27,7 @@ class Stream(IterableDataset):
         yield batch()
 
 
-@case()
+@case(needs=["recorder"])
 def loader_never_yields(rank):
     """The loader's worker on rank 1 waits for data that never comes."""
     model = DistributedDataParallel(network())
