@@ -64,8 +64,8 @@ class DeviceLocks:
     def holding(
         self,
         planned: Sequence[str],
-        barred: Sequence[str] = (),
         *,
+        barred: Sequence[str] = (),
         job: JobSpec,
         stopped: threading.Event,
         on_wait: Callable[[str], None],

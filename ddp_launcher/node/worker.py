@@ -122,7 +122,7 @@ class AttemptTask:
         where = "" if self._is_alone else f" on {self._node.info.name}"
         holding = self._node.device_locks.holding(
             self._share.devices,
-            self._share.barred,
+            barred=self._share.barred,
             job=self._job,
             stopped=self._stopped,
             on_wait=lambda why: self._emit(m.RankWarning(f"Job {self._job.num} waits for its turn{where}: {why}.")),

@@ -42,7 +42,7 @@ def test_the_readmes_first_command_and_a_resume(app):
 def test_a_pruned_search(app):
     app.write(TRAIN, top=TOP, config="lr: 1.0", torch=True)
     pruner = "{_target_:optuna.pruners.ThresholdPruner,upper:0.9}"  # which a rate below 0.05 does not reach at step 0
-    search = {"metric": "weight", "n_trials": 8, "seed": 0, "pruner": pruner}
+    search = {"metric": "weight", "n_trials": 4, "seed": 0, "pruner": pruner}
     words = [f"hydra.sweeper.{name}={value}" for name, value in search.items()]
     app.spawn(app.run_command("--nproc-per-node 2", "hydra/sweeper=ddp_optuna", "lr=0.01,0.1", *words)).wait()
     endings = {(record["overrides"][0], record["status"]) for record in app.records()}

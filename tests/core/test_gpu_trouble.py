@@ -161,9 +161,10 @@ def test_a_mesh_of_several_ranks_before_the_task_is_named_by_its_line(app):
 def test_ranks_that_never_use_their_nccl_group_draw_the_warning(app):
     as_gloo = """
 import torch.distributed.distributed_c10d as c10d
-create = c10d._new_process_group_helper
+create, kept = c10d._new_process_group_helper, []  # freeing a gloo group can deadlock
 def create_with_gloo(group_size, group_rank, global_ranks_in_group, backend, store, group_name, **options):
-    return create(group_size, group_rank, global_ranks_in_group, "gloo", store, group_name, **options)
+    kept.append(create(group_size, group_rank, global_ranks_in_group, "gloo", store, group_name, **options))
+    return kept[-1]
 c10d._new_process_group_helper = create_with_gloo
 """
     app.library("nccl_as_gloo", as_gloo)

@@ -225,7 +225,7 @@ def test_allocations_with_shares_of_one_card_do_not_wait_for_each_other(nvml, va
 
 
 def test_nvml_tells_which_cards_are_in_use(nvml):
-    nvml += [{**A, "processes": []}, {**B, "processes": ["someone"]}, SPLIT]
+    nvml += [{**A, "processes": []}, {**B, "processes": [Mock(pid=7, usedGpuMemory=None)]}, SPLIT]
     assert devices.used_by_others(["0", "1", "MIG-0", "9"], {}) == {"1"}
 
 

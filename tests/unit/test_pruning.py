@@ -69,7 +69,9 @@ def test_a_rank_is_waited_for_as_long_as_it_may_still_come_to_the_call(pruned_at
 
 def form_group(hooks, monkeypatch, backend, create, **names):
     """With a stand-in for torch, whose CUDA is not initialised yet."""
-    c10d = types.SimpleNamespace(_new_process_group_helper=lambda *_: (create(), None), **names)
+    c10d = types.SimpleNamespace(
+        destroy_process_group=list, _new_process_group_helper=lambda *_: (create(), None), **names
+    )
     torch = types.SimpleNamespace(cuda=types.SimpleNamespace(is_initialized=lambda: False))
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", c10d)

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import pickle
+import traceback
 
 import pytest
 
@@ -36,6 +37,14 @@ class NoAttributes(Exception):
 class Unpicklable:
     def __reduce__(self):
         raise NoAttributes
+
+
+def can_python_print(error):
+    """Later versions of Python cope with an exception whose attributes raise."""
+    try:
+        return bool(traceback.format_exception_only(error))
+    except RuntimeError:
+        return False
 
 
 def holding_itself():
@@ -92,7 +101,7 @@ def test_a_value_that_cannot_be_pickled_fails_its_job(make):
         (lambda: ValueError("x" * 10**6), "raised ValueError: " + "x" * 500, False),
         (Broken, "raised Broken", False),
         (lambda: SystemExit(Broken()), "raised SystemExit", False),
-        (lambda: NoAttributes("why"), "raised NoAttributes: why", False),
+        (lambda: NoAttributes("why"), "raised NoAttributes: why", can_python_print(NoAttributes())),
         (lambda: NameError("why", name=[]), "raised NameError: why", True),
     ],
     ids=["surrogate", "huge", "str", "exit code", "getattr", "name"],

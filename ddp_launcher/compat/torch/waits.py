@@ -7,6 +7,7 @@ returns.
 
 import dis
 import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -53,8 +54,8 @@ def find_wait(frame: FrameType, pending: Mapping[str, Collective], groups: Mappi
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_DISPATCHING_MODULES):
         frame = frame.f_back
     module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-    if module == C10D and function == "_new_process_group_helper":
-        group = describe_group(frame.f_locals)
+    if module == C10D and (forming := _frame_that_forms_a_group(frame)):
+        group = describe_group(forming.f_locals)
         return Wait(Collective("new_group", group.ranks), group.timeout, is_on_store=True)
     calls_wait = _calls_wait(frame)
     is_blocking_call = module == C10D and (calls_wait or function == "monitored_barrier")
@@ -70,6 +71,12 @@ def find_wait(frame: FrameType, pending: Mapping[str, Collective], groups: Mappi
         shortest = min(group.timeout for group in groups.values())
         return Wait(Collective("isend or irecv", everyone, is_point_to_point=True), shortest)
     return None
+
+
+def _frame_that_forms_a_group(frame: FrameType) -> FrameType | None:
+    """Later versions of torch connect the group in a function that this one calls."""
+    frames = (each for each, _ in traceback.walk_stack(frame))
+    return next((each for each in frames if each.f_code.co_name == "_new_process_group_helper"), None)
 
 
 def find_nccl_call(frame: FrameType, groups: Mapping[str, Group]) -> Collective | None:

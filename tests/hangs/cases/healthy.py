@@ -35,7 +35,9 @@ def rank_0_evaluates_alone(rank):
 def slow_loader(rank):
     """Rank 1 waits for its loader's worker, and rank 0 for rank 1's gradients."""
     model = DistributedDataParallel(network())
-    for inputs in loader(num_workers=1, worker_init_fn=lambda _: rank == 1 and slow_work()):
+    for inputs in loader(
+        num_workers=1, multiprocessing_context="fork", worker_init_fn=lambda _: rank == 1 and slow_work()
+    ):
         model(inputs).sum().backward()
 
 
