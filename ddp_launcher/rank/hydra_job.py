@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.config_copy import quick_copies
 from ddp_launcher.compat.hydra.whitelist import execution_whitelist
+from ddp_launcher.compat.torch import recorder
 from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.errors import JobError
 from ddp_launcher.program import configs, shutdown
@@ -81,7 +82,8 @@ class HydraJob:
             if self._callbacks:
                 self._callbacks.end_job()
             if not self._reporter.has_failed:
-                if self._assignment.rank == 0 and self._assignment.world_size > 1 and self._groups.trained_alone():
+                has_peers = self._assignment.rank == 0 and self._assignment.world_size > 1
+                if has_peers and self._groups.trained_alone() and not recorder.has_seen_nccl():
                     self._reporter.warn(cautions.TRAINED_ALONE)
                 returned = self._returned or Returned(self._assignment.rank, formed_group=False)
                 self._reporter.send(replace(returned, formed_group=self._groups.were_formed))

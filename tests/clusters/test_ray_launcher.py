@@ -52,6 +52,19 @@ time.sleep(300)"""
     holder.process.kill()
 
 
+def test_a_bad_card_is_set_aside_and_not_granted_again(app, ray):
+    task = """
+        if (os.uname().nodename, os.environ["CUDA_VISIBLE_DEVICES"]) == ("node2", "1"):
+            wait_for(*(f"running-node2-{card}" for card in "023"))
+            touch(f"failure{len(list(HERE.glob('failure*')))}")
+            raise RuntimeError("CUDA out of memory")
+        touch(f"running-{os.uname().nodename}-{os.environ['CUDA_VISIBLE_DEVICES']}"); wait_for("failure2")
+    """
+    output = start(app.write(task), ray, "+x=range(16)").wait().output
+    assert re.search(r"Setting aside device \S+:1: jobs", output)
+    assert app.statuses() == ["done"] * 16 and len(list(app.folder.glob("failure*"))) == 3
+
+
 def test_a_job_spans_nodes_and_runs_again_on_one(app, ray):
     task = f'{PLACE}; dist.init_process_group("gloo"); dist.all_reduce(sum := torch.tensor(RANK)); return int(sum)'
     start(app.write(task, torch=True), ray, nodes_per_job=2, nproc_per_node=2).wait()

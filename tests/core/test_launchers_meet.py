@@ -1,5 +1,6 @@
 """Several launchers on this machine, as pods would be. tests/clusters has real engines on two hosts."""
 
+import re
 import signal
 import sys
 
@@ -20,9 +21,8 @@ ALL_REDUCE = """
 
 def pods(app, count, *overrides, **launcher_settings):
     env = {"PET_NNODES": str(count), "PET_MASTER_ADDR": "localhost", "PET_MASTER_PORT": str(free_ports(4))}
-    return [
-        app.start(*overrides, env={**env, "PET_NODE_RANK": str(rank)}, **launcher_settings) for rank in range(count)
-    ]
+    envs = [{**env, "PET_NODE_RANK": str(rank), "POD": str(rank)} for rank in range(count)]
+    return [app.start(*overrides, env=each, **launcher_settings) for each in envs]
 
 
 def test_two_launchers_run_one_sweep(app):
@@ -48,6 +48,22 @@ def test_a_follower_that_is_evicted_hands_its_job_back(app):
     app.touch("go")
     assert "#1 got SIGTERM" in leader.wait().output
     assert [(record["value"], record["attempts"]) for record in app.records()] == [(0, 1), (1, 2)]
+
+
+def test_a_node_that_fails_job_after_job_is_set_aside(app):
+    task = """
+        if os.environ["POD"] == "1":
+            wait_for("running")
+            touch(f"failure{len(list(HERE.glob('failure*')))}")
+            raise FileNotFoundError("/datasets is not mounted here")
+        touch("running"); wait_for("failure2")
+        return JOB
+    """
+    leader, follower = pods(app.write(task), 2, "+x=range(8)", nodes_per_job=1, n_jobs=2)
+    assert re.search(r"Setting aside node \S+#1: jobs 1,2,3 failed", leader.wait().output) and follower.wait()
+    assert [(record["value"], record["attempts"]) for record in app.records()] == [
+        (n, 1 + (0 < n < 4)) for n in range(8)
+    ]
 
 
 QUICK = "keep_alive_interval=0.5,keep_alive_max_attempt=4"

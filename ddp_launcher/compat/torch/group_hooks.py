@@ -118,13 +118,16 @@ class GroupHooks:
         return self._has_aborted and bool(frames) and frames[-1].f_globals.get("__name__") == C10D
 
     def trained_alone(self) -> bool:
-        """Whether this rank had a group and an optimizer, and took part in no collective. False if in doubt."""
+        """Whether this rank had a group and an optimizer, and took part in no collective. False if in doubt.
+
+        NCCL's groups do not count `send` and `recv`: see `recorder.has_seen_nccl`.
+        """
         with contextlib.suppress(Exception):  # if these private names change, only a warning is lost
             state = sys.modules.get("accelerate.state")
             if self.were_formed and state and state.PartialState._shared_state.get("num_processes") == 1:
                 return True
             self._note_use()
-            was_used = any(self._was_used.get(name, True) for name in self.by_name)
+            was_used = any(self._was_used.get(name, True) for name in {*self.by_name, *self._was_used})
             return bool(self.by_name) and not was_used and _has_instance(sys.modules["torch.optim"].Optimizer)
         return False
 

@@ -34,6 +34,11 @@ def count_collectives() -> int:
     return count
 
 
+def has_seen_nccl() -> bool:
+    """Whether this rank has made any call over NCCL, also a `send` or a `recv`."""
+    return any(entered for entered, _ in _counters(_NCCL))
+
+
 def has_unfinished_nccl() -> bool:
     """Only from the counters. NCCL's entries would query CUDA events, which can break the capture of a CUDA graph."""
     # `send` and `recv` are numbered apart from the collectives, so an unfinished call may have the lower number.
