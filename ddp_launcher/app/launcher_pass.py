@@ -19,6 +19,7 @@ from ddp_launcher.compat.hydra import entry
 from ddp_launcher.compat.stub_side_effects import stubbed_side_effects
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment
+from ddp_launcher.node.devices import check_against_inherited
 from ddp_launcher.node.fork_server.head_start import HeadStart, is_worth_it
 from ddp_launcher.program import own_code
 from ddp_launcher.program.libraries import PRELOADED, choose_libraries
@@ -52,6 +53,7 @@ class LauncherPass:
         with contextlib.closing(network.bind(0, loopback=True)) as free:
             self._world = environment.world_of_one(self._environ, free.getsockname()[1])
         if (devices := _typed_devices(self._script.argv)) is not None:
+            check_against_inherited(devices, self._environ)
             self._world |= environment.device_variables(devices, self._environ)
         _set_variables(self._environ, self._world)
         self._until_entry.enter_context(stubbed_side_effects())
@@ -150,12 +152,12 @@ class LauncherPass:
 def _typed_devices(argv: list[str]) -> tuple[str, ...] | None:
     """`hydra.launcher.devices`, if the command has it. The config is known only after the pass."""
     typed = [word for word in argv if word.lstrip("+").startswith("hydra.launcher.devices=")]
-    if not typed:
+    if not typed or "${" in typed[-1]:
         return None
     try:
         value = OverridesParser.create().parse_override(typed[-1]).value()
         return schema.read_settings(schema.SweepSettings, {"devices": value}, {}).devices
-    except HydraException:  # an interpolation, or a bad value, which is refused later
+    except HydraException:  # a bad value, which is refused later
         return None
 
 

@@ -24,19 +24,19 @@ def execute(arguments: argparse.Namespace) -> None:
     for signum in STOP_SIGNALS:  # so that the folder is removed
         signal.signal(signum, lambda signum, _: sys.exit(128 + signum))
     with tempfile.TemporaryDirectory(prefix="hydra-ddp-doctor-") as folder:
-
-        def show(text: str) -> None:
-            print(without_secrets(text, os.environ, folder), flush=True)
-
-        show(_section("This machine", machine.versions() | machine.describe_cards()))
+        print(_section("This machine", machine.versions() | machine.describe_cards()), flush=True)
         try:
             devices = find_devices(os.environ)
         except LauncherError:  # the sweep stops with the same error, which is shown below
             devices = ()
         findings = run_sweep(Path(folder), devices)
-        show(_section("Jobs", findings.checks))
-        show(_section("Extras", findings.extras))
-        show("The launcher works here." if findings.trouble is None else findings.trouble)
+    for title, rows in (("Jobs", findings.checks), ("Extras", findings.extras)):
+        print(_section(title, {name: without_secrets(text, os.environ, folder) for name, text in rows.items()}))
+    print(
+        "The launcher works here."
+        if findings.trouble is None
+        else without_secrets(findings.trouble, os.environ, folder)
+    )
     sys.exit(0 if findings.trouble is None else 1)
 
 

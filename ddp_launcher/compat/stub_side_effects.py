@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import time
 from collections.abc import Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from ddp_launcher.system.import_hook import after_import
@@ -35,9 +36,10 @@ class _PrivateGroups:
         self._asked_for[group] = backend or self._asked_for.get(self._dist.group.WORLD)
         return group
 
-    def get_backend(self, group: object) -> object:
+    def get_backend(self, group: object, caller: FrameType) -> object:
+        is_torch_asking = str(caller.f_globals.get("__name__")).startswith("torch.")  # it would call into NCCL
         true_backend, asked_for = self._true_backend(group), self._asked_for.get(group or self._dist.group.WORLD)
-        return self._dist.Backend(asked_for) if asked_for else true_backend
+        return self._dist.Backend(asked_for) if asked_for and not is_torch_asking else true_backend
 
 
 @contextlib.contextmanager
@@ -57,7 +59,7 @@ def stubbed_side_effects() -> Iterator[None]:
         for owner in (dist, dist.distributed_c10d, dist.device_mesh):  # the last has imported both by name
             replace(owner, "init_process_group", lambda *args, **options: groups.init_process_group(*args, **options))
             replace(owner, "new_group", lambda *args, **options: groups.new_group(*args, **options))
-        replace(dist, "get_backend", lambda group=None: groups.get_backend(group))  # torch itself needs the true one
+        replace(dist, "get_backend", lambda group=None: groups.get_backend(group, inspect.stack(0)[1].frame))
 
     def keep_device_unselected(module: ModuleType) -> None:
         """Selecting a device would make a CUDA context, which holds GPU memory for the whole sweep."""

@@ -27,6 +27,7 @@ from ddp_launcher.system.extras import ExtraOff
 from ddp_launcher.system.network import LOOPBACK
 
 _MOST_NODES_LOST = 10  # a job that has lost so many nodes is not retried, since it may be what brings them down
+_REVIEW_EVERY_S = 5
 _NO_GROUP = (
     "Job {num} had several ranks, but none formed a process group, so each probably trained a model of its own. "
     "The usual causes: no call to init_process_group(); Lightning without strategy='ddp' and devices equal to "
@@ -60,6 +61,7 @@ class Coordinator:
         self._shared_files = SharedFiles()
         self._health = health.Health()
         self._held: list[JobState] = []  # see `events.JobHeld`
+        self._is_review_due = False
         self._warned_of: set[str] = set()
 
     @property
@@ -191,7 +193,7 @@ class Coordinator:
             attempt = self._ready.popleft()
             if attempt.status is JobStatus.WAITING:
                 self._is_staggering = self._settings.stagger_s > 0
-                self._health.note_start(attempt.state.job.num, attempt.places)
+                self._health.note_start(attempt.state.job.num, attempt.places, self._now)
                 self._publish(attempt.admit())
 
     def _end_stagger(self) -> None:
@@ -294,8 +296,7 @@ class Coordinator:
 
     def _halt(self, reason: StopReason = StopReason.INTERRUPT) -> None:
         self._is_halted = True
-        self._settle_held()
-        for state in self._placer.clear():
+        for state in [*self._held, *self._placer.clear()]:
             self._end_queued(state, reason)
         for attempt in list(self._attempts.values()):
             if attempt.status is JobStatus.WAITING:
@@ -351,7 +352,6 @@ class Coordinator:
                 state.restarts_left -= 1
             self._queue_again(state)
         elif failure and self._will_hold(attempt):
-            state.restarts_left -= 1
             self._held.append(state)
             self._publish(events.JobHeld(state.job, failure))
         elif attempt.id in self._recalled and attempt.status is JobStatus.INTERRUPTED and not self._is_halted:
@@ -384,7 +384,10 @@ class Coordinator:
         del self._jobs[state.job.num]
         if state in self._held:
             self._held.remove(state)
-        if status is JobStatus.INTERRUPTED:  # if this attempt never started, the job keeps its earlier status
+        # If this attempt never started, the job keeps its earlier status. But a search never tries a failed trial
+        # again, so a failure that may be a card's fault does not become final.
+        is_in_doubt = state.starts and state.last_status is JobStatus.FAILED and self._health.has_strike(state.job.num)
+        if status is JobStatus.INTERRUPTED and not is_in_doubt:
             status, failure = state.last_status, state.last_failure
         failure = None if status is JobStatus.CANCELLED else failure
         self._publish(events.JobEnded(state.job, status, result, failure, state.starts, state.callbacks_ran))
@@ -396,50 +399,54 @@ class Coordinator:
     # Cards and nodes that fail job after job.
 
     def _weigh_failure(self, attempt: Attempt, failure: Failure) -> None:
-        state, places = attempt.state, attempt.places
+        state, places, job = attempt.state, attempt.places, attempt.state.job
         # Without a rank, it is a deadlock, a shared file or a lost node, and none of those points to a card.
         may_be_the_place = not failure.node_lost and (failure.rank is not None or not attempt.has_started)
-        can_move = not state.callbacks_ran and self._placer.fits_without(
-            state.job.demand, places | self._placer.set_aside
-        )
         if attempt.status is JobStatus.FAILED and may_be_the_place:
             crowded = frozenset(place for place, _ in attempt.other_programs)
+            fits_elsewhere = self._placer.fits_without(job.demand, places | self._placer.set_aside)
+            can_rerun = fits_elsewhere and not state.callbacks_ran  # `on_job_end` is called only once
             self._health.note_failure(
-                state.job.num, places, crowded=crowded, failed_before=state.failed_on, can_move=can_move
+                job.num, places, self._now, crowded=crowded, failed_before=state.failed_on, can_rerun=can_rerun
             )
             self._review_health()
         state.failed_on |= places
 
-    def _review_health(self) -> None:
-        review = self._health.review(self._now)
-        self._placer.set_aside = frozenset(self._health.back_at)
-        for num in review.excused:
-            if state := self._jobs.get(num):
-                state.restarts_left += 1
-        for rest_s in {self._health.back_at[place] - self._now for place in review.set_aside}:
-            self._timers.enter(rest_s + 1, 0, self._end_rest)
-        for text in review.as_notices(self._placer.is_cluster):
+    def _review_health(self, *, is_last_call: bool = False) -> None:
+        review = self._health.review(self._now, is_last_call=is_last_call)
+        self._placer.set_aside, self._placer.last_choices = self._health.set_aside, self._health.last_choices
+        unfinished = [num for num in review.excused if num in self._jobs]
+        for num in unfinished:
+            self._jobs[num].restarts_left += 1
+        for text in health.describe(review, unfinished, self._placer.is_cluster):
             self._publish(events.Notice(text))
+        if self._health.has_strikes and not self._is_review_due:  # a job outlasts a failure, or a card's rest ends
+            self._is_review_due = True
+            self._timers.enter(_REVIEW_EVERY_S, 0, self._review_in_time)
 
-    def _end_rest(self) -> None:
-        self._review_health()
-        self._place_jobs()
+    def _review_in_time(self) -> None:
+        self._is_review_due = False
+        if not self.is_idle:
+            self._review_health()
+            self._place_jobs()
 
     def _will_hold(self, attempt: Attempt) -> bool:
-        state = attempt.state
-        is_open = attempt.status is JobStatus.FAILED and not self._is_halted and state.restarts_left == 0
-        return is_open and self._health.may_excuse(state.job.num)
+        is_last_failure = attempt.status is JobStatus.FAILED and not attempt.state.restarts_left
+        return is_last_failure and not self._is_halted and self._health.may_excuse(attempt.state.job.num)
 
     def _settle_held(self) -> None:
         """Queues the held jobs whose failure is excused, and ends those for which that can no longer happen."""
-        for state in list(self._held):
+        if self._held and len(self._held) == len(self._jobs):
+            self._review_health(is_last_call=True)
+        for state in sorted(self._held, key=lambda state: not state.restarts_left):
             others = len(self._jobs) - len(self._held)  # the jobs that run or wait
-            is_excused = state.restarts_left >= 0
-            is_open = is_excused or (others and self._health.may_excuse(state.job.num))
-            if self._is_halted or not (is_open and self._placer.can_ever_run(state.job.demand)):
-                self._end(state, state.last_status, state.last_failure)
+            is_excused = state.restarts_left > 0
+            may_run = is_excused or (others and self._health.may_excuse(state.job.num))
+            if not (may_run and self._placer.can_ever_run(state.job.demand)):
+                self._end(state, JobStatus.FAILED, state.last_failure)
             elif is_excused and others < self._most_at_once:
                 self._held.remove(state)
+                state.restarts_left -= 1
                 self._queue_again(state)
 
     # Losing nodes.

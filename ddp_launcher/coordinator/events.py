@@ -45,7 +45,8 @@ class FailureFound:
 class JobHeld:
     """The job has failed, and has no restart left. But its card or node may be at fault: see health.py.
 
-    Once that is settled, the job is queued again or ends. Until then it takes no slot, and its record says `failed`.
+    Once that is settled, the job is queued again or ends. Until then it takes no slot, and its record says `waiting`,
+    so that no command takes it for finished.
     """
 
     job: Job

@@ -46,7 +46,7 @@ class JobState:
     """What lasts from one attempt to the next."""
 
     job: Job
-    restarts_left: int  # -1 while the job is held; see `events.JobHeld`
+    restarts_left: int
     # These two are from the job's latest attempt, in any run. They become final if the job does not start again.
     last_status: JobStatus
     last_failure: Failure | None = None

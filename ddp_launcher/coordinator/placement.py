@@ -92,6 +92,7 @@ class Placer(Generic[Ticket]):
         self.waits_for_nodes_s = 0.0  # after a loss, for how long a job that no longer fits stays in the queue
         self.is_waiting_for_nodes = False
         self.set_aside: Places = frozenset()  # only a job that fits nowhere else gets these
+        self.last_choices: Places = frozenset()  # among devices that are equally free
         self._n_jobs = n_jobs
         self._highest_n_jobs = n_jobs or sys.maxsize  # so that jobs get no more threads after a resize to fewer jobs
         self._jobs_per_device = jobs_per_device
@@ -296,7 +297,8 @@ class Placer(Generic[Ticket]):
         if not needed:
             busy = self._cpu_rank_load[name]
             return Part(name, ranks, ()) if self._n_jobs or not busy or busy + ranks <= node.cores else None
-        chosen = sorted(pool, key=lambda device: self._device_load[name, device])[:needed]
+        chosen = sorted(pool, key=lambda each: (self._device_load[name, each], (name, each) in self.last_choices))
+        del chosen[needed:]
         if self._device_load[name, chosen[-1]] >= self._jobs_per_device:
             return None
         devices = tuple(device for device in pool if device in chosen)

@@ -95,7 +95,7 @@ def _run(folder: Path, overrides: list[str]) -> tuple[int | None, str]:
 def _verdict(records: list[JobRecord], expected: JobStatus) -> str:
     if not (records and records[0].attempts):
         return "FAILED: the job has not started"
-    return "ok" if records[0].status is expected else f"FAILED: the job is {records[0].status}"
+    return "ok" if records[0].status is expected else f"FAILED, with the status {records[0].status}"
 
 
 def _describe_setup(facts: dict[str, Any], devices: Sequence[str]) -> str:

@@ -233,9 +233,9 @@ def has_xpu() -> bool:
 
 def torch_build(platform: str) -> str | None:
     """The version of "cuda", "hip" or "xpu" that torch was built for, if any. It does not import torch."""
-    if not ((torch := importlib.util.find_spec("torch")) and torch.origin):
-        return None
-    return runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get(platform)
+    torch = importlib.util.find_spec("torch")
+    file = Path(torch.origin).with_name("version.py") if torch and torch.origin else None
+    return runpy.run_path(str(file)).get(platform) if file and file.exists() else None
 
 
 def _read(path: Path) -> str:

@@ -33,19 +33,29 @@ def choose_pool(chosen: tuple[str, ...] | None, environ: Mapping[str, str]) -> t
                 "each job its own in hydra.job.env_set.ZE_AFFINITY_MASK. hydra.launcher.devices=[] ends this warning."
             )
         return find_devices(environ)
-    setting = f"hydra.launcher.devices=[{','.join(chosen)}]"
-    variable = next((name for name in DEVICE_LISTS if name in environ), None)
-    if variable and (visible := device_names(environ[variable])) and not set(chosen) <= set(visible):
-        inherited = f"{variable}={environ[variable]}"
-        if all(name.isdecimal() and int(name) < len(visible) for name in chosen):
-            raise LauncherError(
-                f"{setting} can mean the machine's own numbers, or places within {inherited}. For those places, write "
-                f"hydra.launcher.devices=[{','.join(visible[int(name)] for name in chosen)}]. "
-                f"For the machine's numbers, unset {variable}."
-            )
-        log.info(f"{setting} replaces {inherited}.")
-    _refuse_missing(setting, chosen, environ)
+    if replaced := check_against_inherited(chosen, environ):
+        log.info(f"{_as_setting(chosen)} replaces {replaced}.")
+    _refuse_missing(_as_setting(chosen), chosen, environ)
     return chosen
+
+
+def check_against_inherited(chosen: tuple[str, ...], environ: Mapping[str, str]) -> str | None:
+    """Refuses numbers that could mean two things. Returns the inherited list if `chosen` goes beyond it."""
+    variable = next((name for name in DEVICE_LISTS if name in environ), None)
+    if not (variable and (visible := device_names(environ[variable]))) or set(chosen) <= set(visible):
+        return None
+    inherited = f"{variable}={environ[variable]}"
+    if all(name.isdecimal() and int(name) < len(visible) for name in chosen):
+        raise LauncherError(
+            f"{_as_setting(chosen)} can mean the machine's own numbers, or places within {inherited}. For those "
+            f"places, write {_as_setting([visible[int(name)] for name in chosen])}. "
+            f"For the machine's numbers, unset {variable}."
+        )
+    return inherited
+
+
+def _as_setting(devices: Sequence[str]) -> str:
+    return f"hydra.launcher.devices=[{','.join(devices)}]"
 
 
 def refuse_own_context_outside(chosen: tuple[str, ...], environ: Mapping[str, str]) -> None:
@@ -53,7 +63,7 @@ def refuse_own_context_outside(chosen: tuple[str, ...], environ: Mapping[str, st
     survey = cards.nvidia()
     every = [each for card in cards.amd() or (survey.cards if survey else []) for each in card.instances or [card]]
     if held := {card.identity for card in every if os.getpid() in card.memory_by_pid}:
-        setting = f"hydra.launcher.devices=[{','.join(chosen)}]"
+        setting = _as_setting(chosen)
         if held - {card.identity for card in (_look_up(chosen, environ) or {}).values()}:
             raise LauncherError(
                 f"The script uses a GPU outside {setting} before it enters Hydra, when the config is not known yet. "

@@ -69,7 +69,7 @@ class JobStore:
             return
         entry = self._entries[event.job.num]
         match event:
-            case events.JobQueued(_, failure):
+            case events.JobQueued(_, failure) | events.JobHeld(_, failure):
                 self._update(entry, JobStatus.WAITING, failure)
             case events.JobStarting():
                 self._on_starting(entry, event)
@@ -82,8 +82,6 @@ class JobStore:
                 self._on_watched(entry, event)
             case events.FailureFound(job, report):
                 self._lanes.add(entry, functools.partial(_write_report, job, report))
-            case events.JobHeld(_, failure):
-                self._update(entry, JobStatus.FAILED, failure)
             case events.JobEnded(_, status, result, failure):
                 self._update(entry, status, failure, result.value if result else None)
             case events.ValueRejected(_, status, failure):
@@ -160,7 +158,7 @@ class JobStore:
             record.value, record.value_file = (
                 (json.loads(value.json), None) if value.json else (None, f"{entry.name}.pkl")
             )
-        write = functools.partial(self._write, entry.name, replace(record), value, has_run=start_time is not None)
+        write = functools.partial(self._write, entry.name, replace(record), value, has_run=record.job in self._usage)
         self._lanes.add(entry, write, is_urgent=start_time is not None)
 
     def _write(self, name: str, record: JobRecord, value: Value | None, *, has_run: bool) -> None:

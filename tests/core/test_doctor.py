@@ -55,7 +55,7 @@ def test_a_failure_gives_code_1_and_its_report_without_secrets(app):
         __import__("ddp_launcher").log_metrics = fail
     """
     run = doctor(app, at_start=at_start, HF_TOKEN="hf_abcdef123", http_proxy="http://me:pw@127.0.0.1:9").wait(1)
-    assert rows(run)["DDP on two ranks"].startswith("FAILED: the job is failed")
+    assert rows(run)["DDP on two ranks"].startswith("FAILED, with the status failed")
     assert "OSError: <HF_TOKEN> http://<login>@127.0.0.1:9 ~ <host>" in run.output
     assert not re.search(rf"hf_abcdef|\b{re.escape(socket.gethostname())}\b", run.output)
     assert_no_files(app)

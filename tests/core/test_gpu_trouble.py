@@ -1,10 +1,12 @@
 """What GPUs do to jobs, acted out on the CPU. tests/unit/test_health.py has many more patterns of failures."""
 
 import os
+import signal
 
 import psutil
 import pytest
 
+from harness import HYDRA_DDP, wait_until
 from nvml import USE_CARD, add_cards
 
 # Jobs on good cards go on only when card 3 has had its three, so the test does not depend on how long a job takes.
@@ -46,6 +48,26 @@ def test_a_full_card_costs_a_search_no_trial_and_its_callbacks_hear_each_jobs_re
     app.write(FULL_CARD, top=USE_CARD).run(*search, "+hydra.callbacks.ends._target_=ends.Ends")
     assert app.statuses() == ["done"] * 10 and app.facts("card").count("3") == 3
     assert (app.folder / "ends.txt").read_text().split() == ["COMPLETED"] * 10
+
+
+def test_a_job_whose_card_is_in_doubt_counts_as_unfinished_for_cancel_and_resume(app):
+    task = """
+        assert os.environ["CUDA_VISIBLE_DEVICES"] != "1" or JOB > 2 or (HERE / "go").exists(), wait_for("running")
+        touch("running"); note(); wait_for("go")
+        return cfg.x
+    """
+    search = ["hydra/sweeper=ddp_optuna", "hydra.sweeper.n_trials=4", "+x=interval(0,1)"]
+    run = app.write(task).start(*search, devices="[0,1]", lock_devices=False)
+    app.wait_for_notes(2)
+    wait_until(lambda: app.statuses() == ["running", "waiting", "waiting", "running"], "two held jobs")
+    app.spawn([*HYDRA_DDP, "cancel", app.sweep_dir, "1"]).wait()
+    run.process.send_signal(signal.SIGINT)
+    run.wait(130)
+    assert app.statuses() == ["interrupted", "cancelled", "interrupted", "interrupted"]
+    assert all(record["code"] for record in app.records())
+    app.touch("go")
+    app.spawn([*HYDRA_DDP, "resume", app.sweep_dir]).wait()
+    assert app.statuses()[2] == "done"
 
 
 def test_a_bug_that_fails_on_every_card_sets_none_aside(app):
@@ -122,6 +144,11 @@ def test_the_pass_uses_no_card_outside_devices(app, is_typed):
         assert {path.parent.parent.name for path in machine.glob("*/pids/*")} <= {"4", "5"} and app.notes()
     else:
         assert "or add 'hydra.launcher.devices=[4,5]' to the command" in run.output and not app.notes()
+
+
+def test_devices_that_could_mean_two_things_are_refused_before_the_pass(app):
+    command = app.write("pass", top="note()").run_command("", devices="[0]")
+    assert "can mean" in app.spawn(command, {"CUDA_VISIBLE_DEVICES": "2,3"}).wait(1).output and not app.notes()
 
 
 def test_a_pass_that_uses_one_of_the_configs_devices_goes_on(app):

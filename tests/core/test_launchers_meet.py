@@ -60,7 +60,7 @@ def test_a_node_that_fails_job_after_job_is_set_aside(app):
         return JOB
     """
     leader, follower = pods(app.write(task), 2, "+x=range(8)", nodes_per_job=1, n_jobs=2)
-    assert re.search(r"Setting aside node \S+#1: jobs 1,2,3 failed", leader.wait().output) and follower.wait()
+    assert re.search(r"Setting aside node \S+#1: .*: 1,2,3\.", leader.wait().output) and follower.wait()
     assert [(record["value"], record["attempts"]) for record in app.records()] == [
         (n, 1 + (0 < n < 4)) for n in range(8)
     ]

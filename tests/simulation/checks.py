@@ -18,7 +18,7 @@ class Checks:
         self._starts, self._retries = defaultdict(list), defaultdict(list)
         self._verdicts, self._stacks_owed = defaultdict(list), Counter()
         self._cancelled, self._timed_out, self._pruned_attempts = set(), set(), set()
-        self._held, self._has_set_aside = set(), False
+        self._has_set_aside = False
         self._may_start, self._awaits_slot, self._last_start = True, False, -math.inf
 
     def on_input(self, message):
@@ -40,7 +40,7 @@ class Checks:
             case inputs.StopSweep(stop):
                 self._may_start = False
                 if stop.reason is StopReason.CANCEL:
-                    self._cancelled.update(self._open.keys() - self._held)
+                    self._cancelled.update(self._open)
 
     def on_event(self, event):  # one short case for each event
         if isinstance(event, events.JobEvent):
@@ -62,11 +62,9 @@ class Checks:
                 self.world.seen.add("set aside")
             case events.JobHeld(job):
                 self._running.discard(job.num)
-                self._held.add(job.num)
                 self.world.seen.add("held")
             case events.JobQueued(job, failure) if failure:
                 self._running.discard(job.num)
-                self._held.discard(job.num)
                 self._on_retry(job, failure)
             case events.FailureFound(job, report) if "timeout_s" in report:
                 assert self.world.now - self._starts[job.num][-1][1] >= job.timeout_s, "a job times out early"

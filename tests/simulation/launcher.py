@@ -106,7 +106,7 @@ class Launcher:
         if self.is_killed:
             return
         match event:
-            case events.JobQueued(job):
+            case events.JobQueued(job) | events.JobHeld(job):
                 self._save(job, JobStatus.WAITING)
             case events.JobStarting(job, attempt_id):
                 self._entries[job.num].record.attempts += 1

@@ -143,7 +143,7 @@ def test_bad_configs_on_most_cards_set_none_aside_beside_a_good_job():
     assert (machine.failed, machine.notices, len(machine.starts)) == (list(range(1, 30)), [], 40)
 
 
-def test_scattered_bad_configs_run_once_and_their_records_do_not_wait():
+def test_scattered_bad_configs_run_once():
     machine = Machines({"a": 4}, lambda job, *_: job % 5 == 0).run(40)
     assert (machine.failed, machine.notices, len(machine.starts)) == (list(range(0, 40, 5)), [], 40)
     kinds = [type(event) for event in machine.events if isinstance(event, events.JobEvent) and event.job.num == 0]
@@ -153,7 +153,32 @@ def test_scattered_bad_configs_run_once_and_their_records_do_not_wait():
 def test_a_card_that_only_got_bad_configs_is_cleared_when_they_fail_elsewhere_too():
     machine = Machines({"a": 2}, lambda job, *_: job in (1, 2, 3)).run(10)
     assert machine.failed == [1, 2, 3] and len(machine.starts) <= 13
-    assert machine.notices == ["Setting aside device 1", "Using device 1 again, since jobs fail elsewhere too."]
+    assert machine.notices == ["Setting aside device 1", "Using device 1 again"]
+
+
+def test_bad_configs_on_other_cards_do_not_cost_a_bad_cards_jobs():
+    machine = Machines({"a": 4}, lambda job, node, devices, now: job < 2 or devices == ("3",), job_s=3).run(20)
+    assert (machine.failed, machine.notices) == ([0, 1], ["Setting aside device 3"])
+
+
+def test_a_card_stays_aside_when_a_bad_config_fails_on_the_only_other():
+    machine = Machines({"a": 2}, lambda job, node, devices, now: job == 6 or devices == ("1",), job_s=10).run(12)
+    assert (machine.failed, machine.starts_on("1"), machine.notices) == ([6], 3, ["Setting aside device 1"])
+
+
+@pytest.mark.parametrize("jobs, crowded, failed", [(4, "3", []), (5, "", []), (4, "", [3])])
+def test_at_the_end_of_the_queue_two_failures_are_enough_or_one_beside_another_program(jobs, crowded, failed):
+    assert Machines({"a": 4}, on_cards("3"), crowded=crowded).run(jobs).failed == failed
+
+
+def test_one_job_at_a_time_moves_on_from_a_card_that_has_failed():
+    assert Machines({"a": 4}, on_cards("0"), n_jobs=1).run(6).failed == [0]
+
+
+def test_a_failure_becomes_final_once_the_cards_next_job_has_run_for_much_longer():
+    machine = Machines({"a": 2}, lambda job, *_: job == 1, job_s=10_000)
+    machine.at(100, inputs.StopSweep(m.Stop(StopReason.INTERRUPT, 1), "")).run(3)
+    assert [e.status for e in machine.events if isinstance(e, events.JobEnded) and e.job.num == 1] == ["failed"]
 
 
 def test_a_node_whose_other_jobs_run_well_is_not_blamed_for_bad_configs():
@@ -188,10 +213,10 @@ def test_on_failure_stop_holds_no_job_and_starts_no_further_one():
     assert len(machine.starts) == 4 and not any(isinstance(event, events.JobHeld) for event in machine.events)
 
 
-@pytest.mark.parametrize("reason", [StopReason.INTERRUPT, StopReason.CANCEL])
-def test_a_held_job_has_failed_if_the_sweep_is_stopped(reason):
+@pytest.mark.parametrize("reason, status", [(StopReason.INTERRUPT, "interrupted"), (StopReason.CANCEL, "cancelled")])
+def test_a_held_job_is_unfinished_if_the_sweep_is_stopped(reason, status):
     machine = Machines({"a": 2}, lambda job, *_: job == 1).at(5, inputs.StopSweep(m.Stop(reason, 1), "")).run(4)
-    assert [e.status for e in machine.events if isinstance(e, events.JobEnded) and e.job.num == 1] == ["failed"]
+    assert [e.status for e in machine.events if isinstance(e, events.JobEnded) and e.job.num == 1] == [status]
 
 
 def test_jobs_that_run_again_keep_a_searchs_own_limit():

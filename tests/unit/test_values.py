@@ -88,7 +88,7 @@ def test_json_stays_shallow(value):
     assert described.plain.startswith("[" * 20 + '"')
 
 
-@pytest.mark.parametrize("make", [Unpicklable, lambda: nested(20_000)], ids=["reduce", "depth"])
+@pytest.mark.parametrize("make", [Unpicklable, lambda: nested(300_000)], ids=["reduce", "depth"])
 def test_a_value_that_cannot_be_pickled_fails_its_job(make):
     with pytest.raises(JobError, match="cannot be pickled"):
         describe_value(make(), None)
