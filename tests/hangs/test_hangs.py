@@ -5,6 +5,7 @@ import re
 import time
 
 import pytest
+import torch
 from torch.distributed import fsdp
 
 from hangs.catalogue import CASES, DEADLOCKS, HEALTHY, STALLS, sweep_command
@@ -13,8 +14,11 @@ from harness import DEADLINE_S, HYDRA_DDP, App, has_gloo_recorder, wait_until
 pytestmark = [pytest.mark.matrix, pytest.mark.timeout(6 * DEADLINE_S)]
 
 
-FEATURES = {"recorder": has_gloo_recorder(), "fully_shard": hasattr(fsdp, "fully_shard")}
-NAMES = {"recorder": "flight recorder for gloo", "fully_shard": "torch.distributed.fsdp.fully_shard"}
+FEATURES = {
+    "recorder": has_gloo_recorder(),
+    "fully_shard": hasattr(fsdp, "fully_shard") and hasattr(torch.cpu.Stream, "record_event"),
+}
+NAMES = {"recorder": "flight recorder for gloo", "fully_shard": "fully_shard for the CPU"}
 RUNNABLE = [case for case in CASES if all(FEATURES[name] for name in case.needs)]
 
 

@@ -173,6 +173,8 @@ class Rank:
     # From outside.
 
     def view(self):
+        if self._waits_for is m.Release:
+            return RankView(self.number, blocked_since=0, remark="has finished")
         if self._waits_for is not Collective:
             return RankView(self.number)
         call = Collective(f"call of rank {self.number}", tuple(range(self.truth.world_size)))
