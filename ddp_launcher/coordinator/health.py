@@ -66,6 +66,7 @@ class Health:
         self._crowded: set[Place] = set()  # cards that had another program on them at their last failure
         self._strikes: list[_Strike] = []
         self._strikes_of: Counter[int] = Counter()
+        self._failed_in_two_places: set[int] = set()  # jobs that are more likely at fault than either place
         self._rests: Counter[Place] = Counter()
 
     @property
@@ -110,6 +111,8 @@ class Health:
         self._crowded = self._crowded - places | crowded
         suspected = {place for strike in self._strikes if strike.job != job for place in strike.points_to}
         has_moved = failed_before and failed_before.isdisjoint(places)
+        if has_moved:
+            self._failed_in_two_places.add(job)
         if has_moved and not any(place.is_among(suspected) for place in places):  # so the job itself is at fault
             self._strikes = [strike for strike in self._strikes if strike.job != job]
         elif can_rerun and self._strikes_of[job] < _MOST_STRIKES_OF_A_JOB:
@@ -186,7 +189,7 @@ class Health:
     def _is_bad(self, place: Place, strikes: list[_Strike], is_last_call: bool) -> bool:
         if any(strike.is_excused for strike in strikes):
             return True
-        jobs = len({strike.job for strike in strikes})
+        jobs = len({strike.job for strike in strikes} - self._failed_in_two_places)
         # Jobs that began together and failed together may only have met a bug a moment before the other nodes' jobs.
         is_job_after_job = max(strike.began for strike in strikes) > min(strike.failed for strike in strikes)
         if is_last_call:

@@ -171,6 +171,13 @@ def test_at_the_end_of_the_queue_two_failures_are_enough_or_one_beside_another_p
     assert Machines({"a": 4}, on_cards("3"), crowded=crowded).run(jobs).failed == failed
 
 
+def test_bad_configs_whose_retries_fail_on_each_others_cards_blame_no_card():
+    machine = Machines({"a": 8}, lambda job, node, devices, now: job in (1, 2) or (job, now) == (0, 0))
+    machine.run(4, max_restarts=1)
+    assert [devices for job, _, devices in machine.starts if job in (1, 2)][:4] == [("1",), ("2",), ("0",), ("1",)]
+    assert (machine.failed, machine.notices, len(machine.starts)) == ([1, 2], [], 7)
+
+
 def test_one_job_at_a_time_moves_on_from_a_card_that_has_failed():
     assert Machines({"a": 4}, on_cards("0"), n_jobs=1).run(6).failed == [0]
 
