@@ -32,12 +32,10 @@ def execute(arguments: argparse.Namespace) -> None:
         findings = run_sweep(Path(folder), devices)
     for title, rows in (("Jobs", findings.checks), ("Extras", findings.extras)):
         print(_section(title, {name: without_secrets(text, os.environ, folder) for name, text in rows.items()}))
-    print(
-        "The launcher works here."
-        if findings.trouble is None
-        else without_secrets(findings.trouble, os.environ, folder)
-    )
-    sys.exit(0 if findings.trouble is None else 1)
+    if findings.trouble is not None:
+        print(without_secrets(findings.trouble, os.environ, folder))
+        sys.exit(1)
+    print("The launcher works here.")
 
 
 def _section(title: str, rows: Mapping[str, str]) -> str:

@@ -20,9 +20,8 @@ from typing import NamedTuple
 from ddp_launcher.coordinator.placement import Place, Places
 
 _JOBS_IN_A_ROW = 3
-_FIRST_REST_S = (
-    600  # then the place gets one more job, since a full card may be free by now. Each further rest doubles.
-)
+# After its rest, a place gets one more job, since a full card may be free by then. Each further rest is twice as long.
+_FIRST_REST_S = 600
 _OUTLAST_S = 60  # a job does well once it has run this long, plus twice as long as the job that failed before it
 _MOST_UNDECIDED = 6  # strikes against one card. Older ones are dropped, so that a search learns of its failures.
 _MOST_STRIKES_OF_A_JOB = 10  # so that no job is tried for ever

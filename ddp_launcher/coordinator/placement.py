@@ -186,6 +186,7 @@ class Placer(Generic[Ticket]):
 
     def remove(self, ticket: Ticket) -> None:
         self._waiting = deque(entry for entry in self._waiting if entry[0] != ticket)
+        self._avoided.pop(ticket, None)
 
     def has_room(self, demand: Demand) -> bool:
         """Whether such a job would start at once, without overtaking any in the queue."""

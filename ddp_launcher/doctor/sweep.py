@@ -60,8 +60,8 @@ def run_sweep(folder: Path, devices: Sequence[str]) -> Findings:
         "pruning": _verdict(records[1:], JobStatus.PRUNED) if can_prune else "not tried: pip install optuna",
     }
     is_well = code == 0 and [record.status for record in records] == [JobStatus.DONE, JobStatus.PRUNED][: 1 + can_prune]
-    reports = [path.read_text(errors="replace") for path in sorted(folder.glob("sweep/*/failure.txt"))]
-    trouble = "".join(reports[:1]) or "\n".join(output.splitlines()[-40:])
+    first_report = min(folder.glob("sweep/*/failure.txt"), default=None)
+    trouble = first_report.read_text(errors="replace") if first_report else "\n".join(output.splitlines()[-40:])
     extras = {extra.value: _state_of(extra, output, records, facts) for extra in Extra}
     return Findings(checks, extras, None if is_well else trouble)
 

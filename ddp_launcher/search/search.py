@@ -115,9 +115,11 @@ class Search:
         may_draw = time.monotonic() <= self._deadline and not self._study.is_exhausted
         left = len(self._unfinished) + self._draws_left * may_draw
         most = None if self._sweep.is_resized else self._settings.n_jobs
+        if not most:
+            return left
         # A held trial waits to see how its card's next job does, so it must leave room for that job.
         busy = sum(bool(set(trial.jobs) - trial.results.keys() - self._sweep.held) for trial in self._running)
-        return max(0, min(left, most - busy)) if most else left
+        return max(0, min(left, most - busy))
 
     def _next_trial(self) -> Trial | None:
         if self._unfinished:

@@ -158,7 +158,8 @@ class JobStore:
             record.value, record.value_file = (
                 (json.loads(value.json), None) if value.json else (None, f"{entry.name}.pkl")
             )
-        write = functools.partial(self._write, entry.name, replace(record), value, has_run=record.job in self._usage)
+        has_run = record.job in self._usage  # in any attempt of this run: a held job ends long after its last one
+        write = functools.partial(self._write, entry.name, replace(record), value, has_run=has_run)
         self._lanes.add(entry, write, is_urgent=start_time is not None)
 
     def _write(self, name: str, record: JobRecord, value: Value | None, *, has_run: bool) -> None:

@@ -72,10 +72,10 @@ class GroupHooks:
                 before = open_files()
             created = create(*args, **kwargs)
             self._backends.append(str(args[3] if len(args) > 3 else kwargs.get("backend")))
-            if self._backends[-1] != "nccl":  # a group without gloo is safe to free, and holds GPU memory
+            if may_have_gloo := self._backends[-1] != "nccl":  # a group without gloo is safe to free, and holds VRAM
                 self._kept.append(created[0])
             with off_on_error(Extra.HANG_WATCH, self._on_extra_off):
-                if before is not None and self._backends[-1] != "nccl":
+                if before is not None and may_have_gloo:
                     self._opened |= open_files() - before
                     self.can_see_traffic = self.can_see_traffic or bool(self.gloo_traffic())
                 arguments = inspect.signature(create).bind(*args, **kwargs).arguments
