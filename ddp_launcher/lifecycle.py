@@ -14,6 +14,7 @@ class JobStatus(str, Enum):
     WAITING = "waiting"  # in the queue, or never started
     RUNNING = "running"
     DONE = "done"  # the task ran to its own end on every rank
+    SUSPECT = "suspect"  # as done, but it may have read another job's file by mistake
     FAILED = "failed"
     INTERRUPTED = "interrupted"  # cut short by a signal or by the end of its allocation; a resume runs it again
     PRUNED = "pruned"
@@ -28,6 +29,8 @@ class Step(Enum):
 
     START = auto()
     FINISH = auto()  # every rank has returned from the task without being asked to stop, and has exited
+    DOUBT = auto()  # it has finished, and the file check has found a reason to doubt its result
+    TRUST = auto()  # hydra.launcher.shared_files names each file that it was doubted for
 
 
 class StopReason(Enum):
@@ -35,6 +38,7 @@ class StopReason(Enum):
 
     FAILURE = auto()  # a rank or a node has failed
     TIMEOUT = auto()  # hydra.launcher.timeout_s
+    STALL = auto()  # hydra.launcher.stall_s, with on_stall=fail
     DEADLOCK = auto()  # no rank can ever go on
     PRUNE = auto()
     CANCEL = auto()  # `hydra-ddp cancel`
@@ -55,6 +59,7 @@ TRANSITIONS: dict[JobStatus, dict[Step | StopReason, JobStatus]] = {
         Step.FINISH: JobStatus.DONE,
         StopReason.FAILURE: JobStatus.FAILED,
         StopReason.TIMEOUT: JobStatus.FAILED,
+        StopReason.STALL: JobStatus.FAILED,
         StopReason.DEADLOCK: JobStatus.FAILED,
         StopReason.PRUNE: JobStatus.PRUNED,
         StopReason.CANCEL: JobStatus.CANCELLED,
@@ -69,7 +74,8 @@ TRANSITIONS: dict[JobStatus, dict[Step | StopReason, JobStatus]] = {
     },
     JobStatus.CANCELLED: {Step.FINISH: JobStatus.DONE},
     JobStatus.PRUNED: {},
-    JobStatus.DONE: {StopReason.FAILURE: JobStatus.FAILED},  # the launcher cannot unpickle the returned value
+    JobStatus.DONE: {Step.DOUBT: JobStatus.SUSPECT, StopReason.FAILURE: JobStatus.FAILED},
+    JobStatus.SUSPECT: {Step.TRUST: JobStatus.DONE},
 }
 
 

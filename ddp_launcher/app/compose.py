@@ -134,6 +134,7 @@ class Composer:
         return dataclasses.replace(
             job,
             stall_s=settings.stall_s,
+            fails_on_stall=settings.on_stall == "fail",
             variables=found.variables,
             config_name=config_name,
             depends_on_num=found.depends_on_num,

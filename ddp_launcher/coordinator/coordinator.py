@@ -18,10 +18,11 @@ from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.grants import GrantPlacer
 from ddp_launcher.coordinator.job import Job, JobState
 from ddp_launcher.coordinator.placement import LOOK_AHEAD, Placer
-from ddp_launcher.coordinator.shared_files import SharedFiles
-from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
+from ddp_launcher.coordinator.shared_files import SharedFiles, Suspicion
+from ddp_launcher.lifecycle import JobStatus, Step, StopReason, next_status
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.files import FileUsed
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.system.extras import ExtraOff
 from ddp_launcher.system.network import LOOPBACK
@@ -58,7 +59,7 @@ class Coordinator:
         self._most_at_once = sys.maxsize  # a search's own `n_jobs`, which jobs that run again have to keep too
         self._is_halted = self._is_stopped = False  # see `Halt` and `StopSweep`
         self._is_staggering = False  # less than `stagger_s` has passed since the last start
-        self._shared_files = SharedFiles()
+        self._shared_files = SharedFiles(settings.shared_files or ())
         self._health = health.Health()
         self._held: list[JobState] = []  # see `events.JobHeld`
         self._is_review_due = False
@@ -88,7 +89,9 @@ class Coordinator:
                 self._requested_slot = message
                 self._offer_slot()
             case inputs.PrunerAnswer(attempt_id):
-                self._to_attempt(attempt_id, message)
+                # A suspect job runs to its end, since the pruner may have judged it by another job's values.
+                is_suspect = attempt_id in self._attempts and self._attempts[attempt_id].state.is_suspect
+                self._to_attempt(attempt_id, replace(message, prune=False) if is_suspect else message)
             case inputs.CancelJob(num):
                 self._cancelled_jobs.add(num)
                 if state := self._jobs.get(num):
@@ -219,10 +222,11 @@ class Coordinator:
                 self._publish(events.MetricsLogged(attempt.state.job, attempt.id, event))
             case m.Usage():
                 self._publish(events.UsageMeasured(attempt.state.job, node, event))
-            case m.FileUsed():
+            case FileUsed():
                 finding = self._shared_files.note(attempt.state.job, node, event)
-                if isinstance(finding, Failure):
-                    self._to_attempt(attempt.id, finding)
+                if isinstance(finding, Suspicion):
+                    attempt.state.is_suspect = True
+                    self._publish(events.JobDoubted(attempt.state.job, finding))
                 elif finding:
                     self._publish(events.Notice(finding))
             case m.RankWarning(text):
@@ -361,7 +365,8 @@ class Coordinator:
         elif attempt.status is JobStatus.DONE:
             if attempt.ranks.formed_no_group:
                 self._warn_once("no group", _NO_GROUP.format(num=state.job.num))
-            self._end(state, attempt.status, result=attempt.ranks.returned[0])
+            status = next_status(attempt.status, Step.DOUBT) if state.is_suspect else attempt.status
+            self._end(state, status, result=attempt.ranks.returned[0])
         else:
             self._end(state, attempt.status, failure)
         self._place_jobs()

@@ -7,6 +7,7 @@ from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.grants import Grant, Shape
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Capacity
+from ddp_launcher.coordinator.shared_files import Suspicion
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol.node import Metrics, Printed, Returned, Usage
 
@@ -39,6 +40,14 @@ class FailureFound:
 
     job: Job
     report: str
+
+
+@dataclass(frozen=True)
+class JobDoubted:
+    """The job may have read another job's file by mistake. It goes on, and ends as `suspect`."""
+
+    job: Job
+    suspicion: Suspicion
 
 
 @dataclass(frozen=True)
@@ -138,6 +147,7 @@ JobEvent = (
     JobQueued
     | JobStarting
     | FailureFound
+    | JobDoubted
     | JobHeld
     | JobEnded
     | ValueRejected

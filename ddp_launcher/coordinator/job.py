@@ -1,7 +1,7 @@
 """A job as it is submitted, and what the coordinator knows of it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ddp_launcher.coordinator.failure import Failure
@@ -31,6 +31,9 @@ class Job:
     depends_on_num: bool = False  # its config refers to the job's number
     reads: frozenset[str] = frozenset()  # the variables whose values are part of its identity
     stall_s: float | None = None
+    fails_on_stall: bool = False
+    # If a resume runs it in place of a suspect job: that job's `JobRecord.suspect_files`.
+    doubted_files: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def num(self) -> int:
@@ -56,6 +59,7 @@ class JobState:
     failed_on: Places = frozenset()
     resolved: bytes | None = None  # see `protocol.node.Resolved`
     may_still_run: bool = False  # ranks of an earlier attempt may be alive, on a node that we cannot reach
+    is_suspect: bool = False  # it holds for later attempts too, which may go on from this one's checkpoint
     callbacks_ran: bool = False  # rank 0 of some attempt has called Hydra's `on_job_end`
 
 

@@ -7,13 +7,13 @@ have in common, or renamed into place with the same content by each.
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.protocol import assert_never
-from ddp_launcher.protocol.node import FileUse, FileUsed
+from ddp_launcher.protocol.files import FileUse, FileUsed
 
 _MOST_FILES = 100_000  # beyond this, the oldest are forgotten
 _MOST_NAMED = 10
@@ -25,6 +25,17 @@ _HAND_OVER = (
     "Do so before you resume, or the job will load this file again. "
     "To go on from another job's checkpoint on purpose, load it from that job's own folder."
 )
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    path: str
+    reason: str  # goes on from the job's title, as in "has loaded PATH, a checkpoint of job 3"
+
+
+def is_shared_on_purpose(path: str, patterns: Sequence[str]) -> bool:
+    """`patterns` are those of `hydra.launcher.shared_files`."""
+    return any(map(PurePath(path).match, patterns))
 
 
 @dataclass(slots=True)
@@ -39,12 +50,15 @@ class _File:
 
 
 class SharedFiles:
-    def __init__(self) -> None:
+    def __init__(self, shared_on_purpose: Sequence[str] = ()) -> None:
+        self._shared_on_purpose = shared_on_purpose
         self._files: dict[tuple[str, str], _File] = {}  # by node and path; the node is empty on a shared file system
         self._named = 0
 
-    def note(self, by: Job, node: str, used: FileUsed) -> Failure | str | None:
-        """Returns the failure of the job that has used the file, a warning, or None."""
+    def note(self, by: Job, node: str, used: FileUsed) -> Suspicion | str | None:
+        """Returns why the job that has used the file is suspect, a warning, or None."""
+        if is_shared_on_purpose(used.path, self._shared_on_purpose):
+            return None
         job = by.num
         file = self._files.setdefault(("" if used.is_on_shared_disk else node, used.path), _File())
         if len(self._files) > _MOST_FILES:
@@ -74,19 +88,17 @@ class SharedFiles:
                 assert_never(used.use)
         return None
 
-    def _judge_read(self, file: _File, reader: Job, used: FileUsed) -> Failure | str | None:
+    def _judge_read(self, file: _File, reader: Job, used: FileUsed) -> Suspicion | str | None:
         """For a file that another job was the last to write."""
         job, (writer, digest) = reader.num, next(reversed(file.versions.items()))
         if job in file.versions:
             if digest is not None and digest == file.versions[job]:
                 return None
-            return Failure(
-                f"it has written {used.path}, and read it back after job {writer} had replaced it", hint=_CURE
-            )
+            return Suspicion(used.path, f"has written {used.path}, and read it back after job {writer} had replaced it")
         if file.locks:
             return None
         if used.is_checkpoint and file.last_writer and not _is_handed_over(used.path, file.last_writer, reader):
-            return Failure(f"it has loaded {used.path}, a checkpoint of job {writer}", hint=f"{_CURE} {_HAND_OVER}")
+            return Suspicion(used.path, f"has loaded {used.path}, a checkpoint of job {writer}")
         return None if digest else self._name(file, f"Job {job} reads {used.path}, which job {writer} has written.")
 
     def _name(self, file: _File, finding: str) -> str | None:

@@ -5,9 +5,9 @@ import signal
 import sys
 from dataclasses import dataclass, field
 from datetime import datetime
-from enum import Enum, auto
 
 from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.protocol.files import FileUsed
 from ddp_launcher.protocol.watch import Look, Seen
 from ddp_launcher.system.extras import ExtraOff
 
@@ -196,23 +196,6 @@ class RankWarning:
     """A rank's or a worker's warning. The sweep shows each text once."""
 
     text: str
-
-
-class FileUse(Enum):
-    READ = auto()
-    WRITE = auto()
-    REMOVE = auto()
-    CACHE = auto()  # written in a way that is safe to share
-
-
-@dataclass(frozen=True)
-class FileUsed:
-    use: FileUse
-    path: str
-    is_on_shared_disk: bool  # on the file system of the sweep's folder, so the path means one file on all nodes
-    digest: str | None = None  # of the content, if the file was written elsewhere and then renamed to this path
-    locks: frozenset[str] = frozenset()  # the paths of the locks that the rank held as it wrote
-    is_checkpoint: bool = False  # the rank reads it, and it holds an optimizer's state
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.files import FileUsed
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.protocol.watch import Look, RankView
 from ddp_launcher.system.channel import Channel
@@ -54,6 +55,6 @@ FromRank = (
     | m.Metrics
     | m.CallingCallbacks
     | m.RankWarning
-    | m.FileUsed
+    | FileUsed
 )
 RankChannel = Channel[FromRank, ToRank]  # the rank's end

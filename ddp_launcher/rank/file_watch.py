@@ -16,7 +16,8 @@ from typing import Any
 
 from ddp_launcher.compat.torch.checkpoints import holds_optimizer_state
 from ddp_launcher.compat.torch.file_hooks import watch_native_io
-from ddp_launcher.protocol.node import FileUse, FileUsed, Stamp
+from ddp_launcher.protocol.files import FileUse, FileUsed
+from ddp_launcher.protocol.node import Stamp
 from ddp_launcher.system.extras import Extra, ExtraOff
 from ddp_launcher.system.process import IS_LINUX
 

@@ -15,7 +15,7 @@ from ddp_launcher.store.records import JobRecord
 from ddp_launcher.store.table_jobs import split_table
 
 _MOST_URGENT_ROWS = 10  # kept for urgent jobs, even if the best jobs would fill the table
-_URGENT = (JobStatus.FAILED, JobStatus.RUNNING, JobStatus.INTERRUPTED)
+_URGENT = (JobStatus.FAILED, JobStatus.SUSPECT, JobStatus.RUNNING, JobStatus.INTERRUPTED)
 _BY_URGENCY = (*_URGENT, JobStatus.DONE, JobStatus.PRUNED, JobStatus.CANCELLED, JobStatus.WAITING)
 
 

@@ -14,6 +14,7 @@ from ddp_launcher.store.records import JobRecord
 # The colour of each status that is shown, in the order in which they are counted.
 STYLES: dict[str, str] = {
     JobStatus.DONE: "green",
+    JobStatus.SUSPECT: "bold yellow",
     JobStatus.PRUNED: "magenta",
     JobStatus.FAILED: "red",
     JobStatus.RUNNING: "cyan",

@@ -200,6 +200,7 @@ DEVICE_TEXT = Parser("each device's number or UUID, such as '0,1'", _device_text
 RANKS = Parser("a list of ranks such as [0], or of local ranks such as {local:[0]}", _ranks)
 NAMES = Parser("a name, or a list of names", _names)
 KEYS = Parser("a key of the config such as seed, or a list such as [seed,data.fold]", _keys)
+GLOBS = Parser("a path or a pattern, or a list such as [base.pt,'cache/*']", _lines)
 LINES = Parser("a list of texts, each in quotes", _lines)
 GPUS = Parser("a number of GPUs, or TYPE:NUMBER", lambda value: _match(r"([\w.-]+:)?\d+", value)[0])
 MAPPING = Parser("a mapping such as {name:value}", lambda value: _mapping(value, ANYTHING.parse))

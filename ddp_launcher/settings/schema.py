@@ -38,6 +38,7 @@ class JobSettings:
     max_restarts: int = setting(p.whole(0), 0, pet=True, before="grace_s")
     timeout_s: float | None = setting(p.seconds(zero=False), before="grace_s")
     stall_s: float | None = setting(p.seconds(zero=False), 300, before="grace_s")
+    on_stall: str = setting(p.word("notice", "fail"), "notice", before="grace_s")
     nodes_per_job: int | None = setting(p.COUNT_OR_ALL, "all", before="node_rank")
 
 
@@ -59,6 +60,9 @@ class SweepSettings:
     failure_value: Any = setting(p.ANYTHING)
     grace_s: float = setting(p.seconds(zero=True), 30)
     resume: bool = setting(p.FLAG, False)
+    ignore_keys: tuple[str, ...] | None = setting(p.KEYS)
+    shared_files: tuple[str, ...] | None = setting(p.GLOBS)
+    dry_run: bool = setting(p.FLAG, False)
     detach: bool = setting(p.FLAG, False)
     mean_over: tuple[str, ...] | None = setting(p.KEYS)
     progress: str = setting(p.word("auto", "plain"), "auto")

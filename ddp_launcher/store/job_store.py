@@ -82,6 +82,8 @@ class JobStore:
                 self._on_watched(entry, event)
             case events.FailureFound(job, report):
                 self._lanes.add(entry, functools.partial(_write_report, job, report))
+            case events.JobDoubted():
+                pass
             case events.JobEnded(_, status, result, failure):
                 self._update(entry, status, failure, result.value if result else None)
             case events.ValueRejected(_, status, failure):

@@ -16,7 +16,8 @@ import pytest
 
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.shared_files import SharedFiles
-from ddp_launcher.protocol.node import FileUse, FileUsed, Stamp
+from ddp_launcher.protocol.files import FileUse, FileUsed
+from ddp_launcher.protocol.node import Stamp
 from ddp_launcher.rank.file_watch import FileWatch
 from fake_sweep import make_job
 

@@ -26,6 +26,7 @@ from ddp_launcher.node.supervisor.stopping import Delivery, Stopping
 from ddp_launcher.node.supervisor.usage import UsageMeter
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
+from ddp_launcher.protocol.files import FileUse, FileUsed
 from ddp_launcher.protocol.rank import (
     Assignment,
     FromRank,
@@ -275,8 +276,8 @@ class Supervisor:
                     with self._deciding:
                         self._stopping.on_pruned(rank.number)
                     self._worker.send(message)
-                case m.FileUsed():
-                    if message.use is m.FileUse.WRITE:
+                case FileUsed():
+                    if message.use is FileUse.WRITE:
                         with self._deciding:
                             self._stopping.on_saved(time.monotonic())
                     self._worker.send(message)
