@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from ddp_launcher.store.records import read_records
+from ddp_launcher.store.records import read_stored
 from hangs.catalogue import DEADLOCKS, sweep_command
 from measure import started
 
@@ -11,7 +11,7 @@ if __name__ == "__main__":
     with started(command, code=1) as (process, folder):
         process.wait()
         seconds = []
-        for record in read_records(folder / "sweep").values():
+        for record in read_stored(folder / "sweep").records:
             if not str(record.failure).startswith("deadlock"):
                 raise SystemExit(f"{record.folder} is {record.status}: {record.failure}")
             began_at = (folder / "sweep" / record.folder / "hang_started").stat().st_mtime

@@ -2,7 +2,6 @@
 
 Several things can happen to a running job at once: a rank fails while the user cancels, or Ctrl-C arrives as the
 pruner decides. Each of them is looked up in `TRANSITIONS`, so the table also says which one counts.
-A retry or a resume puts the job back into the queue, where it begins again as `WAITING`.
 """
 
 from enum import Enum, auto
@@ -27,6 +26,7 @@ class JobStatus(str, Enum):
 class Step(Enum):
     """What happens to a job when nothing stops it."""
 
+    QUEUE = auto()  # for a retry, or in a resume
     START = auto()
     FINISH = auto()  # every rank has returned from the task without being asked to stop, and has exited
     DOUBT = auto()  # it has finished, and the file check has found a reason to doubt its result
@@ -56,6 +56,7 @@ TRANSITIONS: dict[JobStatus, dict[Step | StopReason, JobStatus]] = {
         StopReason.ALLOCATION_END: JobStatus.INTERRUPTED,
     },
     JobStatus.RUNNING: {
+        Step.QUEUE: JobStatus.WAITING,
         Step.FINISH: JobStatus.DONE,
         StopReason.FAILURE: JobStatus.FAILED,
         StopReason.TIMEOUT: JobStatus.FAILED,
@@ -66,15 +67,16 @@ TRANSITIONS: dict[JobStatus, dict[Step | StopReason, JobStatus]] = {
         StopReason.INTERRUPT: JobStatus.INTERRUPTED,
         StopReason.ALLOCATION_END: JobStatus.INTERRUPTED,
     },
-    JobStatus.FAILED: {StopReason.CANCEL: JobStatus.CANCELLED},
+    JobStatus.FAILED: {Step.QUEUE: JobStatus.WAITING, StopReason.CANCEL: JobStatus.CANCELLED},
     # A stop may reach the ranks after all of them have finished. Their work is then complete.
     JobStatus.INTERRUPTED: {
+        Step.QUEUE: JobStatus.WAITING,
         Step.FINISH: JobStatus.DONE,
         StopReason.CANCEL: JobStatus.CANCELLED,
     },
-    JobStatus.CANCELLED: {Step.FINISH: JobStatus.DONE},
+    JobStatus.CANCELLED: {Step.QUEUE: JobStatus.WAITING, Step.FINISH: JobStatus.DONE},
     JobStatus.PRUNED: {},
-    JobStatus.DONE: {Step.DOUBT: JobStatus.SUSPECT, StopReason.FAILURE: JobStatus.FAILED},
+    JobStatus.DONE: {Step.DOUBT: JobStatus.SUSPECT},
     JobStatus.SUSPECT: {Step.TRUST: JobStatus.DONE},
 }
 

@@ -16,7 +16,8 @@ from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.settings.configs import DDPOptunaSweeperConf
 from ddp_launcher.store.records import read_sweep
 from ddp_launcher.store.sweep_info import SweepInfo
-from fake_sweep import fake_sweep, make_job
+from ddp_launcher.store.table import make_table
+from fake_sweep import fake_sweep
 
 X = "+x=interval(0,1)"
 PRUNER = {"_target_": "optuna.pruners.ThresholdPruner", "upper": 5}
@@ -44,17 +45,15 @@ def search(sweep_dir, task, space=X, launcher=None, on_draw=None, on_compose=Non
         seed = [int(config["seed"])] if "seed" in config else []
         return task(int(folder.rpartition("/")[2].partition("-")[0]), float(config["x"]), *seed)
 
-    def compose(overrides, num):
-        on_compose and on_compose(overrides)
-        return make_job(sweep_dir, overrides, num)
-
     with fake_sweep(sweep_dir, numbered, **(launcher or {})) as sweep, warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         settings, mean_over = read_settings(**values), list(sweep.settings.mean_over or ())
         goal = {"directions": settings.direction, "metrics": settings.metric, "objective": settings.objective}
-        sweep.folder.info = continue_goal(SweepInfo(**goal, mean_over=mean_over), sweep.folder)
+        sweep.folder.info = continue_goal(SweepInfo(**goal, mean_over=mean_over), sweep.folder.earlier)
+        sweep.configs.on_compose = on_compose or sweep.configs.on_compose
         space = SearchSpace([*settings.params, *([space] if isinstance(space, str) else space)], mean_over, note_draw)
-        running = Search(sweep, settings, space, FinalRound(settings, space, {"seed": 0}.get), compose)
+        final = FinalRound(settings, space, {"seed": 0}.get)
+        running = Search(sweep, settings, space, final, sweep.planner.plan, sweep.configs.compose)
         running.run()
         running.save_results()
         running.raise_if_failed()
@@ -71,7 +70,7 @@ def states(study):
 
 
 def statuses(sweep_dir):
-    return [record.status for record in read_sweep(sweep_dir)]
+    return [record.status for record in make_table(read_sweep(sweep_dir)).jobs]
 
 
 def results(sweep_dir):

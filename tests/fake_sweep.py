@@ -3,17 +3,17 @@
 import contextlib
 import hashlib
 import json
-import os
 from dataclasses import replace
 
 from ddp_launcher.coordinator.inputs import NodeAdded, NodeEvent
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.history.plan import Planner
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.protocol import node as m
 from ddp_launcher.rank.values import describe_value
 from ddp_launcher.settings.schema import SweepSettings
-from ddp_launcher.store.job_store import JobStore
-from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.sweep.job_store import JobStore
 from ddp_launcher.sweep.loop import Loop
 from ddp_launcher.sweep.sweep import Sweep
 
@@ -71,14 +71,31 @@ def make_job(sweep_dir, overrides, num, subdir=None):
     return Job(spec, overrides, list(overrides), Demand(1), None, fingerprint)
 
 
-def move_job(job, num, folder):
-    parent, name = os.path.split(job.spec.output_dir)
-    default = os.path.join(parent, str(num)) if name == str(job.num) else job.spec.output_dir
-    return replace(job, spec=replace(job.spec, num=num, output_dir=folder or default))
+class FakeConfigs:
+    """Stands in for the composer. `changes` are made to each `Job`."""
+
+    def __init__(self, sweep_dir):
+        self.sweep_dir, self.subdir, self.changes, self.on_compose = sweep_dir, None, {}, lambda overrides: None
+
+    def compose(self, given, num, folder=None):
+        self.on_compose(given)
+        return replace(make_job(self.sweep_dir, given, num, folder or self.subdir), **self.changes)
+
+    def is_group(self, key):
+        return False
+
+    def differing_keys(self, job, saved):
+        return []
+
+    def is_same_apart_from(self, keys, job, record, saved):
+        return False
+
+    def names_folder(self, job, folder):
+        return False
 
 
 @contextlib.contextmanager
-def fake_sweep(sweep_dir, task, folder_kind=SweepFolder, **settings):
+def fake_sweep(sweep_dir, task, folder_kind=SweepFolder, configs=None, **settings):
     settings = SweepSettings(**{"n_jobs": 1, **settings})
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(contextlib.closing(folder_kind(str(sweep_dir), settings.resume)))
@@ -86,7 +103,10 @@ def fake_sweep(sweep_dir, task, folder_kind=SweepFolder, **settings):
         store = stack.enter_context(contextlib.closing(JobStore(folder, loop.post, loop.crash)))
         stack.callback(loop.close)
         loop.subscribe(store.on_event)
-        sweep = Sweep(settings, loop, store, move_job)
+        sweep = Sweep(settings, loop, store)
+        sweep.configs = configs or FakeConfigs(sweep_dir)
+        sweep.planner = Planner(folder.earlier, sweep.configs, settings)
+        sweep.run = lambda overrides, num: sweep.submit(sweep.planner.plan(overrides, num))
         sweep.node = FakeNode(loop, task)
         loop.post(NodeAdded(m.NodeInfo("node", (), 8, 1, ""), sweep.node.send))
         yield sweep

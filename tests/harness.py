@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ddp_launcher.store.records import read_records
+from ddp_launcher.store.records import read_stored
 
 ROOT = Path(__file__).parent.parent
 DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 120))
@@ -216,7 +216,10 @@ class App:
         (self.folder / name).touch()
 
     def records(self):
-        return [record.as_json() for record in read_records(self.sweep_dir).values() if not record.replaced]
+        """Without those that another job has run in place of."""
+        records = read_stored(self.sweep_dir).records
+        replaced = {earlier for record in records if record.attempts for earlier in record.replaces}
+        return [record.as_json() for record in records if record.id not in replaced]
 
     def statuses(self):
         return [record["status"] for record in self.records()]

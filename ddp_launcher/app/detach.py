@@ -12,22 +12,18 @@ import select
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
-from omegaconf import OmegaConf
-
-from ddp_launcher.app import command_line, whole_script
-from ddp_launcher.app.restart import Restart
 from ddp_launcher.app.script_exit import ScriptExit
 from ddp_launcher.app.setup import Setup
 from ddp_launcher.backends.peers import engines
-from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.capture import capture_script
 from ddp_launcher.report.commands import how_to_reach
 from ddp_launcher.settings.variables import JOB_NUM
-from ddp_launcher.store.records import jobs_dir
+from ddp_launcher.store.record import jobs_dir
 from ddp_launcher.system.signals import handling_signals
 
 _LOOK_EVERY_S = 0.05
@@ -36,7 +32,7 @@ _RECORDS_S = 10  # the longest wait for the first records, which a full disk may
 
 def detach(setup: Setup) -> NoReturn:
     """Exits without the rest of the script, its `finally` blocks and its exit handlers. The new launcher runs those."""
-    config, invocation = setup.config, setup.invocation
+    invocation = setup.invocation
     run_command, rerun = invocation.run_command, invocation.rerun
     script = run_command.script if run_command else capture_script(is_first_launcher=False, is_whole=True)
     if script is None:
@@ -48,16 +44,13 @@ def detach(setup: Setup) -> NoReturn:
         )
     if run_command and run_command.head_start:
         run_command.head_start.discard()
-    is_run_dir = whole_script.choose_folder(config, invocation)
-    with hydra_state.current_job(config):
-        sweep_dir = os.path.abspath(str(config.hydra.sweep.dir))
-    # The folder's name may hold the time, and Hydra's callbacks read it before the new launcher can change it.
-    added = [] if rerun else [command_line.folder_override(sweep_dir, is_run_dir=is_run_dir)]
-    command = rerun.command if rerun else command_line.add_overrides([sys.executable, *sys.orig_argv[1:]], added)
-    times = [(list(arguments), text) for arguments, text in OmegaConf.get_cache(config)["now"].items()]
-    script_exit, (started, report_to) = ScriptExit(), os.pipe()
-    environ = invocation.environ_at_start() | Restart(sweep_dir, False, report_to, added, times).as_variables()
-    environ |= rerun.as_variables() if rerun else {}
+    setup.warn_if_run_dir_is_idle()
+    script_exit, (started, report_to), sweep_dir = ScriptExit(), os.pipe(), setup.sweep_dir()
+    restart = replace(setup.restart_in(sweep_dir), started_fd=report_to)
+    command, restart = (
+        (rerun.command, restart) if rerun else restart.naming_folder([sys.executable, *sys.orig_argv[1:]])
+    )
+    environ = invocation.environ_at_start() | restart.as_variables()
     with _Log(Path(sweep_dir)) as log:
         launcher = subprocess.Popen(
             command,

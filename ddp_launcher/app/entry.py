@@ -43,7 +43,11 @@ def set_up(
 
 
 def _detach_if_asked(setup: Setup) -> None:
-    if not setup.settings.detach or any(each.is_detached for each in [*_sweeps_begun, setup.invocation]):
+    if (
+        setup.settings.dry_run
+        or not setup.settings.detach
+        or any(each.is_detached for each in [*_sweeps_begun, setup.invocation])
+    ):
         return
     if _sweeps_begun:
         raise LauncherError(

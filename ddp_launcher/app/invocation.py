@@ -10,13 +10,13 @@ from typing import Any
 
 from hydra.types import TaskFunction
 
-from ddp_launcher.app.rerun import Rerun
-from ddp_launcher.app.restart import Restart
 from ddp_launcher.backends.base import Allocation
 from ddp_launcher.backends.peers import engines
 from ddp_launcher.node.fork_server.head_start import HeadStart
 from ddp_launcher.program.capture import environment_at_start
 from ddp_launcher.protocol.program import Script
+from ddp_launcher.restart.rerun import Rerun
+from ddp_launcher.restart.restart import Restart
 from ddp_launcher.settings import variables
 
 
@@ -46,7 +46,7 @@ class Invocation:
         return bool(self.restart and self.restart.is_detached)
 
     def is_from_shell(self) -> bool:
-        """A detached launcher has no terminal, but the command that started it has made sure that it is no task."""
+        """A detached launcher has no terminal. It counts as typed, since `detach` is refused under srun or mpirun."""
         return self.is_detached or engines.is_from_shell()
 
     def environ_at_start(self) -> dict[str, str]:
@@ -67,4 +67,6 @@ class InvokedTask:
 def unwrap(task: TaskFunction) -> tuple[TaskFunction, Invocation]:
     """Takes the task that Hydra gives to a launcher, and returns the user's own."""
     task, invocation = (task.task, task.invocation) if isinstance(task, InvokedTask) else (task, Invocation())
-    return task, replace(invocation, rerun=Rerun.requested(), restart=Restart.requested())
+    restart = Restart.requested()
+    rerun = Rerun.read(restart.sweep_dir) if restart and restart.is_rerun else None
+    return task, replace(invocation, restart=restart, rerun=rerun)

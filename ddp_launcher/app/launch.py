@@ -6,16 +6,19 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from hydra.core.utils import JobReturn
 
-from ddp_launcher.app.checks import check_mean_over, check_size
 from ddp_launcher.app.control import Control
 from ddp_launcher.app.results import as_exception, for_sweeper, for_the_terminal
 from ddp_launcher.app.runner import Runner
 from ddp_launcher.compat.hydra import sweeper as sweepers
+from ddp_launcher.compose.checks import check_mean_over, check_size
+from ddp_launcher.errors import JobError, LauncherError
+from ddp_launcher.history.sweep_folder import FULL_DISK, describe_unwritable
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.search import results_file
 from ddp_launcher.sweep.sweep import Outcome
 from ddp_launcher.system.guest import gc_frozen
 from ddp_launcher.system.shortening import JobLabels
@@ -65,17 +68,18 @@ class HydraSweep:
         self._control.batch_size = len(batch)
         shared = set(next(iter(batch.values()), ())).intersection(*batch.values())
         labels = JobLabels(itertools.chain(*batch.values()), shared)
-        with self.runner.batch(len(batch)):
+        with self.runner.batch(len(batch), labels):
             with gc_frozen():
+                has_inputs_at_risk, resumed = self.runner.planner.expect(batch), 0
                 nums = itertools.takewhile(lambda _: not sweep.is_ending, batch)
-                jobs = (replace(self.runner.make_job(batch[num], num), labels=labels, position=num) for num in nums)
-                resumed = 0
+                plans = (self.runner.plan(batch[num], num) for num in nums)
                 # After `detach`, nobody would see an error in a later job.
-                for job in list(jobs) if len(batch) <= _CHECKED_FIRST or sweep.settings.detach else jobs:
+                checks_all_first = len(batch) <= _CHECKED_FIRST or sweep.settings.detach or has_inputs_at_risk
+                for planned in list(plans) if checks_all_first else plans:
                     if not (sweep.records or self._given_jobs):
-                        check_mean_over(job, sweep.settings.mean_over)
-                    if kept := sweep.submit(job):
-                        outcomes[job.position], resumed = kept, resumed + 1
+                        check_mean_over(planned.job, sweep.settings.mean_over)
+                    if kept := sweep.submit(planned):
+                        outcomes[planned.job.position], resumed = kept, resumed + 1
                     collect(wait=False)
             if resumed:
                 log.info(f"Resuming: {resumed} of these jobs are done already")
@@ -92,10 +96,13 @@ class HydraSweep:
                 if all(record.attempts for record in self._sweep.records):
                     self._sweep.folder.note_all_started()
                 self._raise_fatal_failure()
+                self._raise_if_suspect()
                 return results
         except Exception as error:
             if error is self._fatal_error and (failed := self._sweep.first_failure):
                 print(f"Error executing job with overrides: {failed.job.overrides}", file=sys.stderr)  # as Hydra does
+            if isinstance(error, OSError) and error.errno in FULL_DISK:  # as the sweeper writes multirun.yaml
+                raise LauncherError(describe_unwritable(self._sweep.folder.dir, error)) from None
             if (shorter := for_the_terminal(error)) is error:
                 raise
         raise shorter
@@ -106,6 +113,12 @@ class HydraSweep:
         if failed and (self._hides_failures or self._sweep.settings.on_failure == "stop"):
             self._fatal_error = as_exception(failed)
             raise self._fatal_error
+
+    def _raise_if_suspect(self) -> None:
+        """The table, which is printed before this error, has the paths and the ways out."""
+        if suspects := [record.job for record in self._sweep.records if record.status is JobStatus.SUSPECT]:
+            results_file.move_aside(self._sweep.folder.dir, self._sweep.folder.earlier.run)  # another sweeper's winner
+            raise JobError(f"{len(suspects)} of the sweep's jobs may have read another job's file.")
 
     def _handling_signals(self) -> contextlib.AbstractContextManager[None]:
         def on_signal(signum: int) -> None:

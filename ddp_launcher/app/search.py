@@ -9,31 +9,44 @@ import optuna
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.app.compose import resolve_settings
 from ddp_launcher.app.runner import Runner
 from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compose.composer import resolve_settings
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.plan import Planned, Planner
 from ddp_launcher.search.final_round import FinalRound
-from ddp_launcher.search.overrides import key_of
+from ddp_launcher.search.preview import preview
 from ddp_launcher.search.search import Search
 from ddp_launcher.search.settings import SearchSettings, read_search_settings
 from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.study import Study
+from ddp_launcher.settings.keys import key_of
 from ddp_launcher.settings.schema import SweepSettings, read_settings
+from ddp_launcher.system.shortening import JobLabels
 
 
 def run_search(runner: Runner, context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         settings, space, final = _read(context, config, arguments)
-        search = Search(runner.sweep, settings, space, final, runner.make_job)
+        runner.planner.expect_search([*space.fixed.values(), *space.choices, *settings.final_params])
+        search = Search(runner.sweep, settings, space, final, runner.plan, runner.composer.compose)
+        labels = JobLabels(space.choices, shared=set(space.fixed.values()))
         OmegaConf.save(config, runner.sweep.folder.dir / "multirun.yaml")
         try:
-            with runner.batch(search.size, at_once=settings.n_jobs and settings.n_jobs * len(space.repeats)):
+            with runner.batch(search.size, labels, at_once=settings.n_jobs and settings.n_jobs * len(space.repeats)):
                 search.run()
         finally:
             search.save_results()
         search.raise_if_failed()
+
+
+def preview_search(
+    planner: Planner, context: HydraContext, config: DictConfig, arguments: Sequence[str]
+) -> list[Planned]:
+    settings, space, final = _read(context, config, arguments)
+    planner.expect_search([*space.fixed.values(), *space.choices, *settings.final_params])
+    return list(preview(planner, settings, space, final))
 
 
 def draw_example(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> list[str]:

@@ -9,34 +9,34 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
-from ddp_launcher.app import whole_script
-from ddp_launcher.app.compose import Composer
 from ddp_launcher.app.control import Control
+from ddp_launcher.app.dry_run import DryRun
+from ddp_launcher.app.folder import open_folder, with_anchored_patterns
 from ddp_launcher.app.launch import HydraSweep
-from ddp_launcher.app.rerun import Rerun
 from ddp_launcher.app.results import call_on_job_end
 from ddp_launcher.app.runner import Runner
-from ddp_launcher.app.setup import Setup, capture, open_folder
+from ddp_launcher.app.setup import Setup, capture
 from ddp_launcher.backends.base import Backend
 from ddp_launcher.backends.launchers import Launchers
 from ddp_launcher.backends.peers.plan import make_plan
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.loader import SweepLoader
+from ddp_launcher.compose.composer import Composer
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.plan import Planner
 from ddp_launcher.node.limits import raised_limits
 from ddp_launcher.node.node import Node
-from ddp_launcher.program.configs import override_for_sweep
 from ddp_launcher.program.libraries import must_come_first
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.report.announce import announce
 from ddp_launcher.report.console import Console
+from ddp_launcher.restart.rerun import Rerun
 from ddp_launcher.settings import schema
 from ddp_launcher.settings.backends import RaySettings
-from ddp_launcher.store.job_store import JobStore
 from ddp_launcher.store.records import read_sweep
 from ddp_launcher.store.requests import Resize, taking_requests
+from ddp_launcher.store.sweep_info import SweepInfo, read_info
+from ddp_launcher.sweep.job_store import JobStore
 from ddp_launcher.sweep.loop import Loop
 from ddp_launcher.sweep.sweep import Sweep
 from ddp_launcher.system.extras import Extra, ExtraOff
@@ -44,28 +44,37 @@ from ddp_launcher.system.extras import Extra, ExtraOff
 log = logging.getLogger(__name__)
 
 
-def start_sweep(setup: Setup) -> HydraSweep:
+def start_sweep(setup: Setup) -> HydraSweep | DryRun:
     config, allocation, rerun = setup.config, setup.invocation.allocation, setup.invocation.rerun
-    settings = setup.settings
     with contextlib.ExitStack() as resources:
         console, backend, program = _open_backend(setup, resources)
+        settings = with_anchored_patterns(setup.settings, program)
+
+        def composer_for(info: SweepInfo) -> Composer:
+            return Composer(
+                SweepLoader(setup.context.config_loader, config),
+                program.script,
+                settings.rdzv_id or secrets.token_hex(4),
+                backend.nodes_for,
+                setup.explicit,
+                info,
+                rerun=rerun,
+                move_sweep_dir=setup.move_sweep_dir,
+                job_defaults=backend.job_defaults,
+                lacking_variables=backend.lacking_variables,
+                shell_setup=allocation.shell_setup if allocation else (),
+            )
+
+        if settings.dry_run:
+            return DryRun(setup, program, composer_for, resources.pop_all())
         if allocation:
-            override_for_sweep(config, {"sweep.dir": str(allocation.sweep_dir)})  # `${now:}` would give another folder
-            OmegaConf.get_cache(config)["now"].clear()
             hydra_state.fix_now(allocation.submitted_at)  # so that `${now:}` is the same after a requeue
-        folder = allocation.open_folder(settings.resume) if allocation else open_folder(setup, program)
+            folder, info = allocation.open_folder(settings.resume), read_info(allocation.sweep_dir)
+        else:
+            folder, info = open_folder(setup, program)
         resources.callback(folder.close)
-        composer = Composer(
-            SweepLoader(setup.context.config_loader, config),
-            program.script,
-            settings.rdzv_id or secrets.token_hex(4),
-            backend.nodes_for,
-            setup.explicit,
-            rerun,
-            job_defaults=backend.job_defaults,
-            lacking_variables=backend.lacking_variables,
-            shell_setup=allocation.shell_setup if allocation else (),
-        )
+        composer = composer_for(info)
+        planner = (allocation.planner if allocation else Planner)(folder.earlier, composer, settings)
         loop = Loop(settings, backend.placer)
         store = JobStore(folder, loop.post, loop.crash)
         resources.callback(_show_table, console, store, rerun)
@@ -74,7 +83,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
         resources.callback(store.close)
         loop.subscribe(store.on_event)
         loop.subscribe(functools.partial(announce, console))
-        sweep = Sweep(settings, loop, store, composer.move, functools.partial(call_on_job_end, setup.context.callbacks))
+        sweep = Sweep(settings, loop, store, functools.partial(call_on_job_end, setup.context.callbacks))
         try:
             backend.connect(loop, folder)
         finally:
@@ -84,7 +93,7 @@ def start_sweep(setup: Setup) -> HydraSweep:
         if allocation and (n_jobs := allocation.current_n_jobs(settings.n_jobs)) != settings.n_jobs:
             control.on_request(Resize(n_jobs or 0, allocation.index), answer=lambda _: None)
         resources.enter_context(taking_requests(folder.dir, control.on_request))
-        runner = Runner(sweep, composer, console, is_on_cluster=backend.placer.is_cluster)
+        runner = Runner(sweep, planner, composer, console, is_on_cluster=backend.placer.is_cluster)
         given_jobs = rerun.given_jobs() if rerun else allocation.jobs if allocation else None
         if restart := setup.invocation.restart:
             sweep.on_first_wait = lambda: restart.report_start(len(sweep.records))
@@ -96,7 +105,7 @@ def _show_table(console: Console, store: JobStore, rerun: Rerun | None) -> None:
     if store.records and rerun and rerun.replaces:
         console.summary(read_sweep(Path(rerun.sweep_dir)), Path(rerun.sweep_dir))
     elif store.records:
-        console.summary(store.folder.saved_records(), store.folder.dir)
+        console.summary(store.folder.saved_records(), store.folder.dir, store.folder.still_damaged())
 
 
 def _open_backend(setup: Setup, resources: contextlib.ExitStack) -> tuple[Console, Backend, Program]:
@@ -110,7 +119,7 @@ def _open_backend(setup: Setup, resources: contextlib.ExitStack) -> tuple[Consol
     is_first_launcher = not (plan and plan.task and plan.task.rank)
     if is_first_launcher:
         _warn_of_idle_settings(settings)
-        whole_script.choose_folder(setup.config, setup.invocation)
+        setup.warn_if_run_dir_is_idle()
     if settings.start_method == "warm" and (library := must_come_first(setup.app_modules)):
         log.info(ExtraOff(Extra.WARM_START, f"{library} has to be imported before other libraries."))
         settings = replace(settings, start_method="spawn")

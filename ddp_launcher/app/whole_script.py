@@ -58,16 +58,10 @@ def refuse_hidden_launcher(context: HydraContext, config: DictConfig, run_comman
             sys.exit(f"The config chooses {name}. Under `hydra-ddp run`, add hydra/launcher={name} to the command.")
 
 
-def choose_folder(config: DictConfig, invocation: Invocation) -> bool:
-    """Returns whether the sweep's folder is `hydra.run.dir`."""
-    is_run_dir = not invocation.rerun and _use_run_dir(config, invocation)
-    if invocation.restart:
-        invocation.restart.keep_folder(config)
-    return is_run_dir
-
-
-def _use_run_dir(config: DictConfig, invocation: Invocation) -> bool:
+def use_run_dir(config: DictConfig, invocation: Invocation) -> bool:
     """A single job under `hydra-ddp run` uses `hydra.run.dir`, as under torchrun, if the user has set that."""
+    if invocation.restart and not invocation.restart.is_run_dir:
+        return False
     hydra: Any = OmegaConf.to_container(config.hydra)
     typed = {override.lstrip("+").partition("=")[0] for override in hydra["overrides"]["hydra"]}
     overrides = OverridesParser.create().parse_overrides(hydra["overrides"]["task"]) if invocation.run_command else []
@@ -83,6 +77,4 @@ def _use_run_dir(config: DictConfig, invocation: Invocation) -> bool:
             run_dir = str(config.hydra.run.dir)  # resolved once, as in a plain run, since it may hold a random name
         override_for_sweep(config, {"sweep.dir": run_dir, "sweep.subdir": "."})
         return True
-    if "hydra.run.dir" in typed and not invocation.is_detached:
-        log.warning("hydra.run.dir has no effect in a sweep. Use hydra.sweep.dir.")
     return False

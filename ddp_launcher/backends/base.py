@@ -8,9 +8,12 @@ from typing import Any, Protocol
 
 from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.placement import Demand, Placer
+from ddp_launcher.history.earlier import EarlierRuns
+from ddp_launcher.history.plan import Configs, Planner
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol.node import NodeInfo
-from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.sweep.loop import Loop
 
 
@@ -46,6 +49,8 @@ class Allocation(Protocol):
     shell_setup: tuple[str, ...]  # the user's lines in the batch script
 
     def open_folder(self, resume: bool) -> SweepFolder: ...
+
+    def planner(self, earlier: EarlierRuns, configs: Configs, settings: SweepSettings) -> Planner: ...
 
     def current_n_jobs(self, submitted: int | None) -> int | None:
         """`n_jobs` as it was submitted, unless `hydra-ddp resize` has changed it since."""

@@ -14,13 +14,13 @@ from ddp_launcher.coordinator.inputs import NodeAdded, NodeEvent
 from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.node.node import MakeNode
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.peers import Finish, Member
 from ddp_launcher.report.console import Console
 from ddp_launcher.settings import schema
-from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.sweep.loop import Loop
 
 if TYPE_CHECKING:

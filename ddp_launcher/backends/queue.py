@@ -11,7 +11,7 @@ from ddp_launcher.backends.slurm.submission import Submission, files_of, is_canc
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.store import lock
 from ddp_launcher.store.files import write_atomically
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 
 
 class SweepState:

@@ -16,6 +16,7 @@ def run_task(allocation: SlurmAllocation) -> None:
 
     snapshot = allocation.sweep.snapshot
     snapshot.restore()
+    os.environ.update(allocation.sweep.restart)
     try:
         replay(snapshot.script, snapshot.options, allocation)
     except BaseException as error:

@@ -10,7 +10,7 @@ from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store import lock, records, requests
-from ddp_launcher.store.table_jobs import split_table
+from ddp_launcher.store.table import make_table
 
 Asked = TypeVar("Asked", bound=requests.Request)
 
@@ -21,7 +21,7 @@ _PATIENCE_S, _PATIENCE_WITHOUT_LOCK_S = 90, 3
 
 def read_statuses(sweep_dir: Path, wanted_jobs: Sequence[int] = ()) -> dict[int, JobStatus]:
     """Every job's status by its number. Raises if the folder holds no sweep, or lacks one of `wanted_jobs`."""
-    statuses = {record.job: record.status for record in split_table(records.read_sweep(sweep_dir), is_live=True)[0]}
+    statuses = {record.job: record.status for record in make_table(records.read_sweep(sweep_dir), is_live=True).jobs}
     if unknown := [job for job in wanted_jobs if job not in statuses]:
         raise LauncherError(f"The sweep in {sweep_dir} has no job {unknown[0]}. `hydra-ddp status` lists its jobs.")
     return statuses

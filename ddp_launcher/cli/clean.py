@@ -7,16 +7,14 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from ddp_launcher.backends import queue
+from ddp_launcher.clean.files import Cleaning, plan_cleaning
+from ddp_launcher.clean.jobs import choose_jobs_to_keep
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report.text import escape
-from ddp_launcher.results.queries import best_first
 from ddp_launcher.results.rows import SweepJobs
 from ddp_launcher.settings import parsers
-from ddp_launcher.store.cleaning import Cleaning, plan_cleaning
 from ddp_launcher.store.lock import holding_lock
-from ddp_launcher.store.records import damaged_records, read_sweep
-from ddp_launcher.store.sweep_info import read_info
-from ddp_launcher.store.table_jobs import split_table
+from ddp_launcher.store.records import require_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,29 +27,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     sweep_dir, keep = arguments.dir.resolve(), parsers.whole(0).check("--keep", arguments.keep)
-    read_sweep(sweep_dir)  # it refuses a folder without a sweep
+    require_sweep(sweep_dir)
     if arguments.descending and not arguments.sort:
         raise LauncherError("--descending needs --sort KEY.")
-    if damaged := damaged_records(sweep_dir):
-        raise LauncherError(f"{damaged[0]} is damaged, so its job's files are unknown. Resume the sweep first.")
     is_live = queue.SweepState(sweep_dir).is_live
     # The lock keeps a resume from starting in a folder that is being cleaned.
     with holding_lock(sweep_dir) if arguments.yes and not is_live else contextlib.nullcontext():
-        records = read_sweep(sweep_dir)
-        table, _ = split_table(records, is_live=is_live)
-        ranked = best_first(sweep_dir, is_live=is_live, sort=arguments.sort, descending=arguments.descending)
-        if keep and not arguments.sort:  # no job on a Pareto front is better than another
-            keep = max(keep, len(SweepJobs(sweep_dir, is_live, table).winner.best))
-        by_number = {record.job: record for record in table}
-        configs = [[by_number[record.job] for record in group if record.job in by_number] for group in ranked]
-        best = sorted((record for group in configs[:keep] for record in group), key=lambda record: record.job)
-        plan = plan_cleaning(sweep_dir, records, best, configs, read_info(sweep_dir), is_live=is_live)
-        print(f"Keeping the best whole: {', '.join(f'job {record.job}' for record in best) or 'no job'}.")
+        sweep = SweepJobs.read(sweep_dir, is_live=is_live)
+        if sweep.damaged:
+            raise LauncherError(
+                f"{sweep.damaged[0]} is damaged, so its job's files are unknown. Resume the sweep first."
+            )
+        choice = choose_jobs_to_keep(sweep, keep, arguments.sort, arguments.descending)
+        plan = plan_cleaning(sweep, choice)
+        print(f"Keeping the best whole: {', '.join(f'job {record.job}' for record in choice.best) or 'no job'}.")
         for cleaning in plan:
             if cleaning.files or cleaning.spared_because:
                 print(escape(f"Job {cleaning.record.job} in {cleaning.record.folder}: {_describe(cleaning)}"))
             for path, _ in cleaning.files if arguments.yes else ():
                 path.unlink(missing_ok=True)
+    if others := sum(cleaning.others for cleaning in plan):
+        print(f"{others} more file(s) stay, which a kept job needs, or which were not written while their job ran.")
     total = decimal(sum(size for cleaning in plan for _, size in cleaning.files))
     print(f"Deleted {total}." if arguments.yes else f"Nothing was deleted. With --yes, this frees {total}.")
 

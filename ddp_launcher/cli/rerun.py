@@ -8,17 +8,18 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from ddp_launcher.app import surroundings
-from ddp_launcher.app.rerun import Rerun, RerunJob
 from ddp_launcher.backends import queue
 from ddp_launcher.cli import starting
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.restart import surroundings
+from ddp_launcher.restart.rerun import Rerun, RerunJob
+from ddp_launcher.restart.restart import Restart
 from ddp_launcher.results.queries import matching_records
-from ddp_launcher.search.overrides import key_of
+from ddp_launcher.results.rows import SweepJobs
+from ddp_launcher.settings.keys import key_of
 from ddp_launcher.store.code import code_file
-from ddp_launcher.store.records import JobRecord, read_records, read_sweep
+from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
-from ddp_launcher.store.table_jobs import split_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,41 +32,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     sweep_dir, overrides = arguments.dir.resolve(), [word for word in arguments.words if not word.isdecimal()]
-    read_sweep(sweep_dir)  # it refuses a folder without a sweep
-    records = read_records(sweep_dir)
-    table, _ = split_table(list(records.values()))
-    chosen = _choose(table, sweep_dir, [int(word) for word in arguments.words if word.isdecimal()], arguments.where)
+    sweep = SweepJobs.read(sweep_dir, is_live=False)
+    chosen = _choose(sweep, [int(word) for word in arguments.words if word.isdecimal()], arguments.where)
     _check_overrides(overrides, chosen if arguments.replace else [])
     if arguments.replace and queue.SweepState(sweep_dir).is_live:
         raise LauncherError(f"The sweep in {sweep_dir} is still running. Wait for it, or leave out --replace.")
     info = _info_of(chosen, sweep_dir)
-    names = {id(record): path.stem for path, record in records.items()}
-    jobs = {record.job: _describe(record, names[id(record)], table, sweep_dir, info) for record in chosen}
+    jobs = {record.job: _describe(record, sweep, info) for record in chosen}
     command = starting.with_working_python(info.command)
     if arguments.saved_code:
         command = [command[0], "-m", "ddp_launcher.cli.saved_code", str(_saved_code(chosen, sweep_dir))]
     if not os.path.isdir(info.cwd):
         raise LauncherError(f"The sweep was started in {info.cwd}, which no longer exists. A rerun has to start there.")
+    if not arguments.saved_code and (copy := starting.copy_of_project(sweep_dir, info)):
+        raise LauncherError(
+            f"The sweep has run the code in {info.cwd}, and {copy} has that script too. To rerun with the original's "
+            "code, give this command there. For the copy's, resume the sweep in the copy first."
+        )
     # One job has its folder to itself. Several are one sweep, whose records are in a folder beside theirs.
     folder = jobs[chosen[0].job].folder if len(jobs) == 1 else _unused_folder(sweep_dir, "sweep")
     rerun = Rerun(str(sweep_dir), folder, jobs, overrides, arguments.replace, arguments.saved_code, command)
     for job in jobs.values():
         os.makedirs(job.folder)
+    rerun.save()
     threads = {"OMP_NUM_THREADS": str(chosen[0].threads)} if chosen[0].threads else {}
     variables = surroundings.variables_to_restore(info, os.environ, starting.current_engine())
-    starting.start(command, info.cwd, {**variables, **threads, **rerun.as_variables()})
+    starting.start(command, info.cwd, variables | threads | Restart(folder, is_rerun=True).as_variables())
 
 
-def _choose(table: list[JobRecord], sweep_dir: Path, nums: list[int], conditions: list[str]) -> list[JobRecord]:
+def _choose(sweep: SweepJobs, nums: list[int], conditions: list[str]) -> list[JobRecord]:
+    """If a job has two rows, since it has run again without a result, the later one that matches."""
     if not (nums or conditions):
         raise LauncherError("Name the jobs to run again: by their numbers, or with --where KEY=VALUE.")
-    started = {record.job: record for record in table if record.attempts}
-    if missing := [num for num in nums if num not in started]:
-        raise LauncherError(f"No job {missing[0]} has run in {sweep_dir}. `hydra-ddp status` lists its jobs.")
-    matching = (
-        {record.job for record in matching_records(sweep_dir, conditions, is_live=False)} if conditions else started
-    )
-    chosen = [record for num, record in started.items() if num in matching and (num in nums or not nums)]
+    if missing := sorted(set(nums) - {record.job for record in sweep.table.jobs if record.attempts}):
+        raise LauncherError(f"No job {missing[0]} has run in {sweep.dir}. `hydra-ddp status` lists its jobs.")
+    matching = matching_records(sweep, conditions) if conditions else sweep.table.jobs
+    by_number = {record.job: record for record in matching if record.attempts}
+    chosen = [record for num, record in by_number.items() if num in nums or not nums]
     if not chosen:
         raise LauncherError(f"None of these jobs has run with {' '.join(conditions)}. `hydra-ddp status` lists them.")
     return chosen
@@ -87,7 +90,7 @@ def _info_of(chosen: list[JobRecord], sweep_dir: Path) -> SweepInfo:
 
 
 def _check_overrides(overrides: list[str], replaced: list[JobRecord]) -> None:
-    searched = {key_of(key) for record in replaced for key in (record.trial or {}).get("params", ())}
+    searched = {key_of(key) for record in replaced if record.trial for key in record.trial.params}
     for text in overrides:
         if (override := starting.parse_override(text)) is None:
             raise LauncherError(f"{text} is neither a job's number nor an override such as epochs=50.")
@@ -99,10 +102,11 @@ def _check_overrides(overrides: list[str], replaced: list[JobRecord]) -> None:
             raise LauncherError(f"{text} changes a value that the search has drawn. Leave it out, or drop --replace.")
 
 
-def _describe(record: JobRecord, name: str, table: list[JobRecord], sweep_dir: Path, info: SweepInfo) -> RerunJob:
+def _describe(record: JobRecord, sweep: SweepJobs, info: SweepInfo) -> RerunJob:
+    sweep_dir, in_folder = sweep.dir, (other for other in sweep.table.jobs if other.folder == record.folder)
     if not info.command or record.world_size is None:
         raise LauncherError(f"The sweep in {sweep_dir} has not recorded how job {record.job} was started.")
-    if others := [other.job for other in table if other.folder == record.folder and other is not record]:
+    if others := [other.job for other in in_folder if other.attempts and other.fingerprint != record.fingerprint]:
         raise LauncherError(
             f"Job {record.job} shares its folder with job {others[0]}, so the config there may not be its own."
         )
@@ -114,7 +118,15 @@ def _describe(record: JobRecord, name: str, table: list[JobRecord], sweep_dir: P
     overrides = [*record.overrides, *_variable_overrides(config.with_name("hydra.yaml"))]
     folder = _unused_folder(sweep_dir, str(record.job))
     return RerunJob(
-        name, overrides, str(config), str(original), folder, record.world_size, record.threads, record.resolved
+        record.id,
+        overrides,
+        str(config),
+        str(original),
+        folder,
+        record.world_size,
+        record.threads,
+        record.resolved,
+        record.found_files,
     )
 
 

@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Further settings are overrides. To list them: hydra-ddp run SCRIPT --cfg hydra -p hydra.launcher"
     for name, text in _OPTIONS.items():
         parser.add_argument(*_spellings(name), metavar="VALUE", help=text)
+    parser.add_argument("--dry-run", action="store_true", help="list what would run, stay or be moved")
     parser.add_argument("--standalone", action="store_true", help="work alone, whatever the scheduler says")
     parser.add_argument(*_spellings("local_ranks_filter"), metavar="0,1", help="show only these local ranks' output")
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module, as for python -m")
@@ -73,7 +74,7 @@ def execute(arguments: argparse.Namespace) -> None:
     try:
         LauncherPass(_find_script(arguments.script, arguments.module, arguments.words), overrides).run()
     except SystemExit as leaving:
-        ours = {spelling for name in _OPTIONS for spelling in _spellings(name)}
+        ours = {spelling for name in (*_OPTIONS, "dry_run") for spelling in _spellings(name)}
         late = [word for word in arguments.words if word.partition("=")[0] in ours]
         if late and leaving.code == 2:  # the script's own parser, or Hydra's, has refused its arguments
             print(f"Put {late[0]} before {arguments.script}: words after it go to the script.", file=sys.stderr)
@@ -93,6 +94,7 @@ def _spellings(name: str) -> list[str]:
 
 def _as_overrides(arguments: argparse.Namespace) -> list[str]:
     overrides = ["hydra.launcher.standalone=true"] * arguments.standalone
+    overrides += ["hydra.launcher.dry_run=true"] * arguments.dry_run
     for name in _OPTIONS:
         if text := getattr(arguments, name):  # as in torchrun, an empty value counts as not given
             schema.parser_of(name).check(_spellings(name)[0], text)

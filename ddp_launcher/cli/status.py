@@ -19,7 +19,9 @@ from ddp_launcher.report.writer import discard, is_terminal
 from ddp_launcher.results.means import average, choose_groups
 from ddp_launcher.results.rows import Results, SweepJobs, tabulate
 from ddp_launcher.results.selection import HasCells, View, choose_jobs
-from ddp_launcher.store.records import FORMAT, current_jobs, require_sweep
+from ddp_launcher.store.record import FORMAT
+from ddp_launcher.store.records import require_sweep
+from ddp_launcher.store.table import of_last_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +57,7 @@ def execute(arguments: argparse.Namespace) -> None:
         for sweep in sweeps:
             sys.stderr.writelines(f"{note}\n" for note in sweep.damage)
     else:
-        queued = "".join(states[sweep.dir].describe(current_jobs(sweep.table)) for sweep in sweeps)
+        queued = "".join(states[sweep.dir].describe(of_last_run(sweep.table.jobs)) for sweep in sweeps)
         output = _as_table(results, view, over) + queued
     # A reader such as `head` may leave early. Any other error, as from a full disk, fails the command.
     with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as stdout:

@@ -13,8 +13,9 @@ from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.live import LiveView
 from ddp_launcher.report.writer import can_redraw
+from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.record_cache import RecordCache
-from ddp_launcher.store.records import JobRecord, current_jobs
+from ddp_launcher.store.table import of_last_run
 
 _READ_EVERY_S = 1
 _PAUSE_PER_READ_S = 20  # a large sweep on a slow disk is read less often
@@ -53,7 +54,7 @@ class WatchedSweep:
     def refresh(self, now: float) -> bool:
         """False once the sweep is neither running nor queued."""
         had_work, started = self._has_work(), time.monotonic()
-        self.records[:] = current_jobs(self._cache.read())
+        self.records[:] = of_last_run(self._cache.read())
         if had_work:  # the first read parses every file, so it says nothing about the later ones
             self.pause_s = min(max(_READ_EVERY_S, _PAUSE_PER_READ_S * (time.monotonic() - started)), _LONGEST_PAUSE_S)
         if had_work and not self._has_work():  # the sweep is about to end

@@ -16,7 +16,7 @@ from ddp_launcher.coordinator import failure as failures
 from ddp_launcher.coordinator.attempt import Attempt, AttemptInput, Layout, Report
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.grants import GrantPlacer
-from ddp_launcher.coordinator.job import Job, JobState
+from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.placement import LOOK_AHEAD, Placer
 from ddp_launcher.coordinator.shared_files import SharedFiles, Suspicion
 from ddp_launcher.lifecycle import JobStatus, Step, StopReason, next_status
@@ -83,8 +83,8 @@ class Coordinator:
                 for name, node in self._placer.nodes.items():
                     threads = self._placer.threads(first.demand, node, self._jobs_side_by_side)
                     self._send(name, None, m.Warm(first.spec.env_set, threads))
-            case inputs.Submit(job, last_status):
-                self._submit(job, last_status)
+            case inputs.Submit(job, last_status, is_suspect):
+                self._submit(JobState(job, job.spec.max_restarts, last_status, is_suspect=is_suspect))
             case inputs.RequestSlot():
                 self._requested_slot = message
                 self._offer_slot()
@@ -107,10 +107,6 @@ class Coordinator:
             case inputs.ForwardSignal(signum):
                 for name in self._senders:
                     self._send(name, None, m.Signal(signum))
-            case inputs.RejectValue(job, failure):
-                self._publish(events.FailureFound(job, failures.report(job.title, failure, None)))
-                self._publish(events.ValueRejected(job, next_status(JobStatus.DONE, StopReason.FAILURE), failure))
-                self._apply_failure_policy()
             case inputs.StartRecorded(attempt_id):
                 if self._is_staggering:
                     self._timers.enter(self._settings.stagger_s, 0, self._end_stagger)
@@ -137,9 +133,10 @@ class Coordinator:
 
     # Starting jobs.
 
-    def _submit(self, job: Job, last_status: JobStatus) -> None:
-        state = self._jobs[job.num] = JobState(job, job.spec.max_restarts, last_status)
-        state.may_still_run = last_status is not JobStatus.WAITING  # an earlier run's ranks may live on a lost node
+    def _submit(self, state: JobState) -> None:
+        job, self._jobs[state.job.num] = state.job, state
+        # An earlier run's ranks may live on a lost node.
+        state.may_still_run = state.last_status is not JobStatus.WAITING
         self._publish(events.JobQueued(job))
         if job.num in self._cancelled_jobs:
             self._end_queued(state, StopReason.CANCEL)
@@ -389,11 +386,10 @@ class Coordinator:
         del self._jobs[state.job.num]
         if state in self._held:
             self._held.remove(state)
-        # If this attempt never started, the job keeps its earlier status. But a search never tries a failed trial
-        # again, so a failure that may be a card's fault does not become final.
+        # A search never tries a failed trial again, so a failure that may be a card's fault does not become final.
         is_in_doubt = state.starts and state.last_status is JobStatus.FAILED and self._health.has_strike(state.job.num)
         if status is JobStatus.INTERRUPTED and not is_in_doubt:
-            status, failure = state.last_status, state.last_failure
+            status, failure = state.last_status, state.last_failure  # as the table left its latest attempt, if any
         failure = None if status is JobStatus.CANCELLED else failure
         self._publish(events.JobEnded(state.job, status, result, failure, state.starts, state.callbacks_ran))
         if failure:

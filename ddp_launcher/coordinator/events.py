@@ -75,15 +75,6 @@ class JobEnded:
 
 
 @dataclass(frozen=True)
-class ValueRejected:
-    """Corrects the status of a job that was done. See `RejectValue`."""
-
-    job: Job
-    status: JobStatus
-    failure: Failure
-
-
-@dataclass(frozen=True)
 class MetricsLogged:
     """If `metrics.question` is set, the ranks wait in `log_metrics` until the client calls `Sweep.answer`."""
 
@@ -150,7 +141,6 @@ JobEvent = (
     | JobDoubted
     | JobHeld
     | JobEnded
-    | ValueRejected
     | MetricsLogged
     | UsageMeasured
     | JobWatched

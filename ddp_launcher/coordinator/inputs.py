@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.grants import Grant
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Demand
@@ -26,6 +25,7 @@ class ExpectBatch:
 class Submit:
     job: Job
     last_status: JobStatus = JobStatus.WAITING  # from an earlier run of the sweep
+    is_suspect: bool = False  # since before a scheduler requeued the sweep
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,6 @@ class StopSweep:
 @dataclass(frozen=True)
 class ForwardSignal:
     signum: int
-
-
-@dataclass(frozen=True)
-class RejectValue:
-    """The launcher cannot unpickle the value of a job that is done."""
-
-    job: Job
-    failure: Failure
 
 
 # From the job store.
@@ -146,4 +138,4 @@ class WarnOnce:
 
 _FromSweep = ExpectBatch | Submit | RequestSlot | PrunerAnswer | CancelJob | Halt | StopSweep | ForwardSignal
 _FromBackend = NodeAdded | NodeLost | NodeDropped | NodeEvent | ReviewGrants | WarnOnce
-Input = _FromSweep | Resize | TakeStacks | RejectValue | StartRecorded | _FromBackend
+Input = _FromSweep | Resize | TakeStacks | StartRecorded | _FromBackend

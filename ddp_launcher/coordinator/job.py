@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.placement import Demand, Places
@@ -21,14 +20,15 @@ class Job:
     demand: Demand
     timeout_s: float | None
     fingerprint: str
-    resolved: str = ""  # this and `fingerprint` identify the job for a resume; see app/identity.py
+    resolved: str = ""  # this and `fingerprint` identify the job for a resume; see compose/identity.py
     world_size: int = 1  # on the nodes that the sweep began with
-    trial: dict[str, Any] | None = None  # in a search: what a resume needs to build the trial again
     labels: JobLabels | None = None  # knows the other jobs' overrides, and so what a long title must keep
     position: int = 0  # in its batch. A resume may change the job's number, but the sweeper's order stays.
     variables: str | None = None  # a digest of the variables that its config reads, or that an override sets
     config_name: str | None = None  # of the primary config, which `--config-name` chooses
     depends_on_num: bool = False  # its config refers to the job's number
+    builds_variable_names: bool = False  # as `${oc.env:DATA_${fold}}` does
+    keys_not_in_folder_name: tuple[str, ...] = ()  # Hydra's `exclude_keys`
     reads: frozenset[str] = frozenset()  # the variables whose values are part of its identity
     stall_s: float | None = None
     fails_on_stall: bool = False

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.store.records import JobRecord, read_records
+from ddp_launcher.store.record import JobRecord
+from ddp_launcher.store.records import read_stored
 from ddp_launcher.system.extras import Extra
 
 _MOST_S = 300  # a first import from a network disk can take minutes
@@ -51,7 +52,7 @@ def run_sweep(folder: Path, devices: Sequence[str]) -> Findings:
     if len(devices) == 1:  # both ranks share it
         overrides.append(f"+hydra.job.env_set.CUDA_VISIBLE_DEVICES='{devices[0]}'")
     code, output = _run(folder, overrides)
-    records = list(read_records(folder / "sweep").values())
+    records = read_stored(folder / "sweep").records
     facts: dict[str, Any] = {}
     with contextlib.suppress(OSError, ValueError):
         facts = json.loads((folder / "sweep/0/facts.json").read_text())

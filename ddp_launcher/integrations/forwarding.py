@@ -1,6 +1,5 @@
 """What both `LogMetrics` callbacks do with a framework's values: choose their step and name, and ask the pruner."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -23,9 +22,9 @@ class Forwarder:
         self._last_step = 0
         self._outside_runs: Counter[str] = Counter()
 
-    def choose_step(self, updates: int, epoch: int, epochs_done: float | None, auto_unit: str, old_unit: str) -> int:
-        """`auto_unit` is what suits the Trainer: step, epoch, or percent (of an epoch). 0.1.0 took `old_unit`."""
-        unit = self._unit if self._unit != "auto" else old_unit if metrics.is_old_search() else auto_unit
+    def choose_step(self, updates: int, epoch: int, epochs_done: float | None, auto_unit: str) -> int:
+        """`auto_unit` is what suits the Trainer: step, epoch, or percent (of an epoch)."""
+        unit = self._unit if self._unit != "auto" else auto_unit
         if unit == "percent" and epochs_done is not None:
             return round(100 * epochs_done)
         return epoch if unit == "epoch" else updates
@@ -52,14 +51,6 @@ class Forwarder:
         call gets `validate_2/`, so that a test set's value never replaces that of a validation set either.
         """
         clashing = values.keys() & (like_training | self._training_names)
-        if clashing and self._training_names and metrics.is_old_search():
-            warnings.warn(
-                f"This search began with hydra-ddp-launcher 0.1.0, where values from {method}() after training "
-                "replace those of training. That stays so, to keep its trials comparable. "
-                "A new search keeps them apart.",
-                stacklevel=2,
-            )
-            clashing = set()
         self._outside_runs[method] += bool(clashing)
         prefix = method if self._outside_runs[method] == 1 else f"{method}_{self._outside_runs[method]}"
         named = {f"{prefix}/{name}" if name in clashing else name: value for name, value in values.items()}

@@ -82,5 +82,4 @@ class LogMetrics(_Callback):  # type: ignore[misc]
             trainer.current_epoch,
             epochs_done,
             auto_unit="step" if has_only_step_limit else "epoch" if is_once_an_epoch else "percent",
-            old_unit="epoch" if is_once_an_epoch else "step",
         )

@@ -37,5 +37,5 @@ class LogMetrics(TrainerCallback):  # type: ignore[misc]
             return
         strategy = args.eval_strategy if of_evaluation else args.logging_strategy
         auto_unit = "step" if args.max_steps > 0 else "epoch" if strategy == "epoch" else "percent"
-        step = self._forwarder.choose_step(state.global_step, int(state.epoch), state.epoch, auto_unit, old_unit="step")
+        step = self._forwarder.choose_step(state.global_step, int(state.epoch), state.epoch, auto_unit)
         self._forwarder.log_training(values, step, is_within_first_epoch=state.epoch < 1)

@@ -1,5 +1,6 @@
 """A rank's environment, built as a value. docs/settings.md gives the order of its layers."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 
 from ddp_launcher.protocol.node import JobSpec, NodeShare, Start
@@ -9,11 +10,12 @@ from ddp_launcher.system import network
 # Prefixes of an outer launcher's variables: its rank, and how to reach a torchrun agent or an MPI process manager
 # that knows nothing of our ranks.
 _LEFT_OVER = ("TORCHELASTIC_", "ROLE_", "PMIX_", "PMI_", "OMPI_MCA_ess", "OMPI_MCA_orte")
+# Python would draw one for each process, and tell nobody. We draw it, so that a resume or a rerun can have it again.
+OWN_HASH_SEED = str(secrets.randbits(32))
 
 
 def inherit(launcher: Mapping[str, str]) -> dict[str, str]:
-    dropped = {*variables.IDENTITY, variables.KEY, variables.JOB_NUM, "MASTER_ADDR", "MASTER_PORT"}
-    dropped |= {variables.RERUN, variables.RESTART}
+    dropped = {*variables.IDENTITY, variables.KEY, variables.RESTART, variables.JOB_NUM, "MASTER_ADDR", "MASTER_PORT"}
     return {
         name: value
         for name, value in launcher.items()
@@ -29,6 +31,7 @@ def _defaults(threads: int, given: Mapping[str, str]) -> dict[str, str]:
     # torchrun sets both too. With async error handling, a lost NCCL peer causes an error and not a hang.
     # torch suggests 0 for aborting a group, but then no timeout would end a hang.
     defaults = {"OMP_NUM_THREADS": str(threads), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    defaults[variables.HASH_SEED] = OWN_HASH_SEED
     # torch 2.8 has gloo's flight recorder, which the hang watch reads, but leaves it off. This is later versions' size.
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in given:  # the older name for it, which ours would overrule
         defaults["TORCH_FR_BUFFER_SIZE"] = "2000"

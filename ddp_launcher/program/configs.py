@@ -6,11 +6,13 @@ import pickle
 import re
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.program import pickling
 from ddp_launcher.protocol.program import Script
 
@@ -68,6 +70,39 @@ def override_for_sweep(master: DictConfig, values: dict[str, Any]) -> None:
             is_text = isinstance(value, str)
             OmegaConf.update(master.hydra, key, as_literal(value) if is_text else value)
             master.hydra.overrides.hydra.append(f"hydra.{key}={as_override_value(value) if is_text else value}")
+
+
+def as_saved(config: DictConfig) -> dict[str, Any]:
+    """As Hydra would write it into `.hydra/config.yaml`."""
+    plain: Any = OmegaConf.to_container(OmegaConf.create(OmegaConf.to_yaml(config)))
+    return {key: value for key, value in plain.items() if key != "hydra"}
+
+
+def paths_into(config: DictConfig, folder: str, apart_from: str) -> list[tuple[Any, Any, str]]:
+    """The values of a job's config that lead into `folder`, but not into the other. No resolver of the user's runs.
+
+    Each comes as its section, its key there, and its path relative to `folder`.
+    """
+    root, other, found = Path(folder).resolve(), Path(apart_from).resolve(), []
+    if Path.cwd().is_relative_to(root):  # any word would lead there
+        return []
+    sections: list[Any] = [config]
+
+    def read_variable(name: str, default: object = "unset") -> object:
+        return os.environ.get(name, default)
+
+    with hydra_state.current_job(config), hydra_state.symbolic_resolvers(read_variable):
+        for section in sections:
+            for key in range(len(section)) if OmegaConf.is_list(section) else list(section):
+                with contextlib.suppress(Exception):  # a value that cannot be resolved is the task's business
+                    if OmegaConf.is_config(value := section[key]):
+                        is_own = not (OmegaConf.is_interpolation(section, key) or value is config.hydra)
+                        sections += [value] * is_own
+                    elif (path := Path(value).expanduser().resolve()).is_relative_to(root) and not path.is_relative_to(
+                        other
+                    ):
+                        found.append((section, key, os.path.relpath(path, root)))
+    return found
 
 
 def resolve_references(node: Any, keys: Any, path: str = "") -> Iterator[tuple[str, object]]:

@@ -50,7 +50,6 @@ class JobSpec:
     max_restarts: int
     terminal: Terminal | None = None
     watched_metric: str | None = None  # the pruner's metric: `log_metrics` waits for an answer to each value
-    is_old_search: bool = False  # see `SweepInfo.is_old_search`
 
     def console_log(self, rank: int, restart_count: int) -> str:
         attempt = f".restart{restart_count}" if restart_count else ""

@@ -21,7 +21,6 @@ class WayToRank:
 
     door: socket.socket  # takes the descriptor of a new connection
     watched_metric: str | None
-    is_old_search: bool
 
 
 @dataclass
@@ -49,7 +48,7 @@ class Inheritance:
 current: Inheritance | None = None  # in a rank and in its children
 
 
-def take(place: Place, sources: Sources, way: tuple[socket.socket, str | None, bool] | None) -> None:
+def take(place: Place, sources: Sources, way: tuple[socket.socket, str | None] | None) -> None:
     """Runs in a new interpreter."""
     sys.meta_path.insert(0, finder := CapturedSources(sources))
     finder.serve_main_script()
@@ -74,5 +73,5 @@ class _TakenWhenUnpickled:
         code = "import pickle, sys; sys.path[:] = path; take, *arguments = pickle.loads(call); take(*arguments, way)"
         call = pickle.dumps((take, self.inheritance.stores.place, self.inheritance.sources))
         way = self.inheritance.way_to_rank
-        plain_way = (way.door, way.watched_metric, way.is_old_search) if way else None
+        plain_way = (way.door, way.watched_metric) if way else None
         return exec, (code, {"path": sys.path, "call": call, "way": plain_way})

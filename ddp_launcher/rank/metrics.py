@@ -42,10 +42,6 @@ def ask_pruner(metrics: Mapping[str, Any], step: int) -> None:
         own.ask_pruner(metrics, step)
 
 
-def is_old_search() -> bool:
-    return bool((own := _own_log()) and own.is_old_search)
-
-
 def _own_log() -> "MetricsLog | WorkerLog | None":
     """None outside a sweep, and in a rank's child that is no spawned worker."""
     global current
@@ -58,7 +54,7 @@ def _own_log() -> "MetricsLog | WorkerLog | None":
 
 class MetricsLog:
     def __init__(self, assignment: Assignment, reporter: Reporter, listener: Listener, pruning: Pruning) -> None:
-        self.pid, self.is_old_search = os.getpid(), assignment.job.is_old_search
+        self.pid = os.getpid()
         self._assignment, self._reporter, self._listener, self._pruning = assignment, reporter, listener, pruning
         self._lock = threading.RLock()  # re-entrant, since a signal handler may log in the middle of another call
         self._file: int | None = None

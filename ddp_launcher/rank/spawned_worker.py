@@ -25,7 +25,7 @@ _MOST_MISSES = 3
 
 class WorkerLog:
     def __init__(self, way: WayToRank, stores: StoreHooks) -> None:
-        self.pid, self.is_old_search = os.getpid(), way.is_old_search
+        self.pid = os.getpid()
         self._way, self._stores = way, stores
         self._questions, self._misses, self._is_leaving = itertools.count(1), 0, False
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from ddp_launcher.protocol.node import Output, Printed, Prompt, Terminal
 from ddp_launcher.report.writer import Writer, can_redraw, is_same_file, is_terminal
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 
 if TYPE_CHECKING:
     from ddp_launcher.report.live import LiveView
@@ -130,12 +130,12 @@ class Console:
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 sys.stdout.flush()
 
-    def summary(self, records: Sequence[JobRecord], sweep_dir: Path) -> None:
+    def summary(self, records: Sequence[JobRecord], sweep_dir: Path, damaged: Sequence[Path] = ()) -> None:
         if records:
             from ddp_launcher.report.table import render_table
 
             self._flush()
-            self.write(render_table(records, sweep_dir, is_live=False))
+            self.write(render_table(records, sweep_dir, is_live=False, damaged=damaged))
 
 
 class _Stream:

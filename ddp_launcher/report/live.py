@@ -15,7 +15,7 @@ from rich.text import Text
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.results.rows import as_float, elapsed, seconds_since_progress, shared_overrides
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 from ddp_launcher.system.shortening import JobLabels
 from ddp_launcher.system.threads import start_thread
 

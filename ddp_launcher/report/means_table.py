@@ -62,6 +62,8 @@ def render_means(means: Means, view: View) -> str:
 def verdicts(means: Means, view: View) -> list[str]:
     """One sentence, or one for each objective, or without a direction one for each end of the first result."""
     results = means.results
+    if results.withheld:
+        return [f"No config leads, since {results.withheld}."]
     sort = next((name for name in means.outputs if means.name_of(name) == view.sort), None)
     objectives = list(zip(results.objectives, results.objective_names, results.goal.directions, strict=True))
     if len(objectives) > 1:

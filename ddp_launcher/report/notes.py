@@ -1,20 +1,29 @@
 """Sentences about a sweep's best job, its code and its use of GPUs, for the table and the page."""
 
+import glob
+import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.program.configs import as_override_value
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import name_jobs, ranges
-from ddp_launcher.results.objective import Candidate, Winner
+from ddp_launcher.results.objective import Candidate, Winner, objective_of, saved_curves
 from ddp_launcher.results.packing import suggest_packing
 from ddp_launcher.results.rows import Results, Row, SweepJobs
-from ddp_launcher.store.records import JobRecord, current_jobs
+from ddp_launcher.store.code_versions import redo_command
+from ddp_launcher.store.record import JobRecord
+from ddp_launcher.store.table import of_last_run
+
+_MOST_PATHS = 20
 
 
 def best_note(sweep: SweepJobs, results: Results, shared: list[str]) -> list[str]:
     best = sweep.winner.best
     if not best:
-        return []
+        return [f"No winner is named, since {sweep.winner.withheld}."] * bool(sweep.winner.withheld)
     title = best_title(sweep.winner, sweep, results)
     if len(sweep.info.directions) > 1:
         return [f"* {title}: {ranges(job for each in best for job in each.jobs)}"]
@@ -47,24 +56,47 @@ def _end_of(direction: str) -> str:
     return "highest" if direction == "maximize" else "lowest"
 
 
-def other_code(sweep: SweepJobs, results: Results) -> list[Row]:
-    """The jobs whose code was not that of the sweep's latest job. Records of earlier releases do not say."""
-    known = [row for row in results.rows if row.sweep is sweep and row.record.code and row.record.attempts]
-    latest = max(known, key=lambda row: row.record.started_at or 0, default=None)
-    return [row for row in known if latest and row.record.code != latest.record.code]
+def other_code(sweep: SweepJobs, results: Results) -> list[JobRecord]:
+    return sorted(results.code_versions.stale(sweep.dir, sweep.table.jobs), key=lambda record: record.job)
 
 
 def other_code_note(sweep: SweepJobs, results: Results) -> list[str]:
-    stale = [row.record for row in other_code(sweep, results) if not row.is_superseded]
-    if not stale:
+    if not (stale := other_code(sweep, results)):
         return []
-    which = "them" if len({record.code for record in stale}) == 1 else "those of one version"
-    rerun = f"hydra-ddp rerun {shlex.quote(str(sweep.dir))} --where {results.code}={stale[0].code} --replace"
-    return [f"! Ran other code than the latest job: {ranges(record.job for record in stale)}. To redo {which}: {rerun}"]
+    labels = {
+        row.record: row.cells[results.code] for row in results.rows if row.sweep is sweep and not row.is_superseded
+    }
+    command = redo_command(sweep.dir, stale, labels)
+    return [f"! Ran other code than later jobs: {ranges(record.job for record in stale)}. To redo them: {command}"]
+
+
+def unranked_note(rows: Sequence[Row]) -> list[str]:
+    if not rows:
+        return []
+    record, sweep = rows[0].record, rows[0].sweep
+    problem = objective_of(record, sweep.info, saved_curves(sweep.dir)).problem
+    return [f"Not ranked: {name_jobs([row.record.job for row in rows])}. For job {record.job}, {problem}."]
+
+
+def suspect_note(records: Sequence[JobRecord], sweep_dir: Path) -> list[str]:
+    """The cause, and both ways out."""
+    if not (suspects := [record for record in records if record.status is JobStatus.SUSPECT and record.suspect_files]):
+        return []
+    paths = list(dict.fromkeys(path for record in suspects for path in record.suspect_files))
+    listed = ",".join(as_override_value(glob.escape(path)) for path in paths[:_MOST_PATHS])
+    setting = f'"hydra.launcher.shared_files=[{listed}]"'
+    if not re.fullmatch(r"[\w./,' -]*", listed):  # the shell would not leave it alone within double quotes
+        setting = shlex.quote(setting[1:-1])
+    resume, reason = f"hydra-ddp resume {shlex.quote(str(sweep_dir))}", next(iter(suspects[0].suspect_files.values()))
+    return [
+        f"Suspect: {name_jobs([record.job for record in suspects])}. Job {suspects[0].job} {reason}.",
+        f"If that is a mistake, save into ${{hydra:runtime.output_dir}}, and run such jobs again: {resume}",
+        f"If jobs share it on purpose, this keeps their results: {resume} {setting}",
+    ]
 
 
 def packing_note(sweep: SweepJobs) -> list[str]:
-    if not (packing := suggest_packing(current_jobs(sweep.table))):
+    if not (packing := suggest_packing(of_last_run(sweep.table.jobs))):
         return []
     return [
         f"No job took more than {packing.memory_percent}% of a GPU's memory, or kept it busy for more than "

@@ -6,22 +6,22 @@ from pathlib import Path
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
-from ddp_launcher.report.layout import MOST_ROWS, Layout, name_jobs, ranges, some, units_of
+from ddp_launcher.report.layout import MOST_ROWS, Layout, name_jobs, some, units_of
 from ddp_launcher.report.means_table import render_own_means
-from ddp_launcher.report.notes import best_note, other_code, other_code_note, packing_note
+from ddp_launcher.report.notes import best_note, other_code, other_code_note, packing_note, suspect_note, unranked_note
 from ddp_launcher.results.rows import Results, Row, SweepJobs, shared_overrides, tabulate
 from ddp_launcher.results.selection import View, choose_jobs, parse_conditions
-from ddp_launcher.store.records import JobRecord
-from ddp_launcher.store.table_jobs import split_table
+from ddp_launcher.store.record import JobRecord
+from ddp_launcher.store.table import make_table
 
 _MOST_URGENT_ROWS = 10  # kept for urgent jobs, even if the best jobs would fill the table
 _URGENT = (JobStatus.FAILED, JobStatus.SUSPECT, JobStatus.RUNNING, JobStatus.INTERRUPTED)
 _BY_URGENCY = (*_URGENT, JobStatus.DONE, JobStatus.PRUNED, JobStatus.CANCELLED, JobStatus.WAITING)
 
 
-def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool) -> str:
+def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, damaged: Sequence[Path] = ()) -> str:
     """What a sweep ends with. It takes the records of all the folder's runs."""
-    results = tabulate([SweepJobs(sweep_dir, is_live, *split_table(records, is_live=is_live))])
+    results = tabulate([SweepJobs(sweep_dir, is_live, make_table(records, is_live=is_live), damaged)])
     return render_jobs(results, View()) + render_own_means(results)
 
 
@@ -45,7 +45,7 @@ def render_jobs(results: Results, view: View) -> str:
         notes.append(f"No room for {some(layout.hidden)}: hydra-ddp status --csv {folders}")
     if len(rows) < len(matching):
         notes.append(f"{len(matching) - len(rows)} more: hydra-ddp status --all {folders}")
-    if not view.every_job and (superseded := sum(len(sweep.superseded) for sweep in results.sweeps)):
+    if not view.every_job and (superseded := sum(len(sweep.table.superseded) for sweep in results.sweeps)):
         notes.append(f"{superseded} more that later runs have superseded: hydra-ddp status --all {folders}")
     counts = text.count_statuses([(row.cells["status"], row.record) for row in matching])
     return layout.render([counts, *map(text.literal, notes)])
@@ -82,13 +82,13 @@ def _lay_out(results: Results, rows: list[Row], view: View) -> Layout:
     if view.columns:
         names = ["job", *view.columns]
         needed = set(names)
-    marked = {row for sweep in results.sweeps for row in other_code(sweep, results)}
+    marked = {record for sweep in results.sweeps for record in other_code(sweep, results)}
     shown = []
     for row in rows:
         cells = {name: row.config[name] for name in names if name in row.config} if row.config else {}
         cells |= row.cells
         cells |= {name: "" for name in (results.code, "failure", *results.progress) if cells.get(name) is None}
-        cells[results.code] += " !" * (row in marked)
+        cells[results.code] += " !" * (row.record in marked)
         shown.append(cells)
     remarks = [_remark(row) for row in rows] if not view.columns or "failure" in names else []
     needed.add(results.code)
@@ -109,8 +109,8 @@ def _is_stalled(row: Row) -> bool:
 def _sweep_notes(sweep: SweepJobs, results: Results, matching: set[Row], shared: list[str]) -> list[str]:
     notes = [*best_note(sweep, results, shared), *sweep.damage, *other_code_note(sweep, results)]
     rows = {row for row in matching if row.sweep is sweep and not row.is_superseded}
-    if unranked := [row.record.job for row in results.unranked() if row in rows]:
-        notes.append(f"Not ranked, since their objective is no plain number: {ranges(unranked)}.")
+    notes += unranked_note([row for row in results.unranked() if row in rows])
+    notes += suspect_note([row.record for row in results.rows if row in rows], sweep.dir)
     if failed := [row.record.job for row in rows if row.record.status == JobStatus.FAILED]:
         notes.append(f"Failed: {name_jobs(failed)}. See failure.txt in each job's folder.")
     if stalled := [row.record.job for row in rows if _is_stalled(row)]:

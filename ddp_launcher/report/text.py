@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.rows import KILLED, NOT_RUN, shown_status
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 
 # The colour of each status that is shown, in the order in which they are counted.
 STYLES: dict[str, str] = {

@@ -2,14 +2,13 @@
 
 import functools
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 
 Config = dict[str, Any]  # by dotted key; `${...}` stays text
 
@@ -17,12 +16,13 @@ _TOP_LEVEL_KEY = re.compile(r"^(?=[^\s:-])", re.MULTILINE)
 
 
 def read_configs(records: Sequence[JobRecord], sweep_dir: Path, output_subdir: str | None) -> list[Config | None]:
-    """None for a job that has saved none, and for jobs that share a folder, where only the last one's is left."""
-    users = Counter(record.folder for record in records if record.attempts)
-    parse = functools.cache(_parse)
+    """None for a job that has saved none, or whose folder a later job with another config has written into."""
+    started = sorted((record for record in records if record.attempts), key=lambda record: record.started_at or 0)
+    last_in = {record.folder: record.fingerprint for record in started}
+    parse = functools.cache(parse_flat)
 
     def read(record: JobRecord) -> Config | None:
-        if output_subdir is None or not record.attempts or users[record.folder] > 1:
+        if output_subdir is None or not record.attempts or last_in[record.folder] != record.fingerprint:
             return None
         try:
             text = Path(sweep_dir, record.folder, output_subdir, "config.yaml").read_text(encoding="utf-8")
@@ -72,7 +72,7 @@ for _tag in (None, "tag:yaml.org,2002:binary", "tag:yaml.org,2002:timestamp"):
     _Loader.add_constructor(_tag, _as_text)
 
 
-def _parse(text: str) -> Config:
+def parse_flat(text: str) -> Config:
     parsed = yaml.load(text, _Loader)
     return dict(_flatten(parsed, "")) if isinstance(parsed, dict) else {}
 

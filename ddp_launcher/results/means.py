@@ -8,9 +8,10 @@ from typing import Any
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.configs import comparable
-from ddp_launcher.results.objective import final_runs, first_job, is_final_run, mean_of, saved_curves, winner_among
+from ddp_launcher.results.objective import mean_of, saved_curves, winner_among
 from ddp_launcher.results.rows import Results, Row, as_float, is_number
 from ddp_launcher.results.selection import Condition, View, check_names, check_view, parse_conditions, sorted_by
+from ddp_launcher.settings.keys import is_under
 
 _FIXED = ("status", "best", "n", "jobs")
 
@@ -70,8 +71,8 @@ def own_keys(results: Results) -> list[str]:
     """What the sweeps have repeated by themselves: `hydra.launcher.mean_over`, and a final round's seeds."""
     finalists = defaultdict(list)
     for row in results.rows:
-        if is_final_run(row.record):
-            finalists[row.sweep, row.record.run, first_job(row.record)].append(row)
+        if row.record.is_final_run:
+            finalists[row.sweep, row.record.run, row.record.first_job].append(row)
     varied = [key for key in results.columns_from("override") if any(_varies(key, each) for each in finalists.values())]
     return list(dict.fromkeys([*(key for sweep in results.sweeps for key in sweep.info.mean_over), *varied]))
 
@@ -87,19 +88,20 @@ def average(results: Results, over: Sequence[str], where: Sequence[str] = (), *,
     for_jobs, for_groups = _split_conditions(where, results, outputs)
     rows = [row for row in results.rows if all(each.holds_for(row) for each in for_jobs)]
 
-    finals = {id(record) for sweep in results.sweeps for record in final_runs(sweep.table)}
-    with_final = {row.sweep for row in rows if id(row.record) in finals}
-    trials = {row for row in rows if row.sweep in with_final and id(row.record) not in finals}
+    finals = {record for sweep in results.sweeps for record in sweep.table.final_runs}
+    with_final = {row.sweep for row in rows if row.record in finals}
+    trials = {row for row in rows if row.sweep in with_final and row.record not in finals}
     rows = [row for row in rows if every_job or row not in trials]
 
     part_of_seed = {*over, *_set_by_config_groups(results, over)}
-    keys = [name for name in settings if name not in part_of_seed]
-    submitted = Counter((row.sweep, first_job(row.record)) for row in results.rows if not row.is_superseded)
+    ignored = [key for sweep in results.sweeps for key in sweep.info.ignore_keys]
+    keys = [name for name in settings if name not in part_of_seed and not is_under(name, ignored)]
+    submitted = Counter((row.sweep, row.record.first_job) for row in results.rows if not row.is_superseded)
     groups = []
     for by_seed in _find_repeats(rows, results, over, keys):
         first = next(iter(by_seed.values()))
-        planned = 0 if first.is_superseded else (first.record.trial or {}).get("repeats", 0)
-        missing = max(0, planned - submitted[first.sweep, first_job(first.record)])
+        planned = first.record.trial.repeats if first.record.trial and not first.is_superseded else 0
+        missing = max(0, planned - submitted[first.sweep, first.record.first_job])
         cells = _cells(list(by_seed.values()), missing, results, keys, outputs)
         competes = (first.competes or not results.goal.directions) and not first.is_superseded and first not in trials
         groups.append(Group(by_seed, cells, cells["status"] == JobStatus.DONE, competes))
@@ -152,12 +154,12 @@ def _find_repeats(rows: list[Row], results: Results, over: list[str], keys: list
     stand_ins = {asked_for(row): row for row in sorted(rows, key=lambda row: row.record.run) if _has_setup(row)}
 
     def config_of(row: Row) -> Hashable:
-        if has_own_groups and (row.record.trial or {}).get("repeats", 1) > 1:
-            return row.sweep, (row.record.trial or {})["search"], first_job(row.record)
+        if has_own_groups and (trial := row.record.trial) and trial.repeats > 1:
+            return row.sweep, trial.search, trial.first_job
         like = row if _has_setup(row) else stand_ins.get(asked_for(row), row)
         # Without saved configs, only the jobs of one run are known to have read the same config files.
         run = (like.sweep, like.record.run) if like.config is None else None
-        return _values(like, keys if _has_setup(like) else overridden), run, is_final_run(row.record), row.competes
+        return _values(like, keys if _has_setup(like) else overridden), run, row.record.is_final_run, row.competes
 
     configs = {row: (config_of(row), row.is_superseded) for row in rows}
     # Several folders add up if they have run other seeds of a config. If they have run the same seeds, they stay apart.
@@ -204,13 +206,13 @@ def _cells(rows: list[Row], missing: int, results: Results, keys: list[str], out
 
 def _rank(groups: list[Group], results: Results) -> list[Group]:
     """Marks the best, and puts the groups in order."""
-    sweep_of = {id(row.record): row.sweep for group in groups for row in group.rows}
-    group_of = {id(group.rows[0].record): group for group in groups}
+    sweep_of = {row.record: row.sweep for group in groups for row in group.rows}
+    group_of = {group.rows[0].record: group for group in groups}
     contenders = [[row.record for row in group.rows] for group in groups if group.competes and group.is_complete]
-    winner = winner_among(contenders, results.goal, lambda record: saved_curves(sweep_of[id(record)].dir)(record))
-    for candidate in winner.best:
-        group_of[id(candidate.records[0])].cells["best"] = True
-    return list(dict.fromkeys([*(group_of[id(each.records[0])] for each in (*winner.best, *winner.ranked)), *groups]))
+    winner = winner_among(contenders, results.goal, lambda record: saved_curves(sweep_of[record].dir)(record))
+    for candidate in winner.best if not results.withheld else ():
+        group_of[candidate.records[0]].cells["best"] = True
+    return list(dict.fromkeys([*(group_of[each.records[0]] for each in (*winner.best, *winner.ranked)), *groups]))
 
 
 def _name_among_means(column: str, results: Results) -> str:

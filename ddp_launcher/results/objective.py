@@ -10,14 +10,15 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.metrics import Curve, read_curves
-from ddp_launcher.store.records import JobRecord, current_jobs
+from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.sweep_info import SweepInfo
+from ddp_launcher.store.table import Table
 
 CurvesOf = Callable[[JobRecord], Mapping[str, Curve]]  # called only where the record's last values are not enough
 
@@ -51,18 +52,19 @@ class Winner:
     ranked: list[Candidate]  # all that compete, from the best down; pruned candidates come last, and never win
     among: str  # for a sentence about the best, as in "the 12 jobs that ran to their end"
     is_final: bool  # the candidates are those of a search's final round
+    withheld: str = ""  # why there is no best although there are results, as in "job 3 is suspect"
 
 
 def saved_curves(sweep_dir: Path) -> CurvesOf:
-    return lambda record: read_curves(sweep_dir / record.folder)
+    return lambda record: read_curves(record.metrics_file(sweep_dir))
 
 
 def returned_value(record: JobRecord) -> Any:
-    """As plain data. None unless the job is done."""
-    if record.status != JobStatus.DONE:
+    """As plain data. None unless the task has returned."""
+    if record.status not in (JobStatus.DONE, JobStatus.SUSPECT):
         return None
     if record.plain_value is not None:
-        # Earlier releases stored values of any depth. One that is too deep to copy would also be too deep to show.
+        # A value that is too deep to copy would also be too deep to show.
         with contextlib.suppress(ValueError, RecursionError):
             return copy.deepcopy(json.loads(record.plain_value))
     return record.value_text if record.value_file else record.value
@@ -83,25 +85,26 @@ def objective_of(record: JobRecord, info: SweepInfo, curves_of: CurvesOf) -> Obj
     return Objective(None, "its objective is NaN") if any(map(math.isnan, values)) else Objective(tuple(values))
 
 
-def find_winner(records: Sequence[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> Winner:
-    """Among the current jobs. Once a search has begun its final round, only that round counts."""
-    final = final_runs(records)
-    ranked = rank(final or [record for record in current_jobs(records) if not is_final_run(record)], info, curves_of)
+def find_winner(table: Table, info: SweepInfo, curves_of: CurvesOf) -> Winner:
+    """Once a search's final round has a result, only that round counts."""
+    ranked = rank(table.final_runs or table.contenders, info, curves_of)
     has_repeats = any(len(each.records) > 1 for each in ranked)
-    return _winner(ranked, info, "finalist" if final else "trial" if has_repeats else "job")
+    winner = _winner(ranked, info, "finalist" if table.final_runs else "trial" if has_repeats else "job")
+    return (
+        replace(winner, best=[], tied=[], withheld=why) if (why := why_withheld(table)) and info.directions else winner
+    )
+
+
+def why_withheld(table: Table) -> str:
+    if suspects := table.suspects:
+        more = f" and {len(suspects) - 1} more are" if len(suspects) > 1 else " is"
+        return f"job {suspects[0].job}{more} suspect"
+    return "trials have changed since the final round, which `hydra-ddp resume` runs again" * table.is_final_stale
 
 
 def winner_among(groups: Iterable[list[JobRecord]], info: SweepInfo, curves_of: CurvesOf) -> Winner:
     """For a table of means, which chooses each config's repeats itself."""
     return _winner(_rank_groups(groups, info, curves_of), info, "config")
-
-
-def final_runs(records: Sequence[JobRecord]) -> list[JobRecord]:
-    """The jobs of the current final round, if it has begun."""
-    current = current_jobs(records)
-    last_run = max((record.run for record in current), default=0)
-    # A resume may choose other finalists. It includes the final runs that still count, which moves them to its run.
-    return [record for record in current if is_final_run(record) and record.run == last_run]
 
 
 def _winner(ranked: list[Candidate], info: SweepInfo, noun: str) -> Winner:
@@ -117,23 +120,14 @@ def rank(records: Sequence[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> 
     """From the best down, with pruned candidates last. A config is left out if any of its runs has no objective."""
     groups = defaultdict(list)
     for record in sorted(records, key=lambda record: record.job):
-        groups[first_job(record)].append(record)
-    whole = (group for group in groups.values() if len(group) >= (group[0].trial or {}).get("repeats", 1))
+        groups[record.first_job].append(record)
+    whole = (group for group in groups.values() if not group[0].trial or len(group) >= group[0].trial.repeats)
     return _rank_groups(whole, info, curves_of)
 
 
 def _rank_groups(groups: Iterable[list[JobRecord]], info: SweepInfo, curves_of: CurvesOf) -> list[Candidate]:
     found = [_candidate(group, info, curves_of) for group in groups] if info.directions else []
     return sorted(filter(None, found), key=lambda each: (each.is_pruned, each.loss))
-
-
-def first_job(record: JobRecord) -> int:
-    """The repeats of a trial share this number, and so do the runs of a finalist."""
-    return int((record.trial or {}).get("first_job", record.job))
-
-
-def is_final_run(record: JobRecord) -> bool:
-    return "finalist" in (record.trial or {})
 
 
 def as_numbers(value: object, count: int) -> tuple[float, ...] | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 
 _USABLE_MEMORY = 0.8  # of a card. The rest is for peaks that came between two samples.
 _MOST_JOBS_PER_DEVICE = 8

@@ -6,7 +6,7 @@ import pickle
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -17,10 +17,13 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.configs import Config, comparable, differing_keys, read_configs
 from ddp_launcher.results.objective import Winner, find_winner, objective_of, returned_value, saved_curves
+from ddp_launcher.settings.keys import is_under
+from ddp_launcher.store.code_versions import CodeVersions
 from ddp_launcher.store.metrics import read_curves
-from ddp_launcher.store.records import JobRecord, current_jobs, damaged_records, jobs_dir, read_sweep
+from ddp_launcher.store.record import JobRecord, jobs_dir
+from ddp_launcher.store.records import read_stored, require_sweep
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
-from ddp_launcher.store.table_jobs import split_table
+from ddp_launcher.store.table import Table, make_table
 
 # Shown in place of `running` and `waiting` once the sweep's launcher is gone. No record holds these words.
 KILLED, NOT_RUN = "killed", "not run"
@@ -44,22 +47,23 @@ class SweepJobs:
 
     dir: Path
     is_live: bool
-    table: Sequence[JobRecord]
-    superseded: Sequence[JobRecord] = ()
+    table: Table
+    damaged: Sequence[Path] = ()
 
     @classmethod
     def read(cls, sweep_dir: Path, *, is_live: bool) -> "SweepJobs":
-        return cls(sweep_dir, is_live, *split_table(read_sweep(sweep_dir), is_live=is_live))
+        require_sweep(sweep_dir)
+        stored = read_stored(sweep_dir)
+        return cls(sweep_dir, is_live, make_table(stored.records, is_live=is_live), stored.damaged)
 
     @functools.cached_property
     def info(self) -> SweepInfo:
-        return read_info(self.dir)
+        return read_info(self.dir, self.table.deciding_run)
 
-    @functools.cached_property
+    @property
     def damage(self) -> list[str]:
         """A sentence for each record that cannot be read."""
-        paths = damaged_records(self.dir)
-        return [f"{path} is damaged, so its job is missing here, and may be the best." for path in paths]
+        return [f"{path} is damaged, so its job is missing here, and may be the best." for path in self.damaged]
 
     @functools.cached_property
     def winner(self) -> Winner:
@@ -89,7 +93,8 @@ class Results:
     swept: list[str]  # the overrides' keys whose values differ between jobs
     goal: SweepInfo  # empty if the sweeps have different objectives
     objectives: list[str]  # a column for each direction
-    config_keys: list[str] = field(default_factory=list)  # all, also those without a column
+    config_keys: list[str]  # all, also those without a column
+    code_versions: CodeVersions
 
     def columns_from(self, *origins: str) -> list[str]:
         return [name for source, name in self.names.items() if source[0] in origins]
@@ -133,7 +138,7 @@ class Results:
     @property
     def also_differing(self) -> list[str]:
         """The columns that tell jobs apart although no override has set them."""
-        has_other_code = len({row.record.code for row in self.rows if row.record.attempts}) > 1
+        has_other_code = len({row.cells[self.code] for row in self.rows if row.record.attempts}) > 1
         return [name for name in self.columns_from("record", "config") if name != self.code or has_other_code]
 
     @property
@@ -158,12 +163,17 @@ class Results:
         """The columns that an option may name."""
         return [name for name in self.columns if name != "value" or name in self.outputs] + self.awaited
 
+    @property
+    def withheld(self) -> str:
+        """Why no winner may be named, if so."""
+        return next((sweep.winner.withheld for sweep in self.sweeps if sweep.winner.withheld), "")
+
     def ranked(self) -> list[Row]:
         """The jobs that compete, from each sweep's best down."""
-        row_of = {id(row.record): row for row in self.rows}
+        row_of = {row.record: row for row in self.rows}
         candidates = [each for sweep in self.sweeps for each in sweep.winner.best]
         candidates += [each for sweep in self.sweeps for each in sweep.winner.ranked]
-        return list(dict.fromkeys(row_of[id(record)] for each in candidates for record in each.records))
+        return list(dict.fromkeys(row_of[record] for each in candidates for record in each.records))
 
     def unranked(self) -> list[Row]:
         """The jobs that are done, but whose objective is missing, NaN, or readable only by unpickling."""
@@ -176,12 +186,15 @@ def tabulate(sweeps: Sequence[SweepJobs], *, with_superseded: bool = False, unpi
     found = [dict(map(parse, row.record.overrides)) for row in rows]
     overridden = {source: None for cells in found for source in cells}
     configs = [row.config for row in rows if row.config is not None]
-    from_config = [*overridden, *(("config", key) for key in differing_keys(configs))]
+    ignored = [key for sweep in sweeps for key in sweep.info.ignore_keys]
+    from_config = [*overridden, *(("config", key) for key in differing_keys(configs) if not is_under(key, ignored))]
     from_config = [
         source for source in from_config if source in overridden or ("override", source[1]) not in overridden
     ]
     started = [row.record for row in rows if row.record.attempts]
-    recorded = [_CODE, *(source for source in _SETUP if len({getattr(each, source[1]) for each in started}) > 1)]
+    recorded = [source for source in _SETUP if len({getattr(each, source[1]) for each in started}) > 1]
+    code_versions = CodeVersions()
+    code = code_versions.labels((row.sweep.dir, row.record) for row in rows)
     has_superseded = any(row.is_superseded for row in rows)
     has_running = any(row.cells["status"] == JobStatus.RUNNING for row in rows)
     for row, cells in zip(rows, found, strict=True):
@@ -191,7 +204,7 @@ def tabulate(sweeps: Sequence[SweepJobs], *, with_superseded: bool = False, unpi
         )
         step, metrics = _last_logged(row.record, row.sweep.dir)
         cells.update(_output_cells(row, metrics, unpickle))
-        cells.update({source: getattr(row.record, source[1]) for source in recorded})
+        cells.update({_CODE: code.get(row.record)} | {source: getattr(row.record, source[1]) for source in recorded})
         cells.update({("usage", name): getattr(row.record, name) for name in USAGE})
         cells.update(_progress_cells(row, step) if has_running else {})
         cells.update({_SWEEP: str(row.sweep.dir)} if len(sweeps) > 1 else {})
@@ -212,6 +225,7 @@ def tabulate(sweeps: Sequence[SweepJobs], *, with_superseded: bool = False, unpi
         goal=goal,
         objectives=[names.get(source) or ".".join(map(str, source[1:])) or "value" for source in objectives],
         config_keys=list(dict.fromkeys(key for config in configs for key in config)),
+        code_versions=code_versions,
     )
 
 
@@ -269,19 +283,20 @@ def _progress_cells(row: Row, step: int | None) -> dict[_Source, Any]:
 
 
 def _rows_of(sweep: SweepJobs, with_superseded: bool) -> Iterator[Row]:
-    records = [*sweep.table, *(sweep.superseded if with_superseded else ())]
-    current = set(map(id, current_jobs(sweep.table) if sweep.info.directions else ()))
-    best = {id(record) for candidate in sweep.winner.best for record in candidate.records}
+    table = sweep.table
+    records = [*table.jobs, *(table.superseded if with_superseded else ())]
+    competing = {*table.contenders, *table.final_runs} if sweep.info.directions else set()
+    best = {record for candidate in sweep.winner.best for record in candidate.records}
     configs = read_configs(records, sweep.dir, sweep.info.output_subdir)
     for index, (record, config) in enumerate(zip(records, configs, strict=True)):
-        cells = _fixed_cells(record, sweep.is_live) | {"best": id(record) in best}
+        cells = _fixed_cells(record, sweep.is_live) | {"best": record in best}
         scores = objective_of(record, sweep.info, saved_curves(sweep.dir)).values if sweep.info.directions else None
-        yield Row(record, sweep, cells, config, scores, index >= len(sweep.table), id(record) in current)
+        yield Row(record, sweep, cells, config, scores, index >= len(table.jobs), record in competing)
 
 
 def _output_cells(row: Row, metrics: dict[str, float], unpickle: bool) -> dict[_Source, Any]:
     record, value = row.record, returned_value(row.record)
-    if unpickle and record.status == JobStatus.DONE and record.value_file:
+    if unpickle and record.value_file:
         value = _unpickle(record, jobs_dir(row.sweep.dir) / record.value_file)
     logged = {("logged", name): last for name, last in metrics.items()}
     return dict(_returned_cells(value, row.sweep.info)) | logged
@@ -316,7 +331,7 @@ def _last_logged(record: JobRecord, sweep_dir: Path) -> tuple[int | None, dict[s
     """The job's step, and each metric's last value."""
     # Until a job ends, its record is some seconds behind its metrics file. A killed job never reached its end.
     if record.attempts and record.status in (JobStatus.RUNNING, JobStatus.WAITING, JobStatus.INTERRUPTED):
-        last = {name: curve[-1] for name, curve in read_curves(sweep_dir / record.folder).items()}
+        last = {name: curve[-1] for name, curve in read_curves(record.metrics_file(sweep_dir)).items()}
         step = max((step for step, _ in last.values()), default=record.step)
         return step, {name: float(value) for name, (_, value) in last.items()}
     return record.step, {name: as_float(last) for name, last in record.metrics.items()}

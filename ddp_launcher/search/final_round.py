@@ -7,25 +7,24 @@ unbiased score.
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from hydra.core.override_parser.types import Override
 
-from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.plan import PlanJob
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.results.objective import Candidate, Winner, first_job
-from ddp_launcher.search.earlier import Earlier
-from ddp_launcher.search.overrides import each_value, grid, key_of, merged
+from ddp_launcher.results.objective import Candidate, Winner
+from ddp_launcher.search.earlier import EarlierSearch
+from ddp_launcher.search.overrides import each_value, grid, merged
 from ddp_launcher.search.settings import SearchSettings
 from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.trial import Trial
+from ddp_launcher.settings.keys import key_of
+from ddp_launcher.store.record import TrialInfo
 from ddp_launcher.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
-
-MakeJob = Callable[[Sequence[str], int], Job]  # from overrides and a job number
 
 
 class FinalRound:
@@ -83,36 +82,52 @@ class FinalRound:
                 finalists.setdefault(tuple(self.overrides(trial.drawn)), trial)  # a config may have been drawn twice
         return list(finalists.values())
 
-    def run(self, sweep: Sweep, make_job: MakeJob, finalists: list[Trial], earlier: Earlier, next_job: int) -> None:
-        """After a resume, the final jobs that have finished are kept, and a finalist keeps its job numbers."""
-        jobs = ", ".join(str(trial.jobs[0]) for trial in finalists)
+    def run(
+        self,
+        sweep: Sweep,
+        plan: PlanJob,
+        finalists: list[Trial],
+        earlier: EarlierSearch,
+        next_job: int,
+        superseded: str,
+    ) -> None:
+        """After a resume, the final jobs that have finished are kept, and a finalist keeps its job numbers.
+
+        `superseded` is for `TrialInfo.superseded_trials`.
+        """
+        chosen = [trial.jobs[0] for trial in finalists]
         runs = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)}"
-        log.info(f"Final round: {runs} of each finalist. They have the configs of jobs {jobs}.")
-        numbers = {
-            saved["finalist"]: first_job(record)
-            for record in earlier.final_runs
-            if (saved := record.trial or {})["final_runs"] == self.runs
-        }
+        log.info(f"Final round: {runs} of each finalist. They have the configs of jobs {', '.join(map(str, chosen))}.")
+        infos = (record.trial for record in earlier.final_runs if record.trial)
+        numbers = {info.finalist: info.first_job for info in infos if info.final_runs == self.runs}
         failed = {record.job for record in earlier.final_runs if record.status is JobStatus.FAILED}
-        retried = set() if sweep.is_requeued else failed
+        retried = set() if sweep.folder.earlier.is_requeued else failed
         most_at_once = (self._settings.n_jobs or math.inf) * len(self._space.repeats)
         for trial in finalists:
             if (first := numbers.get(trial.jobs[0], next_job)) == next_job:
                 next_job += len(self.runs)
-            saved = {"search": trial.saved["search"], "space": trial.saved["space"], "params": self._params(trial)}
-            saved.update(first_job=first, repeats=len(self.runs), finalist=trial.jobs[0], final_runs=self.runs)
-            for run in range(len(self.runs)):
+            info = TrialInfo(
+                trial.info.search,
+                trial.info.space,
+                self._params(trial),
+                first,
+                len(self.runs),
+                finalist=trial.jobs[0],
+                final_runs=self.runs,
+                finalists=chosen,
+                superseded_trials=superseded,
+            )
+            for run, num in enumerate(range(first, first + len(self.runs))):
                 while sweep.unfinished >= most_at_once and not sweep.is_resized:
                     sweep.next_event()
                 if not sweep.is_ending:
-                    job = make_job(self.overrides(trial.drawn, run), first + run)
-                    sweep.submit(replace(job, trial=saved), must_run=job.num in retried)
+                    sweep.submit(plan(self.overrides(trial.drawn, run), num, info, must_run=num in retried))
         while sweep.next_event():
             pass
 
     def _params(self, trial: Trial) -> dict[str, Any]:
         """The drawn values as the final round runs them. `final_params` may fix one of them, or vary it."""
-        params = dict(trial.saved["params"])
+        params = dict(trial.info.params)
         for name in list(params):
             if (override := self._overridden.get(key_of(name))) and override.is_sweep_override():
                 del params[name]

@@ -3,25 +3,22 @@
 from dataclasses import replace
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.history.earlier import EarlierRuns
 from ddp_launcher.results.objective import objective_of, saved_curves
-from ddp_launcher.store.records import latest_search
-from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 
 
-def continue_goal(info: SweepInfo, folder: SweepFolder) -> SweepInfo:
+def continue_goal(info: SweepInfo, runs: EarlierRuns) -> SweepInfo:
     """The info that this run of `ddp_optuna` saves. Call it while the earlier run's info is still on disk."""
-    earlier, before = latest_search(folder.resumable_records()), read_info(folder.dir)
+    earlier, before = runs.resumable_search(), read_info(runs.dir)
     if not (earlier and before.directions):
         return info
     _refuse_change("launcher.mean_over", before.mean_over, info.mean_over)
     # Without a result, nothing has steered the sampler or the pruner, and a misspelt metric may be put right.
-    ended = (record for record in earlier if record.status in (JobStatus.DONE, JobStatus.PRUNED))
-    if any(objective_of(record, before, saved_curves(folder.dir)).values for record in ended):
+    ended = (record for record in earlier if record.has_result)
+    if any(objective_of(record, before, saved_curves(runs.dir)).values for record in ended):
         _refuse_change("sweeper.metric", before.metrics, info.metrics)
         _refuse_change("sweeper.direction", before.directions, info.directions)
-    info = replace(info, is_old_search=before.is_old_search or before.objective is None)
     return replace(info, objective=before.objective) if info.objective == "auto" else info
 
 

@@ -8,13 +8,10 @@ from hydra.core.override_parser.types import Override
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.configs import as_override_value
+from ddp_launcher.settings.keys import key_of
 
 # Text that needs no quotes in an override, since Hydra cannot take it for a number, a boolean or null.
 _PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
-
-
-def key_of(line: str) -> str:
-    return line.partition("=")[0].lstrip("+~")
 
 
 def merged(*groups: Iterable[str]) -> list[str]:

@@ -16,7 +16,7 @@ from ddp_launcher.search.settings import SearchSettings
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import JobResult, Trial
 from ddp_launcher.store.metrics import Curves, read_curves
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.sweep_info import read_info
 from ddp_launcher.sweep.sweep import Outcome, Sweep
 
@@ -32,7 +32,7 @@ class Progress:
         self.info = sweep.folder.info or read_info(sweep.folder.dir)  # under Slurm, the login node has written it
         self.failures = Failures(settings)
         self.curve_metric = settings.metric[0] if len(settings.metric) == 1 else ""
-        self.has_rungs = isinstance(settings.pruner, _WITH_RUNGS)
+        self._has_rungs = isinstance(settings.pruner, _WITH_RUNGS)
         self._pruning = Pruning(study)
         # The objectives' curves, by job, until it ends. Waiting for its metrics file would delay the pruner's answers.
         self._curves: dict[int, Curves] = defaultdict(Curves)
@@ -46,15 +46,16 @@ class Progress:
             trial.add_point(job.num, logged.attempt_id, step, value)
         if logged.metrics.question:
             must_stop = self._pruning.must_stop(trial, job.num, step)
-            if trial.number is not None and self.has_rungs:
-                self._sweep.amend_trial(job, {**trial.saved, "rungs": self._study.rungs(trial.number)})
+            if trial.number is not None and self._has_rungs:
+                self._sweep.amend_trial(job, replace(trial.info, rungs=self._study.rungs(trial.number)))
             self._sweep.answer(logged, prune=must_stop)
 
     def load_curve(self, trial: Trial, record: JobRecord) -> None:
         """Adds to the trial what the job has logged in earlier runs."""
-        curves = read_curves(self._sweep.folder.job_folder(record)) if self._settings.metric else Curves()
+        curves = read_curves(record.metrics_file(self._sweep.folder.dir)) if self._settings.metric else Curves()
         self._curves[record.job] = curves
-        for step, value in curves.get(self.curve_metric, []):
+        # Trials without a `draw` have counted their steps in another way, so the pruner must not compare with them.
+        for step, value in curves.get(self.curve_metric, []) if trial.info.draw else ():
             trial.add_point(record.job, None, step, value)
 
     def take_curve(self, trial: Trial) -> dict[int, float]:

@@ -6,13 +6,12 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from ddp_launcher.history.aside import EARLIER
 from ddp_launcher.program.configs import as_literal
-from ddp_launcher.results.objective import Candidate, Winner, find_winner, saved_curves
+from ddp_launcher.results.objective import Candidate, Winner
+from ddp_launcher.results.rows import SweepJobs
 from ddp_launcher.results.verdict import interval
-from ddp_launcher.store.aside import EARLIER
 from ddp_launcher.store.files import write_atomically
-from ddp_launcher.store.records import current_jobs, read_sweep
-from ddp_launcher.store.sweep_info import read_info
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +45,12 @@ def announce(results: dict[str, Any], sweep_dir: Path) -> None:
 
 def refresh(sweep_dir: Path) -> None:
     """Rewrites the results file from the records on disk, if a search's results have changed since it ended."""
-    records = current_jobs(read_sweep(sweep_dir))
-    if any(record.trial for record in records):
-        if (winner := find_winner(records, read_info(sweep_dir), saved_curves(sweep_dir))).best:
-            announce(describe(winner), sweep_dir)
-        else:
-            move_aside(sweep_dir, records[0].run + 1)
+    sweep = SweepJobs.read(sweep_dir, is_live=False)
+    is_search = any(record.trial for record in sweep.table.contenders)
+    if is_search and sweep.winner.best:
+        announce(describe(sweep.winner), sweep_dir)
+    elif is_search:
+        move_aside(sweep_dir, (sweep.table.deciding_run or 0) + 1)
 
 
 def move_aside(sweep_dir: Path, run: int) -> None:
@@ -61,7 +60,7 @@ def move_aside(sweep_dir: Path, run: int) -> None:
 
 
 def _params(candidate: Candidate) -> dict[str, Any]:
-    return dict((candidate.records[0].trial or {})["params"])
+    return next((record.trial.params for record in candidate.records if record.trial), {})
 
 
 def _literal(value: Any) -> Any:

@@ -1,23 +1,29 @@
 """Putting an earlier run's trials back into the sweep and the study, in the order in which they were drawn."""
 
 import logging
-from collections.abc import Callable
+from typing import Protocol
 
 from optuna.trial import TrialState
 
-from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.earlier import EarlierRuns
+from ddp_launcher.history.plan import Planned
+from ddp_launcher.history.replacing import is_rerun
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.objective import objective_of, rank, saved_curves
-from ddp_launcher.search.earlier import Earlier, EarlierTrial
+from ddp_launcher.search.earlier import EarlierSearch, EarlierTrial
 from ddp_launcher.search.progress import Progress
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import Trial
-from ddp_launcher.store.records import JobRecord
-from ddp_launcher.store.replacing import is_rerun
+from ddp_launcher.store.record import JobRecord
+from ddp_launcher.store.sweep_info import SweepInfo
 from ddp_launcher.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
+
+
+class PlanRepeat(Protocol):
+    def __call__(self, trial: Trial, num: int, *, must_run: bool = False) -> Planned: ...
 
 
 class Resume:
@@ -25,25 +31,32 @@ class Resume:
         self._sweep, self._study, self._progress = sweep, study, progress
         self._info, self._curves_of = progress.info, saved_curves(sweep.folder.dir)
 
-    def run(self, earlier: Earlier, compose: Callable[[Trial, int], Job]) -> list[Trial]:
+    def run(self, earlier: EarlierSearch, plan: PlanRepeat) -> list[Trial]:
         """Returns the trials that have jobs left to run."""
-        like = compose(earlier.trials[0].trial, earlier.trials[0].records[0].job)
-        changed = earlier.changed_jobs(compose)
+        folder = self._sweep.folder
+        retried = jobs_to_retry(folder.earlier, earlier, self._info)
+        plans = {
+            record: plan(each.trial, record.job, must_run=record.job in retried)
+            for each in earlier.trials
+            for record in each.records
+        }
+        changed = {old.job for old, new in plans.items() if not new.has_config_of(old)}
         for each in earlier.trials:
             self._refuse_stale_result(each, changed)
-        self._sweep.folder.mark_outdated(record for record in earlier.records if record.job in changed)
+        for record in plans:
+            if record.job in changed and record.outdated_in is None:
+                folder.amend(record, outdated_in=folder.earlier.run)
         for job in self._study.stored.keys() - {each.trial.jobs[0] for each in earlier.trials}:
             if (stored := self._study.stored[job]).state == TrialState.RUNNING:  # drawn, and killed before it started
                 self._study.tell(stored.number, TrialState.FAIL)
-        # If no trial has a result, the script or a setting was at fault and may be fixed now, so failed jobs run again.
-        retries = not (self._sweep.is_requeued or rank(earlier.records, self._info, self._curves_of))
         for each in earlier.trials:
-            for record in (record for record in each.records if record.job not in changed):
-                self._progress.load_curve(each.trial, record)
-                if not (retries and self._has_failed(record)) and (kept := self._sweep.keep(record, like)):
+            for record in each.records:
+                if (planned := plans[record]).is_kept or planned.record is record:
+                    self._progress.load_curve(each.trial, planned.record)
+                if planned.is_kept and (kept := self._sweep.submit(planned)):
                     self._progress.add_result(each.trial, kept)
                 else:
-                    each.trial.must_run.add(record.job)
+                    each.trial.planned[record.job] = planned
             self._restore(each.trial)
         self._study.is_exhausted = False  # a trial may run again, so let the next draw check this anew
         unfinished = [each.trial for each in earlier.trials if not each.trial.has_ended]
@@ -60,7 +73,7 @@ class Resume:
                 f"The config has changed since job {job} ran, and hydra.sweeper.storage holds its result. "
                 "Undo the change, or search with another hydra.sweep.dir and study_name."
             )
-        is_same_objective = earlier.trial.saved.get("objective") == self._info.objective
+        is_same_objective = earlier.trial.info.objective == self._info.objective
         if stored.state == TrialState.PRUNED or (is_same_objective and not any(map(is_rerun, earlier.records))):
             return
         if any(each.values != tuple(stored.values) for each in rank(earlier.records, self._info, self._curves_of)):
@@ -70,13 +83,6 @@ class Resume:
                 "hydra.sweeper.storage holds. Resume with a new study_name: that study gets all trials so far."
             )
 
-    def _has_failed(self, record: JobRecord) -> bool:
-        """An ambiguous objective is no failure if all metrics were logged: `hydra.sweeper.objective` can settle it."""
-        if record.status is not JobStatus.DONE:
-            return record.status is JobStatus.FAILED
-        objective = objective_of(record, self._info, self._curves_of)
-        return not (objective.values or (objective.is_ambiguous and record.metrics.keys() >= set(self._info.metrics)))
-
     def _restore(self, trial: Trial) -> None:
         """If `storage` has the trial's result already, `trial.number` stays None, so that Optuna is not told twice."""
         stored = self._study.stored.get(trial.jobs[0])
@@ -84,9 +90,23 @@ class Resume:
         if stored and stored.state == TrialState.RUNNING:  # its launcher was killed
             trial.number = stored.number
         elif not stored or (stored.state == TrialState.FAIL and not stays_failed):
-            # An earlier release has saved no rungs, so the pruner has to see such a curve point by point.
-            lacks_rungs = self._progress.has_rungs and "draw" not in trial.saved
-            curve = self._progress.take_curve(trial) if trial.has_ended and not lacks_rungs else {}
-            trial.number = self._study.restore(trial.jobs[0], trial.saved, curve)
+            curve = self._progress.take_curve(trial) if trial.has_ended else {}
+            trial.number = self._study.restore(trial.info, curve)
         if trial.has_ended:
             self._progress.finish(trial)
+
+
+def jobs_to_retry(runs: EarlierRuns, earlier: EarlierSearch, info: SweepInfo) -> set[int]:
+    """If no trial has a result, the script or a setting was at fault and may be fixed now, so failed jobs run again."""
+    curves_of, statuses = saved_curves(runs.dir), {record.status for record in earlier.records}
+
+    def has_failed(record: JobRecord) -> bool:
+        """An ambiguous objective is no failure if all metrics were logged: `hydra.sweeper.objective` can settle it."""
+        if record.status is not JobStatus.DONE:
+            return record.status is JobStatus.FAILED
+        objective = objective_of(record, info, curves_of)
+        return not (objective.values or (objective.is_ambiguous and record.metrics.keys() >= set(info.metrics)))
+
+    if runs.is_requeued or JobStatus.SUSPECT in statuses or rank(earlier.records, info, curves_of):
+        return set()
+    return {record.job for record in earlier.records if has_failed(record)}

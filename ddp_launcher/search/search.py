@@ -6,6 +6,7 @@ The jobs' records and metrics files are enough to build the study again, so `res
 import math
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from optuna.trial import TrialState
@@ -13,29 +14,37 @@ from optuna.trial import TrialState
 from ddp_launcher.coordinator.events import JobHeld, MetricsLogged, Resized, SlotFree
 from ddp_launcher.coordinator.job import Job
 from ddp_launcher.errors import JobError, LauncherError
+from ddp_launcher.history.plan import PlanJob, Planned
 from ddp_launcher.protocol import assert_never
-from ddp_launcher.results.objective import Winner, find_winner, saved_curves
+from ddp_launcher.results.objective import Winner, find_winner
 from ddp_launcher.search import results_file
-from ddp_launcher.search.earlier import Earlier
-from ddp_launcher.search.final_round import FinalRound, MakeJob
+from ddp_launcher.search.earlier import EarlierSearch
+from ddp_launcher.search.final_round import FinalRound
 from ddp_launcher.search.progress import Progress
 from ddp_launcher.search.resume import Resume
 from ddp_launcher.search.settings import SearchSettings
 from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import Trial
+from ddp_launcher.store.record import JobRecord
+from ddp_launcher.store.table import make_table, of_search, superseded_trials
 from ddp_launcher.sweep.sweep import Event, Outcome, Recorded, Sweep
-from ddp_launcher.system.shortening import JobLabels
 
 
 class Search:
     def __init__(
-        self, sweep: Sweep, settings: SearchSettings, space: SearchSpace, final: FinalRound, make_job: MakeJob
+        self,
+        sweep: Sweep,
+        settings: SearchSettings,
+        space: SearchSpace,
+        final: FinalRound,
+        plan: PlanJob,
+        check: Callable[[Sequence[str], int], object],
     ) -> None:
-        self._sweep, self._settings, self._space, self._final = sweep, settings, space, final
-        labels = JobLabels(space.choices, shared=set(space.fixed.values()))
-        self._make_job: MakeJob = lambda overrides, num: replace(make_job(overrides, num), labels=labels)
-        self._earlier = Earlier(sweep.folder.resumable_records(), space)
+        """`check` raises an error if a job with these overrides and this number could not run."""
+        self._check = check
+        self._sweep, self._settings, self._space, self._final, self._plan = sweep, settings, space, final, plan
+        self._earlier = EarlierSearch(sweep.folder.earlier, space)
         self._study = Study(settings, space, self._earlier.search_id)
         self._progress = Progress(sweep, settings, self._study)
         self._failures = self._progress.failures
@@ -44,6 +53,7 @@ class Search:
         self._running: set[Trial] = set()
         self._unrecorded: set[int] = set()  # with `storage`: jobs that have ended, until their records are on disk
         self._latest_job: Job | None = None
+        self._has_result = any(record.has_result for record in self._earlier.records)
         self._next_job = self._earlier.next_job
         self._draws_left = 0 if self._was_in_final_round() else max(0, settings.n_trials - len(self._earlier.trials))
         self._deadline = time.monotonic() + (settings.timeout_s or math.inf)
@@ -51,8 +61,13 @@ class Search:
         self.size = trials * len(space.repeats) + min(trials, settings.finalists) * len(final.runs)  # in jobs
 
     def run(self) -> None:
+        if not self._final.runs:  # the user has dropped the final round
+            for record in self._earlier.final_runs:
+                self._sweep.folder.amend(record, outdated_in=self._sweep.folder.earlier.run)
         if self._earlier.trials:
-            self._unfinished.extend(Resume(self._sweep, self._study, self._progress).run(self._earlier, self._compose))
+            self._unfinished.extend(
+                Resume(self._sweep, self._study, self._progress).run(self._earlier, self._plan_repeat)
+            )
         else:
             self._on_event(SlotFree())
         while True:
@@ -62,33 +77,50 @@ class Search:
                 break
             self._on_event(event)
         is_stopped = self._sweep.is_ending or self._failures.stop_the_search
-        if self._final.runs and not is_stopped and (finalists := self._final.choose(self._winner(), self._trials)):
-            self._final.run(self._sweep, self._make_job, finalists, self._earlier, self._next_job)
+        if self._final.runs and not is_stopped:
+            self._run_final_round()
 
     def save_results(self) -> None:
         folder = self._sweep.folder
         if (winner := self._winner()).best:
             results_file.announce(results := results_file.describe(winner), folder.dir)
             self._study.note("winner", results)
-        elif self._sweep.records:
-            results_file.move_aside(folder.dir, folder.run)
+        elif self._has_result:
+            results_file.move_aside(folder.dir, folder.earlier.run)
 
     def raise_if_failed(self) -> None:
         if self._sweep.is_ending:  # by on_failure=stop, so the launcher raises the job's own error
             return
         self._failures.raise_if_stopped()
-        if (winner := self._winner()).is_final and not winner.best:
+        if (winner := self._winner()).withheld:
+            raise JobError(f"The search names no winner, since {winner.withheld}.")
+        if winner.is_final and not winner.best:
             raise JobError("No finalist has a result from all of its runs. A resume repeats the runs that failed.")
         if not winner.best:
             raise self._failures.explain_no_result()
 
+    def _run_final_round(self) -> None:
+        records = self._records()
+        trials = replace(make_table(records), final_runs=[], is_final_stale=False)
+        if finalists := self._final.choose(
+            find_winner(trials, self._progress.info, self._sweep.curves_of), self._trials
+        ):
+            superseded = superseded_trials(records, self._earlier.search_id)
+            self._final.run(self._sweep, self._plan, finalists, self._earlier, self._next_job, superseded)
+
+    def _records(self) -> list[JobRecord]:
+        """This search's, of all runs."""
+        records = dict.fromkeys([*self._sweep.folder.earlier.started, *self._sweep.records])
+        return of_search(records, self._earlier.search_id)
+
     def _winner(self) -> Winner:
-        return find_winner(self._sweep.records, self._progress.info, self._sweep.curves_of)
+        return find_winner(make_table(self._records()), self._progress.info, self._sweep.curves_of)
 
     def _was_in_final_round(self) -> bool:
         """`timeout_s` counts anew in each run. A requeue during the final round must still draw no more trials."""
-        curves_of = saved_curves(self._sweep.folder.dir)
-        return self._sweep.is_requeued and find_winner(self._earlier.records, self._progress.info, curves_of).is_final
+        last_run = max((record.run for record in self._earlier.records), default=0)
+        is_requeued = self._sweep.folder.earlier.is_requeued
+        return is_requeued and any(record.run == last_run for record in self._earlier.final_runs)
 
     def _on_event(self, event: Event) -> None:
         match event:
@@ -126,11 +158,10 @@ class Search:
             return self._unfinished.popleft()
         if (draw := self._study.draw(self._next_job)) is None:
             return None
-        number, drawn, saved = draw
+        number, drawn, info = draw
         jobs = range(self._next_job, self._next_job + len(self._space.repeats))
         self._draws_left, self._next_job = self._draws_left - 1, jobs.stop
-        saved.update(search=self._earlier.search_id, space=self._space.lines, objective=self._progress.info.objective)
-        trial = Trial(jobs, drawn, {**saved, "first_job": jobs.start, "repeats": len(jobs)}, number)
+        trial = Trial(jobs, drawn, replace(info, objective=self._progress.info.objective), number)
         self._trials.update(dict.fromkeys(jobs, trial))
         self._failures.note_draw(trial)
         return trial
@@ -138,33 +169,36 @@ class Search:
     def _start(self, trial: Trial) -> None:
         """Repeats that find no free slot wait in the queue, and no further trial is drawn until they have started."""
         try:
-            jobs = [self._compose(trial, num) for num in trial.jobs if num not in trial.results]
+            left = (num for num in trial.jobs if num not in trial.results)
+            jobs = [trial.planned.pop(num) if num in trial.planned else self._plan_repeat(trial, num) for num in left]
         except LauncherError:
             if trial.number is not None:
                 self._study.tell(trial.number, TrialState.FAIL)
             raise
-        if not (self._sweep.records or self._earlier.records):  # a killed search must leave no older results file
-            results_file.move_aside(self._sweep.folder.dir, self._sweep.folder.run)
         self._running.add(trial)
-        for job in jobs:
-            if kept := self._sweep.submit(job, must_run=job.num in trial.must_run):
+        for planned in jobs:
+            if kept := self._sweep.submit(planned):
                 self._progress.load_curve(trial, kept.record)
                 self._on_outcome(trial, kept)
 
-    def _compose(self, trial: Trial, num: int) -> Job:
-        job = self._make_job(self._space.overrides(trial.drawn, trial.jobs.index(num)), num)
+    def _plan_repeat(self, trial: Trial, num: int, *, must_run: bool = False) -> Planned:
+        overrides = self._space.overrides(trial.drawn, trial.jobs.index(num))
+        planned = self._plan(overrides, num, trial.info, must_run=must_run)
         if self._latest_job is None and self._final.runs:  # a typo in `final_params` must not wait for the search's end
-            self._make_job(self._final.overrides(trial.drawn), num)
+            self._check(self._final.overrides(trial.drawn), num)
         watched_metric = self._progress.curve_metric if self._settings.pruner else None
-        spec = replace(job.spec, watched_metric=watched_metric, is_old_search=self._progress.info.is_old_search)
-        self._latest_job = replace(job, spec=spec, trial=trial.saved)
-        return self._latest_job
+        planned = planned.with_job(spec=replace(planned.job.spec, watched_metric=watched_metric))
+        self._latest_job = planned.job
+        return planned
 
     def _on_outcome(self, trial: Trial, outcome: Outcome) -> None:
         self._progress.add_result(trial, outcome)
+        if outcome.record.has_result and not self._has_result:  # from now on, an earlier search's winner is superseded
+            self._has_result = True
+            results_file.move_aside(self._sweep.folder.dir, self._sweep.folder.earlier.run)
         if self._settings.storage:  # the record first, or after a kill the database could hold a result without one
             self._unrecorded.add(outcome.job.num)
-            self._sweep.request_recorded(outcome.job)
+            self._sweep.request_recorded(outcome)
         self._finish_if_ended(trial)
 
     def _finish_if_ended(self, trial: Trial) -> None:

@@ -10,7 +10,8 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna.trial import BaseTrial
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.search.overrides import as_text, each_value, grid, key_of, merged
+from ddp_launcher.search.overrides import as_text, each_value, grid, merged
+from ddp_launcher.settings.keys import key_of
 
 Suggest = Callable[[BaseTrial], object]
 
@@ -47,9 +48,6 @@ class SearchSpace:
 
     def parse(self, lines: Sequence[str]) -> list[Override]:
         return OverridesParser.create(config_loader=self._loader).parse_overrides(list(lines))
-
-    def is_config_group(self, key: str) -> bool:
-        return bool(self._loader and self._loader.get_group_options(key_of(key).partition("@")[0]))
 
     def may_have(self, key: str, value: Any, default: object) -> bool:
         """Whether a trial's job can have this value. `default` is the key's value in the config without an override."""

@@ -14,6 +14,7 @@ from ddp_launcher.search import draws
 from ddp_launcher.search.settings import SearchSettings, build_sampler
 from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.storage import open_study
+from ddp_launcher.store.record import TrialInfo
 
 _MOST_SKIPPED = 1000  # draws in a row that `custom_search_space` may reject
 _EXHAUSTIVE = ("GridSampler", "BruteForceSampler")  # they repeat a draw only when they have no other left
@@ -31,7 +32,7 @@ class Study:
         self._count = len(stored)  # of the trials that this run has not drawn
         self._saved_attrs: dict[str, Any] = {}  # the study's own `system_attrs`, as far as records hold them
 
-    def draw(self, first_job: int) -> tuple[int, list[str], dict[str, Any]] | None:
+    def draw(self, first_job: int) -> tuple[int, list[str], TrialInfo] | None:
         """The trial's number, its overrides, and what its records keep of it. None if the sampler has no new trial."""
         if not self._has_drawn:  # its seed depends on the number of earlier trials, which are all there only now
             self._has_drawn, self._study.sampler = True, build_sampler(self._settings, self._count)
@@ -51,13 +52,15 @@ class Study:
                 for name, value in {"search": self._search_id, "job": first_job}.items():
                     self._storage.set_trial_user_attr(self._trial_id(number), name, value)
                 draw = {"trial": draws.describe(self._frozen(number)), "skipped": skipped, "study": self._new_attrs()}
-                return number, drawn, {"params": draws.plain(trial.params), "draw": draws.dumps(draw)}
+                params, repeats = draws.plain(trial.params), len(self._space.repeats)
+                info = TrialInfo(self._search_id, self._space.lines, params, first_job, repeats, draw=draws.dumps(draw))
+                return number, drawn, info
         return None
 
-    def restore(self, first_job: int, saved: Mapping[str, Any], curve: Mapping[int, float]) -> int:
+    def restore(self, info: TrialInfo, curve: Mapping[int, float]) -> int:
         """Adds an earlier run's trial as a running trial, and returns its number."""
-        draw = draws.loads(saved["draw"]) if "draw" in saved else self._replay(saved["params"])
-        if first_job not in self.stored:
+        draw = draws.loads(info.draw) if info.draw else self._describe_values(info.params)
+        if info.first_job not in self.stored:
             for skipped in draw["skipped"]:
                 self._add(TrialState.PRUNED, **draws.trial_options(skipped))
         if not self._settings.storage:
@@ -65,8 +68,8 @@ class Study:
                 self._storage.set_study_system_attr(self._id, name, value)
                 self._saved_attrs[name] = value
         options = draws.trial_options(draw["trial"])
-        options["user_attrs"] = {**options["user_attrs"], "search": self._search_id, "job": first_job}
-        options["system_attrs"] = {**options["system_attrs"], **draws.loads(saved.get("rungs", "{}"))}
+        options["user_attrs"] = {**options["user_attrs"], "search": self._search_id, "job": info.first_job}
+        options["system_attrs"] = {**options["system_attrs"], **draws.loads(info.rungs)}
         return self._add(TrialState.RUNNING, intermediate_values=dict(curve), **options)
 
     def report(self, number: int, step: int, value: float) -> bool:
@@ -121,8 +124,8 @@ class Study:
         before, self._saved_attrs = self._saved_attrs, attrs
         return {name: value for name, value in attrs.items() if before.get(name) != value}
 
-    def _replay(self, params: dict[str, Any]) -> dict[str, Any]:
-        """The records of an earlier release hold only the values, so the space has to give their distributions."""
+    def _describe_values(self, params: dict[str, Any]) -> dict[str, Any]:
+        """For a trial whose record has only the values. The space gives their distributions."""
         fixed: Any = optuna.trial.FixedTrial(params, self._count)
         fixed.study = self._study  # `custom_search_space` may look at it
         try:

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 from optuna.trial import TrialState
 
+from ddp_launcher.history.plan import Planned
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.objective import mean_of
+from ddp_launcher.store.record import TrialInfo
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,10 @@ class JobResult:
 class Trial:
     jobs: range  # their numbers
     drawn: list[str]  # the overrides for the drawn values
-    saved: dict[str, Any]  # `JobRecord.trial`
+    info: TrialInfo
     number: int | None = None  # in the study; None if the study has this trial's result already
     results: dict[int, JobResult] = field(default_factory=dict)  # by job number
-    must_run: set[int] = field(default_factory=set)  # jobs that run again although they have an earlier record
+    planned: dict[int, Planned] = field(default_factory=dict)  # jobs of an earlier run that wait to run again
     unreported: dict[int, float] = field(default_factory=dict)  # by step, the mean at steps that all jobs have logged
     is_rejected: bool = False  # by the pruner
     spared: set[int] = field(default_factory=set)  # jobs not stopped after the rejection, as they seemed nearly done

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 
 JOB_NUM = "DDP_JOB_NUM"
 KEY = "DDP_LAUNCHER_KEY"
-# From one of our commands to the launcher that it starts. Ranks inherit neither.
-RERUN = "DDP_LAUNCHER_RERUN"  # the path of a `Rerun` as JSON
-RESTART = "DDP_LAUNCHER_RESTART"  # a `Restart` as JSON
+RESTART = "DDP_LAUNCHER_RESTART"  # a `Restart` as JSON, from one of our commands to the launcher that it starts
+HASH_SEED = "PYTHONHASHSEED"
 
 _SIZE = "hydra.launcher.nproc_per_node"
 _NODES = "hydra.launcher.nodes_per_job"

@@ -7,7 +7,6 @@ import io
 import json
 import logging
 import os
-import shlex
 import subprocess
 import threading
 import zipfile
@@ -16,16 +15,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_launcher.store.files import read_latest, write_atomically
-from ddp_launcher.store.records import JobRecord
-from ddp_launcher.store.same_code import is_same_code
+from ddp_launcher.store.files import is_public, read_latest, write_atomically
+from ddp_launcher.store.record import JobRecord
 from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
 
+MAIN = "__main__"
 _MANIFEST = "manifest.json"
 _GIT_TIMEOUT_S = 10
-_MOST_NAMED = 10
 _MOST_FILES_FOR_GIT = 1000  # on one command line
 
 
@@ -51,10 +49,9 @@ class Manifest:
     command: list[str]
     first_path: str
 
-    @property
-    def script_name(self) -> str | None:
-        """A part of the code's identity, since two scripts in one folder have the same files."""
-        return self.script and os.path.basename(self.script)
+    def name_of(self, path: str) -> str:
+        """The script has one name whichever it is, so that two scripts in one folder are different code."""
+        return MAIN if path == self.script else os.path.relpath(path, self.root)
 
 
 class SweepCode:
@@ -64,7 +61,6 @@ class SweepCode:
         self._sweep_dir, self._find = sweep_dir, find
         self._version = CodeVersion()
         self._thread: threading.Thread | None = None
-        self._named_versions: set[str] = set()
 
     def start(self) -> None:
         self._thread = self._thread or start_thread(lambda: setattr(self, "_version", self._find()))
@@ -77,53 +73,22 @@ class SweepCode:
     def stamp(self, record: JobRecord, *, wait: bool) -> None:
         record.code, record.git_commit, record.git_dirty = dataclasses.astuple(self.version(wait=wait))
 
-    def warn_if_other(self, kept: JobRecord) -> None:
-        """Warns, once for each version, if a resume keeps a result that other code has computed."""
-        if kept.code is None or kept.code in self._named_versions or (now := self.version().code) in (None, kept.code):
-            return
-        self._named_versions.add(kept.code)
-        names = changed_files(self._sweep_dir, kept.code, str(now))
-        listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-        folder = shlex.quote(str(self._sweep_dir))
-        log.warning(
-            f"The code has changed since job {kept.job} ran, and its result is kept. Changed: {listed or 'unknown'}. "
-            f"To redo all such jobs: hydra-ddp rerun {folder} --where code={kept.code} --replace"
-        )
 
-
-def keep_code(
-    sweep_dir: Path,
-    compressed: Mapping[str, bytes],
-    manifest: Manifest,
-    *,
-    ask_git: bool,
-    original_dir: Path | None = None,
-) -> CodeVersion:
-    """Takes the sources by absolute path. It waits for git and the disk, so call it in the background.
-
-    The same code as an earlier run's keeps that run's hash, so that their jobs are averaged together. A rerun finds
-    the earlier runs in `original_dir`.
-    """
+def keep_code(sweep_dir: Path, compressed: Mapping[str, bytes], manifest: Manifest, *, ask_git: bool) -> CodeVersion:
+    """Takes the sources by absolute path. It waits for git and the disk, so call it in the background."""
     holds_project = Path(manifest.root).is_relative_to(sweep_dir)
     files = {  # without the copies of their code that jobs have saved
         path: zlib.decompress(source)
         for path, source in sorted(compressed.items())
         if holds_project or not Path(path).is_relative_to(sweep_dir)
     }
-    digests = [(name, hashlib.sha256(source).hexdigest()) for name, source in _by_name(files, manifest).items()]
-    code = hashlib.sha256(json.dumps([manifest.script_name, digests]).encode()).hexdigest()[:12]
-    git_state = _git_state(manifest.root, list(files)) if ask_git else (None, None)
-    has_new_files = False
-    if earlier := _find_same_code(code_file(original_dir or sweep_dir, code), files, manifest):
-        code, sources = earlier.stem, _by_name(files, manifest)
-        kept, manifest = read_code(earlier)
-        files = {os.path.normpath(os.path.join(manifest.root, name)): text for name, text in sources.items()} | kept
-        has_new_files = len(files) > len(kept)  # `rerun --saved-code` needs them for this run's jobs
-    version = CodeVersion(code, *git_state)
+    digests = sorted((manifest.name_of(path), hashlib.sha256(source).hexdigest()) for path, source in files.items())
+    code = hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:12]
+    version = CodeVersion(code, *(_git_state(manifest.root, list(files)) if ask_git else (None, None)))
     try:
         (path := code_file(sweep_dir, code)).parent.mkdir(exist_ok=True)
-        if has_new_files or not path.exists():
-            write_atomically(path, _zip(files, manifest))
+        if not path.exists():
+            write_atomically(path, _zip(files, manifest), is_private=not all(map(is_public, files)))
         write_atomically(_latest_file(sweep_dir), json.dumps(dataclasses.asdict(version)).encode())
     except OSError as error:
         log.warning(f"The code of this sweep cannot be kept in {sweep_dir}: {error.strerror}.")
@@ -148,31 +113,8 @@ def read_code(path: Path) -> tuple[dict[str, bytes], Manifest]:
         return files, Manifest(**json.loads(archive.read(_MANIFEST)))
 
 
-def changed_files(sweep_dir: Path, old: str, new: str) -> list[str]:
-    """Edited and deleted files first, then new files. Empty if one of the two versions is no longer there."""
-    with contextlib.suppress(OSError, zipfile.BadZipFile):
-        before, after = (_by_name(*read_code(code_file(sweep_dir, code))) for code in (old, new))
-        return [name for name in {**before, **after} if before.get(name) != after.get(name)]
-    return []
-
-
-def _find_same_code(own_zip: Path, files: Mapping[str, bytes], manifest: Manifest) -> Path | None:
-    """Among the zip files in the folder of `own_zip`, which is named by the hash of `files` and is tried first."""
-    for path in sorted(own_zip.parent.glob("*.zip"), key=lambda path: (path != own_zip, path)):
-        with contextlib.suppress(OSError, zipfile.BadZipFile):
-            kept_files, kept = read_code(path)
-            is_same_script = kept.script_name == manifest.script_name
-            if is_same_script and is_same_code(_by_name(kept_files, kept), _by_name(files, manifest)):
-                return path
-    return None
-
-
 def _latest_file(sweep_dir: Path) -> Path:
     return sweep_dir / ".ddp" / "code" / "latest.json"
-
-
-def _by_name(files: Mapping[str, bytes], manifest: Manifest) -> dict[str, bytes]:
-    return dict(sorted((os.path.relpath(path, manifest.root), source) for path, source in files.items()))
 
 
 def _zip(files: Mapping[str, bytes], manifest: Manifest) -> bytes:

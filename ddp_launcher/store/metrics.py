@@ -25,9 +25,9 @@ class Curves(dict[str, Curve]):
             self.setdefault(name, []).append((step, value))
 
 
-def read_curves(folder: str | Path) -> Curves:
+def read_curves(path: Path) -> Curves:
     curves = Curves()
-    for line in _read_lines(folder):
+    for line in _read_lines(path):
         curves.add(*line)
     return curves
 
@@ -39,8 +39,8 @@ def append_line(folder: str, line: bytes) -> None:
             file.write(line)
 
 
-def has_lines(folder: str) -> bool:
-    return next(_read_lines(folder), None) is not None
+def has_lines(path: Path) -> bool:
+    return next(_read_lines(path), None) is not None
 
 
 def for_record(value: float) -> float | str:
@@ -48,9 +48,9 @@ def for_record(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
 
 
-def _read_lines(folder: str | Path) -> Iterator[tuple[int, object, dict[str, float]]]:
+def _read_lines(path: Path) -> Iterator[tuple[int, object, dict[str, float]]]:
     """The step, attempt and values of each line that `log_metrics` has written whole."""
-    with contextlib.suppress(OSError), open(os.path.join(folder, METRICS_FILE), "rb") as file:
+    with contextlib.suppress(OSError), path.open("rb") as file:
         for text in file:
             try:
                 line = json.loads(text, parse_int=_parse_int)

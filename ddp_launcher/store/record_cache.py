@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.store.records import JobRecord, jobs_dir, read_record
+from ddp_launcher.store.record import JobRecord, jobs_dir
+from ddp_launcher.store.records import read_record
 
 
 class RecordCache:

@@ -6,8 +6,9 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ddp_launcher.store import migration
 from ddp_launcher.store.files import write_atomically
-from ddp_launcher.store.records import FORMAT
+from ddp_launcher.store.record import FORMAT
 
 
 @dataclass(frozen=True)
@@ -18,16 +19,22 @@ class SweepInfo:
     metrics: list[str] = field(default_factory=list)  # the objectives' names; none if they are the returned value
     started_at: float = 0
     output_subdir: str | None = ".hydra"  # where in its folder a job's config is saved
-    # `hydra.sweeper.objective`. None for another sweeper, and for a search that began before that setting existed,
-    # which ranks by the returned dict's key or else by the last logged value.
+    # `hydra.sweeper.objective`. With None, a metric's value is the returned dict's, or else the last logged one.
     objective: str | None = None
     mean_over: list[str] = field(default_factory=list)  # keys without a leading +, such as seed
-    is_old_search: bool = False  # begun by 0.1.0, whose steps and names the `LogMetrics` callbacks then keep
-    # The rest is for `hydra-ddp resume`; see app/surroundings.py.
+    ignore_keys: list[str] = field(default_factory=list)
+    # The rest is for starting the command again. For these four, see `Restart`.
+    sweep_dir: str = ""  # where the folder was at the time
+    is_run_dir: bool = False
+    first_overrides: list[str] | None = None
+    times: list[tuple[list[str], str]] = field(default_factory=list)
+    # For the others, see restart/surroundings.py.
     host: str = ""
     engine: str | None = None  # such as "Open MPI with 4 tasks" or "Slurm job 17"
+    is_one_of_tasks: bool = False  # the engine has started several launchers, and not just granted a machine
     variables: dict[str, str] = field(default_factory=dict)  # a few that steer the launcher, such as PYTHONPATH
     variable_digests: dict[str, str | None] = field(default_factory=dict)  # of those that the config reads
+    salt: str = ""  # for these digests. Without one, the folder's digests are made from the values themselves.
 
 
 def write_info(sweep_dir: Path, info: SweepInfo) -> None:
@@ -46,8 +53,10 @@ def read_info(sweep_dir: Path, run: int | None = None) -> SweepInfo:
     try:
         path = _file(sweep_dir, run) if run and _file(sweep_dir, run).exists() else _file(sweep_dir)
         data = json.loads(path.read_bytes())
+        if data["format"] < FORMAT:
+            data = migration.upgrade_info(data, sweep_dir)
         return SweepInfo(**{f.name: data[f.name] for f in dataclasses.fields(SweepInfo) if f.name in data})
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError):
         return SweepInfo()
 
 

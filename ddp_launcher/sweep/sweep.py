@@ -13,19 +13,19 @@ import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from ddp_launcher.coordinator import events, inputs
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
-from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
+from ddp_launcher.history.plan import Planned
+from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.protocol.node import Stop
 from ddp_launcher.settings.schema import SweepSettings
-from ddp_launcher.store.job_store import JobStore
 from ddp_launcher.store.metrics import Curve, read_curves
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord, TrialInfo
+from ddp_launcher.sweep.job_store import JobStore
+from ddp_launcher.sweep.kept import KeptResults
 from ddp_launcher.sweep.loop import Loop
-from ddp_launcher.sweep.resume import Entered, MoveJob, enter_job, saved_result, stand_in
 from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.process import signal_for_ranks
 
@@ -39,7 +39,9 @@ class Outcome:
     job: Job
     status: JobStatus
     record: JobRecord
-    value: object = None  # what it returned; for a job that is not done, `failure_value` if on_failure=ignore
+    value: object = (
+        None  # what it returned; for a job that has not run to its end, `failure_value` if on_failure=ignore
+    )
     failure: Failure | None = None
     config: bytes | None = None  # with the task's own changes
     needs_callbacks: bool = False  # it has started, and no rank 0 has called Hydra's `on_job_end`
@@ -62,7 +64,6 @@ class Sweep:
         settings: SweepSettings,
         loop: Loop,
         store: JobStore,
-        move_job: MoveJob,
         on_outcome: Callable[[Outcome], None] = lambda outcome: None,
     ) -> None:
         """`on_outcome` is called for each job that ends in this run, before `next_event` returns its outcome."""
@@ -73,13 +74,13 @@ class Sweep:
         self.stop_signal: int | None = None  # set once the whole sweep is stopped; the exit code is 128 plus this
         self.first_failure: Outcome | None = None  # of the lowest job number, unless on_failure=ignore
         self.on_first_wait: Callable[[], None] | None = None  # by then, the first jobs are checked and submitted
-        self._loop, self._store, self._move_job, self._on_outcome = loop, store, move_job, on_outcome
+        self._loop, self._store, self._on_outcome, self._kept = loop, store, on_outcome, KeptResults(store.folder)
         self._events: Inbox[events.JobEnded | _PassedOn | None] = Inbox()
-        self._submitted: set[int] = set()  # the jobs that run now, unlike those whose earlier result is kept
+        self._submitted: set[JobRecord] = set()  # the jobs that run now, unlike those whose earlier result is kept
         self._awaited_records = 0
         self._resize_answers: deque[Callable[[events.Resized], None]] = deque()
         self._stacks_answers: defaultdict[int, deque[Callable[[str], None]]] = defaultdict(deque)  # by job
-        self._awaits_slot = self._has_warned_of_size = False
+        self._awaits_slot = False
         loop.subscribe(self._queue_for_client)
         loop.on_crash = lambda: self._events.put(None)
 
@@ -88,50 +89,41 @@ class Sweep:
         """Whether a job that is submitted now would not start."""
         return bool(self.stop_signal or (self.first_failure and self.settings.on_failure == "stop"))
 
-    @property
-    def is_requeued(self) -> bool:
-        """Whether a scheduler has restarted the sweep, as after a time limit. Failed jobs then stay failed."""
-        return JobStatus.FAILED in self.folder.final_statuses
-
     def expect(self, first: Job, count: int, at_once: int | None) -> None:
         """Lets the nodes get ready for this many jobs like the first. `at_once` is the sweeper's own limit."""
         self._loop.post(inputs.ExpectBatch(first, count, at_once))
 
-    def submit(self, job: Job, *, must_run: bool = False) -> Outcome | None:
+    def submit(self, planned: Planned) -> Outcome | None:
         """Returns the outcome if an earlier run has finished the job. Otherwise `next_event` returns it later."""
-        entered = enter_job(job, self.folder, self._move_job, must_run=must_run)
-        self._store.add(entered.entry, is_finished=entered.is_finished)
-        if entered.is_finished:
-            return self._keep_result(entered)
+        self._store.add(planned)
+        job, record = planned.job, planned.record
+        if planned.is_kept:
+            return self._keep_result(planned)
+        if planned.remark:
+            log.warning(f"{job.title} {planned.remark}.")
         self.unfinished += 1
-        self._submitted.add(entered.job.num)
-        self._loop.post(inputs.Submit(entered.job, entered.entry.status_until_started))
+        self._submitted.add(record)
+        # The status that the job keeps if the sweep ends before it starts.
+        has_failed = record.status is JobStatus.FAILED
+        status = record.status if has_failed else JobStatus.INTERRUPTED if record.attempts else JobStatus.WAITING
+        self._loop.post(inputs.Submit(job, status, is_suspect=bool(record.suspect_files)))
         return None
 
-    def keep(self, record: JobRecord, like: Job) -> Outcome | None:
-        """Keeps an earlier run's result without composing its job. Returns None if the job has to run again."""
-        is_finished, value = saved_result(record, self.folder)
-        if not is_finished:
-            return None
-        job = stand_in(record, self.folder, like)
-        self._store.add(entry := self.folder.enter(job), is_finished=True)
-        return self._keep_result(Entered(job, entry, is_finished, value))
-
-    def amend_trial(self, job: Job, trial: dict[str, Any]) -> None:
+    def amend_trial(self, job: Job, trial: TrialInfo) -> None:
         """Replaces `JobRecord.trial` in memory. The record is written at the job's next change of status."""
         self._store.record_of(job).trial = trial
 
-    def request_recorded(self, job: Job) -> None:
+    def request_recorded(self, outcome: Outcome) -> None:
         """Asks for one `Recorded` event, when the job's record on disk is up to date."""
         self._awaited_records += 1
-        self._store.after_writes(job.num, lambda: self._events.put(Recorded(job)))
+        self._store.after_writes(outcome.record, lambda: self._events.put(Recorded(outcome.job)))
 
     def curves_of(self, record: JobRecord) -> dict[str, Curve]:
         """The job's logged metrics. It waits for the disk, so call it only when no job can wait for an `answer`."""
-        if record.job in self._submitted:
-            self._store.after_writes(record.job, (written := threading.Event()).set)
+        if record in self._submitted:
+            self._store.after_writes(record, (written := threading.Event()).set)
             written.wait()
-        return read_curves(self.folder.job_folder(record))
+        return read_curves(record.metrics_file(self.folder.dir))
 
     def request_slot(self, like: Job, count: int = 1) -> None:
         """Asks for one `SlotFree` event, when a job like this could start. A cluster may grow for `count` jobs."""
@@ -206,7 +198,7 @@ class Sweep:
         if isinstance(event, events.JobQueued):
             self.held.discard(event.job.num)
         if isinstance(event, events.JobEnded | events.JobHeld | events.SlotFree | events.Resized) or (
-            isinstance(event, events.MetricsLogged) and event.job.trial
+            isinstance(event, events.MetricsLogged) and self._store.record_of(event.job).trial
         ):
             self._events.put(event)
 
@@ -217,33 +209,29 @@ class Sweep:
     def _load_result(self, ended: events.JobEnded) -> Outcome:
         job, status, failure = ended.job, ended.status, ended.failure
         record, needs_callbacks = self._store.record_of(job), ended.starts > 0 and not ended.callbacks_ran
-        if ended.result and ended.result.value:
-            try:
-                value = pickle.loads(ended.result.value.pickled)
-            except (Exception, SystemExit) as error:  # unpickling runs the user's code
-                status = next_status(status, StopReason.FAILURE)
-                failure = Failure(f"its return value cannot be unpickled in the launcher: {_describe(error)}")
-                self._loop.post(inputs.RejectValue(job, failure))
-            else:
-                returned = "" if ended.result.value.text == "None" else f": {ended.result.value.text}"
-                log.info(f"{job.title} done in {record.seconds:.1f} s{returned}")
-                return Outcome(job, status, record, value, None, ended.result.config, needs_callbacks)
-        if status in (JobStatus.PRUNED, JobStatus.CANCELLED):
-            log.info(f"{job.title} {status}")
-        return Outcome(job, status, record, self._value_if_not_done, failure, None, needs_callbacks)
+        if not (ended.result and ended.result.value):
+            if status in (JobStatus.PRUNED, JobStatus.CANCELLED):
+                log.info(f"{job.title} {status}")
+            return Outcome(job, status, record, self._value_if_not_done, failure, None, needs_callbacks)
+        returned = "" if ended.result.value.text == "None" else f": {ended.result.value.text}"
+        log.info(f"{job.title} {status} in {record.seconds:.1f} s{returned}")
+        try:
+            value = pickle.loads(ended.result.value.pickled)
+        except (Exception, SystemExit) as error:  # unpickling runs the user's code
+            # The job and its record stay done. But the sweeper cannot have its value, so the sweep has failed.
+            value = self._value_if_not_done
+            failure = Failure(f"its return value cannot be unpickled in the launcher: {_describe(error)}")
+            log.error(f"{job.title} is {status}, but {failure.summary}")
+            if self.settings.on_failure == "stop":
+                self.halt()
+        return Outcome(job, status, record, value, failure, ended.result.config, needs_callbacks)
 
-    def _keep_result(self, entered: Entered) -> Outcome:
-        job, record = entered.job, entered.entry.record
-        if record.world_size not in (None, job.world_size) and not self._has_warned_of_size:
-            self._has_warned_of_size = True
-            log.warning(
-                f"Job {job.num} is kept, though its world size was {record.world_size} and would now be "
-                f"{job.world_size}. Results depend on that size. "
-                "To repeat such jobs, run without hydra.launcher.resume."
-            )
-        value = entered.value if record.status is JobStatus.DONE else self._value_if_not_done
+    def _keep_result(self, planned: Planned) -> Outcome:
+        job, record = planned.job, planned.record
+        self._kept.warn_if_setup_differs(planned)
+        value = planned.value if record.status in (JobStatus.DONE, JobStatus.SUSPECT) else self._value_if_not_done
         # A grid keeps a failed job only when Slurm has requeued the sweep, and that failure still counts.
-        has_failed = record.status is JobStatus.FAILED and not job.trial
+        has_failed = record.status is JobStatus.FAILED and not record.trial
         return self._note_failure(
             Outcome(job, record.status, record, value, Failure(str(record.failure)) if has_failed else None)
         )

@@ -36,3 +36,9 @@ class DDPOptunaSweeper(Sweeper):
         from ddp_launcher.app.search import draw_example
 
         return draw_example(self._context, self._config, arguments)
+
+    def preview(self, planner: Any, arguments: list[str]) -> list[Any]:
+        """For `hydra.launcher.dry_run`."""
+        from ddp_launcher.app.search import preview_search
+
+        return preview_search(planner, self._context, self._config, arguments)

@@ -144,7 +144,7 @@ def test_an_error_in_our_own_code_ends_the_sweep_with_its_traceback(app, module,
 
 def test_two_ctrl_cs_end_a_launcher_whose_disk_hangs(app):
     guard = """
-        from ddp_launcher.store.job_store import JobStore
+        from ddp_launcher.sweep.job_store import JobStore
         from ddp_launcher.system import signals
         signals._LAST_CHANCE_S, update = 0.5, JobStore._update
         JobStore._update = lambda *args, **options: update(*args) if args[2] == "waiting" else time.sleep(300)

@@ -9,7 +9,7 @@ from ddp_launcher.report.table import render_jobs
 from ddp_launcher.results.rows import SweepJobs, tabulate
 from ddp_launcher.results.selection import View
 from ddp_launcher.store.metrics import for_record
-from ddp_launcher.store.records import JobRecord, jobs_dir
+from ddp_launcher.store.record import JobRecord, TrialInfo, jobs_dir
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
 
 
@@ -21,9 +21,18 @@ def write_sweep(sweep_dir, jobs, directions=(), metrics=(), **info):
     jobs_dir(sweep_dir).mkdir(parents=True)
     write_info(sweep_dir, SweepInfo(directions=list(directions), metrics=list(metrics), **info))
     for number, job in enumerate(jobs):
-        usual = {"job": number, "overrides": [], "fingerprint": "", "folder": str(number), "status": "done"}
+        usual = {
+            "id": str(number),
+            "job": number,
+            "overrides": [],
+            "fingerprint": "",
+            "folder": str(number),
+            "status": "done",
+        }
         fields = {**usual, "attempts": 1, "started_at": 1e9 + number, "seconds": 1.0, **job}
         fields["status"] = JobStatus(fields["status"])
+        if trial := fields.get("trial"):
+            fields["trial"] = TrialInfo(**{"space": [], "params": {}, "first_job": fields["job"], **trial})
         if curves := fields.pop("curves", None):
             fields["metrics"] = {name: for_record(values[-1]) for name, values in curves.items()}
             steps = enumerate(zip(*curves.values(), strict=True))

@@ -5,13 +5,14 @@ import math
 from collections import deque
 from dataclasses import replace
 
+from ddp_launcher.store.history import Entry, History
+
 from ddp_launcher.coordinator import events, inputs
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.grants import GrantPlacer
 from ddp_launcher.coordinator.placement import Placer
 from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
 from ddp_launcher.protocol import node as m
-from ddp_launcher.store.history import Entry, History
 from simulation.checks import Checks
 from simulation.engine import Engine, shape_of
 from simulation.node import Node

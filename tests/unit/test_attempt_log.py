@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from ddp_launcher.lifecycle import StopReason
-from ddp_launcher.store.attempts import attempts_of
-from ddp_launcher.store.records import jobs_dir, read_sweep
+from ddp_launcher.store.record import jobs_dir
+from ddp_launcher.store.records import read_sweep
+from ddp_launcher.sweep.attempts import attempts_of
 from fake_sweep import HANG, fake_sweep, make_job
 from harness import wait_until
 

@@ -7,9 +7,9 @@ import pytest
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 
-from ddp_launcher.app.checks import check_job, check_mean_over
-from ddp_launcher.app.compose import Composer
 from ddp_launcher.compat.hydra.loader import SweepLoader
+from ddp_launcher.compose.checks import check_job, check_mean_over
+from ddp_launcher.compose.composer import Composer
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settings

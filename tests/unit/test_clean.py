@@ -10,7 +10,8 @@ from ddp_launcher.cli import clean as command
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.lock import holding_lock
-from ddp_launcher.store.records import JobRecord, jobs_dir, write_record
+from ddp_launcher.store.record import JobRecord, jobs_dir
+from ddp_launcher.store.records import write_record
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
 
 KEPT = [
@@ -31,7 +32,9 @@ def sweep(tmp_path):
 
 
 def add(sweep, job, value=None, status="done", folder=None, overrides=None, **fields):
-    record = JobRecord(job, overrides or [f"x={job}"], "", folder or str(job), JobStatus(status), attempts=1, **fields)
+    record = JobRecord(
+        str(job), job, overrides or [f"x={job}"], "", folder or str(job), JobStatus(status), attempts=1, **fields
+    )
     record.value = value
     write_record(jobs_dir(sweep) / f"{job}-{record.run}.json", record)
     for name in [*KEPT, "checkpoints/model.pt"]:

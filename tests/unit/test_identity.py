@@ -9,8 +9,8 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from ddp_launcher.app.compose import Composer
 from ddp_launcher.compat.hydra.loader import SweepLoader
+from ddp_launcher.compose.composer import Composer
 from ddp_launcher.protocol.node import NodeInfo
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.objective import find_winner, objective_of
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
 
 CURVE = [0.5, 0.123456, 0.812345]
@@ -15,7 +15,7 @@ ONE_LOSS = SweepInfo(directions=["minimize"])
 
 
 def record(job, value, status=JobStatus.DONE, **fields):
-    return JobRecord(job, [], "", str(job), status, attempts=1, plain_value=json.dumps(value), **fields)
+    return JobRecord(str(job), job, [], "", str(job), status, attempts=1, plain_value=json.dumps(value), **fields)
 
 
 def objective(rule, value, status=JobStatus.DONE, curve=CURVE, direction="minimize"):

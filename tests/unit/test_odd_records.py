@@ -13,7 +13,8 @@ import ddp_launcher
 from ddp_launcher.report.html.data import collect
 from ddp_launcher.report.live import LiveView
 from ddp_launcher.results.queries import load_results
-from ddp_launcher.store.records import jobs_dir, read_sweep
+from ddp_launcher.store.record import jobs_dir
+from ddp_launcher.store.records import read_sweep
 from report.stored_sweep import table_of, write_sweep
 
 HUGE, SURROGATE = 10**400, "\ud800"

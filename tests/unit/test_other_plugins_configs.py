@@ -9,8 +9,8 @@ from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from ddp_launcher.app.compose import Composer, resolve_settings
 from ddp_launcher.compat.hydra.loader import SweepLoader
+from ddp_launcher.compose.composer import Composer, resolve_settings
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings import search_space, submitit
 from ddp_launcher.settings.backends import SlurmSettings

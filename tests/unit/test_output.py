@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ddp_launcher.node.supervisor.lines import LineSplitter
 from ddp_launcher.report.live import estimate_left_s
 from ddp_launcher.report.table import render_table
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 
 
 @given(st.lists(st.text("ab\r\n", max_size=6)))
@@ -20,7 +20,7 @@ def test_lines_do_not_depend_on_how_they_were_cut(pieces):
 
 
 def record(job, status, **fields):
-    return JobRecord(job, [f"lr={job}", "model=[bold]x\x1b[2J"], "", str(job), status, **fields)
+    return JobRecord(str(job), job, [f"lr={job}", "model=[bold]x\x1b[2J"], "", str(job), status, **fields)
 
 
 def test_the_table_stays_short_shows_failures_and_takes_text_literally():

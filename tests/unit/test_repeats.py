@@ -7,9 +7,9 @@ import pytest
 
 from ddp_launcher import load_results
 from ddp_launcher.errors import JobError, LauncherError
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.store.records import current_jobs, read_sweep
-from ddp_launcher.store.sweep_folder import SweepFolder
 from fake_search import PRUNER, RESUME, X, results, search, states, statuses
 from fake_sweep import HANG
 

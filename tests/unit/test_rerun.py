@@ -6,12 +6,13 @@ import dataclasses
 import pytest
 from omegaconf import OmegaConf
 
-from ddp_launcher.app.rerun import Rerun, RerunJob
 from ddp_launcher.cli import rerun as command
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.store.records import JobRecord, jobs_dir, write_record
+from ddp_launcher.restart.rerun import Rerun, RerunJob
+from ddp_launcher.store.record import JobRecord, jobs_dir
+from ddp_launcher.store.records import write_record
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
-from fake_sweep import fake_sweep, make_job
+from fake_sweep import fake_sweep
 
 
 def rerun_of(tmp_path, saved, ran_with=(), added=()):
@@ -67,7 +68,9 @@ def test_refusals_leave_nothing_behind(tmp_path, words, text):
     jobs_dir(tmp_path).mkdir(parents=True)
     write_info(tmp_path, SweepInfo(command=["false"]))
     trial = {"search": "a", "params": {"+x": 1}}
-    write_record(jobs_dir(tmp_path) / "0.json", JobRecord(0, ["+x=1"], "", "0", attempts=1, world_size=1, trial=trial))
+    write_record(
+        jobs_dir(tmp_path) / "0.json", JobRecord("0", 0, ["+x=1"], "", "0", attempts=1, world_size=1, trial=trial)
+    )
     (tmp_path / "0/.hydra").mkdir(parents=True)
     (tmp_path / "0/.hydra/config.yaml").write_text("x: 1")
     command.add_arguments(parser := argparse.ArgumentParser())
@@ -83,7 +86,7 @@ def test_a_job_runs_again_with_the_script_of_its_own_run(tmp_path, monkeypatch):
     for num, script in enumerate(["train.py", "baseline.py"]):
         with fake_sweep(tmp_path, task, resume=True) as sweep:
             sweep.folder.info = SweepInfo(["python", script, "-m", f"x={num}"], str(tmp_path))
-            sweep.submit(make_job(tmp_path, [f"x={num}"], num))
+            sweep.run([f"x={num}"], num)
             sweep.next_event()
         (tmp_path / f"{num}/.hydra").mkdir(parents=True)
         (tmp_path / f"{num}/.hydra/config.yaml").write_text(f"x: {num}")

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 from omegaconf import OmegaConf
 
-from ddp_launcher.app import surroundings
-from ddp_launcher.app.command_line import replace_overrides
 from ddp_launcher.app.detach import what_would_end_it
-from ddp_launcher.app.restart import Restart
 from ddp_launcher.cli import asking, resume, starting
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.restart import surroundings
+from ddp_launcher.restart.command_line import replace_overrides
+from ddp_launcher.restart.restart import Restart
 from ddp_launcher.store.lock import holding_lock, is_locked
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
 

@@ -12,8 +12,9 @@ import pytest
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.store.metrics import read_curves
-from ddp_launcher.store.records import JobRecord, damaged_records, jobs_dir, read_sweep
-from ddp_launcher.store.table_jobs import split_table
+from ddp_launcher.store.record import JobRecord, jobs_dir
+from ddp_launcher.store.records import read_stored, read_sweep
+from ddp_launcher.store.table import make_table
 from fake_sweep import HANG, fake_sweep, make_job
 from harness import wait_until
 from report.stored_sweep import write_sweep
@@ -41,7 +42,7 @@ def run(sweep_dir, *values, task=task, subdir=None, changes=None, **settings):
 
 
 def table(sweep_dir):
-    return [(record.job, record.overrides[0][2:], record.folder) for record in split_table(read_sweep(sweep_dir))[0]]
+    return [(record.job, record.overrides[0][2:], record.folder) for record in make_table(read_sweep(sweep_dir)).jobs]
 
 
 def checkpoints(sweep_dir):
@@ -88,19 +89,19 @@ def test_a_job_with_another_primary_config_supersedes_nothing(tmp_path, resume):
     run(tmp_path, "a", resume=True, changes={"fingerprint": "edited", "config_name": "adam"})
     assert table(tmp_path) == [(0, "a", "0-2")]
     run(tmp_path, "a", resume=resume, changes={"fingerprint": "other file", "config_name": "sgd"})
-    names = [record.config_name for record in split_table(read_sweep(tmp_path))[0]]
+    names = [record.config_name for record in make_table(read_sweep(tmp_path)).jobs]
     assert names == (["adam", "sgd"] if resume else ["sgd", "adam"])
 
 
 def test_a_superseded_job_stays_so_when_a_rerun_with_other_overrides_replaces_its_successor():
-    old = JobRecord(0, ["x=a"], "", "0", attempts=1)
+    old = JobRecord("0", 0, ["x=a"], "", "0", attempts=1)
     edited = replace(old, run=2, replaced=True)
     rerun = replace(old, run=2, overrides=["x=a", "epochs=9"])
     assert split_table([old, edited, rerun]) == ([rerun], [old, edited])
 
 
 def test_a_job_that_was_never_started_supersedes_only_while_its_sweep_lives():
-    done, waiting = JobRecord(0, ["x=a"], "", "0", attempts=1), JobRecord(0, ["+x=a"], "", "0", run=2)
+    done, waiting = JobRecord("0", 0, ["x=a"], "", "0", attempts=1), JobRecord("0", 0, ["+x=a"], "", "0", run=2)
     assert split_table([done, waiting], is_live=True) == ([waiting], [done])
     assert split_table([done, waiting]) == ([done], [waiting])
     assert split_table([replace(done, replaced=True), waiting])[0] == [waiting]
@@ -181,7 +182,7 @@ def test_no_job_starts_in_a_folder_that_cannot_be_cleared(tmp_path):
 def test_a_run_without_resume_replaces_the_earlier_run_even_if_it_is_cut_short(tmp_path):
     run(tmp_path, "a", "b", "c")
     with fake_sweep(tmp_path, lambda *_: iter([HANG])) as sweep:
-        sweep.submit(make_job(tmp_path, ["x=a"], 0))
+        sweep.run(["x=a"], 0)
         wait_until(lambda: sweep.node.started)
         sweep.stop(StopReason.INTERRUPT, "The test")
     assert [job[0] for job in run(tmp_path, "a", "b", "c", resume=True)] == ["a", "b", "c"]
@@ -215,10 +216,10 @@ def test_records_and_earlier_results_outlast_a_task_that_empties_the_sweeps_fold
 def test_a_damaged_record_is_named_and_kept_and_its_folder_stays_its_own(tmp_path, caplog, damage):
     run(tmp_path, "a", "b")
     (path := next(jobs_dir(tmp_path).glob("0-*.json"))).write_text(damage)
-    assert damaged_records(tmp_path) == [path]
+    assert read_stored(tmp_path).damaged == [path]
     assert run(tmp_path, "c", "b", "a", resume=True) == [("c", "2", None), ("a", "0", "a")]
     assert f"{path} is damaged" in caplog.text and path.with_suffix(".damaged").read_text() == damage
-    assert damaged_records(tmp_path) == [] and run(tmp_path, "a", resume=True) == []
+    assert read_stored(tmp_path).damaged == [] and run(tmp_path, "a", resume=True) == []
 
 
 def test_a_network_file_system_without_locks_and_with_stale_handles(tmp_path, monkeypatch, caplog):

@@ -9,10 +9,10 @@ import optuna
 import pytest
 
 from ddp_launcher.errors import JobError, LauncherError
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.search import results_file
-from ddp_launcher.store.records import read_records, read_sweep
-from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.store.records import read_sweep
 from ddp_launcher.store.sweep_info import read_info
 from fake_search import PRUNER, RESUME, X, needs_storage, results, returns_x, search, states, statuses
 from fake_sweep import HANG

@@ -23,11 +23,12 @@ from ddp_launcher.cli import asking
 from ddp_launcher.cli import resize as resize_command
 from ddp_launcher.cli.watch import WatchedSweep
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.settings.backends import SlurmSettings
 from ddp_launcher.store import requests
-from ddp_launcher.store.records import jobs_dir, read_records
-from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.store.record import jobs_dir
+from ddp_launcher.store.records import read_stored
 from fake_sweep import HANG, fake_sweep, make_job, move_job
 
 TIME_LIMIT = SweepEnd(StopReason.ALLOCATION_END, has_work_left=True)
@@ -91,7 +92,7 @@ class MockSlurm:
         return sweep.node.started
 
     def results(self):
-        records = [record for record in read_records(self.sweep_dir).values() if record.status is JobStatus.DONE]
+        records = [record for record in read_stored(self.sweep_dir).records if record.status is JobStatus.DONE]
         assert all((self.sweep_dir / r.folder / "x").read_text() == r.overrides[0] for r in records)
         return sorted((record.overrides[0], record.folder.split("/")[0]) for record in records if not record.replaced)
 

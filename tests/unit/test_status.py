@@ -14,8 +14,9 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report.live import LiveView, estimate_left_s
 from ddp_launcher.results.queries import load_results
+from ddp_launcher.store.record import jobs_dir
 from ddp_launcher.store.record_cache import RecordCache
-from ddp_launcher.store.records import jobs_dir, read_sweep, write_record
+from ddp_launcher.store.records import read_sweep, write_record
 from report.stored_sweep import table_of, write_sweep
 
 STALL = "rank 1 waits for rank 0, which is at train.py:9"

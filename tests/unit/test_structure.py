@@ -14,7 +14,7 @@ from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.node import ports
 from ddp_launcher.settings.backends import RaySettings, SlurmSettings
 from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settings
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 from harness import ROOT
 from hydra_plugins.hydra_ddp_launcher.config import DDPLauncherConf, DDPRayLauncherConf, DDPSlurmLauncherConf
 from matrix.environments import ENVIRONMENTS
@@ -69,7 +69,7 @@ def test_the_table_of_versions_equals_the_matrix():
 
 def test_the_records_table_equals_the_record():
     documented = {name for row in table("docs/folder.md", "Records") for name in row[0].split(", ")}
-    assert documented == JobRecord(0, [], "", "").as_json().keys()
+    assert documented == JobRecord("0", 0, [], "", "").as_json().keys()
 
 
 MODULES = {

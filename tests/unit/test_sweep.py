@@ -7,9 +7,9 @@ import pytest
 
 from ddp_launcher.coordinator.events import SlotFree
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.store.records import read_sweep
-from ddp_launcher.store.sweep_folder import SweepFolder
 from fake_sweep import HANG, fake_sweep, make_job
 from harness import wait_until
 
@@ -32,7 +32,7 @@ def task(config, folder):
 
 def submit(sweep, *values):
     for num, value in enumerate(values):
-        sweep.submit(make_job(sweep.folder.dir, [f"x={value}"], num))
+        sweep.run([f"x={value}"], num)
 
 
 def outcomes(sweep):

@@ -7,8 +7,8 @@ import pytest
 from ddp_launcher.node.cards import Load
 from ddp_launcher.node.supervisor.usage import GpuSamples, ProcessMemory, memory_of_all, peak_memory
 from ddp_launcher.protocol.node import GpuUsage, Usage
-from ddp_launcher.store.records import JobRecord
-from ddp_launcher.store.usage import set_usage
+from ddp_launcher.store.record import JobRecord
+from ddp_launcher.sweep.usage import set_usage
 from report.stored_sweep import table_of, write_sweep
 
 GB = 2**30
@@ -80,7 +80,7 @@ ONE_CARD, THREE_CARDS = Usage(100, GpuUsage(900, 8000, 10, 1)), Usage(200, GpuUs
     ],
 )
 def test_a_job_has_a_figure_only_if_all_its_nodes_have_one(nodes, expected):
-    job = JobRecord(0, [], "", "", hosts=["a", "b"])
+    job = JobRecord("0", 0, [], "", "", hosts=["a", "b"])
     set_usage(job, nodes)
     assert (job.peak_memory_mb, job.peak_gpu_memory_mb, job.gpu_total_memory_mb, job.gpu_use_percent) == expected
 

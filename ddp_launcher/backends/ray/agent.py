@@ -17,7 +17,7 @@ from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.agent import FilePiece, FromAgent, LogPiece, ToAgent
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
-from ddp_launcher.store.sweep_info import SweepInfo, read_info
+from ddp_launcher.store.sweep_info import read_info
 from ddp_launcher.system.inbox import Inbox
 
 _MOST_EVENTS_PER_CALL = 256
@@ -30,7 +30,7 @@ class AgentSetup:
     program: Program
     settings: SweepSettings
     sweep_dir: Path
-    sweep_info: SweepInfo | None  # a node that reads the same from `sweep_dir` shares the driver's disk
+    started_at: float | None  # a node that reads this in the sweep's info shares the driver's disk
     has_working_dir: bool
 
 
@@ -38,7 +38,7 @@ class Agent:
     def __init__(self, setup: AgentSetup, info: m.NodeInfo) -> None:
         self._grace_s = setup.settings.grace_s
         self._outbox: Inbox[FromAgent | BaseException] = Inbox()
-        has_shared_disk = read_info(setup.sweep_dir) == setup.sweep_info
+        has_shared_disk = read_info(setup.sweep_dir).started_at == setup.started_at
         self._files_first = None if has_shared_disk else FilesFirst(FileSender(self._send_piece), self._outbox.put)
         setup.sweep_dir.mkdir(parents=True, exist_ok=True)
         cwd = str(lasting_copy(Path.cwd(), setup.sweep_dir)) if setup.has_working_dir else None

@@ -15,13 +15,13 @@ from ddp_launcher.backends.ray import files
 from ddp_launcher.backends.ray.agent import Agent, AgentSetup
 from ddp_launcher.coordinator.inputs import NodeAdded, NodeDropped, NodeEvent, NodeLost, WarnOnce
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.program.shipping import without_installed_paths
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.agent import FilePiece, FromAgent, LogPiece, ToAgent
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.schema import SweepSettings
-from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.sweep.loop import Loop
 from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread
@@ -54,7 +54,9 @@ class Agents:
             log.info(f"Ranks work in a copy of working_dir below {folder.dir / files.WORKING_DIRS}")
         settings = replace(settings, lock_devices=False)  # Ray keeps sweeps apart
         program = without_installed_paths(program)
-        self._setup = ray.put(AgentSetup(program, settings, folder.dir, folder.info, has_working_dir))
+        self._setup = ray.put(
+            AgentSetup(program, settings, folder.dir, folder.info.started_at if folder.info else None, has_working_dir)
+        )
         self._links: dict[str, _Link] = {}  # by Ray's node id
         self._names: Counter[str] = Counter()
         self._lock = threading.Lock()

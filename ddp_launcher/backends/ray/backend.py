@@ -21,12 +21,12 @@ from ddp_launcher.coordinator.inputs import ReviewGrants, WarnOnce
 from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.settings.backends import RaySettings
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.settings.variables import is_of_machine
-from ddp_launcher.store.sweep_folder import SweepFolder
 from ddp_launcher.sweep.loop import Loop
 from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import start_thread

@@ -4,22 +4,25 @@ import contextlib
 import fcntl
 import json
 import logging
+import os
 import pickle
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
 from ddp_launcher.backends.base import SweepEnd
 from ddp_launcher.backends.slurm import submission
-from ddp_launcher.coordinator.job import Job
+from ddp_launcher.history.earlier import EarlierRuns
+from ddp_launcher.history.plan import Configs, Planned, Planner, new_record
+from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import StopReason, next_status
 from ddp_launcher.program.snapshot import Snapshot
 from ddp_launcher.settings.backends import SlurmSettings
+from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.files import read_latest, write_atomically
-from ddp_launcher.store.history import Entry
-from ddp_launcher.store.records import JobRecord, read_records
-from ddp_launcher.store.sweep_folder import SweepFolder
+from ddp_launcher.store.record import TrialInfo
+from ddp_launcher.store.records import read_stored
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +32,17 @@ _SAVING_SHARE = 0.8  # of the time from Slurm's warning to its limit; the rest i
 @dataclass(frozen=True)
 class SubmittedJob:
     overrides: list[str]
-    record_name: str
+    record_id: str
     folder: str
+    moves_aside: list[str]  # for these two, see `Planned` and `Job`
+    doubted_files: dict[str, str]
 
 
 @dataclass(frozen=True)
 class SubmittedSweep:
     settings: SlurmSettings
     snapshot: Snapshot
+    restart: dict[str, str]  # a `Restart`, as variables
     run: int  # see `JobRecord.run`
     submitted_at: datetime
     grid: list[dict[int, SubmittedJob]] | None  # for each allocation, its jobs by number; None for a search
@@ -59,10 +65,15 @@ class SlurmAllocation:
 
     def open_folder(self, resume: bool) -> SweepFolder:
         if self._grid:
-            return SubmittedFolder(str(self.sweep_dir), resume, self.sweep.run, self._grid)
-        records = read_records(self.sweep_dir).values()
+            return SubmittedFolder(str(self.sweep_dir), resume, self.sweep.run)
+        records = read_stored(self.sweep_dir).records
         is_requeued = any(record.run >= self.sweep.run and record.attempts for record in records)
         return SweepFolder(str(self.sweep_dir), resume or is_requeued, is_requeued=is_requeued)
+
+    def planner(self, earlier: EarlierRuns, configs: Configs, settings: SweepSettings) -> Planner:
+        if self._grid:
+            return SubmittedPlanner(earlier, configs, settings, self._grid)
+        return Planner(earlier, configs, settings)
 
     def is_cancelled(self) -> bool:
         return submission.is_cancelled(self.sweep_dir)
@@ -88,34 +99,48 @@ class SlurmAllocation:
 class SubmittedFolder(SweepFolder):
     """A grid's folder, which the allocations of an array share. The login node has given each job a record."""
 
-    def __init__(self, sweep_dir: str, resume: bool, run: int, jobs: Mapping[int, SubmittedJob]) -> None:
-        self.run, self._jobs = run, jobs
+    def __init__(self, sweep_dir: str, resume: bool, run: int) -> None:
         # The login node has marked every job that must run as waiting, so any other status is from before a requeue.
-        super().__init__(sweep_dir, resume, is_requeued=True)
+        super().__init__(sweep_dir, resume, is_requeued=True, run=run)
 
-    def _open(self) -> Iterator[Entry]:
+    def _take_lock(self) -> None:
         with contextlib.suppress(OSError):  # without the lock, Slurm's queue still shows that the folder is in use
             fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        self._records = {path.stem: record for path, record in read_records(self.dir).items()}
-        earlier = [Entry(name, record) for name, record in self._records.items() if record.run < self.run]
-        self._must_note_replacing = bool(earlier) and not self._resume
-        return iter(earlier)
 
-    def number_for(self, job: Job) -> int:
-        return job.num
+    def _tidy_up(self) -> None:
+        """The login node has done that. What looks unfinished now may be another allocation's work."""
 
-    def enter(self, job: Job) -> Entry:
-        submitted = self._jobs[job.num]
-        if (record := self._records.get(submitted.record_name)) is None:
-            log.warning(f"The record of job {job.num} is missing or damaged, so the job runs with a new record.")
-            record = JobRecord(job.num, job.overrides, job.fingerprint, submitted.folder)
-            record.run, record.resolved, record.variables = self.run, job.resolved, job.variables
-            record.config_name = job.config_name
-        elif record.attempts:  # if it is still marked as running, the allocation was killed before its requeue
-            record.status = next_status(record.status, StopReason.INTERRUPT)
-        return Entry(submitted.record_name, record)
+    def begin(self) -> None:
+        self.code.start()
 
     def note_all_started(self) -> None:
         """Other allocations may still have jobs to start."""
-        if all(record.attempts for record in read_records(self.dir).values()):
+        if all(record.attempts for record in read_stored(self.dir).records):
             super().note_all_started()
+
+
+class SubmittedPlanner(Planner):
+    """It repeats the plans of the login node."""
+
+    def __init__(
+        self, earlier: EarlierRuns, configs: Configs, settings: SweepSettings, jobs: Mapping[int, SubmittedJob]
+    ) -> None:
+        super().__init__(earlier, configs, settings)
+        self._jobs, self._records = jobs, {record.id: record for record in earlier.stored.records}
+
+    def plan(
+        self, given: Sequence[str], num: int, trial: TrialInfo | None = None, *, must_run: bool = False
+    ) -> Planned:
+        submitted = self._jobs[num]
+        job = self._configs.compose(given, num, os.path.normpath(self.earlier.dir / submitted.folder))
+        job = replace(job, doubted_files=submitted.doubted_files)
+        if (record := self._records.get(submitted.record_id)) is None:
+            log.warning(f"The record of job {num} is missing or damaged, so the job runs with a new record.")
+            record = new_record(submitted.record_id, job, self.earlier)
+        elif record.attempts:  # if it is still marked as running, the allocation was killed before its requeue
+            record.status = next_status(record.status, StopReason.INTERRUPT)
+        if self.earlier.has_ended(record):
+            return Planned(job, record, is_kept=True)
+        return Planned(
+            job, record, moves_aside=[self._records[each] for each in submitted.moves_aside if each in self._records]
+        )

@@ -16,7 +16,8 @@ from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.commands import how_to_reach
 from ddp_launcher.report.table import render_table
-from ddp_launcher.store.records import JobRecord, jobs_dir, read_records, read_sweep
+from ddp_launcher.store.record import JobRecord, jobs_dir
+from ddp_launcher.store.records import read_stored, read_sweep
 from ddp_launcher.system import process
 
 log = logging.getLogger(__name__)
@@ -119,4 +120,4 @@ def _wait(submission: Submission, first_run: int, updates: _Updates) -> None:
 
 
 def _records(sweep_dir: Path, first_run: int) -> list[JobRecord]:
-    return [record for record in read_records(sweep_dir).values() if record.run >= first_run]
+    return [record for record in read_stored(sweep_dir).records if record.run >= first_run]

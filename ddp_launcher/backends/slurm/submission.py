@@ -9,7 +9,7 @@ from pathlib import Path
 from ddp_launcher.backends.slurm import commands
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.store.files import read_latest, write_atomically
-from ddp_launcher.store.records import FORMAT
+from ddp_launcher.store.record import FORMAT
 
 
 @dataclass(frozen=True)

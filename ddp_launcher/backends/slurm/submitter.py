@@ -12,18 +12,18 @@ from ddp_launcher.backends.slurm import request
 from ddp_launcher.backends.slurm.allocation import SubmittedJob, SubmittedSweep
 from ddp_launcher.backends.slurm.follow import follow
 from ddp_launcher.backends.slurm.submission import files_of
-from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.history.plan import Planned
+from ddp_launcher.history.sweep_folder import SweepFolder
+from ddp_launcher.lifecycle import Step, next_status
 from ddp_launcher.program.snapshot import Snapshot
 from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.report.commands import how_to_reach
 from ddp_launcher.report.table import render_table
 from ddp_launcher.settings.backends import SlurmSettings
 from ddp_launcher.store.records import read_sweep
-from ddp_launcher.store.sweep_folder import SweepFolder
-from ddp_launcher.sweep.resume import MoveJob, enter_job
+from ddp_launcher.sweep.kept import KeptResults
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,9 @@ class Submitter:
     def submit(
         self,
         folder: SweepFolder,
-        grid: Sequence[Job],
-        move_job: MoveJob,
+        grid: Sequence[Planned],
         freeze_project: Callable[[Path], Snapshot],
+        restart: dict[str, str],
         environ: Mapping[str, str],
     ) -> int:
         """Closes the folder, and returns the exit code. Without a `grid`, the sweeper runs inside the allocation."""
@@ -60,34 +60,39 @@ class Submitter:
             )
             files_of(folder.dir).mkdir()
             snapshot = freeze_project(files_of(folder.dir) / "configs")
-            jobs = self._record_and_split(folder, grid, move_job) if grid else None
+            jobs = self._record_and_split(folder, grid) if grid else None
             if jobs == []:
                 log.info("No job is left to run, so nothing was submitted.")
                 print(render_table(read_sweep(folder.dir), folder.dir, is_live=False), end="")
                 return 0
-            folder.save_info()
-            SubmittedSweep(settings, snapshot, folder.run, datetime.now(), jobs).save(folder.dir)
+            folder.begin()
+            SubmittedSweep(settings, snapshot, restart, folder.earlier.run, datetime.now(), jobs).save(folder.dir)
         if not (settings.cpus_per_task or settings.cpus_per_gpu or settings.additional_parameters):
             log.warning("Without hydra.launcher.cpus_per_task, Slurm may give all the jobs of a node one CPU to share.")
         submission = request.submit(settings, folder.dir, len(jobs) if jobs else 1, environ, snapshot.script.cwd)
         count = f", an array of {submission.allocations} allocations" * (submission.allocations > 1)
         log.info(f"Submitted as Slurm job {submission.job_id}{count}. {how_to_reach(folder.dir)}")
-        return 0 if self._detach else follow(submission, folder.run)
+        return 0 if self._detach else follow(submission, folder.earlier.run)
 
-    def _record_and_split(
-        self, folder: SweepFolder, grid: Sequence[Job], move_job: MoveJob
-    ) -> list[dict[int, SubmittedJob]]:
+    def _record_and_split(self, folder: SweepFolder, grid: Sequence[Planned]) -> list[dict[int, SubmittedJob]]:
         """Every job gets its record here, since allocations that run side by side could not agree on old folders.
 
         An earlier job gives way only when the new job starts, so a submission that never runs changes no result.
         """
-        left = []
-        for job in grid:
-            entered = enter_job(job, folder, move_job)
-            record = entered.entry.record
-            if not entered.is_finished:
-                record.status = JobStatus.WAITING
-                left.append((entered.job.num, SubmittedJob(list(job.given), entered.entry.name, record.folder)))
-            folder.save(entered.entry.name, record)
+        left, kept = [], KeptResults(folder)
+        for planned in grid:
+            job, record = planned.job, planned.record
+            folder.enter(planned)
+            if planned.is_kept:
+                kept.warn_if_setup_differs(planned)
+            else:
+                record.status = next_status(record.status, Step.QUEUE)
+                moved = [old.id for old in planned.moves_aside]
+                left.append(
+                    (job.num, SubmittedJob(list(job.given), record.id, record.folder, moved, dict(job.doubted_files)))
+                )
+            if planned.remark:
+                log.warning(f"{job.title} {planned.remark}.")
+            folder.save(record)
         size = self._settings.jobs_per_allocation or len(left) or 1
         return [dict(left[at : at + size]) for at in range(0, len(left), size)]

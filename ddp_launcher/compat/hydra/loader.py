@@ -8,6 +8,7 @@ from 78 ms to 8 ms; without the cached defaults list it is 23 ms, and without th
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -36,6 +37,7 @@ class SweepLoader:
         self._resolver_calls = 0
         self._takes_short_cuts = True
         self._is_verified = False
+        self.is_group = functools.cache(lambda name: bool(loader.get_group_options(name)))
 
     def load(self, overrides: Sequence[str]) -> DictConfig:
         if not self._takes_short_cuts:

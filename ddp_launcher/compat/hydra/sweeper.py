@@ -89,6 +89,23 @@ def adapt_if_basic(sweeper: Any, max_jobs: int, check_size: Callable[[int, int],
         sweeper.split_arguments = check_and_split
 
 
+def grid_of(sweeper: Any, sweep: Callable[[list[str]], Any], arguments: list[str]) -> list[list[str]]:
+    """The basic sweeper's jobs. Its `sweep` is left as soon as it has made them, since it writes files next."""
+
+    class Made(Exception):
+        pass
+
+    def split_and_leave(*args: Any, **kwargs: Any) -> None:
+        raise Made(split_arguments(*args, **kwargs))
+
+    split_arguments, sweeper.split_arguments = sweeper.split_arguments, split_and_leave
+    try:
+        sweep(arguments)
+    except Made as made:
+        return [list(job) for batch in made.args[0] for job in batch]
+    raise LauncherError(f"hydra.launcher.dry_run does not work with Hydra {hydra.__version__}.")
+
+
 def _count_jobs(overrides: list[Override], most_for_each_key: int) -> int:
     """The size of the grid, without building it. Of two overrides for one key, the sweeper takes the later."""
     by_key = {override.get_key_element(): override for override in overrides}

@@ -8,12 +8,12 @@ from typing import Any
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import layout, text
 from ddp_launcher.report.means_table import verdicts
-from ddp_launcher.report.notes import best_title, pasteable_overrides
+from ddp_launcher.report.notes import best_title, pasteable_overrides, unranked_note
 from ddp_launcher.results.means import Group, Means
 from ddp_launcher.results.objective import saved_curves, winner_among
 from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides
 from ddp_launcher.results.selection import View, sorted_by
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 
 _NO_NOISE = (
     "Single runs are compared, so noise was not measured. "
@@ -23,15 +23,14 @@ _NO_NOISE = (
 
 
 def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict[str, Any]:
-    shared = shared_overrides(sweep.table)
+    shared = shared_overrides(sweep.table.jobs)
     if sweep.info.directions:
         title, winners = _best(sweep, results, means, shared)
     else:
         title, winners = _both_ends(results, means, shared)
     is_comparison = bool(winners) and max(len(winners), len(sweep.winner.ranked)) > 1
     sentences = verdicts(means, View()) if means else [_lead(sweep) + _NO_NOISE] * is_comparison
-    if unranked := [row.record.job for row in results.unranked()]:
-        sentences.append(f"Not ranked, since their objective is no plain number: {layout.ranges(unranked)}.")
+    sentences += unranked_note(results.unranked())
     return {
         "title": title + ", so far" * sweep.is_live,
         "winners": winners,
@@ -49,6 +48,8 @@ def _best(
 ) -> tuple[str, list[dict[str, Any]]]:
     """One winner, or all of the Pareto front. With repeats it is that of the means, and not the luckiest job."""
     winner = sweep.winner
+    if winner.withheld:
+        return f"No winner is named, since {winner.withheld}", []
     if means:
         contenders = [_records(group) for group in means.groups if group.competes and group.is_complete]
         winner = winner_among(contenders, sweep.info, saved_curves(sweep.dir))

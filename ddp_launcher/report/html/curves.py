@@ -22,7 +22,7 @@ def collect_curves(results: Results, groups: Sequence[Group]) -> tuple[list[dict
     of_jobs, of_configs = _Metrics(points_per_job), _Metrics(points_per_job)
 
     def read(row: Row) -> dict[str, Curve]:
-        curves = read_curves(row.sweep.dir / row.record.folder) if row.record.attempts else {}
+        curves = read_curves(row.record.metrics_file(row.sweep.dir)) if row.record.attempts else {}
         of_jobs.add(index.pop(row), curves)
         return curves
 

@@ -18,7 +18,7 @@ from ddp_launcher.report.html.problems import collect_problems
 from ddp_launcher.report.html.scales import declared_scales
 from ddp_launcher.report.html.tables import configs_table, jobs_table, shared_config
 from ddp_launcher.report.html.timeline import make_timeline
-from ddp_launcher.report.notes import other_code_note, packing_note
+from ddp_launcher.report.notes import other_code_note, packing_note, suspect_note
 from ddp_launcher.results.means import Means, average, own_keys
 from ddp_launcher.results.rows import Results, SweepJobs, tabulate
 
@@ -34,9 +34,13 @@ def collect(sweep_dir: Path, is_live: bool, mean_over: Sequence[str] = ()) -> di
         "written": time.strftime("%Y-%m-%d %H:%M %Z"),
         "isLive": is_live,
         "counts": [(status, counts[status]) for status in text.STYLES if counts[status]],
-        "superseded": len(sweep.superseded),
+        "superseded": len(sweep.table.superseded),
         "answer": make_answer(sweep, results, means),
-        "warnings": [*sweep.damage, *(note.removeprefix("! ") for note in other_code_note(sweep, results))],
+        "warnings": [
+            *sweep.damage,
+            *(note.removeprefix("! ") for note in other_code_note(sweep, results)),
+            *suspect_note(sweep.table.jobs, sweep.dir),
+        ],
         "advice": packing_note(sweep),
         "jobs": jobs_table(results) | {"curves": job_curves},
         "configs": configs_table(means) | {"curves": mean_curves} if means else None,

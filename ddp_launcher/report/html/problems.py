@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.rows import SweepJobs
-from ddp_launcher.store.attempts import attempts_of
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 
 _KINDS = ("stalled", "failed", "interrupted", "retried")  # in the order in which they are listed
 _REPORT, _EARLIER_REPORTS = "failure.txt", "console/earlier_failures.txt"
@@ -30,7 +29,7 @@ def collect_problems(sweep: SweepJobs) -> dict[str, Any]:
     """A report is a list of indexes into `pieces`, since thousands of reports may have the same frames."""
     examples: dict[object, _Problem] = {}
     jobs: dict[object, dict[int, None]] = defaultdict(dict)
-    for number, record in enumerate(sweep.table):
+    for number, record in enumerate(sweep.table.jobs):
         for problem in _problems_of(record, sweep.dir):
             key = problem.kind, problem.cause, tuple(frame[0] for frame in _FRAME.finditer(problem.report))
             examples.setdefault(key, problem)
@@ -53,14 +52,15 @@ def _problems_of(record: JobRecord, sweep_dir: Path) -> Iterator[_Problem]:
 
     if record.stall and record.status == JobStatus.RUNNING:
         yield _Problem("stalled", record.stall)
-    log = attempts_of(record)
     # A job that waits for its retry, or that was interrupted by a signal from outside, has a failure too.
-    if record.status == JobStatus.FAILED or (record.failure and record.status != JobStatus.DONE):
+    if record.status == JobStatus.FAILED or (
+        record.failure and record.status not in (JobStatus.DONE, JobStatus.SUSPECT)
+    ):
         kind = "interrupted" if record.status == JobStatus.INTERRUPTED else "failed"
         yield _Problem(
             kind, record.failure or "No cause was recorded", read(_REPORT), str(Path(record.folder, _REPORT))
         )
-    if causes := [attempt["failure"] for attempt in log[:-1] if attempt["failure"]]:
+    if causes := [attempt["failure"] for attempt in record.attempt_log[:-1] if attempt["failure"]]:
         reports = re.split(r"(?<=\n)\n", read(_EARLIER_REPORTS))  # within a report, even empty lines are indented
         for cause in reversed(causes):  # from the end, since the file may begin with reports of an earlier sweep
             report = next((each for each in reversed(reports) if f": {cause}\n" in each), "")

@@ -16,12 +16,12 @@ from ddp_launcher.results.rows import SweepJobs
 
 def declared_scales(sweep: SweepJobs) -> dict[str, str]:
     """`log` or `linear`, by key. A key with a list of choices has neither."""
-    trials = [record.trial for record in sweep.table if record.trial]
-    scales = dict(_of_overrides(trials[0].get("space", ()) if trials else _saved_overrides(sweep.dir)))
+    trials = [record.trial for record in sweep.table.contenders if record.trial]
+    scales = dict(_of_overrides(trials[0].space if trials else _saved_overrides(sweep.dir)))
     for trial in trials:
         # Only its draws show what `custom_search_space` has declared.
-        if "draw" in trial and any(name.lstrip("+") not in scales for name in trial["params"]):
-            scales |= _of_draw(trial["draw"])
+        if trial.draw and any(name.lstrip("+") not in scales for name in trial.params):
+            scales |= _of_draw(trial.draw)
     return {key: scale for key, scale in scales.items() if scale}
 
 

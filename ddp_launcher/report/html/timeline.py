@@ -11,11 +11,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.protocol.node import METRICS_FILE
 from ddp_launcher.report import text
 from ddp_launcher.results.rows import KILLED, SweepJobs, elapsed
-from ddp_launcher.store.attempts import attempts_of
-from ddp_launcher.store.records import JobRecord, LoggedAttempt
+from ddp_launcher.store.record import JobRecord, LoggedAttempt
 
 Interval = tuple[float, float]
 
@@ -30,12 +28,12 @@ class _Span(NamedTuple):
 
 
 def make_timeline(sweep: SweepJobs) -> dict[str, Any] | None:
-    spans = [span for row, record in enumerate(sweep.table) for span in _spans(record, row, sweep)]
+    spans = [span for row, record in enumerate(sweep.table.jobs) for span in _spans(record, row, sweep)]
     if not spans:
         return None
     # Jobs that a later run has superseded held devices too, beside jobs that are still in the table.
     launchers = {span.attempt["launched_at"] for span in spans} - {None}
-    superseded = (span for record in sweep.superseded for span in _spans(record, None, sweep))
+    superseded = (span for record in sweep.table.superseded for span in _spans(record, None, sweep))
     spans += [span for span in superseded if span.attempt["launched_at"] in launchers]
     spans.sort(key=lambda span: (span.start, span.end))
 
@@ -63,12 +61,12 @@ def make_timeline(sweep: SweepJobs) -> dict[str, Any] | None:
         "duration": text.duration(seconds),
         "busy": _busy_share(places.values(), whole),
         "busyUntilLastStart": _busy_share(places.values(), until_last_start),
-        "isIncomplete": any(map(_lacks_history, sweep.table)),
+        "isIncomplete": any(map(_lacks_history, sweep.table.jobs)),
     }
 
 
 def _spans(record: JobRecord, row: int | None, sweep: SweepJobs) -> Iterator[_Span]:
-    log = attempts_of(record)
+    log = record.attempt_log
     for number, attempt in enumerate(log, 1 + record.attempts - len(log)):
         start, seconds, status = attempt["started_at"], attempt["seconds"], attempt["status"]
         is_last = attempt is log[-1]
@@ -86,14 +84,14 @@ def _spans(record: JobRecord, row: int | None, sweep: SweepJobs) -> Iterator[_Sp
 def _last_sign_of_life(record: JobRecord, sweep: SweepJobs) -> float:
     """A killed job has no recorded end, and in an earlier release's record no `progress_at` either."""
     try:
-        return record.progress_at or (sweep.dir / record.folder / METRICS_FILE).stat().st_mtime
+        return record.progress_at or record.metrics_file(sweep.dir).stat().st_mtime
     except OSError:
         return 0
 
 
 def _lacks_history(record: JobRecord) -> bool:
     """An earlier release recorded neither earlier attempts nor the pause before a resume."""
-    log = attempts_of(record)
+    log = record.attempt_log
     return len(log) < record.attempts or (record.run > 1 and any(each["launched_at"] is None for each in log))
 
 

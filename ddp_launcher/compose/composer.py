@@ -6,25 +6,31 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import filter_overrides
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
-from ddp_launcher.app import identity
-from ddp_launcher.app.rerun import Rerun
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.loader import SweepLoader
+from ddp_launcher.compose import differences, identity
+from ddp_launcher.compose.checks import check_job
 from ddp_launcher.coordinator.job import Job, describe
 from ddp_launcher.coordinator.placement import Demand
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program import configs
 from ddp_launcher.protocol.node import JobSpec, NodeInfo
 from ddp_launcher.protocol.program import Script
+from ddp_launcher.restart.rerun import Rerun
+from ddp_launcher.restart.restart import MoveSweepDir
 from ddp_launcher.settings import parsers, variables
 from ddp_launcher.settings.schema import JobSettings, read_settings, refuse_unknown
 from ddp_launcher.settings.submitit import SLURM_ONLY
+from ddp_launcher.store.concealing import concealer
+from ddp_launcher.store.record import JobRecord
+from ddp_launcher.store.sweep_info import SweepInfo
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +45,10 @@ class Composer:
         sweep_id: str,
         nodes_for: Callable[[Demand], list[NodeInfo]],
         explicit: dict[str, Any],
-        rerun: Rerun | None,
+        info: SweepInfo,
         *,
+        rerun: Rerun | None = None,
+        move_sweep_dir: MoveSweepDir = lambda config: None,
         job_defaults: Mapping[str, Any] = {},
         lacking_variables: Mapping[str, str] = {},
         shell_setup: Sequence[str] = (),
@@ -53,40 +61,66 @@ class Composer:
         self._loader, self._script, self._sweep_id = loader, script, sweep_id
         self.nodes_for, self._explicit = nodes_for, explicit
         self._environ = dict(os.environ)
-        self._rerun, self._job_defaults = rerun, job_defaults
+        self._info, self._conceal = info, concealer(info.salt)
+        self._rerun, self._move_sweep_dir, self._job_defaults = rerun, move_sweep_dir, job_defaults
+        self.on_first_job: Callable[[Job], None] | None = None  # called once, before a check that takes long
         self._lacking, self._shell_setup = lacking_variables, shell_setup
         self._warned: set[str] = set()
 
-    def verified(self, job: Job) -> Job:
-        """The same job, composed again if the loader's cached result differs from Hydra's own."""
-        return job if self._loader.verify(job.given) else self.compose(job.given, job.num)
-
-    def move(self, job: Job, num: int, folder: str | None) -> Job:
-        """The same job with another number or folder. Its config may refer to those, so it is composed again."""
-        moved = self.compose(job.given, num, folder)
-        kept = {name: getattr(job.spec, name) for name in ("terminal", "watched_metric", "is_old_search")}
-        spec = dataclasses.replace(moved.spec, **kept)
-        return dataclasses.replace(job, spec=spec, fingerprint=moved.fingerprint, resolved=moved.resolved)
-
     def compose(self, given: Sequence[str], num: int, folder: str | None = None) -> Job:
         """If given, `folder` replaces the job folder that the config names."""
-        overrides = filter_overrides(given)
+        job = self._compose(given, num, folder)
+        check_job(job, self.nodes_for(job.demand))
+        if on_first_job := self.on_first_job:
+            self.on_first_job = None
+            on_first_job(job)
+        return job if self._loader.verify(given) else self._compose(given, num, folder)
+
+    def is_group(self, key: str) -> bool:
+        return self._loader.is_group(key.lstrip("+~").partition("@")[0])
+
+    def differing_keys(self, job: Job, saved: str) -> list[str]:
+        return differences.differing_keys(self._loader.load(job.given), self._hydra_folder(saved))
+
+    def is_same_apart_from(self, keys: Sequence[str], job: Job, record: JobRecord, saved: str) -> bool:
+        config = self._loader.load(job.given)
+        if not differences.take_saved_values(config, keys, self._hydra_folder(saved)):
+            return False
+        try:
+            alike = self._job_of(config, job.given, record.job, job.spec.output_dir)
+        except LauncherError:  # today's config cannot work with the earlier values
+            return False
+        return alike.fingerprint == record.fingerprint and record.resolved in (None, alike.resolved)
+
+    def names_folder(self, job: Job, folder: str) -> bool:
+        config = configs.unpack(job.spec.config)
+        return bool(configs.paths_into(config, folder, apart_from=job.spec.output_dir))
+
+    def _hydra_folder(self, job_folder: str) -> Path:
+        return Path(job_folder, self._info.output_subdir or ".hydra")
+
+    def _compose(self, given: Sequence[str], num: int, folder: str | None) -> Job:
         try:
             config = self._loader.load(given)
         except KeyError as error:
-            raise _explain_unset_variable(error, describe(num, overrides)) from None
+            raise _explain_unset_variable(error, describe(num, filter_overrides(given))) from None
         if self._rerun:
             unchanged = self._loader.load(self._rerun.overrides_of(num, added=[])) if self._rerun.overrides else config
             self._rerun.restore_config(num, config, unchanged)
             self._rerun.restore_size(num, config)
-        hydra = config.hydra
-        found = identity.identify(config, num, self._environ)
+        return self._job_of(config, given, num, folder)
+
+    def _job_of(self, config: DictConfig, given: Sequence[str], num: int, folder: str | None) -> Job:
+        hydra, overrides = config.hydra, filter_overrides(given)
+        found = identity.identify(config, num, self._environ, self._conceal)
+        keys_not_in_folder_name = differences.keys_not_in_folder_name(config)
         hydra.job.id, hydra.job.num = str(num), num
         try:
             with hydra_state.current_job(config):
                 refuse_saved_key(config)
                 refuse_unknown(hydra.launcher.keys() - self._explicit.keys() - SLURM_ONLY, None)  # from a swept file
                 # The folder first, since variables may name it.
+                self._move_sweep_dir(config)
                 if folder:
                     hydra.sweep.subdir = configs.as_literal(os.path.relpath(folder, str(hydra.sweep.dir)))
                 output_dir = os.path.abspath(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
@@ -102,26 +136,31 @@ class Composer:
         demand = _demand(settings, env_set)
         sizes = self._sizes(demand)
         own_variables = {name: text for name, text in env_set.items() if not _is_interpolated(hydra.job, name)}
-        resolved = identity.resolved_digest(
-            config, {**self._environ, **own_variables, variables.JOB_NUM: str(num)}, sizes
-        )
+        own_variables[variables.JOB_NUM] = str(num)
+
+        def conceal(name: str, value: str | None) -> str | None:
+            return value if name in own_variables else self._conceal(name, value)  # Hydra saves the job's own ones
+
+        resolved = identity.resolved_digest(config, self._environ | own_variables, sizes, conceal)
         named = identity.variables_named(config) if self._lacking or self._shell_setup else set()
         if self._shell_setup and named:
             resolved = identity.combined(resolved, list(self._shell_setup))
         if self._rerun:
             self._rerun.warn_if_changed(num, resolved)
+            self._rerun.redirect(num, config)
             if threads := self._rerun.jobs[num].threads:
                 env_set.setdefault("OMP_NUM_THREADS", str(threads))
         with flag_override(hydra.job, "struct", False):
             # Hydra resolves env_set again in the rank: 1.3 without the app's keys, and 1.4 twice over. So the config
             # keeps only values that resolving cannot change. The rank's environment has all of them from its start.
             hydra.job.env_set = {name: text for name, text in env_set.items() if "${" not in text and text != "???"}
+        hash_seed = {name: text for name, text in self._info.variables.items() if name == variables.HASH_SEED}
         spec = JobSpec(
             num=num,
             run_id=f"{self._sweep_id}-{num}",
             config=configs.pack(config, self._script),
             output_dir=output_dir,
-            env_set={name: self._lacking[name] for name in named & self._lacking.keys()} | env_set,
+            env_set=hash_seed | {name: self._lacking[name] for name in named & self._lacking.keys()} | env_set,
             init_process_group=settings.init_process_group,
             backend=settings.backend,
             devices_per_rank=settings.devices_per_rank,
@@ -138,6 +177,8 @@ class Composer:
             variables=found.variables,
             config_name=config_name,
             depends_on_num=found.depends_on_num,
+            builds_variable_names=found.builds_variable_names,
+            keys_not_in_folder_name=keys_not_in_folder_name,
             reads=found.reads,
         )
 

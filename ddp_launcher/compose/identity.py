@@ -14,8 +14,10 @@ from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.config_copy import quick_copies
 from ddp_launcher.program.configs import resolve_references
 from ddp_launcher.settings import variables
+from ddp_launcher.store.concealing import Conceal
 
 _READS_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)")
+_BUILDS_VARIABLE_NAME = re.compile(r"\$\{oc\.env:[^,}]*\$\{")
 # This also matches a user's own variable such as MASTER_SEED. `resolved_digest` covers such variables instead.
 _NOT_IN_FINGERPRINT = re.compile(
     r"(SLURM|SGE|PET|OMPI|PMI|MASTER)_.*(?<!TASK_ID)|.*_VISIBLE_DEVICES|JOB_ID|HOSTNAME|TMPDIR|DDP_JOB_NUM|PWD"
@@ -30,12 +32,13 @@ _INCIDENTAL = re.compile(
 @dataclass(frozen=True)
 class Identity:
     fingerprint: str  # of the config as it is written, and of the variables that it names in `${oc.env:NAME}`
-    variables: str | None  # for these three, see `Job`
+    variables: str | None  # for the others, see `Job`
     depends_on_num: bool
+    builds_variable_names: bool
     reads: frozenset[str]
 
 
-def identify(config: DictConfig, num: int, environ: Mapping[str, str]) -> Identity:
+def identify(config: DictConfig, num: int, environ: Mapping[str, str], conceal: Conceal) -> Identity:
     app: Any = OmegaConf.to_container(config, enum_to_str=True)
     hydra = app.pop("hydra")
     env_set = {
@@ -44,14 +47,16 @@ def identify(config: DictConfig, num: int, environ: Mapping[str, str]) -> Identi
     choices = {group: option for group, option in hydra["runtime"]["choices"].items() if not group.startswith("hydra/")}
     text = str([app, env_set])
     read = {
-        name: environ.get(name) for name in _READS_VARIABLE.findall(text) if not _NOT_IN_FINGERPRINT.fullmatch(name)
+        name: conceal(name, environ.get(name))
+        for name in _READS_VARIABLE.findall(text)
+        if not _NOT_IN_FINGERPRINT.fullmatch(name)
     }
     uses_num = bool(re.search(r"\$\{(hydra[.:]job\.(num|id)|oc\.env:DDP_JOB_NUM)\b", text))
     typed = [override for override in hydra["overrides"]["hydra"] if "hydra.job.env_" in override]
     of_variables = _digest([read, typed]) if read or typed else None
     fingerprint = _digest([app, env_set, choices, read, num if uses_num else None])
     reads = _that_count([*_READS_VARIABLE.findall(text), *hydra["job"]["env_copy"]])
-    return Identity(fingerprint, of_variables, uses_num, frozenset(reads))
+    return Identity(fingerprint, of_variables, uses_num, bool(_BUILDS_VARIABLE_NAME.search(text)), frozenset(reads))
 
 
 def variables_named(config: DictConfig) -> set[str]:
@@ -67,7 +72,7 @@ def combined(digest: str, more: object) -> str:
     return _digest([digest, more])
 
 
-def resolved_digest(config: DictConfig, environ: Mapping[str, str], sizes: Mapping[str, int]) -> str:
+def resolved_digest(config: DictConfig, environ: Mapping[str, str], sizes: Mapping[str, int], conceal: Conceal) -> str:
     """A digest of the config's interpolations, as a rank would resolve them. `sizes` has WORLD_SIZE and the like.
 
     `${now:}`, custom resolvers and the job's folders give placeholders, so none of the user's code runs.
@@ -86,7 +91,8 @@ def resolved_digest(config: DictConfig, environ: Mapping[str, str], sizes: Mappi
             value = "0"
         else:
             value = environ.get(name, next((item if item is None else str(item) for item in default), "unset"))
-        found.append([name, value])  # the variable counts even if the key that reads it cannot be resolved here
+        # The variable counts even if the key that reads it cannot be resolved here.
+        found.append([name, conceal(name, environ[name]) if value is environ.get(name, ...) else value])
         return value
 
     with quick_copies():

@@ -1,4 +1,4 @@
-"""The launcher's side of `hydra-ddp rerun`, which starts the sweep's own command again with a variable set."""
+"""The launcher's side of `hydra-ddp rerun`, which starts the sweep's own command again."""
 
 import contextlib
 import dataclasses
@@ -14,22 +14,22 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from ddp_launcher.app.command_line import in_place_of
 from ddp_launcher.compat.hydra.hydra_state import is_custom
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.program.configs import as_literal, as_override_value, override_for_sweep
+from ddp_launcher.history.job_folders import named_paths
+from ddp_launcher.history.replacing import replace_jobs
+from ddp_launcher.program.configs import as_literal, as_override_value, as_saved, override_for_sweep, paths_into
+from ddp_launcher.restart.command_line import in_place_of
 from ddp_launcher.search import results_file
-from ddp_launcher.search.overrides import key_of
-from ddp_launcher.settings import variables
+from ddp_launcher.settings.keys import key_of
 from ddp_launcher.store.lock import holding_lock
-from ddp_launcher.store.replacing import replace_jobs
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RerunJob:
-    record_name: str
+    record_id: str
     overrides: list[str]  # the original job's
     saved_config: str
     original_folder: str
@@ -37,6 +37,7 @@ class RerunJob:
     world_size: int
     threads: int | None
     resolved: str | None
+    found_files: list[str]  # see `JobRecord.found_files`
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,13 @@ class Rerun:
     command: list[str] = dataclasses.field(default_factory=list)  # what `hydra-ddp rerun` has started
 
     @staticmethod
-    def requested() -> "Rerun | None":
-        if not (path := os.environ.pop(variables.RERUN, None)):
-            return None
-        data = json.loads(Path(path).read_bytes())
+    def read(folder: str) -> "Rerun":
+        data = json.loads(_file_in(Path(folder)).read_bytes())
         return Rerun(**{**data, "jobs": {int(num): RerunJob(**job) for num, job in data["jobs"].items()}})
 
-    def as_variables(self) -> dict[str, str]:
+    def save(self) -> None:
         (path := _file_in(Path(self.folder))).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(dataclasses.asdict(self)))
-        return {variables.RERUN: str(path)}
 
     def prepare(self, master: DictConfig) -> None:
         """Changes the sweep's config for the rerun: it gets its own folder, and each job runs on one node."""
@@ -95,10 +93,9 @@ class Rerun:
 
         `config` is composed with the overrides that the user adds, and `unchanged` without them.
         """
-        job, now = self.jobs[num], _as_saved(config)
-        saved = _redirect(OmegaConf.to_container(OmegaConf.load(job.saved_config)), job)
+        saved, now = OmegaConf.to_container(OmegaConf.load(self.jobs[num].saved_config)), as_saved(config)
         named = {tuple(re.split("[./]", key_of(override).rpartition("@")[2])) for override in self.overrides}
-        wanted = _apply_changes(saved, _as_saved(unchanged), now, named)
+        wanted = _apply_changes(saved, as_saved(unchanged), now, named)
         if names := sorted(filter(is_custom, set(re.findall(r"\$\{([\w.]+):", str(wanted))))):
             log.warning(f"Job {num}'s config calls the resolver {', '.join(names)}, which may answer differently now.")
         with flag_override(config, ["struct", "readonly"], False):
@@ -107,6 +104,18 @@ class Rerun:
                     del config[key]
                 elif repr(now.get(key, ...)) != repr(wanted[key]):
                     config[key] = wanted[key]
+
+    def redirect(self, num: int, config: DictConfig) -> None:
+        """A config may name the original job's folder, as with `hydra.run.dir=${output_dir}`. Puts in the new one.
+
+        What was there before the job is its input, and so is what the user names now, such as its checkpoint.
+        """
+        job = self.jobs[num]
+        inputs = named_paths(self.overrides) - {Path(job.original_folder)}
+        with flag_override(config, "readonly", False):
+            for section, key, path in paths_into(config, job.original_folder, apart_from=os.path.dirname(job.folder)):
+                if not (Path(job.original_folder, path) in inputs or path.partition(os.sep)[0] in job.found_files):
+                    section[key] = as_literal(os.path.normpath(os.path.join(job.folder, path)))
 
     def restore_size(self, num: int, config: DictConfig) -> None:
         """This cannot be an override, since Hydra 1.4 lets no job's overrides change the launcher's settings."""
@@ -121,7 +130,7 @@ class Rerun:
     @contextlib.contextmanager
     def replacing(self) -> Iterator[None]:
         """Keeps other sweeps out of the original folder. At the end, the jobs that are done replace their originals."""
-        sweep_dir, names = Path(self.sweep_dir), {num: job.record_name for num, job in self.jobs.items()}
+        sweep_dir, names = Path(self.sweep_dir), {num: job.record_id for num, job in self.jobs.items()}
         with holding_lock(sweep_dir):
             try:
                 yield
@@ -137,12 +146,6 @@ def is_rerun_folder(folder: Path) -> bool:
 
 def _file_in(folder: Path) -> Path:
     return folder / ".ddp" / "rerun.json"
-
-
-def _as_saved(config: DictConfig) -> dict[str, Any]:
-    """As Hydra would write it into `.hydra/config.yaml`."""
-    plain: Any = OmegaConf.to_container(OmegaConf.create(OmegaConf.to_yaml(config)))
-    return {key: value for key, value in plain.items() if key != "hydra"}
 
 
 def _apply_changes(saved: Any, before: Any, after: Any, named: set[tuple[str, ...]]) -> Any:
@@ -161,11 +164,3 @@ def _apply_changes(saved: Any, before: Any, after: Any, named: set[tuple[str, ..
         elif below or repr(before.get(key, ...)) != repr(after[key]):
             changed[key] = after[key]
     return changed
-
-
-def _redirect(value: Any, job: RerunJob) -> Any:
-    """A config may name the original job's folder, as with `hydra.run.dir=${output_dir}`. Puts in the new folder."""
-    if isinstance(value, dict):
-        return {key: _redirect(item, job) for key, item in value.items()}
-    is_original = isinstance(value, str) and "\0" not in value and os.path.realpath(value) == job.original_folder
-    return as_literal(job.folder) if is_original and job.original_folder != os.getcwd() else value

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ddp_launcher.program.configs import as_override_value
-from ddp_launcher.search.overrides import key_of
+from ddp_launcher.settings.keys import key_of
 
 _OVERRIDE = re.compile(r"\+{0,2}[\w$][\w$./@-]*=.*|~[\w$][\w$./@-]*(=.*)?", re.DOTALL)
 # After any other option, a word such as `a=b` may be that option's value.
@@ -43,7 +43,7 @@ def overrides_in(command: Sequence[str]) -> list[str]:
 
 
 def folder_override(sweep_dir: str, *, is_run_dir: bool) -> str:
-    """With `is_run_dir`, the sweep is a single job in `hydra.run.dir`. See `whole_script.choose_folder`."""
+    """With `is_run_dir`, the sweep is a single job in `hydra.run.dir`. See `whole_script.use_run_dir`."""
     value = sweep_dir if re.fullmatch(r"/[\w./-]*", sweep_dir, re.ASCII) else as_override_value(sweep_dir)
     return f"hydra.{'run' if is_run_dir else 'sweep'}.dir={value}"
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ddp_launcher.protocol.node import Usage
-from ddp_launcher.store.records import JobRecord
+from ddp_launcher.store.record import JobRecord
 
 
 def set_usage(record: JobRecord, nodes: Collection[Usage]) -> None:

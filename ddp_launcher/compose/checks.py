@@ -11,7 +11,7 @@ from ddp_launcher.node.cards import has_xpu
 from ddp_launcher.node.devices import check_env_set
 from ddp_launcher.program import configs
 from ddp_launcher.protocol.node import NodeInfo
-from ddp_launcher.search.overrides import key_of
+from ddp_launcher.settings.keys import key_of
 
 
 def check_size(jobs: int, max_jobs: int) -> None:

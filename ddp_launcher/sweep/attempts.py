@@ -4,20 +4,7 @@ Each function gives the record a new list, since copies of the record that wait 
 """
 
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.store.records import JobRecord, LoggedAttempt
-
-
-def attempts_of(record: JobRecord) -> list[LoggedAttempt]:
-    """Oldest first. A record of an earlier release has no log, and describes only its last attempt."""
-    if record.attempt_log or record.started_at is None:
-        return record.attempt_log
-    if record.seconds is None:
-        status = JobStatus.RUNNING
-    elif record.status is JobStatus.WAITING:  # for a retry, or for its turn in a resume
-        status = JobStatus.FAILED if record.failure else JobStatus.INTERRUPTED
-    else:
-        status = record.status
-    return [_latest_attempt(record, None, status)]
+from ddp_launcher.store.record import JobRecord, LoggedAttempt
 
 
 def note_start(record: JobRecord, launched_at: float) -> None:
@@ -33,9 +20,9 @@ def note_end(record: JobRecord) -> None:
 
 
 def note_resume(record: JobRecord) -> None:
-    """Saves what the record's own fields say of its last attempt, before a new attempt writes over them."""
-    record.attempt_log = log = [attempt.copy() for attempt in attempts_of(record)]
-    if log and log[-1]["seconds"] is None and record.progress_at:  # its launcher was killed
+    """If its launcher was killed, the last attempt ends with its last progress."""
+    record.attempt_log = log = [attempt.copy() for attempt in record.attempt_log]
+    if log and log[-1]["seconds"] is None and record.progress_at:
         log[-1]["seconds"] = round(max(0.0, record.progress_at - log[-1]["started_at"]), 3)
 
 

@@ -1,0 +1,1 @@
+"""Starting a sweep's own command again: for `detach`, `resume`, `rerun`, and in a Slurm allocation."""

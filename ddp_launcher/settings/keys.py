@@ -1,0 +1,12 @@
+"""Dotted keys of a config, as overrides and settings name them."""
+
+from collections.abc import Iterable
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    """Whether the key is one of these, or lies inside one, as `wandb.name` does in `wandb`."""
+    return any(key == section or key.startswith((f"{section}.", f"{section}/")) for section in sections)

@@ -1,0 +1,126 @@
+"""Which of a folder's records, over all its runs, make up its one table, and which of them may win.
+
+It is a pure function of the records. Only a job that has a result supersedes another, so a run that has just begun,
+or that was stopped, takes nothing out of the table. Until then, the earlier job and the later one each have a row.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from ddp_launcher.lifecycle import JobStatus
+from ddp_launcher.store.record import JobRecord, TrialInfo
+
+
+@dataclass(frozen=True)
+class Table:
+    jobs: list[JobRecord]  # in job order
+    superseded: list[JobRecord]
+    contenders: list[JobRecord]  # a search's trials, or else the jobs of the latest run that has a result
+    final_runs: list[JobRecord]  # if there are any, the winner is among these
+    is_final_stale: bool  # trials have changed since the finalists were chosen
+
+    @property
+    def suspects(self) -> list[JobRecord]:
+        return [record for record in (*self.contenders, *self.final_runs) if record.status is JobStatus.SUSPECT]
+
+    @property
+    def deciding_run(self) -> int | None:
+        """The run whose `SweepInfo` says what the contenders optimise."""
+        return max((record.run for record in self.contenders), default=None)
+
+
+def make_table(records: Iterable[JobRecord], *, is_live: bool = False) -> Table:
+    """A later job that never started has a row only while its sweep `is_live`."""
+    records = sorted(records, key=lambda record: (record.job, record.run))
+    searches = {
+        record.trial.search for record in _latest([each for each in records if each.trial], is_live) if record.trial
+    }
+    shown = _not_superseded([each for each in records if not each.trial or each.trial.search in searches], is_live)
+    jobs = [record for record in records if record in shown]
+    superseded = [record for record in records if record not in shown]
+    latest = max(jobs, key=lambda record: (record.has_result, record.run), default=None)
+    if latest is None or latest.trial is None:
+        contenders = [record for record in jobs if latest and record.run == latest.run]
+        return Table(jobs, superseded, contenders, [], is_final_stale=False)
+    search = _one_for_each_number(of_search(jobs, latest.trial.search))
+    trials = [record for record in search if not record.is_final_run]
+    # A trial whose config has changed competes until a trial with the new config has a result.
+    newest = max((record.first_run for record in trials if record.has_result), default=0)
+    contenders = [record for record in trials if record.outdated_in is None or record.outdated_in > newest]
+    final_runs, chosen = _final_round([record for record in search if record.is_final_run])
+    has_changed = chosen and chosen.superseded_trials != superseded_trials(records, latest.trial.search)
+    return Table(jobs, superseded, contenders, final_runs, bool(has_changed or (chosen and contenders != trials)))
+
+
+def request_key(overrides: Sequence[str], variables: str | None, config_name: str | None) -> Hashable:
+    """What the user has asked for, apart from the content of the config files and the code."""
+    return frozenset(override.lstrip("+") for override in overrides), variables, config_name
+
+
+def request_of(record: JobRecord) -> Hashable:
+    if record.trial:
+        return record.trial.search, record.job
+    return request_key(record.overrides, record.variables, record.config_name)
+
+
+def of_last_run(records: Sequence[JobRecord]) -> list[JobRecord]:
+    last_run = max((record.run for record in records), default=0)
+    replaced = _replaced_ids(records)
+    return [record for record in records if record.run == last_run and record.id not in replaced]
+
+
+def of_search(records: Iterable[JobRecord], search: str) -> list[JobRecord]:
+    return [record for record in records if record.trial and record.trial.search == search]
+
+
+def superseded_trials(records: Iterable[JobRecord], search: str) -> str:
+    """A digest that changes whenever a result of this search's trials gives way to another. Empty if none has."""
+    results = [record for record in of_search(records, search) if record.has_result and not record.is_final_run]
+    ids = sorted(record.id for record in set(results) - _not_superseded(results, is_live=False))
+    return hashlib.sha256(" ".join(ids).encode()).hexdigest()[:12] if ids else ""
+
+
+def _not_superseded(records: list[JobRecord], is_live: bool) -> set[JobRecord]:
+    """A result supersedes the jobs that it `replaces`, and those of earlier runs with the same request."""
+    by_request = defaultdict(list)
+    for record in records:
+        by_request[request_of(record)].append(record)
+    replaced = _replaced_ids(records)
+    # Replaced jobs still supersede: when `rerun --replace` adds an override, its record has another request.
+    return {record for same in by_request.values() for record in _latest(same, is_live) if record.id not in replaced}
+
+
+def _replaced_ids(records: Iterable[JobRecord]) -> set[str]:
+    return {earlier for record in records if record.has_result for earlier in record.replaces}
+
+
+def _latest(records: list[JobRecord], is_live: bool) -> list[JobRecord]:
+    """Those of the latest run that has a result, and those of the latest run of all."""
+    finished = max((record.run for record in records if record.has_result), default=None)
+    begun = [record for record in records if record.attempts or is_live] or records
+    last = max((record.run for record in begun), default=None)
+    return [record for record in records if record.run in (finished, last)]
+
+
+def _one_for_each_number(records: list[JobRecord]) -> list[JobRecord]:
+    """While a job runs again, its earlier result counts."""
+    by_number = {record.job: record for record in sorted(records, key=lambda record: record.has_result)}
+    return [by_number[num] for num in sorted(by_number)]
+
+
+def _final_round(records: list[JobRecord]) -> tuple[list[JobRecord], TrialInfo | None]:
+    """The latest round that has ended, or else the latest in which a finalist has. Also the info of one of its jobs."""
+    trials = {record: record.trial for record in records if record.trial and record.outdated_in is None}
+    rounds = []
+    for record, chosen in trials.items():
+        runs = [
+            run
+            for run, each in trials.items()
+            if each.finalist in chosen.finalists and each.final_runs == chosen.final_runs
+        ]
+        ended = [run.first_job for run in runs if run.has_result or run.status is JobStatus.FAILED]
+        if whole := sum(ended.count(first) == chosen.repeats for first in set(ended)):
+            rounds.append(((whole >= len(chosen.finalists), record.run), runs, chosen))
+    return max(rounds, key=lambda each: each[0])[1:] if rounds else ([], None)
