@@ -1,4 +1,4 @@
-"""Whether jobs ran the same code: unless a file that both imported differs, apart from comments and layout, they did."""
+"""Jobs differ in code only if a file that both imported differs, apart from comments and layout."""
 
 import ast
 import functools
