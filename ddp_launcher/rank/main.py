@@ -75,7 +75,7 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
         if assignment.world_size == 1:
             SpawnedRelay(assignment.job, metrics_log, inheritance).install()
         with off_on_error(Extra.FILE_CHECKS, reporter.send):
-            FileWatch(start.stamp, reporter.send).install()
+            FileWatch(start.stamp, assignment.job.output_dir, reporter.send).install()
         lease.take(assignment)
         script.is_loading = True
         if program.script and program.script.is_whole:
