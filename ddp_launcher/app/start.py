@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import importlib.util
 import logging
 import os
@@ -66,6 +67,10 @@ def start_sweep(setup: Setup) -> HydraSweep:
             lacking_variables=backend.lacking_variables,
             shell_setup=allocation.shell_setup if allocation else (),
         )
+        if settings.shared_files:  # the script may have left the directory in which the command was typed
+            typed_in = glob.escape((program.script or program).cwd)
+            patterns = (os.path.join(typed_in, os.path.expanduser(text)) for text in settings.shared_files if text)
+            settings = replace(settings, shared_files=tuple(patterns))
         loop = Loop(settings, backend.placer)
         store = JobStore(folder, loop.post, loop.crash)
         resources.callback(_show_table, console, store, rerun)
