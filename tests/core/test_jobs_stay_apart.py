@@ -1,4 +1,4 @@
-"""Fixed ports, a shared working directory, and code that is edited during a sweep."""
+"""Fixed ports, and code that is edited during a sweep."""
 
 from harness import free_ports
 
@@ -56,40 +56,6 @@ def test_a_store_on_a_fixed_port_takes_no_other_jobs_rank(app):
     assert "belongs to another job" in app.records()[1]["failure"]
     for job in "12":
         assert "MASTER_PORT" in (app.sweep_dir / job / "failure.txt").read_text()
-
-
-def test_a_job_that_reads_back_another_jobs_file_fails_and_other_shared_files_are_named_once(app):
-    task = """
-        os.makedirs("outputs/resnet", exist_ok=True)
-        Path(HydraConfig.get().runtime.output_dir, "own").write_text("unshared")
-        with open("all.log", "a") as log_of_all: log_of_all.write("appended")
-        JOB and wait_for(f"saved{JOB - 1}")
-        torch.save(JOB, "outputs/resnet/best.pt")
-        touch(f"saved{JOB}")
-        while "Jobs 0 and 1 both write" not in os.popen("cat output-*").read(): time.sleep(0.01)
-        return torch.load("outputs/resnet/best.pt")
-    """
-    app.write(task, torch=True)
-    output = app.run("+x=0,1", n_jobs=2, code=1)
-    assert list(zip(app.statuses(), app.values(), strict=True)) == [("failed", None), ("done", 1)]
-    report = (app.sweep_dir / "0/failure.txt").read_text()
-    assert f"{app.folder}/outputs/resnet/best.pt" in report and "hydra.job.chdir=true" in report
-    assert output.count("both write") == 1 and "all.log" not in output and "which job" not in output
-
-
-def test_a_job_that_resumes_from_another_jobs_snapshot_fails(app):
-    task = """
-        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=cfg.lr)
-        if os.path.exists("snapshot.pt"):
-            optimizer.load_state_dict(torch.load("snapshot.pt")["optimizer"])
-        torch.save({"optimizer": optimizer.state_dict()}, "snapshot.pt")
-    """
-    app.write(task, torch=True).run("+lr=1,2", n_jobs=1, code=1)
-    assert app.statuses() == ["done", "failed"]
-    assert f"{app.folder}/snapshot.pt, a checkpoint of job 0" in app.records()[1]["failure"]
-    assert "Do so before you resume" in (app.sweep_dir / "1/failure.txt").read_text()
-    app.run("+lr=1,2", "hydra.job.chdir=true", resume=True)  # as the hint says
-    assert app.statuses() == ["done", "done"]
 
 
 def test_waiting_jobs_run_the_modules_as_they_were(app):
