@@ -222,8 +222,8 @@ class Coordinator:
             case FileUsed():
                 finding = self._shared_files.note(attempt.state.job, node, event)
                 if isinstance(finding, Suspicion):
+                    self._publish(events.JobDoubted(attempt.state.job, finding, not attempt.state.is_suspect))
                     attempt.state.is_suspect = True
-                    self._publish(events.JobDoubted(attempt.state.job, finding))
                 elif finding:
                     self._publish(events.Notice(finding))
             case m.RankWarning(text):

@@ -48,6 +48,7 @@ class JobDoubted:
 
     job: Job
     suspicion: Suspicion
+    is_first: bool  # a checkpoint may have hundreds of files
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class FileWatch:
                 self._busy_threads.discard(thread)
 
     def _on_open(self, name: Any, _mode: object, flags: int) -> None:
-        if isinstance(name, int) or flags & os.O_APPEND or _IGNORED.search(path := _absolute(name)):
+        if isinstance(name, int) or flags & os.O_APPEND or _IGNORED.search(path := absolute_path(name)):
             return
         found = _stat(path)
         if found and not stat.S_ISREG(found.st_mode):
@@ -115,7 +115,7 @@ class FileWatch:
                 self._report(FileUse.READ, path, compares=is_new, changed_at=found.st_ctime_ns)
 
     def _on_rename(self, old_name: Any, new_name: Any, old_dir_fd: int, new_dir_fd: int) -> None:
-        old, new = _absolute(old_name, old_dir_fd), _absolute(new_name, new_dir_fd)
+        old, new = absolute_path(old_name, old_dir_fd), absolute_path(new_name, new_dir_fd)
         if _IGNORED.search(new):
             return
         if os.path.isfile(old):
@@ -125,14 +125,14 @@ class FileWatch:
             self._on_remove(path, -1)
 
     def _on_remove(self, name: Any, dir_fd: int) -> None:
-        self._lock_files.discard(path := _absolute(name, dir_fd))
+        self._lock_files.discard(path := absolute_path(name, dir_fd))
         if path in self._reported:
             self._report(FileUse.REMOVE, path)
             self._reported.pop(path, None)
 
     def _on_lock(self, fd: int, operation: int, *_: object) -> None:
         if operation & fcntl.LOCK_EX:
-            path = _absolute("", fd) if IS_LINUX else ""  # elsewhere, all such locks count as one
+            path = absolute_path("", fd) if IS_LINUX else ""  # elsewhere, all such locks count as one
             self._locks[fd] = os.fstat(fd).st_ino, path
             if path in self._reported:
                 self._report(FileUse.CACHE, path)
@@ -175,7 +175,7 @@ class FileWatch:
         )
 
 
-def _absolute(name: Any, dir_fd: int = -1) -> str:
+def absolute_path(name: Any, dir_fd: int = -1) -> str:
     folder = os.readlink(f"/proc/self/fd/{dir_fd}") if dir_fd >= 0 else ""
     return os.path.abspath(os.path.join(folder, os.fsdecode(name)))
 

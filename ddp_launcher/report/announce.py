@@ -25,7 +25,7 @@ def announce(console: Console, event: events.SweepEvent) -> None:
             log.warning(f"{job.title} starts again, as attempt {starts + 1}")
         case events.JobHeld(job) | events.JobEnded(job):
             console.forget_progress(job.num)
-        case events.JobDoubted(job, suspicion):
+        case events.JobDoubted(job, suspicion, is_first) if is_first:
             log.warning(f"{job.title} {suspicion.reason}. It runs to its end, and is then suspect.")
         case events.Notice(text):
             log.warning(text)

@@ -16,6 +16,7 @@ from ddp_launcher.report.html.answer import make_answer
 from ddp_launcher.report.html.curves import collect_curves
 from ddp_launcher.report.html.problems import collect_problems
 from ddp_launcher.report.html.scales import declared_scales
+from ddp_launcher.report.html.secrets import find_secrets, hide
 from ddp_launcher.report.html.tables import configs_table, jobs_table, shared_config
 from ddp_launcher.report.html.timeline import make_timeline
 from ddp_launcher.report.notes import other_code_note, packing_note, suspect_note
@@ -26,10 +27,10 @@ from ddp_launcher.results.rows import Results, SweepJobs, tabulate
 def collect(sweep_dir: Path, is_live: bool, mean_over: Sequence[str] = ()) -> dict[str, Any]:
     sweep = SweepJobs.read(sweep_dir, is_live=is_live)
     results = tabulate([sweep])
-    means = _means(sweep, results, mean_over)
+    secrets, means = find_secrets(results), _means(sweep, results, mean_over)
     job_curves, mean_curves = collect_curves(results, means.groups if means else [])
     counts = Counter(row.cells["status"] for row in results.rows)
-    return {
+    data = {
         "name": "/".join(sweep_dir.resolve().parts[1:][-2:]),  # Hydra's default folders are DATE/TIME
         "written": time.strftime("%Y-%m-%d %H:%M %Z"),
         "isLive": is_live,
@@ -49,6 +50,8 @@ def collect(sweep_dir: Path, is_live: bool, mean_over: Sequence[str] = ()) -> di
         "timeline": make_timeline(sweep),
         "problems": collect_problems(sweep),
     }
+    hidden: dict[str, Any] = hide(secrets, data, spared=[*results.columns, *text.STYLES])
+    return hidden
 
 
 def _means(sweep: SweepJobs, results: Results, mean_over: Sequence[str]) -> Means | None:

@@ -7,6 +7,7 @@ from typing import Any
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.html.answer import name_jobs
+from ddp_launcher.report.html.secrets import is_secret_name
 from ddp_launcher.report.layout import MOST_ROWS, ranges
 from ddp_launcher.report.notes import pasteable_overrides
 from ddp_launcher.results.means import Group, Means, choose_groups
@@ -78,7 +79,9 @@ def configs_table(means: Means) -> dict[str, Any]:
 def shared_config(results: Results) -> list[tuple[str, Cell]]:
     """The values that have no column since all saved configs share them. As in `status`, a filter may name them."""
     config, columns = next((row.config for row in results.rows if row.config), {}), set(results.columns)
-    return [(key, _cell(value, None)) for key, value in config.items() if key not in columns]
+    return [
+        (key, _cell(value, None)) for key, value in config.items() if key not in columns and not is_secret_name(key)
+    ]
 
 
 def _row(jobs: list[Row], status: str, is_best: bool, index: dict[Row, int], shared: list[str]) -> dict[str, Any]:
@@ -112,6 +115,8 @@ def _columns(
     for name in names:
         values = [row.get(name) for row in rows]
         most = _LONGEST_RESULT if name in results.outputs else None
+        if is_secret_name(name) and name in results.columns_from("override", "config"):  # only text can be hidden
+            values = [str(value) if is_number(value) else value for value in values]
         cells = [
             None if value is None and not (name in settings and name in row.cells) else _cell(value, most)
             for row, value in zip(rows, values, strict=True)
