@@ -17,7 +17,7 @@ def summarize(views: Sequence[RankView]) -> str:
     calls = {view.waits_in for view in views if view.waits_in}
     # A busy rank that has entered a call asynchronously does not hold that call up.
     awaited = [
-        view for view in views if not view.waits_in and any(view.rank in call.ranks for call in calls - view.pending)
+        view for view in views if not view.waits_in and any(view.rank in call.ranks for call in calls - {*view.pending})
     ]
     if awaited:
         places = _grouped(awaited, _place)
@@ -52,7 +52,7 @@ def _grouped(views: Iterable[RankView], key: Callable[[RankView], Hashable]) -> 
 
 
 def _place(view: RankView) -> Hashable:
-    return view.waits_in, view.remark, _line(view)
+    return view.waits_in or view.pending, view.remark, _line(view)
 
 
 def _line(view: RankView) -> str:
@@ -68,7 +68,10 @@ def _state(equal: Sequence[RankView], views: Sequence[RankView]) -> str:
     if len(equal) > 1:
         verb, space, rest = state.partition(" ")
         state = ("are" if verb == "is" else verb.removesuffix("s")) + space + rest
-    return f"{state} {_line(view) or ('' if view.waits_in or view.remark else 'not answering')}".strip()
+    words = [state, _line(view) or ("" if view.waits_in or view.remark else "not answering")]
+    if view.pending and not view.waits_in:  # as after `async_op=True`
+        words.append(f"with an unfinished {_name_call(view.pending[0], views)}")
+    return " ".join(filter(None, words))
 
 
 def _name_call(collective: Collective, views: Sequence[RankView]) -> str:

@@ -1,7 +1,9 @@
-"""When a job's deadlock is proven: no rank can ever go on.
+"""When the ranks' calls prove a deadlock.
 
-A blocked rank can be woken only by another rank; rank/observer.py says when a rank counts as blocked. So if all
-ranks are blocked at the same time, with nothing on its way between them, none of them will ever be woken.
+gloo numbers the collectives of a process group on each rank, and pairs the calls that have the same number. If rank 0's
+ninth call is a barrier and rank 1's is an all_reduce, neither can finish, whatever any thread calls later.
+
+A call that is only missing proves nothing, since another thread, a timer or a callback may still make it.
 """
 
 from collections.abc import Sequence
@@ -10,34 +12,18 @@ from ddp_launcher.protocol.watch import Collective, RankView
 
 
 def is_deadlock(views: Sequence[RankView]) -> bool:
-    """Takes every rank that has not exited. It is a proof once the same `blocked_since` is seen for some time."""
-    if not any(view.waits_in for view in views) or any(view.blocked_since is None for view in views):
-        return False
-    entered = {view.rank: view.pending for view in views}
-    # Once all its ranks have entered a collective, it may only be slow, as when it waits for a GPU.
-    if any(_all_have_entered(collective, entered) for view in views for collective in view.pending):
-        return False
-    # A further thread may yet make a call that is missing. It cannot take back a call that does not match.
-    has_other_threads = any(view.other_stacks for view in views)
-    return not has_other_threads or all(_has_mismatch(view, entered) for view in views)
+    """Whether some rank's main thread is blocked in a collective that can never finish."""
+    pending = [call for view in views for call in view.pending]
+    return any(_can_never_finish(view.waits_in, pending) for view in views if view.is_blocked and view.waits_in)
 
 
-def _all_have_entered(collective: Collective, entered: dict[int, frozenset[Collective]]) -> bool:
-    return all(any(_may_match(collective, other) for other in entered.get(rank, ())) for rank in collective.ranks)
+def _can_never_finish(call: Collective, pending: Sequence[Collective]) -> bool:
+    in_group = [other for other in pending if (other.group, other.ranks) == (call.group, call.ranks)]
+    # A member that is still at work on its own, perhaps on a checkpoint, gets to finish that first.
+    have_all_come = len(in_group) == len(call.ranks)
+    return have_all_come and any(other.number == call.number and _differ(call, other) for other in in_group)
 
 
-def _has_mismatch(view: RankView, entered: dict[int, frozenset[Collective]]) -> bool:
-    """Whether a peer has made another call in place of the one that this rank waits in."""
-    own = view.waits_in
-    if own is None or own.number is None:
-        return False
-    others = (other for rank in own.ranks for other in entered.get(rank, ()))
-    return any(
-        (other.group, other.number) == (own.group, own.number) and not _may_match(own, other) for other in others
-    )
-
-
-def _may_match(one: Collective, other: Collective) -> bool:
-    """An argument that is unknown on one rank may be equal."""
-    differences = (a and b and a != b for a, b in ((one.sizes, other.sizes), (one.peer, other.peer)))
-    return (one.name, one.group, one.ranks) == (other.name, other.group, other.ranks) and not any(differences)
+def _differ(one: Collective, other: Collective) -> bool:
+    """Sizes do not count: gloo takes a tensor of [2, 3] for one of [6]."""
+    return one.name != other.name or bool(one.peer and other.peer and one.peer != other.peer)

@@ -1,8 +1,4 @@
-"""Watching one attempt for stalls and deadlocks. Like the attempt, it takes events and returns effects.
-
-A round of looks begins only after every node has answered the last one. So if a rank is blocked from one round to
-the next, it was blocked at the same time as all the others, however late a node's answer came.
-"""
+"""Watching one attempt for stalls and deadlocks. Like the attempt, it takes events and returns effects."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -16,11 +12,14 @@ from ddp_launcher.protocol.watch import Look, RankView, Seen
 from ddp_launcher.whereabouts import describe, summarize
 
 _LOOK_EVERY_S, _SHORTEST_PAUSE_S = 5.0, 0.2
-_PROOF_S = 10  # how long all ranks must stay blocked, so that a starved thread or process has had its turn
+# Calls that do not match often crash a rank instead, and gloo's own error then gets the time to come first.
+_QUIET_BEFORE_DEADLOCK_S = 10
 
 
 @dataclass
 class _Round:
+    """One look at all nodes. The next routine one begins when each of them has answered."""
+
     look: Look
     is_on_request: bool
     answers: dict[str, Seen] = field(default_factory=dict)
@@ -40,8 +39,7 @@ class Watch:
         self._pause_s = max(_SHORTEST_PAUSE_S, min(_LOOK_EVERY_S, self._stall_s / 4))
         self._numbers = itertools.count()
         self._rounds: dict[int, _Round] = {}
-        self._quiet_s = self._blocked_s = 0.0
-        self._blocked_since: list[float | None] = []
+        self._quiet_s = 0.0
         self._stall: str | None = None
         # A job that pauses in every epoch gets one notice, and a further one only for a much longer pause.
         self._notice_after_s, self._has_given_notice = self._stall_s, False
@@ -80,7 +78,8 @@ class Watch:
                 yield Publish(StacksTaken(self._job.num, self._describe_for_request(each)))
             elif is_running:
                 yield from self._follow_progress(each)
-                self._follow_blocked_ranks(each.views)
+                if each.quiet_s >= _QUIET_BEFORE_DEADLOCK_S and deadlock.is_deadlock(each.views):
+                    self.deadlocked = each.views
                 yield from self.start()
 
     def _has_news(self, quiet_s: float) -> bool:
@@ -101,13 +100,6 @@ class Watch:
                 title = f"{self._job.title} has shown no progress for {seen.quiet_s:.0f} s, and is left running"
                 yield Publish(Notice(_with_stacks(title, seen.views)))
         yield Publish(JobWatched(self._job, seen.quiet_s, self._stall))
-
-    def _follow_blocked_ranks(self, views: list[RankView]) -> None:
-        blocked_since = [view.blocked_since for view in views] if deadlock.is_deadlock(views) else []
-        is_unchanged = blocked_since and blocked_since == self._blocked_since
-        self._blocked_s, self._blocked_since = self._blocked_s + self._pause_s if is_unchanged else 0, blocked_since
-        if self._blocked_s >= _PROOF_S:
-            self.deadlocked = views
 
     def _describe_for_request(self, seen: _Round) -> str:
         if not seen.views:

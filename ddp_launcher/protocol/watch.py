@@ -13,6 +13,8 @@ class Frame(NamedTuple):
 
 
 Stack = tuple[Frame, ...]  # the innermost frame comes last
+# Most of NCCL's calls return at once. So the rank stands at a later line, and only a counter shows that one is left.
+SOME_NCCL_CALL = "an NCCL collective"
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,11 @@ class Collective:
     name: str  # such as "all_reduce", "recv" or "new_group"
     ranks: tuple[int, ...]  # those that take part
     group: str = ""  # torch's name for the process group, if it is known
-    # These two must be equal on all ranks. Each is empty if it is not known, or if the call has none.
+    # Each of these two is empty if it is not known, or if the call has none.
     sizes: str = ""  # such as "of [10, 4]"
     peer: str = ""  # such as "from rank 0"
-    number: int | None = field(default=None, compare=False)  # among the group's calls, by the flight recorder
-    is_point_to_point: bool = False  # these never match each other: a `send` needs a `recv`
+    # Among the group's collectives, by gloo's flight recorder. It counts no `send` or `recv`.
+    number: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,10 @@ class RankView:
     rank: int
     stack: Stack = ()  # the main thread's; only if the look is `in_full`, or the rank may be in a deadlock
     other_stacks: tuple[Stack, ...] = ()  # of further threads that run the user's code or torch.distributed
-    waits_in: Collective | None = None
-    pending: frozenset[Collective] = frozenset()  # the oldest unfinished one of each process group
-    # Set if only another rank can wake the main thread: the rank's own clock at the first look that found it so.
-    # While this value stays the same, the thread has not run, and no byte has moved on the rank's connections.
-    blocked_since: float | None = None
-    activity: int = 0  # changes as the rank's collectives go on
+    waits_in: Collective | None = None  # the call that the main thread seems to wait for
+    is_blocked: bool = False  # it is certain that the main thread goes on only when that call has finished
+    pending: tuple[Collective, ...] = ()  # the oldest unfinished collective of each gloo group
+    activity: int = 0  # changes whenever the rank enters or finishes a call of torch.distributed
     remark: str = ""  # such as "is suspended"
 
 
@@ -57,4 +57,4 @@ class Seen:
 
     number: int
     ranks: tuple[RankView, ...]  # those that have not exited
-    quiet_s: float  # since one of them last printed, logged a metric or got on with a collective
+    quiet_s: float  # since one of them last printed, logged a metric, or changed its `activity`

@@ -63,13 +63,9 @@ def test_a_rank_that_hangs_in_an_import_draws_the_notice(app):
     run.wait()
 
 
-@pytest.mark.parametrize("recorder", ["with", "without"])
-def test_a_slow_job_is_marked_and_a_deadlock_fails_and_frees_its_devices(app, recorder):
+@pytest.mark.skipif(not has_gloo_recorder(), reason="this torch has no flight recorder for gloo")
+def test_a_slow_job_is_marked_and_a_deadlock_fails_and_frees_its_devices(app):
     """Job 0 deadlocks, with a handler for SIGTERM that cannot run inside a collective. Job 1 waits for its devices."""
-    if recorder == "with" and not has_gloo_recorder():
-        pytest.skip("this torch has no flight recorder for gloo")
-    remove_recorder = "vars(torch._C._distributed_c10d).pop('_dump_fr_trace_json', None)"
-    top = "import ddp_launcher\n" + remove_recorder * (recorder == "without")
     task = """
         signal.signal(signal.SIGTERM, lambda *_: note(handled=True))
         dist.init_process_group("gloo")
@@ -82,7 +78,7 @@ def test_a_slow_job_is_marked_and_a_deadlock_fails_and_frees_its_devices(app, re
         while not (HERE / "end").exists():
             print(end=".", flush=True); time.sleep(0.1)
     """
-    app.write(task, top=top, torch=True)
+    app.write(task, top="import ddp_launcher", torch=True)
     devices = {"CUDA_VISIBLE_DEVICES": "0,1"}
     run = app.start("+x=0,1", nproc_per_node=2, stall_s=2, grace_s=1000, env=devices)
 
@@ -91,7 +87,7 @@ def test_a_slow_job_is_marked_and_a_deadlock_fails_and_frees_its_devices(app, re
     failed, slow = app.records()
     assert slow["step"] == 7 and slow["started_at"] < slow["progress_at"] and failed["stall"] is None
     assert failed["failure"] == (
-        f"deadlock: rank 0 waits in all_reduce{' of [3]' * (recorder == 'with')} at {line_of(app, 'all_reduce')}; "
+        f"deadlock: rank 0 waits in all_reduce of [3] at {line_of(app, 'all_reduce')}; "
         f"rank 1 waits in barrier at {line_of(app, '# for all')}"
     )
     app.touch("go")

@@ -18,14 +18,14 @@ class Case:
     needs: list[str]
 
 
-def read_cases(file):
+def read_cases(file, needs=()):
     source = (FOLDER / file).read_text()
     lines = source.splitlines()
     cases = []
     for function in ast.parse(source).body:
         if isinstance(function, ast.FunctionDef) and function.decorator_list:
             options = {each.arg: ast.literal_eval(each.value) for each in function.decorator_list[0].keywords}
-            cases.append(case := Case(function.name, file, {}, [], options.get("needs", [])))
+            cases.append(case := Case(function.name, file, {}, [], [*needs, *options.get("needs", [])]))
             for number in range(function.lineno, function.end_lineno + 1):
                 if marker := re.search(r"# (stuck|awaited): (.*)", lines[number - 1]):
                     ranks = list(map(int, marker[2].split(",")))
@@ -34,7 +34,8 @@ def read_cases(file):
     return cases
 
 
-DEADLOCKS, STALLS, HEALTHY = map(read_cases, ["deadlocks.py", "stalls.py", "healthy.py"])
+DEADLOCKS = read_cases("deadlocks.py", needs=["recorder"])
+STALLS, HEALTHY = map(read_cases, ["stalls.py", "healthy.py"])
 CASES = [*DEADLOCKS, *STALLS, *HEALTHY]
 
 

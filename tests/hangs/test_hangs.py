@@ -65,7 +65,7 @@ def sweep(tmp_path_factory):
 def lines_by_rank(text, file):
     """Reads headings such as `Ranks 0,2-3 wait in barrier at file:12:`."""
     lines = {}
-    for ranks, line in re.findall(rf"^ *Ranks? ([\d,-]+) .* at {file}:(\d+):$", text, re.MULTILINE):
+    for ranks, line in re.findall(rf"^ *Ranks? ([\d,-]+) .* at {file}:(\d+)(?: with .*)?:$", text, re.MULTILINE):
         for first, _, last in (span.partition("-") for span in ranks.split(",")):
             lines.update(dict.fromkeys(range(int(first), int(last or first) + 1), int(line)))
     return lines

@@ -43,7 +43,8 @@ class Rank:
         self.truth.ranks.append(self)
         self.is_in_task, self.ran_to_its_end, self.exit_code = True, False, None
         self._is_cut_short = self._is_pruned = self._is_released = self._has_raised = False
-        self._next_step = self._waits_for = self._code = self._blocked_since = None
+        self._next_step = self._waits_for = self._code = None
+        self.progress_at = self.world.now
         self._end = self._draw_end()
         if self._end == "skips the group":
             self._note(self._end)
@@ -76,6 +77,7 @@ class Rank:
 
     def _take_step(self, step, action, args):
         if step == self._next_step and self.exit_code is None:
+            self.progress_at = self.world.now
             action(*args)
 
     def _wait(self, message_type=None):
@@ -97,7 +99,6 @@ class Rank:
         if any(peer._end == "deadlocks" for peer in self.truth.ranks):
             self._note("deadlocks")
             self._wait(Collective)
-            self._blocked_since = self.world.now
             return
         if self._end != "returns":
             self._note(self._end)
@@ -174,11 +175,11 @@ class Rank:
 
     def view(self):
         if self._waits_for is m.Release:
-            return RankView(self.number, blocked_since=0, remark="has finished")
+            return RankView(self.number, remark="has finished")
         if self._waits_for is not Collective:
             return RankView(self.number)
-        call = Collective(f"call of rank {self.number}", tuple(range(self.truth.world_size)))
-        return RankView(self.number, waits_in=call, pending=frozenset({call}), blocked_since=self._blocked_since)
+        call = Collective(f"call of rank {self.number}", tuple(range(self.truth.world_size)), "0", number=1)
+        return RankView(self.number, waits_in=call, is_blocked=True, pending=(call,))
 
     def hear(self, message):
         is_stop = isinstance(message, m.Stop)

@@ -106,7 +106,8 @@ class Worker:
 
     def _answer(self, number):
         views = tuple(rank.view() for rank in self.ranks.values() if rank.exit_code is None)
-        self.emit(Seen(number, views, quiet_s=0))
+        progress_at = max((rank.progress_at for rank in self.ranks.values()), default=self.world.now)
+        self.emit(Seen(number, views, self.world.now - progress_at))
 
     def _tell_ranks(self, message):
         for number in self.stopping.running:

@@ -1,7 +1,6 @@
 """What the coordinator makes of its looks into the ranks: stalls, deadlocks, and the words for them."""
 
 import sys
-import threading
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -12,26 +11,25 @@ from hypothesis import strategies as st
 
 from ddp_launcher import whereabouts
 from ddp_launcher.compat.torch import waits
+from ddp_launcher.compat.torch.group_hooks import DEFAULT_TIMEOUT, Group
+from ddp_launcher.compat.torch.recorder import Entry
 from ddp_launcher.coordinator.deadlock import is_deadlock
 from ddp_launcher.coordinator.effects import Publish, Send, SetTimer
 from ddp_launcher.coordinator.events import JobWatched, Notice, StacksTaken
 from ddp_launcher.coordinator.watch import Watch
 from ddp_launcher.protocol.watch import Collective, Frame, RankView, Seen
 from fake_sweep import make_job
-from harness import wait_until
 
 BARRIER = Collective("barrier", (0, 1), "0", number=9)
 REDUCE = Collective("all_reduce", (0, 1), "0", "of [5]", number=9)
-THREAD = ((Frame("/lab/train.py", 3, "upload", is_users=True),),)
 
 
 def at(line):
     return (Frame("/lab/train.py", line, "main", "step()", is_users=True), Frame("/torch/c10d.py", 70, "call"))
 
 
-def blocked(rank, collective, since=1.0, **more):
-    pending = frozenset() if collective.is_point_to_point else frozenset({collective})
-    return RankView(rank, at(10 + rank), waits_in=collective, pending=pending, blocked_since=since, **more)
+def blocked(rank, collective):
+    return RankView(rank, at(10 + rank), waits_in=collective, is_blocked=True, pending=(collective,))
 
 
 def busy(rank, line=5):
@@ -42,57 +40,47 @@ def busy(rank, line=5):
     "first, second, is_proven",
     [
         (BARRIER, REDUCE, True),
-        (REDUCE, replace(REDUCE, sizes="of [6]"), True),
-        (REDUCE, replace(REDUCE, group="1"), True),
         (replace(REDUCE, peer="from rank 0"), replace(REDUCE, peer="from rank 1"), True),
-        (*[Collective("recv", (0, 1), "0", is_point_to_point=True)] * 2, True),
         (REDUCE, REDUCE, False),  # it may only be slow
-        (REDUCE, replace(REDUCE, number=11), False),  # `send` and `recv` take numbers on some ranks only
+        (REDUCE, replace(REDUCE, sizes="of [5, 1]"), False),
         (REDUCE, replace(REDUCE, peer="from rank 1"), False),  # one rank's argument is not known
+        (REDUCE, replace(BARRIER, number=10), False),  # rank 0's hook for call 9 still runs on a thread of gloo's
+        (REDUCE, replace(BARRIER, group="1"), False),  # another thread of either rank may make the missing call
     ],
 )
-def test_two_blocked_ranks_are_in_a_deadlock_unless_their_calls_may_match(first, second, is_proven):
+def test_only_different_calls_with_one_number_in_one_group_prove_a_deadlock(first, second, is_proven):
     assert is_deadlock([blocked(0, first), blocked(1, second)]) is is_proven
 
 
-def test_one_rank_that_is_not_blocked_may_free_the_others():
-    assert not is_deadlock([blocked(0, BARRIER), blocked(1, REDUCE, since=None)])
-    assert not is_deadlock([blocked(0, BARRIER), busy(1)])
+def test_different_calls_prove_nothing_until_a_main_thread_is_blocked_in_one():
+    started = replace(busy(1), pending=(REDUCE,))
+    assert is_deadlock([blocked(0, BARRIER), started])
+    assert not is_deadlock([replace(blocked(0, BARRIER), is_blocked=False), started])
+
+
+def test_a_member_that_has_not_come_to_the_group_yet_is_not_cut_short():
+    barrier, reduce = (replace(call, ranks=(0, 1, 2)) for call in (BARRIER, REDUCE))
+    assert not is_deadlock([blocked(0, barrier), blocked(1, reduce), busy(2)])
+    assert is_deadlock([blocked(0, barrier), blocked(1, reduce), blocked(2, barrier)])
     assert not is_deadlock([])
 
 
-def test_a_rank_that_has_finished_frees_nobody():
-    finished = RankView(0, blocked_since=1.0, remark="has finished")
-    assert is_deadlock([finished, blocked(1, Collective("new_group", (0, 1)))])
-    assert not is_deadlock([finished])
-
-
-def test_another_thread_may_make_a_missing_call_but_cannot_mend_a_mismatch():
-    assert is_deadlock([blocked(0, BARRIER, other_stacks=THREAD), blocked(1, REDUCE)])
-    assert not is_deadlock([blocked(0, BARRIER, other_stacks=THREAD), blocked(1, replace(REDUCE, group="1"))])
-    # Rank 0's hook for call 9 still runs on a thread of gloo's, and rank 1 is at the next call.
-    assert not is_deadlock([blocked(0, REDUCE, other_stacks=THREAD), blocked(1, replace(BARRIER, number=10))])
-
-
 GROUPS = {"0": (0, 1, 2), "1": (0, 1), "2": (1, 2)}
-CALLS = st.lists(st.tuples(st.sampled_from(list(GROUPS)), st.sampled_from(["barrier", "all_reduce"])), max_size=4)
+CALLS = st.lists(st.tuples(st.sampled_from(list(GROUPS)), st.sampled_from(["barrier", "all_reduce"])), max_size=8)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.tuples(CALLS, CALLS, CALLS))
-def test_the_proof_holds_exactly_where_no_call_can_finish(programs):
-    left = {
-        rank: [Collective(name, GROUPS[group], group) for group, name in calls if rank in GROUPS[group]]
-        for rank, calls in enumerate(programs)
-    }
-    while views := [blocked(rank, calls[0]) for rank, calls in left.items() if calls]:
-        heads = [view.waits_in for view in views]
-        ready = next((call for call in heads if heads.count(call) == len(call.ranks)), None)
-        assert is_deadlock(views) is (ready is None)
-        if ready is None:
-            break
-        for rank in ready.ranks:
-            left[rank].pop(0)
+@given(CALLS, st.data())
+def test_ranks_that_agree_on_each_groups_calls_are_in_no_deadlock_wherever_they_stand(program, data):
+    views = []
+    for rank in range(3):
+        own = [
+            Collective(name, GROUPS[group], group, number=[each for each, _ in program[: index + 1]].count(group))
+            for index, (group, name) in enumerate(program)
+            if rank in GROUPS[group]
+        ]
+        views += [blocked(rank, data.draw(st.sampled_from(own)))] if own else []
+    assert not is_deadlock(views)
 
 
 class Watched:
@@ -130,12 +118,11 @@ class Watched:
         return [event.stall for event in self.events if isinstance(event, JobWatched)][-1]
 
 
-def test_a_deadlock_needs_the_same_blocked_ranks_in_three_rounds():
-    watched = Watched()
-    for since in (1, 1, 2, 2):
-        watched.round([blocked(0, BARRIER), blocked(1, REDUCE, since)])
-        assert not watched.watch.deadlocked
-    watched.round(views := [blocked(0, BARRIER), blocked(1, REDUCE, 2)])
+def test_a_deadlock_is_ended_once_the_job_has_been_quiet_for_ten_seconds():
+    watched, views = Watched(), [blocked(0, BARRIER), blocked(1, REDUCE)]
+    watched.round(views, quiet_s=10, other_quiet_s=5)
+    assert not watched.watch.deadlocked
+    watched.round(views, quiet_s=10)
     assert watched.watch.deadlocked == views
 
 
@@ -206,13 +193,17 @@ def test_equal_ranks_are_grouped():
             "rank 0 waits for ranks 1,2, which are at train.py:5",
         ),
         (
-            [blocked(0, TRIO := replace(REDUCE, ranks=(0, 1, 2))), replace(busy(1), pending={TRIO}), busy(2, 6)],
+            [blocked(0, TRIO := replace(REDUCE, ranks=(0, 1, 2))), replace(busy(1), pending=(TRIO,)), busy(2, 6)],
             "rank 0 waits for rank 2, which is at train.py:6",
         ),
         (
             [blocked(0, replace(BARRIER, group="2")), blocked(1, REDUCE)],
             "rank 0 waits in barrier in group 2 (ranks 0,1) at train.py:10; "
             "rank 1 waits in all_reduce of [5] at train.py:11",
+        ),
+        (
+            [replace(busy(0), pending=(REDUCE,)), busy(1)],
+            "rank 0 is at train.py:5 with an unfinished all_reduce of [5]; rank 1 is at train.py:5",
         ),
         (
             [busy(rank, line=rank + 1) for rank in range(50)],
@@ -230,54 +221,19 @@ def test_a_long_run_of_library_frames_is_shortened():
     assert len(lines) == 9 and "25 more frames" in lines[4] and "line 29" in lines[-1] and "hydra" not in str(lines)
 
 
-class Handle:
-    def __init__(self):
-        self.seen = []
-
-    def wait(self, *_timeout):
-        self.seen.append(waits.find_wait(sys._getframe(1), {"0": REDUCE}, {"0": waits.Group((0, 1), None)}))
-
-    synchronize = wait
-
-
-def test_only_a_wait_without_a_timeout_counts_as_waiting_for_a_collective():
-    handle = Handle()
-    for _ in range(100):  # Python rewrites the instructions of code that runs often
-        handle.wait()
-        handle.wait(5)
-        handle.synchronize()
-    assert [wait and wait.collective for wait in handle.seen] == [REDUCE, None, None] * 100
+def test_an_unfinished_call_of_a_destroyed_group_is_not_taken_for_one_of_its_successor():
+    entries = [Entry("all_reduce", "0", 1, [[5]], entered_at_ns=1), Entry("barrier", "0", 9, [], entered_at_ns=3)]
+    assert waits.unfinished_by_group(entries, {"0": Group((0, 1), DEFAULT_TIMEOUT, formed_at_ns=2)}) == {"0": [BARRIER]}
 
 
 def test_looking_at_a_wait_keeps_none_of_the_scripts_objects_alive():
-    class Finished:
+    class Handle:
         def wait(self):
-            waits.find_wait(sys._getframe(1), {}, {})
+            waits.find_call(sys._getframe(1), {}, {})
+            waits.is_blocking_collective(sys._getframe(1))
 
-    activations = Finished()
+    activations = Handle()
     reference = weakref.ref(activations)
-    Finished().wait()
+    Handle().wait()
     del activations
     assert reference() is None
-
-
-def test_a_native_wait_is_recognised_from_another_thread():
-    lock, inside = threading.Lock(), threading.Event()
-    handle = type("Native", (), {"wait": lock.acquire})()
-
-    def wait_often():
-        for last in [*[False] * 100, True]:
-            if last:
-                lock.acquire()
-                inside.set()
-            handle.wait()
-            lock.release()
-
-    (thread := threading.Thread(target=wait_often)).start()
-    inside.wait()
-    groups = {"0": waits.Group((0, 1), None)}
-    try:
-        wait_until(lambda: waits.find_wait(sys._current_frames()[thread.ident], {"0": REDUCE}, groups), timeout_s=10)
-    finally:
-        lock.release()
-        thread.join()

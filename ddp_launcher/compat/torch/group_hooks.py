@@ -5,8 +5,9 @@ import functools
 import inspect
 import os
 import sys
+import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from types import ModuleType
@@ -18,12 +19,14 @@ from ddp_launcher.system.private_names import require
 from ddp_launcher.system.process import open_files
 
 C10D = "torch.distributed.distributed_c10d"
+DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's, for gloo
 
 
 @dataclass(frozen=True)
 class Group:
     ranks: tuple[int, ...]
     timeout: timedelta
+    formed_at_ns: int
 
 
 class GroupHooks:
@@ -35,8 +38,7 @@ class GroupHooks:
         self.by_name: dict[str, Group] = {}
         # A DDP model that holds the last reference to a gloo group can deadlock when it is freed.
         self._kept: list[Any] = []
-        self._opened: set[tuple[int, int]] = set()  # while one of those groups formed
-        self.can_see_traffic = False  # not if gloo connects lazily or without TCP, or the system is not Linux
+        self._connections: set[tuple[int, int]] = set()  # gloo's sockets, each as its descriptor and inode
         self._has_aborted = False
         self._was_used: dict[str, bool] = {}  # by group name: whether it has run a collective
 
@@ -53,10 +55,6 @@ class GroupHooks:
         """Whether all groups work through gloo, and have no other members than the job's `world_size` ranks."""
         is_gloo = all("gloo" in backend or backend == "undefined" for backend in self._backends)
         return is_gloo and not self.may_use_nccl and sys.modules[C10D].get_world_size() == world_size
-
-    def gloo_traffic(self) -> list[tcp.Traffic]:
-        """gloo closes its connections to a rank that has exited."""
-        return [traffic for fd in self._gloo_connections() if (traffic := tcp.traffic_of(fd))]
 
     def patch(self, dist: ModuleType) -> None:
         if not dist.is_available():
@@ -76,8 +74,9 @@ class GroupHooks:
                 self._kept.append(created[0])
             with off_on_error(Extra.HANG_WATCH, self._on_extra_off):
                 if before is not None and may_have_gloo:
-                    self._opened |= open_files() - before
-                    self.can_see_traffic = self.can_see_traffic or bool(self.gloo_traffic())
+                    # Another thread may have opened a socket meanwhile. Only gloo sets a receive timeout on its own.
+                    opened = open_files() - before
+                    self._connections |= {(fd, inode) for fd, inode in opened if tcp.has_receive_timeout(fd)}
                 arguments = inspect.signature(create).bind(*args, **kwargs).arguments
                 self.by_name[arguments["group_name"]] = describe_group(arguments)
             self._on_formed()
@@ -99,18 +98,10 @@ class GroupHooks:
             self._has_aborted = True
             with contextlib.suppress(Exception):  # torch before 2.6 has no abort, so the rank is killed later
                 sys.modules[C10D]._abort_process_group()
-        for fd in self._gloo_connections():  # torch has no call that makes a waiting gloo collective give up
-            tcp.shut_down(fd)
-
-    def _gloo_connections(self) -> Iterator[int]:
-        """Another thread may have opened a socket while a group formed.
-
-        gloo sets a receive timeout on its connections, which Python's sockets and torch's store do not.
-        """
-        for fd, inode in list(self._opened):
+        for fd, inode in list(self._connections):  # torch has no call that makes a waiting gloo collective give up
             with contextlib.suppress(OSError):
-                if os.fstat(fd).st_ino == inode and tcp.has_receive_timeout(fd):
-                    yield fd
+                if os.fstat(fd).st_ino == inode:
+                    tcp.shut_down(fd)
 
     def follows_from_abort(self, error: BaseException) -> bool:
         """An abort makes torch forget all groups, so later calls complain of a missing group, not of a lost peer."""
@@ -141,7 +132,7 @@ class GroupHooks:
 def describe_group(arguments: Mapping[str, Any]) -> Group:
     """Takes the arguments of `_new_process_group_helper`, by name. The default group lists no ranks."""
     ranks = arguments["global_ranks_in_group"] or range(arguments["group_size"])
-    return Group(tuple(ranks), arguments.get("timeout") or timedelta(minutes=30))
+    return Group(tuple(ranks), arguments.get("timeout") or DEFAULT_TIMEOUT, time.time_ns())
 
 
 def _has_instance(optimizer_class: Any) -> bool:

@@ -15,8 +15,9 @@ _GLOO, _NCCL = "_dump_fr_trace_json", "_dump_nccl_trace_json"
 class Entry:
     name: str
     group: str
-    number: int
+    number: int  # gloo's tag for the call, by which it pairs the ranks' calls
     input_sizes: list[list[int]]
+    entered_at_ns: int  # by the clock of `time.time_ns`
 
 
 def has_gloo() -> bool:
@@ -54,6 +55,7 @@ def unfinished_gloo() -> list[Entry]:
                 entry["process_group"][0],
                 entry["collective_seq_id"],
                 entry["input_sizes"],
+                entry["time_created_ns"],
             )
             for entry in _dump(_GLOO, with_entries=True).get("entries", ())
             if not entry["retired"]

@@ -14,7 +14,7 @@ from dataclasses import replace
 from ddp_launcher import whereabouts
 from ddp_launcher.program.own_code import is_own_file
 from ddp_launcher.protocol.program import Sources
-from ddp_launcher.protocol.watch import Frame, Look, RankView, Seen, Stack
+from ddp_launcher.protocol.watch import SOME_NCCL_CALL, Frame, Look, RankView, Seen, Stack
 from ddp_launcher.system import stacks
 from ddp_launcher.system.extras import Extra, ExtraOff, off_on_error
 from ddp_launcher.system.threads import Background
@@ -39,7 +39,7 @@ class Lookout:
         self._unanswered: dict[int, deque[Look]] = {rank: deque() for rank in pids}
         self._answers: dict[int, RankView] = {}
         self._progress_at = time.monotonic()
-        self._waiting: set[int] = set()  # the ranks that the last look found in a collective
+        self._waiting: set[int] = set()  # the ranks that the last look found inside a collective
 
     def note_progress(self, rank: int) -> None:
         """A waiting rank's output and metrics come from its other threads, such as a monitor's or a progress bar's."""
@@ -80,7 +80,8 @@ class Lookout:
         views: list[RankView] = []
         with off_on_error(Extra.STACKS, self._send):
             views = self._read_ranks(look)
-        self._waiting = {view.rank for view in views if view.waits_in}
+        # A rank with an unfinished call of NCCL's may well be running, and what it prints is then progress.
+        self._waiting = {view.rank for view in views if view.waits_in and view.waits_in.name != SOME_NCCL_CALL}
         return Seen(look.number, tuple(views), time.monotonic() - self._progress_at)
 
     def _read_ranks(self, look: Look) -> list[RankView]:

@@ -1,20 +1,22 @@
-"""Mistakes that people report, after which no rank can go on. Each job must fail as a deadlock.
+"""Mistakes that people report, in which the ranks make different calls in one group. Each job must fail as a deadlock.
 
 A comment such as `# stuck: 0, 2` marks the line that the report must give for those ranks.
 """
+
+import threading
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torchmetrics
 from accelerate import Accelerator
-from parts import Regression, batch, case, loader, network, sharded_network, trainer
+from parts import Regression, batch, case, loader, monitor, network, sharded_network, trainer
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 
-@case(needs=["recorder"])
+@case()
 def uneven_batches(rank):
     """Rank 1 has one batch more, so nobody joins its last exchange of gradients."""
     model = DistributedDataParallel(network())
@@ -23,7 +25,7 @@ def uneven_batches(rank):
     dist.barrier()  # stuck: 0
 
 
-@case(ranks=3, needs=["recorder"])
+@case(ranks=3)
 def batch_skipped_for_nan(rank):
     """One rank skips a batch whose loss is not finite, and so reaches the end of the epoch a step early."""
     model = DistributedDataParallel(network())
@@ -35,7 +37,7 @@ def batch_skipped_for_nan(rank):
     dist.all_gather_object([None] * 3, loss.item())  # stuck: 1
 
 
-@case(needs=["recorder"])
+@case()
 def evaluation_through_the_wrapper(rank):
     """Rank 0 evaluates alone, but calls the DDP wrapper, which first broadcasts the buffers of batch norm."""
     model = DistributedDataParallel(nn.Sequential(network(), nn.BatchNorm1d(2)))
@@ -46,7 +48,7 @@ def evaluation_through_the_wrapper(rank):
     dist.barrier()  # stuck: 1
 
 
-@case(needs=["recorder"])
+@case()
 def layer_unused_on_one_rank(rank):
     """A batch with no targets skips a layer, so that rank never finds its gradients complete and sends none."""
 
@@ -73,6 +75,20 @@ def metric_reduced_on_rank_0(rank):
     dist.barrier()  # stuck: 1, 2, 3
 
 
+@case(ranks=4)
+def mismatch_in_one_pair(rank):
+    """One pair of ranks disagrees after a transfer, while a thread prints. The other pair waits for them."""
+    pair, _ = dist.new_subgroups(group_size=2)
+    threading.Thread(target=monitor, daemon=True).start()
+    if rank == 0:
+        dist.send(batch(), dst=2)
+        dist.barrier(pair)  # stuck: 0
+    if rank == 2:
+        dist.recv(batch(), src=0)
+    dist.all_reduce(batch(), group=pair)  # stuck: 1
+    dist.barrier()  # stuck: 2, 3
+
+
 @case()
 def broadcast_from_different_roots(rank):
     """Each rank names itself as the source, so the calls look alike but nobody receives."""
@@ -80,64 +96,6 @@ def broadcast_from_different_roots(rank):
 
 
 @case()
-def both_send_first(rank):
-    """Two ranks swap tensors, and each sends before it receives."""
-    dist.send(batch(), dst=1 - rank)  # stuck: 0, 1
-    dist.recv(batch(), src=1 - rank)
-
-
-@case(ranks=3)
-def ring_receives_first(rank):
-    """Every rank of a ring waits for its left neighbour before it sends to its right one."""
-    dist.recv(batch(), src=(rank - 1) % 3)  # stuck: 0, 1, 2
-    dist.send(batch(), dst=(rank + 1) % 3)
-
-
-@case()
-def both_wait_for_irecv(rank):
-    """Two ranks swap tensors through handles, and each waits for its receive before it sends."""
-    dist.irecv(batch(), src=1 - rank).wait()  # stuck: 0, 1
-    dist.isend(batch(), dst=1 - rank).wait()
-
-
-@case()
-def pipeline_expects_one_batch_more(rank):
-    """The stages of a pipeline disagree about the number of micro-batches."""
-    for _ in range(3 + rank):
-        if rank == 0:
-            dist.send(batch(), dst=1)
-        else:
-            dist.recv(batch(), src=0)  # stuck: 1
-    dist.barrier()  # stuck: 0
-
-
-@case()
-def new_group_on_rank_0_only(rank):
-    """Only rank 0 makes the group that it wants for logging, and waits for the other member to connect."""
-    if rank == 0:
-        dist.new_group(backend="gloo")  # stuck: 0
-    dist.barrier()  # stuck: 1
-
-
-@case()
-def two_groups_in_opposite_order(rank):
-    """Both ranks reduce in both groups, but each begins with another group."""
-    groups = [dist.new_group(), dist.new_group()]
-    for group in groups if rank == 0 else reversed(groups):
-        dist.all_reduce(batch(), group=group)  # stuck: 0, 1
-
-
-@case(ranks=4)
-def circle_of_groups(rank):
-    """Three ranks each wait for the next in a group of two. No group has a mismatch, and rank 3 is innocent."""
-    pairs = [dist.new_group([first, (first + 1) % 3]) for first in range(3)]
-    if rank < 3:
-        dist.all_reduce(batch(), group=pairs[rank])  # stuck: 0, 1, 2
-        dist.all_reduce(batch(), group=pairs[rank - 1])
-    dist.barrier()  # stuck: 3
-
-
-@case(needs=["recorder"])
 def asynchronous_collective_on_one_rank(rank):
     """Only rank 0 starts an asynchronous all-reduce, and it hangs later, where it waits for the result."""
     if rank == 0:
@@ -147,7 +105,7 @@ def asynchronous_collective_on_one_rank(rank):
     dist.barrier()  # stuck: 1
 
 
-@case(needs=["recorder"])
+@case()
 def early_stop_with_loader_workers(rank):
     """Each rank decides on an early stop by its own loss. Idle workers and threads of the loader are still alive."""
     model = DistributedDataParallel(network())
@@ -159,7 +117,7 @@ def early_stop_with_loader_workers(rank):
     dist.barrier()  # stuck: 0
 
 
-@case(needs=["recorder", "fully_shard"])
+@case(needs=["fully_shard"])
 def fsdp_state_dict_on_rank_0(rank):
     """Only rank 0 asks for the full state dict, which gathers the shards of all ranks."""
     model = sharded_network()
@@ -168,7 +126,7 @@ def fsdp_state_dict_on_rank_0(rank):
     dist.barrier()  # stuck: 1
 
 
-@case(needs=["recorder", "fully_shard"])
+@case(needs=["fully_shard"])
 def fsdp_generates_for_longer_on_one_rank(rank):
     """Each forward pass gathers the weights, and one rank's text has more tokens than the other's."""
     model = sharded_network()
@@ -178,7 +136,7 @@ def fsdp_generates_for_longer_on_one_rank(rank):
     dist.barrier()  # stuck: 0
 
 
-@case(needs=["recorder", "fully_shard"])
+@case(needs=["fully_shard"])
 def fsdp_checkpoint_on_rank_0(rank):
     """A distributed checkpoint is saved as a plain one would be, by rank 0 alone."""
     model = sharded_network()
@@ -187,7 +145,7 @@ def fsdp_checkpoint_on_rank_0(rank):
     dist.barrier()  # stuck: 1
 
 
-@case(forms_own_group=True, needs=["recorder"])
+@case(forms_own_group=True)
 def lightning_checkpoint_on_rank_0(rank):
     """`save_checkpoint` ends with a barrier, and only rank 0 calls it."""
 
@@ -199,7 +157,7 @@ def lightning_checkpoint_on_rank_0(rank):
     trainer().fit(Model(), loader(batches=4))  # stuck: 1
 
 
-@case(forms_own_group=True, needs=["recorder"])
+@case(forms_own_group=True)
 def lightning_synced_log_on_rank_0(rank):
     """Only rank 0 logs a value with `sync_dist=True`."""
 
@@ -211,7 +169,7 @@ def lightning_synced_log_on_rank_0(rank):
     trainer().fit(Model(), loader(batches=4))  # stuck: 1
 
 
-@case(forms_own_group=True, needs=["recorder"])
+@case(forms_own_group=True)
 def lightning_metric_computed_on_rank_0(rank):
     """A metric of torchmetrics gathers every rank's state in `compute`, which only rank 0 calls."""
 
@@ -236,7 +194,7 @@ def accelerate_gather_on_the_main_process(rank):
     accelerator.wait_for_everyone()  # stuck: 1
 
 
-@case(forms_own_group=True, needs=["recorder"])
+@case(forms_own_group=True)
 def accelerate_waits_in_the_else_branch(rank):
     """The main process saves, and only the others call `wait_for_everyone`."""
     accelerator = Accelerator(cpu=True)

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import subprocess
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
+from multiprocessing.pool import ThreadPool
 
 import torch
 import torch.distributed as dist
@@ -171,6 +173,80 @@ def event_loop_sends_late(rank):
     loop.call_later(SLOW_S, dist.send, batch(), 1 - rank)
     threading.Thread(target=loop.run_forever, daemon=True).start()
     dist.recv(batch(), src=1 - rank)
+    dist.barrier()
+
+
+def answer_late(rank, start):
+    """Both main threads receive first. On rank 0, `start` takes a callback that sends, and has it called later."""
+    if rank == 0:
+        start(lambda _: dist.send(batch(), dst=1))
+    dist.recv(batch(), src=1 - rank)
+    if rank == 1:
+        dist.send(batch(), dst=0)
+
+
+@case()
+def thread_pool_calls_back(rank):
+    """Until the callback runs, no thread has a frame of the script or of torch."""
+    with ThreadPoolExecutor(1) as pool:
+        answer_late(rank, lambda send: pool.submit(time.sleep, SLOW_S).add_done_callback(send))
+
+
+@case()
+def process_pool_calls_back(rank):
+    with ProcessPoolExecutor(1) as pool:
+        answer_late(rank, lambda send: pool.submit(time.sleep, SLOW_S).add_done_callback(send))
+
+
+@case()
+def multiprocessing_pool_calls_back(rank):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        answer_late(rank, lambda send: pool.apply_async(time.sleep, [SLOW_S], callback=send))
+
+
+@case()
+def callback_joins_a_collective(rank):
+    """The main threads wait for each other in two groups, until a pool's callback joins rank 0's barrier."""
+    side = dist.new_group()
+    with ThreadPool(1) as pool:
+        if rank == 0:
+            dist.barrier(side)
+        else:
+            pool.apply_async(time.sleep, [SLOW_S], callback=lambda _: dist.barrier(side))
+        dist.all_reduce(batch())
+
+
+@case(ranks=3)
+def transfers_on_some_ranks_only(rank):
+    """Rank 0 is in a slow callback of its second call, and rank 1, which made no transfer, in its own second call."""
+    if rank == 0:
+        dist.send(batch(), dst=2)
+    elif rank == 2:
+        dist.recv(batch(), src=0)
+    else:
+        time.sleep(3)  # so that rank 0 has added its callback before the all_reduce finishes
+    dist.all_reduce(batch(), async_op=True).get_future().then(lambda _: rank == 0 and slow_work()).wait()
+    dist.barrier()
+
+
+@case()
+def different_calls_time_out(rank):
+    """The ranks make different calls in a group with a short timeout, and go on when those fail."""
+    votes = dist.new_group(timeout=TIMEOUT)
+    with contextlib.suppress(RuntimeError):
+        dist.barrier(votes) if rank == 0 else dist.all_reduce(batch(), group=votes)
+    dist.barrier()
+
+
+@case()
+def call_left_in_a_destroyed_group(rank):
+    """The second fold's group has the first one's name, and the same number for its first call."""
+    if rank == 0:
+        dist.all_reduce(batch(), async_op=True)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo")
+    if rank == 0:
+        slow_work()
     dist.barrier()
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
-# How long a healthy case looks stuck. It must be well above the silence after which a deadlock is proven.
+# How long a healthy case looks stuck. It must be well above the time after which a deadlock is ended.
 SLOW_S = 35
 
 
@@ -39,6 +39,12 @@ def case(ranks=2, forms_own_group=False, needs=()):
 
 def slow_work():
     time.sleep(SLOW_S)
+
+
+def monitor():
+    while True:
+        print("memory: fine")
+        time.sleep(1)
 
 
 def batch():
