@@ -4,7 +4,7 @@ An attempt goes through these steps:
 
 1. Its nodes get `Prepare`, and answer `Prepared` once they hold the devices and the port.
 2. The coordinator admits it, and the job store records the start. Then the nodes get `Start`.
-3. Ranks report how their task ended. A failure, a deadlock, the pruner or a signal stops it early, through `_stop`.
+3. Ranks report how their task ended. A failure, a hang, the pruner or a signal stops it early, through `_stop`.
 4. When every node has sent `Ended`, the attempt ends with its `status`.
 """
 
@@ -230,8 +230,8 @@ class Attempt:
         is_running = self.status is JobStatus.RUNNING and bool(self.active_nodes)
         yield from self._watch.conclude(self.active_nodes, is_running=is_running)
         yield from self._report_when_complete()
-        if self._watch.deadlocked and is_running:
-            yield from self._fail(failures.from_deadlock(self._watch.deadlocked), StopReason.DEADLOCK)
+        if self._watch.hang and is_running and not self._symptom:  # after a symptom, the ranks are stopping already
+            yield from self._fail(*self._watch.hang)
 
     def _on_pruner_answer(self, question: int, prune: bool) -> Effects:
         if prune and self.status is JobStatus.RUNNING:

@@ -123,8 +123,16 @@ def from_timeout(timeout_s: float, rank: int) -> Failure:
 
 
 def from_deadlock(views: Sequence[RankView]) -> Failure:
-    hint = f"No rank can go on. {_SAME_CALLS} Look for a call under `if rank == 0`, or for uneven batches."
+    hint = f"{_SAME_CALLS} Look for a call under `if rank == 0`, or for uneven batches."
     return Failure(f"deadlock: {whereabouts.summarize(views)}", detail=whereabouts.describe(views), hint=hint)
+
+
+def from_stall(stall_s: float, views: Sequence[RankView]) -> Failure:
+    return Failure(
+        summary=f"no progress for hydra.launcher.stall_s={stall_s:g}: {whereabouts.summarize(views)}",
+        detail=whereabouts.describe(views),
+        hint="hydra.launcher.on_stall=fail has ended the job. If it was only slow, raise stall_s, or let it print.",
+    )
 
 
 def from_signal(signalled: m.Signalled, where: str) -> Failure:

@@ -5,15 +5,19 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ddp_launcher.coordinator import deadlock
+from ddp_launcher.coordinator import failure as failures
 from ddp_launcher.coordinator.effects import Effect, Publish, Send, SetTimer, Timer
 from ddp_launcher.coordinator.events import JobWatched, Notice, StacksTaken
+from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.job import Job
+from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol.watch import Look, RankView, Seen
 from ddp_launcher.whereabouts import describe, summarize
 
 _LOOK_EVERY_S, _SHORTEST_PAUSE_S = 5.0, 0.2
 # Calls that do not match often crash a rank instead, and gloo's own error then gets the time to come first.
 _QUIET_BEFORE_DEADLOCK_S = 10
+_STALL_HINT = "Hint: hydra-ddp cancel ends this job, and hydra.launcher.on_stall=fail ends each job that stalls."
 
 
 @dataclass
@@ -40,10 +44,13 @@ class Watch:
         self._numbers = itertools.count()
         self._rounds: dict[int, _Round] = {}
         self._quiet_s = 0.0
-        self._stall: str | None = None
+        # The part of that time in which we have kept looking. The rest passed while Ctrl-Z or a scheduler had
+        # suspended the sweep, and must not fail the job.
+        self._watched_quiet_s = 0.0
+        self._stall: str | None = None  # where the ranks are, while the job is marked as stalled
         # A job that pauses in every epoch gets one notice, and a further one only for a much longer pause.
         self._notice_after_s, self._has_given_notice = self._stall_s, False
-        self.deadlocked: list[RankView] = []  # all ranks, once their deadlock is proven
+        self.hang: tuple[Failure, StopReason] | None = None  # set once the job has to be ended
         self._has_looked_before_stop = False
         self.last_views: list[RankView] | None = None  # the answer to `look_before_stop`
 
@@ -77,14 +84,22 @@ class Watch:
             elif each.is_on_request:
                 yield Publish(StacksTaken(self._job.num, self._describe_for_request(each)))
             elif is_running:
+                self._find_hang(each)
                 yield from self._follow_progress(each)
-                if each.quiet_s >= _QUIET_BEFORE_DEADLOCK_S and deadlock.is_deadlock(each.views):
-                    self.deadlocked = each.views
                 yield from self.start()
 
+    def _find_hang(self, seen: _Round) -> None:
+        self._watched_quiet_s = min(seen.quiet_s, self._watched_quiet_s + self._pause_s)
+        has_stalled = self._watched_quiet_s >= self._stall_s and seen.look.in_full and seen.views
+        if seen.quiet_s >= _QUIET_BEFORE_DEADLOCK_S and deadlock.is_deadlock(seen.views):
+            self.hang = failures.from_deadlock(seen.views), StopReason.DEADLOCK
+        elif has_stalled and self._job.fails_on_stall:
+            self.hang = failures.from_stall(self._stall_s, seen.views), StopReason.STALL
+
     def _has_news(self, quiet_s: float) -> bool:
+        """Whether so long a silence calls for a mark, a notice or the job's end, which all need the ranks' stacks."""
         is_due_for_notice = quiet_s >= self._notice_after_s and not self._has_given_notice
-        return is_due_for_notice or (quiet_s >= self._stall_s and self._stall is None)
+        return is_due_for_notice or (quiet_s >= self._stall_s and (self._stall is None or self._job.fails_on_stall))
 
     def _follow_progress(self, seen: _Round) -> Iterator[Effect]:
         if seen.quiet_s < self._quiet_s or seen.quiet_s < self._stall_s:
@@ -95,10 +110,10 @@ class Watch:
         self._quiet_s = seen.quiet_s
         if seen.look.in_full and seen.views and self._has_news(seen.quiet_s):
             self._stall = summarize(seen.views)
-            if seen.quiet_s >= self._notice_after_s:
+            if seen.quiet_s >= self._notice_after_s and not self._job.fails_on_stall:
                 self._has_given_notice = True
                 title = f"{self._job.title} has shown no progress for {seen.quiet_s:.0f} s, and is left running"
-                yield Publish(Notice(_with_stacks(title, seen.views)))
+                yield Publish(Notice(f"{_with_stacks(title, seen.views)}\n  {_STALL_HINT}"))
         yield Publish(JobWatched(self._job, seen.quiet_s, self._stall))
 
     def _describe_for_request(self, seen: _Round) -> str:

@@ -98,6 +98,55 @@ def test_a_slow_job_is_marked_and_a_deadlock_fails_and_frees_its_devices(app):
     assert "Job 1 (+x=1) has shown no progress" in output and "While job 0 was stopping" not in output
 
 
+def test_on_stall_fail_ends_a_stalled_job_and_the_failure_policy_applies(app):
+    """Job 0 hangs in its first attempt, and job 1 in both. A handler for SIGTERM cannot run inside `recv`."""
+    task = """
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        dist.init_process_group("gloo")
+        if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) <= JOB:
+            dist.recv(torch.ones(1), 1 - RANK)
+    """
+    app.write(task, torch=True)
+    policy = {"max_restarts": 1, "on_failure": "stop"}
+    output = app.run("+x=0,1,2", nproc_per_node=2, n_jobs=1, stall_s=5, on_stall="fail", grace_s=1, code=1, **policy)
+    assert [(each["status"], each["attempts"]) for each in app.records()] == [
+        ("done", 2),
+        ("failed", 2),
+        ("waiting", 0),
+    ]
+    places = (f"rank {rank} waits in recv from rank {1 - rank} at {line_of(app, 'dist.recv')}" for rank in (0, 1))
+    assert app.records()[1]["failure"] == f"no progress for hydra.launcher.stall_s=5: {'; '.join(places)}"
+    report = (app.sweep_dir / "1/failure.txt").read_text()
+    assert "dist.recv(torch.ones(1), 1 - RANK)" in report and "hydra.launcher.on_stall=fail" in report
+    assert "left running" not in output
+
+
+def test_on_nccl_a_job_is_ended_for_a_stall_but_not_while_it_prints(app):
+    """A stand-in for NCCL's counters shows an unfinished call all along."""
+    task = """
+        dist.init_process_group("cpu:gloo")
+        torch.cuda.is_initialized = lambda: True
+        counters = {"last_enqueued_collective": "10", "last_completed_collective": "9"}
+        torch._C._distributed_c10d._dump_nccl_trace_json = lambda _: json.dumps({"pg_status": {"0": counters}})
+        while JOB == 0 and not (HERE / "end").exists():
+            print("step"); time.sleep(0.1)
+        if JOB == 1:
+            while not (HERE / "hang").exists():
+                print("step"); time.sleep(0.1)
+            time.sleep(1000)
+    """
+    app.write(task, top="import json", torch=True)
+    run = app.start("+x=0,1", nproc_per_node=2, n_jobs=2, stall_s=5, on_stall="fail")
+    for job in (0, 1):
+        log = app.sweep_dir / f"{job}/console/rank0.log"
+        wait_until(lambda log=log: log.exists() and log.read_text().count("step") > 30, "both jobs to train")
+    app.touch("hang")
+    run.wait_for_output(f"stall_s=5: ranks 0,1 wait in an NCCL collective at {line_of(app, 'sleep(1000)')}")
+    app.touch("end")
+    run.wait(1)
+    assert app.statuses() == ["done", "failed"]
+
+
 def test_a_hang_at_exit_names_the_thread_that_holds_it_up(app):
     app.write("threading.Thread(target=lambda: wait_for('go')).start()", top="import threading")
     run = app.start(stall_s=1)

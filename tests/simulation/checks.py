@@ -66,9 +66,8 @@ class Checks:
             case events.JobQueued(job, failure) if failure:
                 self._running.discard(job.num)
                 self._on_retry(job, failure)
-            case events.FailureFound(job, report) if "timeout_s" in report:
-                assert self.world.now - self._starts[job.num][-1][1] >= job.timeout_s, "a job times out early"
-                self._timed_out.add(job.num)
+            case events.FailureFound(job, report):
+                self._on_failure_found(job, report)
             case events.JobStarting(job, attempt_id):
                 self._on_starting(job, attempt_id)
             case events.JobEnded(job):
@@ -127,6 +126,13 @@ class Checks:
 
     # Ends.
 
+    def _on_failure_found(self, job, report):
+        assert job.fails_on_stall or "stall_s" not in report, "a stalled job is ended, though nobody asked"
+        for setting, limit_s in (("timeout_s", job.timeout_s), ("stall_s", job.stall_s)):
+            if setting in report:
+                assert self.world.now - self._starts[job.num][-1][1] >= limit_s, f"a job is ended before {setting}"
+                self._timed_out.add(job.num)
+
     def on_callbacks(self, job, verdict):
         self._verdicts[job.num].append(verdict.failure is None)
 
@@ -169,6 +175,9 @@ class Checks:
         failure = ended.failure
         if "timeout_s" in failure.summary:
             self.world.seen.add("timed out")
+        elif "stall_s" in failure.summary:
+            assert truth.facts & {"hangs", "deadlocks"} or self._has_lost_a_node, "a job that goes on is called stalled"
+            self.world.seen.add("ended for a stall")
         elif failure.summary.startswith("deadlock"):
             assert "deadlocks" in truth.facts, "a job that could go on is ended"
             self.world.seen.add("deadlock proven")

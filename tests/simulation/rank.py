@@ -59,7 +59,7 @@ class Rank:
             return "raises"
         end = self.world.pick(*ODD_ENDS) if self.world.chance(self.script.odd_end_rate) else "returns"
         is_possible = {
-            "hangs": self.worker.job.timeout_s,
+            "hangs": self.worker.job.timeout_s or self.worker.job.fails_on_stall,
             "deadlocks": self.script.forms_group and self.truth.world_size > 1,
             "calls os._exit": self.number,
             "skips the group": self.number and self.script.forms_group,
@@ -98,7 +98,11 @@ class Rank:
             return
         if any(peer._end == "deadlocks" for peer in self.truth.ranks):
             self._note("deadlocks")
-            self._wait(Collective)
+            if any(peer.ran_to_its_end for peer in self.truth.ranks):  # before the others had started
+                self._note("loses its store")
+                self._raise(LOST_PEER)
+            else:
+                self._wait(Collective)
             return
         if self._end != "returns":
             self._note(self._end)

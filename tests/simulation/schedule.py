@@ -24,11 +24,12 @@ class Config:
     max_restarts: int
     timeout_s: float | None
     script: Script
+    fails_on_stall: bool
 
     def as_job(self, num, run_id, is_trial):
         metric = "loss" if is_trial else None
         spec = m.JobSpec(num, run_id, b"", f"/{num}", {}, False, "auto", 1, self.max_restarts, watched_metric=metric)
-        return Job(spec, [], [], self.demand, self.timeout_s, fingerprint=self.name)
+        return Job(spec, [], [], self.demand, self.timeout_s, self.name, stall_s=20, fails_on_stall=self.fails_on_stall)
 
 
 class Sweep:
@@ -66,7 +67,8 @@ class Sweep:
             demand = Demand(nproc=1, nodes=nodes, devices=("0",))
         on_signal = world.pick(None, None, "returns", "returns", "calls os._exit", "trains on")
         script = Script(world.chance(0.5), world.chance(0.4), on_signal, odd_end_rate=world.pick(0, 0.1, 0.4))
-        return Config(f"config{next(world.ids)}", demand, world.pick(0, 0, 1), world.pick(None, None, 2, 10), script)
+        max_restarts, timeout_s = world.pick(0, 0, 1), world.pick(None, None, 2, 10)
+        return Config(f"config{next(world.ids)}", demand, max_restarts, timeout_s, script, world.chance(0.3))
 
     def _launch(self):
         self.runs.append(launcher := Launcher(self, self._on_end))

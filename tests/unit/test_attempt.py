@@ -2,6 +2,7 @@
 
 import signal
 from collections import Counter
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
@@ -30,10 +31,10 @@ NODES, GRACE_S = "ba", 30
 RECORDED = StartRecorded(0, m.Stamp("record.json", started_at=200), first_started_at=100)
 CANCEL, INTERRUPT = m.Stop(StopReason.CANCEL, GRACE_S), m.Stop(StopReason.INTERRUPT, GRACE_S)
 LOST_PEER = "RuntimeError: [gloo] Connection closed by peer"
+JOB = Job(m.JobSpec(7, "", b"", "/7", {}, False, "auto", 1, 0), [], [], Demand(), 60, "")
 
 
-def new_attempt(**state):
-    job = Job(m.JobSpec(7, "", b"", "/7", {}, False, "auto", 1, 0), [], [], Demand(), 60, "")
+def new_attempt(job=JOB, **state):
     shares = {node: m.NodeShare(rank, 2, range(rank, rank + 1), 2, ("0",), 1) for rank, node in enumerate(NODES)}
     return Attempt(0, JobState(job, 0, JobStatus.WAITING, **state), Layout(shares, "b", True), GRACE_S)
 
@@ -159,6 +160,19 @@ def test_a_watchdogs_abort_is_reported_with_the_ranks_of_other_nodes(attempt, an
     (summary,) = reports(tell(attempt, Timer.NO_CAUSE_FOUND) + end(attempt))
     assert summary.endswith("SIGABRT: Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)")
     assert ("Rank 0 is at t.py:9" if answers else "They had ended too") in attempt.failure.detail
+
+
+@pytest.mark.parametrize("has_lost_a_peer", [False, True])
+def test_a_stall_fails_the_attempt_unless_its_ranks_are_stopping_after_an_error(has_lost_a_peer):
+    attempt = new_attempt(replace(JOB, stall_s=20, fails_on_stall=True))
+    effects = tell(admitted(attempt), RECORDED, *[raised(0, LOST_PEER)] * has_lost_a_peer)
+    for quiet_s in (5, 10, 15, 20):
+        (look,) = {each.command for each in sent(tell(attempt, Timer.LOOK), Look)}
+        answers = [Report(node, Seen(look.number, (RankView(rank),), quiet_s)) for rank, node in enumerate(NODES)]
+        effects += tell(attempt, *answers)
+    assert [each.command.reason for each in sent(effects, m.Stop)] == [StopReason.STALL] * 2 * (not has_lost_a_peer)
+    end(attempt)
+    assert attempt.status is JobStatus.FAILED and ("stall_s" in attempt.failure.summary) is not has_lost_a_peer
 
 
 def test_a_rank_that_waits_for_an_ended_rank_is_found_although_another_has_joined_and_gone_on():

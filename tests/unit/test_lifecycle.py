@@ -20,12 +20,14 @@ def after(*triggers):
         ("START FINISH", "done"),
         ("FINISH", "waiting"),
         ("START TIMEOUT", "failed"),
+        ("START STALL", "failed"),
         ("START ALLOCATION_END", "interrupted"),
         # The first stop counts, since later ones may be its consequences.
         ("START FAILURE INTERRUPT", "failed"),
         ("START FAILURE PRUNE", "failed"),
         ("START INTERRUPT FAILURE", "interrupted"),
         ("START INTERRUPT TIMEOUT", "interrupted"),
+        ("START INTERRUPT STALL", "interrupted"),
         ("START INTERRUPT PRUNE", "interrupted"),
         ("START PRUNE FAILURE", "pruned"),
         ("START PRUNE INTERRUPT", "pruned"),
@@ -40,8 +42,15 @@ def after(*triggers):
         ("START CANCEL FINISH", "done"),
         ("START PRUNE FINISH", "pruned"),
         ("START TIMEOUT FINISH", "failed"),
+        ("START STALL FINISH", "failed"),
         ("CANCEL START", "cancelled"),
         ("START FINISH FAILURE", "failed"),
+        # Only a job that has run to its end becomes suspect, and no stop changes that.
+        ("START FINISH DOUBT", "suspect"),
+        ("START FINISH DOUBT CANCEL", "suspect"),
+        ("START FINISH DOUBT TRUST", "done"),
+        ("START DOUBT", "running"),
+        ("START FAILURE DOUBT TRUST", "failed"),
     ],
 )
 def test_precedence(history, status):

@@ -8,7 +8,7 @@ from simulation.troubles import TROUBLES
 
 SCHEDULES = 1500
 OUTCOMES = (
-    *("done", "failed", "interrupted", "cancelled", "timed out", "stranded", "deadlock proven"),
+    *("done", "failed", "interrupted", "cancelled", "timed out", "stranded", "deadlock proven", "ended for a stall"),
     *("failed without a start", "interrupted without a start", "cancelled without a start", "waiting without a start"),
     *("pruned by the pruner", "pruned by its code", "interrupted by a signal to a rank"),
     *("restarted", "retried after a node's loss", "fenced", "kept by a resume", "continued by a resume"),

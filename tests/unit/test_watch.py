@@ -17,6 +17,7 @@ from ddp_launcher.coordinator.deadlock import is_deadlock
 from ddp_launcher.coordinator.effects import Publish, Send, SetTimer
 from ddp_launcher.coordinator.events import JobWatched, Notice, StacksTaken
 from ddp_launcher.coordinator.watch import Watch
+from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol.watch import Collective, Frame, RankView, Seen
 from fake_sweep import make_job
 
@@ -86,8 +87,8 @@ def test_ranks_that_agree_on_each_groups_calls_are_in_no_deadlock_wherever_they_
 class Watched:
     """A watch over two nodes with one rank each."""
 
-    def __init__(self, stall_s=300):
-        self.watch, self.events = Watch(replace(make_job(Path("/sweep"), [], 3), stall_s=stall_s)), []
+    def __init__(self, stall_s=300, **settings):
+        self.watch, self.events = Watch(replace(make_job(Path("/sweep"), [], 3), stall_s=stall_s, **settings)), []
 
     def ask(self, **options):
         (look,) = {send.command for send in self.watch.look("ab", **options) if isinstance(send, Send)}
@@ -121,9 +122,32 @@ class Watched:
 def test_a_deadlock_is_ended_once_the_job_has_been_quiet_for_ten_seconds():
     watched, views = Watched(), [blocked(0, BARRIER), blocked(1, REDUCE)]
     watched.round(views, quiet_s=10, other_quiet_s=5)
-    assert not watched.watch.deadlocked
+    assert not watched.watch.hang
     watched.round(views, quiet_s=10)
-    assert watched.watch.deadlocked == views
+    failure, reason = watched.watch.hang
+    assert reason is StopReason.DEADLOCK and failure.summary.startswith("deadlock: rank 0 waits in barrier")
+
+
+def test_on_stall_fail_ends_the_job_in_place_of_the_notice():
+    watched = Watched(fails_on_stall=True)
+    for _ in range(2):
+        watched.stay_quiet(295)
+        assert not watched.watch.hang
+    watched.round([busy(0), blocked(1, BARRIER)], quiet_s=300)
+    failure, reason = watched.watch.hang
+    place = "rank 1 waits for rank 0, which is at train.py:5"
+    assert (failure.summary, reason) == (f"no progress for hydra.launcher.stall_s=300: {place}", StopReason.STALL)
+    assert "Rank 1 waits in barrier at train.py:11:" in failure.detail and "on_stall=fail" in failure.hint
+    assert watched.notices == []
+
+
+def test_time_in_which_the_sweep_was_suspended_fails_no_job():
+    watched = Watched(fails_on_stall=True)
+    watched.stay_quiet(100)
+    for quiet_s in range(5000, 5200, 5):
+        assert not watched.watch.hang
+        watched.round([busy(0), busy(1)], quiet_s)
+    assert watched.watch.hang
 
 
 def test_a_stall_gets_one_notice_and_a_mark_until_the_job_goes_on():
@@ -133,7 +157,7 @@ def test_a_stall_gets_one_notice_and_a_mark_until_the_job_goes_on():
     watched.stay_quiet(1000)
     place = "rank 1 waits for rank 0, which is at train.py:5"
     assert watched.notices == [f"Job 3 has shown no progress for 300 s, and is left running: {place}"]
-    assert watched.stall == place and not watched.watch.deadlocked
+    assert watched.stall == place and not watched.watch.hang
     watched.round([busy(0), busy(1)], quiet_s=1005, other_quiet_s=2)  # any node's progress counts
     assert (watched.notices[1:], watched.stall) == (["Job 3 goes on."], None)
 
