@@ -10,7 +10,7 @@ from ddp_launcher.compat.torch.errors import CPP_FRAME, CPP_REASON, LOST_PEER, W
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.watch import RankView
-from ddp_launcher.system.process import describe_exit
+from ddp_launcher.system.process import USER_SIGNALS, describe_exit
 
 # torch puts these into some messages, such as that of `weights_only`. In a file, a table or a page they are noise.
 _COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")
@@ -137,7 +137,9 @@ def from_stall(stall_s: float, views: Sequence[RankView]) -> Failure:
 
 def from_signal(signalled: m.Signalled, where: str) -> Failure:
     name = signal.Signals(signalled.signum).name
-    return Failure(f"rank {signalled.rank}{where} got {name} before it had finished", signalled.rank)
+    summary = f"rank {signalled.rank}{where} got {name} before it had finished"
+    hint = f"A task that has handled {name} may have ended early, so it is never done. A resume runs it again."
+    return Failure(summary, signalled.rank, hint=hint if signalled.signum in USER_SIGNALS else "")
 
 
 def from_early_end(ended: int, waiting: int, waiting_ranks_error: str = "") -> Failure:

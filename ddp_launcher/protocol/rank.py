@@ -42,9 +42,9 @@ class GotSignal:
 Instruction = m.Stop | m.ContinueTrial | m.Resolved | m.Verdict | m.Release
 ToRank = Instruction | Look
 # What a rank says of its task's end. The supervisor fills in `stopped`.
-Report = m.TaskEnded | m.Returned | m.Raised
+TaskEnding = m.TaskEnded | m.Returned | m.Raised
 FromRank = (
-    Report
+    TaskEnding
     | ProvisionalResult
     | GotSignal
     | RankView

@@ -164,17 +164,22 @@ def test_a_rank_that_is_signalled_interrupts_its_job_however_it_leaves_and_a_res
     assert app.values() == list(range(count))
 
 
-def test_a_job_that_only_saves_on_a_user_signal_and_trains_on_is_done(app):
+def test_a_job_that_saves_on_a_user_signal_and_trains_on_is_interrupted_and_a_resume_finishes_it(app):
     app.write(
         """
-        import psutil
-        handler = lambda *_: cfg.saves and (HERE / "checkpoint").write_text("saved")
+        handler = lambda *_: (HERE / "checkpoint").write_text("saved")
         assert signal.signal(signal.SIGUSR1, handler) == signal.SIG_DFL and signal.getsignal(signal.SIGUSR1) is handler
-        os.kill(os.getpid(), signal.SIGUSR1)
-        time.sleep(2 * (time.time() - psutil.Process().parent().create_time() + 1))  # longer than it has run so far
+        if not (HERE / "checkpoint").exists():
+            import psutil
+            os.kill(os.getpid(), signal.SIGUSR1)
+            time.sleep(2 * (time.time() - psutil.Process().parent().create_time() + 1))  # longer than it has run so far
+            note(trained_on=True)
         """
-    ).run("+saves=true,false", n_jobs=2, grace_s=0.1, code=1)
-    assert app.statuses() == ["done", "interrupted"]  # the second may have looked at its flag only at its end
+    )
+    assert "A resume runs it again." in app.run(grace_s=0.1, code=1)
+    assert app.statuses() == ["interrupted"] and app.notes("trained_on")
+    app.run(resume=True)
+    assert app.statuses() == ["done"]
 
 
 def test_user_signals_reach_each_rank_once_and_the_sweep_goes_on(app):

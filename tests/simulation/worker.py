@@ -97,9 +97,7 @@ class Worker:
     def _start_ranks(self):
         self.launcher.checks.on_ranks_start(self)
         has_handler = bool(self.script.on_signal)
-        self.stopping = Stopping(
-            self.share.ranks, self.launcher.settings.grace_s, self.world.now, lambda rank, signum: has_handler
-        )
+        self.stopping = Stopping(self.share.ranks, lambda rank, signum: has_handler)
         self.ranks = {number: Rank(self, number) for number in self.share.ranks}
         if self.world.chance(0.01):
             self._later(self.world.up_to(2), self._break, "its supervisor was killed")
@@ -126,19 +124,19 @@ class Worker:
             self._later(self.world.up_to(0.01), rank.get_signal, signum)
 
     def on_handled_signal(self, number, signum):
-        self._emit_all(self.stopping.on_signal(number, signum, self.world.now))
+        self._emit_all(self.stopping.on_signal(number, signum))
 
     def on_pruned(self, number):
         self.stopping.on_pruned(number)
         self.emit(m.Pruned(number))
 
     def report(self, number, report):
-        self._emit_all(self.stopping.on_report(number, report, self.world.now))
+        self._emit_all(self.stopping.on_report(number, report))
 
     def on_exit(self, number, code):
         if not self.is_over:
             self.stopping.on_reaped(number)
-            self._emit_all(self.stopping.on_exit(number, code, "", self.world.now))
+            self._emit_all(self.stopping.on_exit(number, code, ""))
             if not self.stopping.running:
                 self._later(0.05, self.end)
 

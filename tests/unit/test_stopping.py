@@ -1,6 +1,7 @@
-"""A supervisor's decisions, for a job of two ranks that started at time 0 with a grace period of 30 s."""
+"""A supervisor's decisions, for a job of two ranks."""
 
 import math
+from dataclasses import replace
 from signal import SIGINT, SIGKILL, SIGSEGV, SIGTERM, SIGUSR1, SIGUSR2
 
 import pytest
@@ -12,7 +13,7 @@ from ddp_launcher.protocol.node import Exited, Raised, Returned, Signalled, Stop
 
 def supervising(*handlers):
     """Takes the pairs of rank and signal that have a handler."""
-    return Stopping([0, 1], 30, 0, lambda rank, signum: (rank, signum) in handlers)
+    return Stopping([0, 1], lambda rank, signum: (rank, signum) in handlers)
 
 
 def timeline(stopping, stop, now=100):
@@ -43,9 +44,9 @@ def to_both(*steps):
 def test_each_stop_asks_waits_and_kills_and_nothing_after_it_counts(stop, steps):
     stopping = supervising()
     assert timeline(stopping, stop) == to_both(*steps)
-    assert stopping.on_signal(0, SIGTERM, 100) == []
-    assert stopping.on_report(0, Returned(0, False), 101) == [Returned(0, False, stopped=True)]
-    assert stopping.on_exit(1, -SIGTERM, "", 101) == [Exited(1, -SIGTERM, "", stopped=True)]
+    assert stopping.on_signal(0, SIGTERM) == []
+    assert stopping.on_report(0, Returned(0, False)) == [Returned(0, False, stopped=True)]
+    assert stopping.on_exit(1, -SIGTERM, "") == [Exited(1, -SIGTERM, "", stopped=True)]
 
 
 @pytest.mark.parametrize("grace_s, killed_after", [(0, 0), (5, 5), (100, 20)])
@@ -58,19 +59,19 @@ def test_a_repeated_stop_only_shortens_the_wait(grace_s, killed_after):
 
 def test_a_rank_that_has_reported_runs_its_exit_handlers_in_peace_and_a_reaped_one_gets_nothing():
     stopping = supervising()
-    assert stopping.on_report(0, Returned(0, False), 50) == [Returned(0, False)]
+    assert stopping.on_report(0, Returned(0, False)) == [Returned(0, False)]
     stopping.on_reaped(1)
     assert timeline(stopping, Stop(StopReason.FAILURE, 30)) == [(30, 0, SIGKILL)]
-    assert stopping.on_exit(0, -SIGKILL, "", 130) == [Exited(0, -SIGKILL, "", stopped=True)]
+    assert stopping.on_exit(0, -SIGKILL, "") == [Exited(0, -SIGKILL, "", stopped=True)]
 
 
 def test_a_stop_that_comes_after_the_task_leaves_its_result():
     stopping = supervising()
-    stopping.on_report(0, TaskEnded(), 50)
+    stopping.on_report(0, TaskEnded())
     stopping.on_stop(Stop(StopReason.INTERRUPT, 30), 51)
-    assert stopping.on_signal(0, SIGTERM, 51) == []
-    assert stopping.on_report(0, Returned(0, False), 52) == [Returned(0, False)]
-    assert stopping.on_exit(0, 0, "", 53) == [Exited(0, 0, "", stopped=False)]
+    assert stopping.on_signal(0, SIGTERM) == []
+    assert stopping.on_report(0, Returned(0, False)) == [Returned(0, False)]
+    assert stopping.on_exit(0, 0, "") == [Exited(0, 0, "", stopped=False)]
 
 
 def test_at_the_time_limit_ranks_are_warned_and_one_that_saves_is_not_torn():
@@ -84,82 +85,57 @@ def test_at_the_time_limit_ranks_are_warned_and_one_that_saves_is_not_torn():
 @pytest.mark.parametrize("signum", [SIGTERM, SIGINT])
 def test_a_signal_from_outside_interrupts_the_job_and_is_not_sent_again(signum):
     stopping = supervising()
-    assert stopping.on_signal(1, signum, 100) == [Signalled(1, signum)]
-    assert stopping.on_signal(1, signum, 100) == []
+    assert stopping.on_signal(1, signum) == [Signalled(1, signum)]
+    assert stopping.on_signal(1, signum) == []
     assert timeline(stopping, Stop(StopReason.INTERRUPT, 30)) == [(0, 0, SIGTERM), *to_both((30, SIGKILL))]
-    assert stopping.on_report(1, Returned(1, False), 9999) == [Returned(1, False, stopped=True)]
+    assert stopping.on_report(1, Returned(1, False)) == [Returned(1, False, stopped=True)]
 
 
 def test_a_signal_to_the_supervisor_interrupts_the_ranks_that_are_in_their_task():
     stopping = supervising()
-    stopping.on_report(0, Returned(0, False), 50)
+    stopping.on_report(0, Returned(0, False))
     assert stopping.on_own_signal(SIGTERM) == [Signalled(1, SIGTERM)]
 
 
 @pytest.mark.parametrize("signum, is_interrupted", [(SIGTERM, True), (SIGUSR1, True), (SIGKILL, False)])
 def test_death_by_a_signal(signum, is_interrupted):
-    events = supervising().on_exit(0, -signum, "", 100)
+    events = supervising().on_exit(0, -signum, "")
     assert events == [Signalled(0, signum)] * is_interrupted + [Exited(0, -signum, "", is_interrupted)]
 
 
-@pytest.mark.parametrize(
-    "signalled_at, saved_at, ended_at, is_interrupted",
-    [
-        (1, [1], 2, True),
-        (1, [1], 30, True),
-        (1, [1], 32, False),
-        (600, [600], 1100, True),
-        (600, [600, 1299], 1300, False),
-        (1, [3600], 3601, True),  # it looks at its flag once in an hour
-        (1, [], 3600, True),
-        (1, [3600], 7300, False),
-    ],
-)
-def test_after_a_user_signal_only_a_task_that_saves_and_goes_on_for_long_is_done(
-    signalled_at, saved_at, ended_at, is_interrupted
-):
-    stopping, signalled = supervising(), [Signalled(0, SIGUSR1)] * is_interrupted
-    stopping.on_saved(0)
-    assert stopping.on_signal(0, SIGUSR1, signalled_at) == []
-    for time in saved_at:
-        stopping.on_saved(time)
-    events = stopping.on_report(0, Returned(0, False), ended_at)
-    assert events == [*signalled, Returned(0, False, stopped=is_interrupted)]
-    assert stopping.on_exit(0, 0, "", ended_at) == [Exited(0, 0, "", is_interrupted)]
+@pytest.mark.parametrize("report", [TaskEnded(), Returned(0, False), Raised(0, "", "", None)])
+def test_a_task_that_has_handled_a_user_signal_runs_on_and_is_interrupted_however_it_ends(report):
+    stopping = supervising()
+    assert stopping.on_signal(0, SIGUSR1) == [] and stopping.next_deadline == math.inf
+    assert stopping.on_report(0, report) == [Signalled(0, SIGUSR1), replace(report, stopped=True)]
+    assert stopping.on_exit(0, 0, "") == [Exited(0, 0, "", stopped=True)]
 
 
-def test_a_peer_needs_a_save_after_its_user_signal_only_if_rank_0_does_not_answer_for_it():
-    alone, after_rank_0, on_other_node = supervising(), supervising(), Stopping([1], 30, 0, lambda *_: True)
-    after_rank_0.on_signal(0, SIGUSR1, 1)
-    after_rank_0.on_saved(1)
-    for stopping in (alone, after_rank_0, on_other_node):
-        stopping.on_signal(1, SIGUSR1, 2)
-        assert stopping.on_report(1, Returned(1, False), 3600)[-1].stopped == (stopping is alone)
-
-
-def test_an_error_long_after_a_user_signal_is_a_failure():
-    stopping, raised = supervising(), Raised(0, "", "", None)
-    stopping.on_signal(0, SIGUSR1, 1)
-    assert stopping.on_report(0, raised, 3600) == [raised]
+def test_a_user_signal_after_the_task_leaves_its_result():
+    stopping = supervising()
+    stopping.on_report(0, TaskEnded())
+    stopping.on_signal(0, SIGUSR1)
+    assert stopping.on_report(0, Returned(0, False)) == [Returned(0, False)]
+    assert stopping.on_exit(0, 0, "") == [Exited(0, 0, "", stopped=False)]
 
 
 @pytest.mark.parametrize("code, is_interrupted", [(0, True), (1, True), (-SIGSEGV, False)])
 def test_a_user_signal_explains_an_exit_but_no_crash(code, is_interrupted):
     stopping = supervising()
-    stopping.on_signal(1, SIGUSR2, 5)
-    assert stopping.on_exit(1, code, "", 6)[:-1] == [Signalled(1, SIGUSR2)] * is_interrupted
+    stopping.on_signal(1, SIGUSR2)
+    assert stopping.on_exit(1, code, "")[:-1] == [Signalled(1, SIGUSR2)] * is_interrupted
 
 
 def test_a_peer_that_still_saves_after_a_user_signal_gets_the_whole_grace():
     stopping = supervising()
-    stopping.on_signal(1, SIGUSR1, 99)
+    stopping.on_signal(1, SIGUSR1)
     assert timeline(stopping, Stop(StopReason.INTERRUPT, 30)) == [(0, 0, SIGTERM), *to_both((30, SIGKILL))]
 
 
 def test_a_rank_that_prunes_its_job_is_stopped_at_once():
     stopping = supervising()
     stopping.on_pruned(1)
-    assert stopping.on_exit(1, 0, "", 5) == [Exited(1, 0, "", stopped=True)]
+    assert stopping.on_exit(1, 0, "") == [Exited(1, 0, "", stopped=True)]
 
 
 @pytest.mark.parametrize("reason", [None, *StopReason])

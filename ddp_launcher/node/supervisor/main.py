@@ -26,14 +26,14 @@ from ddp_launcher.node.supervisor.stopping import Delivery, Stopping
 from ddp_launcher.node.supervisor.usage import UsageMeter
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.files import FileUse, FileUsed
+from ddp_launcher.protocol.files import FileUsed
 from ddp_launcher.protocol.rank import (
     Assignment,
     FromRank,
     GotSignal,
     ProvisionalResult,
     RankChannel,
-    Report,
+    TaskEnding,
     ToRank,
 )
 from ddp_launcher.protocol.supervisor import ForkRanks, Started, SupervisorChannel, SupervisorCommand
@@ -109,7 +109,7 @@ class Supervisor:
         pids = {number: rank.pid for number, rank in self._ranks.items()}
         sources = request.assignments[0].program.sources
         self._lookout = Lookout(pids, self._tell_rank, self._relay.drain, worker.send, sources)
-        self._stopping = Stopping(self._ranks, request.grace_s, time.monotonic(), self._has_handler)
+        self._stopping = Stopping(self._ranks, self._has_handler)
         self._deciding = threading.Lock()  # guards `_stopping`, and is never held during a send, which may block
         # Held from a decision until its events are sent, so that `Signalled` comes before the report that it explains.
         self._reporting = threading.Lock()
@@ -209,7 +209,7 @@ class Supervisor:
         for number in self._stopping.running:
             if self._has_handler(number, signum):
                 with self._deciding:
-                    self._stopping.on_signal(number, signum, time.monotonic())  # a handler in C would not tell us
+                    self._stopping.on_signal(number, signum)  # a handler in C would not tell us
                     self._send_signals([(number, signum)])
             else:
                 text = f"Ignored {signal.Signals(signum).name}: the script has no handler for it.\n"
@@ -254,7 +254,7 @@ class Supervisor:
         self._childless.set()
         self._commands.put(None)
 
-    def _read_rank(self, rank: _Rank) -> None:  # noqa: C901  # one short case for each message
+    def _read_rank(self, rank: _Rank) -> None:
         provisional = None
         for message in rank.channel:
             match message:
@@ -276,12 +276,7 @@ class Supervisor:
                     with self._deciding:
                         self._stopping.on_pruned(rank.number)
                     self._worker.send(message)
-                case FileUsed():
-                    if message.use is FileUse.WRITE:
-                        with self._deciding:
-                            self._stopping.on_saved(time.monotonic())
-                    self._worker.send(message)
-                case m.Joining() | m.Resolved() | m.CallingCallbacks() | m.RankWarning() | ExtraOff():
+                case m.Joining() | m.Resolved() | m.CallingCallbacks() | m.RankWarning() | FileUsed() | ExtraOff():
                     self._worker.send(message)
                 case _:
                     assert_never(message)
@@ -291,7 +286,7 @@ class Supervisor:
             stderr_tail = self._relay.drain(rank.number)
             self._decide(functools.partial(self._stopping.on_exit, rank.number, rank.exit_code, stderr_tail))
 
-    def _pass_on_report(self, number: int, report: Report) -> None:
+    def _pass_on_report(self, number: int, report: TaskEnding) -> None:
         # First, so that what the rank has printed comes before its report.
         self._relay.drain(number, note=report.traceback if isinstance(report, m.Raised) else "")
         self._decide(functools.partial(self._stopping.on_report, number, report))
@@ -300,11 +295,11 @@ class Supervisor:
             text = f"While job {self._job.num} was stopping, rank {number} {report.summary}\n  Log: {log}"
             self._worker.send(m.RankWarning(text))
 
-    def _decide(self, decision: Callable[[float], list[m.Event]]) -> None:
-        """Call a method of `Stopping` with the time, and send the events that it returns."""
+    def _decide(self, decision: Callable[[], list[m.Event]]) -> None:
+        """Call a method of `Stopping`, and send the events that it returns."""
         with self._reporting:
             with self._deciding:
-                events = decision(time.monotonic())
+                events = decision()
             for event in events:
                 self._worker.send(event)
 
@@ -328,4 +323,4 @@ class Supervisor:
 
     def _wait_for_own_signal(self) -> None:
         signum = signal.sigwait({signal.SIGINT, signal.SIGTERM})
-        self._decide(lambda _now: self._stopping.on_own_signal(signum))
+        self._decide(functools.partial(self._stopping.on_own_signal, signum))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.rank import Report
+from ddp_launcher.protocol.rank import TaskEnding
 from ddp_launcher.system.process import STOP_SIGNALS, USER_SIGNALS
 
 Delivery = tuple[int, int]  # a rank, and the signal to send it
@@ -22,18 +22,16 @@ class _Rank:
     has_reported: bool = False  # its task is over, and only callbacks and exit handlers are left
     is_stopped: bool = False  # whatever it reports from now on is no result and no failure
     has_stop_signal: bool = False  # a second one could interrupt the handler that saves
-    user_signal: int = 0  # the last SIGUSR1 or SIGUSR2 that it has handled
-    may_leave_until: float = -math.inf  # an end before this time is put down to `user_signal`
-    awaits_save: bool = False  # no file has been written since `user_signal`, so the script may not have acted on it
+    # The last SIGUSR1 or SIGUSR2 that it has handled. A script may look at its flag only once in an epoch, and then
+    # return. From outside, that looks like the end of its training, so however late the task ends, it was cut short.
+    user_signal: int = 0
 
 
 class Stopping:
-    def __init__(
-        self, ranks: Iterable[int], grace_s: float, now: float, has_handler: Callable[[int, int], bool]
-    ) -> None:
+    def __init__(self, ranks: Iterable[int], has_handler: Callable[[int, int], bool]) -> None:
         """`has_handler` takes a rank and a signal."""
         self._ranks = {number: _Rank() for number in ranks}
-        self._grace_s, self._started_at, self._has_handler = grace_s, now, has_handler
+        self._has_handler = has_handler
         self.stop: m.Stop | None = None  # the first one
         self.has_killed = False
         self._ask_at = self._kill_at = math.inf
@@ -64,7 +62,7 @@ class Stopping:
                 self._ask_at = now + stop.grace_s / 2
                 for number in self._in_task:
                     if self._has_handler(number, warning):
-                        self.on_signal(number, warning, now)
+                        self.on_signal(number, warning)
         self._kill_at = min(self._kill_at, now + stop.grace_s)
         return [(number, warning) for number in self._in_task] if warning else []
 
@@ -79,7 +77,7 @@ class Stopping:
         deliveries: list[Delivery] = []
         if self.stop and now >= self._ask_at:
             self._ask_at, signum = math.inf, self.stop.signum
-            deliveries += [(number, signum) for number in self._in_task if self._needs_asking(number, signum, now)]
+            deliveries += [(number, signum) for number in self._in_task if self._needs_asking(number, signum)]
         if now >= self._kill_at and not self.has_killed:
             self.has_killed = True
             for number in self.running:
@@ -87,36 +85,20 @@ class Stopping:
                 deliveries.append((number, signal.SIGKILL))
         return deliveries
 
-    def _needs_asking(self, number: int, signum: int, now: float) -> bool:
+    def _needs_asking(self, number: int, signum: int) -> bool:
         rank = self._ranks[number]
         # It may be saving because of SIGUSR1, and a signal without a handler would tear that checkpoint.
-        would_tear = now < rank.may_leave_until and not self._has_handler(number, signum)
+        would_tear = rank.user_signal and not self._has_handler(number, signum)
         return not (rank.has_stop_signal or would_tear)
 
-    def on_signal(self, number: int, signum: int, now: float) -> list[m.Event]:
+    def on_signal(self, number: int, signum: int) -> list[m.Event]:
         """A rank handles a signal, whoever sent it."""
         rank = self._ranks[number]
         if signum in USER_SIGNALS:
-            # Often rank 0 saves for all. A peer does not wait for a save that may be on another node, or already over.
-            rank.awaits_save = number == 0 or (0 in self._ranks and not self._ranks[0].user_signal)
-            rank.user_signal, rank.may_leave_until = signum, self._time_to_leave_by(now)
+            rank.user_signal = signum
             return []
         rank.has_stop_signal = True
         return [] if rank.has_reported else self._cut_short(number, signum)
-
-    def on_saved(self, now: float) -> None:
-        """Any of the ranks writes a file.
-
-        A script may look at its flag only once in an epoch, however long that is. So a task counts as having trained
-        on after SIGUSR1 or SIGUSR2 only if it has saved, and has gone on for long after that.
-        """
-        for rank in self._ranks.values():
-            if rank.awaits_save:
-                rank.awaits_save, rank.may_leave_until = False, self._time_to_leave_by(now)
-
-    def _time_to_leave_by(self, now: float) -> float:
-        """The time that the job has run is the best bound that we have on the rest of an epoch and a last test."""
-        return now + max(self._grace_s, now - self._started_at)
 
     def on_own_signal(self, signum: int) -> list[m.Event]:
         """The supervisor got SIGTERM or SIGINT, as it does when a scheduler signals every process of a step."""
@@ -125,10 +107,10 @@ class Stopping:
     def on_pruned(self, number: int) -> None:
         self._ranks[number].is_stopped = True
 
-    def on_report(self, number: int, report: Report, now: float) -> list[m.Event]:
+    def on_report(self, number: int, report: TaskEnding) -> list[m.Event]:
         """The events to pass on for it."""
         rank = self._ranks[number]
-        events = self._blame_user_signal(number, now, has_failed=isinstance(report, m.Raised))
+        events = self._blame_user_signal(number)
         rank.has_reported = True
         return [*events, replace(report, stopped=rank.is_stopped)]
 
@@ -141,19 +123,18 @@ class Stopping:
         """Its process id may be reused from now on. Its last messages may be still to come."""
         self._ranks[number].has_exited = True
 
-    def on_exit(self, number: int, code: int, stderr_tail: str, now: float) -> list[m.Event]:
+    def on_exit(self, number: int, code: int, stderr_tail: str) -> list[m.Event]:
         """After the rank's last message."""
         events: list[m.Event] = []
         if -code in (*STOP_SIGNALS, *USER_SIGNALS):
             events = self._cut_short(number, -code)
         elif code >= 0:
-            events = self._blame_user_signal(number, now, has_failed=code > 0)
+            events = self._blame_user_signal(number)
         return [*events, m.Exited(number, code, stderr_tail, self._ranks[number].is_stopped)]
 
-    def _blame_user_signal(self, number: int, now: float, has_failed: bool) -> list[m.Event]:
+    def _blame_user_signal(self, number: int) -> list[m.Event]:
         rank = self._ranks[number]
-        may_be_the_cause = now < rank.may_leave_until or (rank.awaits_save and not has_failed)
-        return self._cut_short(number, rank.user_signal) if may_be_the_cause and not rank.has_reported else []
+        return self._cut_short(number, rank.user_signal) if rank.user_signal and not rank.has_reported else []
 
     def _cut_short(self, number: int, signum: int) -> list[m.Event]:
         rank = self._ranks[number]
