@@ -38,7 +38,7 @@ from ddp_launcher.protocol.watch import Seen
 
 # A rank's error about a lost peer can arrive before the report of what happened to that peer.
 _CAUSE_WAIT_S = 1
-# The time that an earlier attempt on a lost node needs to see the new record and end. The supervisor watches for that.
+# An earlier attempt may still run on a lost node. Its supervisor needs this long to read the job's new record and stop.
 _FENCE_WAIT_S = 3
 # How long rank 0's `Verdict` waits for the other ranks to exit, once they have returned from the task.
 # They may still fail as they exit, but they may also be waiting for rank 0.
@@ -91,12 +91,12 @@ class Attempt:
         self._watch = Watch(state.job)
         # The first failure with `is_symptom`, and the first rank to return before it. Used only if no cause is found.
         self._symptom: tuple[Failure, int | None] | None = None
-        # A rank's signal is reported only at the end, since the same signal may be ending its node or the whole sweep.
+        # Set if a rank got a signal. Reported only at the end, since that signal may be ending its node or the sweep.
         self._interruption: Failure | None = None
         self._task_ended: m.TaskEnded | None = None  # set while rank 0 waits for its `Verdict`
-        self._are_peers_trusted = False  # see `Timer.PEERS_TRUSTED`
-        self._has_fault = False  # unlike `failure`, this also counts a failure while the attempt was stopping
-        self._unreported: Failure | None = None  # its report waits for the other ranks' stacks
+        self._has_waited_for_peers = False  # they returned `_PEER_EXIT_WAIT_S` ago, and count as finished
+        self._has_fault = False  # a rank or node has failed, even if `failure` is unset because a stop came first
+        self._unreported: Failure | None = None  # a failure whose report waits for the other ranks' stacks
 
     @property
     def places(self) -> Places:
@@ -202,7 +202,7 @@ class Attempt:
             case Timer.SIGNAL_EXPLAINED:
                 yield from self._end()
             case Timer.PEERS_TRUSTED:
-                self._are_peers_trusted = True
+                self._has_waited_for_peers = True
             case Timer.END_OVERDUE:
                 yield from map(GiveUpNode, self.active_nodes)
             case _:
@@ -351,5 +351,5 @@ class Attempt:
             return m.Verdict(is_final=True)
         if self.status is not JobStatus.RUNNING:  # if rank 0 was not cut short, the job may yet be done
             return m.Verdict(not rank_0_finished, f"{title} was interrupted.")
-        peers_finished = self._are_peers_trusted or self.ranks.peers_finished
+        peers_finished = self._has_waited_for_peers or self.ranks.peers_finished
         return m.Verdict(is_final=True) if rank_0_finished and peers_finished else None

@@ -33,7 +33,10 @@ class Ranks:
         return self.world_size > 1 and not any(returned.formed_group for returned in self.returned.values())
 
     def is_clean(self, exited: Exited) -> bool:
-        """All ranks but rank 0 may end with os._exit(0). Code 0 is not enough, since a script may catch errors."""
+        """Whether the rank has done its work. Only rank 0 has a result to report, so others may call os._exit(0).
+
+        Exit code 0 is not enough, since a script may catch the task's error.
+        """
         has_done_its_work = exited.rank in self.returned or (exited.rank != 0 and not exited.stopped)
         return has_done_its_work and exited.code == 0 and exited.rank not in self.raised
 

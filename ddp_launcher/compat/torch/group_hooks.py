@@ -111,7 +111,7 @@ class GroupHooks:
     def trained_alone(self) -> bool:
         """Whether this rank had a group and an optimizer, and took part in no collective. False if in doubt.
 
-        NCCL's groups do not count `send` and `recv`: see `recorder.has_seen_nccl`.
+        NCCL's groups do not count `send` and `recv`, so the caller asks `recorder.has_seen_nccl` too.
         """
         with contextlib.suppress(Exception):  # if these private names change, only a warning is lost
             state = sys.modules.get("accelerate.state")

@@ -48,7 +48,7 @@ RunRank = Callable[[Assignment, RankChannel], NoReturn]
 
 # How long the children of ended ranks get to end by themselves, as a tracker's service does, and then after SIGTERM.
 _LEFTOVER_WAIT_S, _LEFTOVER_GRACE_S = 3, 1
-# This process of torch's frees the others' shared memory, 2 s after the last of them has gone.
+# torch starts this helper to free the ranks' shared memory, which it does 2 s after its last client has gone.
 _SHM_MANAGER, _SHM_MANAGER_WAIT_S = "torch_shm_manager", 3
 _KILL_WAIT_S = 30  # a process that is stuck in a driver may never die
 _READ_RECORD_EVERY_S = 0.5

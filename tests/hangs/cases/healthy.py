@@ -238,7 +238,7 @@ def different_calls_time_out(rank):
     dist.barrier()
 
 
-@case()
+@case(needs=["recorder"])
 def call_left_in_a_destroyed_group(rank):
     """The second fold's group has the first one's name, and the same number for its first call."""
     if rank == 0:
