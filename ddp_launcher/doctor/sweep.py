@@ -114,5 +114,5 @@ def _state_of(extra: Extra, output: str, records: list[JobRecord], facts: dict[s
     if extra is Extra.GPU_FIGURES and not records[0].peak_gpu_memory_mb:
         return "off: " + ("no job ran on a GPU" if facts["device"] == "cpu" else "the driver lists no memory for ranks")
     if extra is Extra.HANG_WATCH and not facts["recorder"]:
-        return "on, but not inside DDP or backward(): this torch has no flight recorder for gloo"
+        return "on, but it proves no deadlock: this torch has no flight recorder for gloo"
     return "on"
