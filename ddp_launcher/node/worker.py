@@ -78,7 +78,7 @@ class AttemptTask:
                 start = self._wait_for_start(port, shared["OMP_NUM_THREADS"])
                 # 4. Start the ranks, each with env_set and the variables of torch.distributed's rendezvous.
                 # 5. Pass on their events until the last of them has ended.
-                request = ForkRanks(self._assignments(start), self._node.settings.grace_s)
+                request = ForkRanks(self._assignments(start))
                 if ended := self.supervisor.run(fork_server, request, self._pass_on):
                     return ended
         return m.Ended("the process that was to start its ranks died three times")

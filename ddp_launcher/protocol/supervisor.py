@@ -12,7 +12,6 @@ class ForkRanks:
     """The worker's first message."""
 
     assignments: list[Assignment]
-    grace_s: float  # hydra.launcher.grace_s
 
 
 @dataclass(frozen=True)
