@@ -40,7 +40,7 @@ from ddp_launcher.protocol.watch import Seen
 _CAUSE_WAIT_S = 1
 # An earlier attempt may still run on a lost node. Its supervisor needs this long to read the job's new record and stop.
 _FENCE_WAIT_S = 3
-# How long rank 0's `Verdict` waits for the other ranks to exit, once they have returned from the task.
+# How long rank 0's `EndAnswer` waits for the other ranks to exit, once they have returned from the task.
 # They may still fail as they exit, but they may also be waiting for rank 0.
 _PEER_EXIT_WAIT_S = 1
 # A node counts as lost if it has not sent `Ended` so long after the grace period, or after its ranks have exited.
@@ -66,14 +66,14 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Report:
+class NodeReport:
     """An event from one of the attempt's nodes."""
 
     node: str
     event: m.AttemptEvent
 
 
-AttemptInput = Report | StartRecorded | PrunerAnswer | TakeStacks | m.Stop | Failure | Timer
+AttemptInput = NodeReport | StartRecorded | PrunerAnswer | TakeStacks | m.Stop | Failure | Timer
 
 
 class Attempt:
@@ -93,7 +93,7 @@ class Attempt:
         self._symptom: tuple[Failure, int | None] | None = None
         # Set if a rank got a signal. Reported only at the end, since that signal may be ending its node or the sweep.
         self._interruption: Failure | None = None
-        self._task_ended: m.TaskEnded | None = None  # set while rank 0 waits for its `Verdict`
+        self._task_ended: m.TaskEnded | None = None  # set while rank 0 waits for its `EndAnswer`
         self._has_waited_for_peers = False  # they returned `_PEER_EXIT_WAIT_S` ago, and count as finished
         self._has_fault = False  # a rank or node has failed, even if `failure` is unset because a stop came first
         self._unreported: Failure | None = None  # a failure whose report waits for the other ranks' stacks
@@ -122,7 +122,7 @@ class Attempt:
 
     def handle(self, event: AttemptInput) -> list[Effect]:
         match event:
-            case Report(node, reported):
+            case NodeReport(node, reported):
                 effects = list(self._on_report(node, reported)) if node in self.active_nodes else []
             case StartRecorded():
                 effects = list(self._on_recorded(event))
@@ -336,20 +336,20 @@ class Attempt:
         node = self._layout.first_node
         if self._unreported:  # whether the job will run again is decided with that report
             return
-        if self._task_ended and node in self.active_nodes and (verdict := self._verdict(self._task_ended)):
+        if self._task_ended and node in self.active_nodes and (end_answer := self._end_answer(self._task_ended)):
             self._task_ended = None
-            yield AnswerRank0(node, verdict)
+            yield AnswerRank0(node, end_answer)
 
-    def _verdict(self, task_ended: m.TaskEnded) -> m.Verdict | None:
+    def _end_answer(self, task_ended: m.TaskEnded) -> m.EndAnswer | None:
         """What rank 0 may tell Hydra's `on_job_end`. None while another rank may still fail the job."""
         title, rank_0_finished = self.state.job.title, not task_ended.stopped and 0 not in self.ranks.raised
         if self.state.callbacks_ran or self._interruption or (self._symptom and self.status is JobStatus.RUNNING):
-            return m.Verdict(is_final=False)
+            return m.EndAnswer(is_final=False)
         if self.failure:
-            return m.Verdict(True, f"{title} {self.status}: {self.failure.summary}")
+            return m.EndAnswer(True, f"{title} {self.status}: {self.failure.summary}")
         if self.status is JobStatus.PRUNED:
-            return m.Verdict(is_final=True)
+            return m.EndAnswer(is_final=True)
         if self.status is not JobStatus.RUNNING:  # if rank 0 was not cut short, the job may yet be done
-            return m.Verdict(not rank_0_finished, f"{title} was interrupted.")
+            return m.EndAnswer(not rank_0_finished, f"{title} was interrupted.")
         peers_finished = self._has_waited_for_peers or self.ranks.peers_finished
-        return m.Verdict(is_final=True) if rank_0_finished and peers_finished else None
+        return m.EndAnswer(is_final=True) if rank_0_finished and peers_finished else None

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from ddp_launcher.coordinator import effects, events, health, inputs
 from ddp_launcher.coordinator import failure as failures
-from ddp_launcher.coordinator.attempt import Attempt, AttemptInput, Layout, Report
+from ddp_launcher.coordinator.attempt import Attempt, AttemptInput, Layout, NodeReport
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.grants import GrantPlacer
 from ddp_launcher.coordinator.job import Job, JobState
@@ -216,7 +216,7 @@ class Coordinator:
 
     def _on_node_event(self, node: str, attempt: Attempt, event: m.Event) -> None:
         match event:
-            case m.Output() | m.Progress() | m.Prompt():
+            case m.Output() | m.ProgressBar() | m.Prompt():
                 self._publish(event)
             case m.Metrics():
                 self._publish(events.MetricsLogged(attempt.state.job, attempt.id, event))
@@ -235,13 +235,13 @@ class Coordinator:
                 self._warn_once(extra.value, str(event))
             case m.Prepared(devices=devices):
                 has_moved = self._placer.correct(attempt.state, node, devices)
-                self._to_attempt(attempt.id, Report(node, event))
+                self._to_attempt(attempt.id, NodeReport(node, event))
                 if has_moved:
                     self._place_jobs()
             case _:
                 if isinstance(event, m.Ended) and event.node_lost:  # the node is leaving; its other jobs may still save
                     self._retire_node(node, event.problem or "")
-                self._to_attempt(attempt.id, Report(node, event))
+                self._to_attempt(attempt.id, NodeReport(node, event))
 
     def _take_stacks(self, num: int) -> None:
         attempt = next((attempt for attempt in self._attempts.values() if attempt.state.job.num == num), None)
@@ -269,9 +269,9 @@ class Coordinator:
                 self._admit_ready()
             case effects.ReportFailure(failure):
                 self._report_failure(attempt, failure)
-            case effects.AnswerRank0(node, verdict):
+            case effects.AnswerRank0(node, end_answer):
                 may_run_again = self._will_retry(attempt) or self._will_hold(attempt)
-                self._send(node, attempt.id, replace(verdict, is_final=False) if may_run_again else verdict)
+                self._send(node, attempt.id, replace(end_answer, is_final=False) if may_run_again else end_answer)
             case effects.GiveUpNode(node):
                 self._lose_node(node, f"did not report the end of job {attempt.state.job.num}")
             case effects.EndAttempt():
@@ -463,7 +463,7 @@ class Coordinator:
             attempt.state.may_still_run |= attempt.has_started
             if are_jobs_at_fault and attempt.has_started:
                 self._to_attempt(attempt.id, Failure(f"node {name} {reason}"))
-            self._to_attempt(attempt.id, Report(name, m.Ended(reason, node_lost=True)))
+            self._to_attempt(attempt.id, NodeReport(name, m.Ended(reason, node_lost=True)))
 
     def _retire_node(self, name: str, reason: str) -> None:
         """Place no further job on this node. Queued jobs that need it fail, or wait for another node to join."""

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from ddp_launcher.coordinator.events import SweepEvent
 from ddp_launcher.coordinator.failure import Failure
-from ddp_launcher.protocol.node import Command, Verdict
+from ddp_launcher.protocol.node import Command, EndAnswer
 
 
 class Timer(Enum):
@@ -49,10 +49,10 @@ class ReportFailure:
 
 @dataclass(frozen=True)
 class AnswerRank0:
-    """The coordinator sends the verdict, and marks it as not final if the job will be retried."""
+    """The coordinator sends the answer, and marks it as not final if the job will be retried."""
 
     node: str
-    verdict: Verdict
+    end_answer: EndAnswer
 
 
 @dataclass(frozen=True)

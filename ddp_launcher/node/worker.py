@@ -108,7 +108,7 @@ class AttemptTask:
                 self.supervisor.command(command)
                 for awaited in (self._stopped, self._has_start_or_stop, self._has_turn):
                     awaited.set()
-            case m.Signal() | m.ContinueTrial() | m.Resolved() | m.Verdict() | m.Release() | Look():
+            case m.Signal() | m.ContinueTrial() | m.Resolved() | m.EndAnswer() | m.Release() | Look():
                 self.supervisor.command(command)
             case _:
                 assert_never(command)

@@ -147,7 +147,7 @@ class Resolved:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class EndAnswer:
     """The answer to `TaskEnded`."""
 
     is_final: bool  # if not, `on_job_end` is left to a later attempt or to the launcher
@@ -161,7 +161,7 @@ class ContinueTrial:
     answered: int  # the `Metrics.question` that this answers
 
 
-Command = Warm | Prepare | Start | Stop | Locked | Signal | Release | Resolved | Verdict | ContinueTrial | Look
+Command = Warm | Prepare | Start | Stop | Locked | Signal | Release | Resolved | EndAnswer | ContinueTrial | Look
 
 
 @dataclass(frozen=True)
@@ -315,7 +315,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Progress:
+class ProgressBar:
     """The current state of a line that a rank keeps rewriting."""
 
     job: int
@@ -332,7 +332,7 @@ class Prompt:
     text: str
 
 
-Printed = Output | Progress | Prompt
+Printed = Output | ProgressBar | Prompt
 # The events that change the state of an attempt. The coordinator only passes the others on.
 AttemptEvent = (
     Prepared

@@ -39,7 +39,7 @@ class GotSignal:
     signum: int
 
 
-Instruction = m.Stop | m.ContinueTrial | m.Resolved | m.Verdict | m.Release
+Instruction = m.Stop | m.ContinueTrial | m.Resolved | m.EndAnswer | m.Release
 ToRank = Instruction | Look
 # What a rank says of its task's end. The supervisor fills in `stopped`.
 TaskEnding = m.TaskEnded | m.Returned | m.Raised

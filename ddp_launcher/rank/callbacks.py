@@ -30,12 +30,12 @@ class CallbacksOfRank0:
         if self._call is None:
             return
         config, job_return, kwargs = self._call
-        verdict = self._reporter.ask_for_verdict()
-        if verdict is None or not verdict.is_final:
+        end_answer = self._reporter.ask_for_end_answer()
+        if end_answer is None or not end_answer.is_final:
             return
-        if job_return.status is JobStatus.COMPLETED and verdict.failure:
+        if job_return.status is JobStatus.COMPLETED and end_answer.failure:
             job_return = copy.copy(job_return)
-            job_return.status, job_return.return_value = JobStatus.FAILED, JobError(verdict.failure)
+            job_return.status, job_return.return_value = JobStatus.FAILED, JobError(end_answer.failure)
         self._reporter.send(CallingCallbacks())
         with hydra_state.current_job(config), configs.in_working_directory(config):
             self._callbacks.on_job_end(config=config, job_return=job_return, **kwargs)

@@ -19,7 +19,7 @@ from ddp_launcher.system.private_names import require
 class WayToRank:
     """What a spawned worker needs for `log_metrics`."""
 
-    door: socket.socket  # takes the descriptor of a new connection
+    rank_socket: socket.socket  # a worker connects by sending one end of a new socket pair over it
     watched_metric: str | None
     is_old_search: bool
 
@@ -74,5 +74,5 @@ class _TakenWhenUnpickled:
         code = "import pickle, sys; sys.path[:] = path; take, *arguments = pickle.loads(call); take(*arguments, way)"
         call = pickle.dumps((take, self.inheritance.stores.place, self.inheritance.sources))
         way = self.inheritance.way_to_rank
-        plain_way = (way.door, way.watched_metric, way.is_old_search) if way else None
+        plain_way = (way.rank_socket, way.watched_metric, way.is_old_search) if way else None
         return exec, (code, {"path": sys.path, "call": call, "way": plain_way})

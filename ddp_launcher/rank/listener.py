@@ -30,7 +30,7 @@ class Listener:
         self.stop: m.Stop | None = None  # the first one
         self.answered = 0  # `ContinueTrial.answered`
         self.resolved: bytes | None = None
-        self.verdict: m.Verdict | None = None
+        self.end_answer: m.EndAnswer | None = None
         self.is_released = False
 
     def start(self) -> None:
@@ -71,8 +71,8 @@ class Listener:
                 self.answered = max(self.answered, answered)
             case m.Resolved(values):
                 self.resolved = values
-            case m.Verdict():
-                self.verdict = message
+            case m.EndAnswer():
+                self.end_answer = message
             case m.Release():
                 self.is_released = True
             case _:

@@ -40,10 +40,10 @@ class Reporter:
         assert self._listener.resolved
         return self._listener.resolved
 
-    def ask_for_verdict(self) -> m.Verdict | None:
+    def ask_for_end_answer(self) -> m.EndAnswer | None:
         self.send(m.TaskEnded())
-        self._linger_for(lambda: self._listener.verdict)
-        return self._listener.verdict
+        self._linger_for(lambda: self._listener.end_answer)
+        return self._listener.end_answer
 
     def wait_for_peers(self, on_overdue: Callable[[], None]) -> None:
         """Until all other ranks have ended, or the job is stopped."""

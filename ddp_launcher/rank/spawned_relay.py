@@ -54,11 +54,13 @@ class SpawnedRelay:
     def _prepare(self) -> None:
         with self._opening:
             if self._inheritance.way_to_rank is None:
-                inside, door = socket.socketpair()
-                for end in (inside, door):
+                inside, rank_socket = socket.socketpair()
+                for end in (inside, rank_socket):
                     end.setblocking(True)  # whatever the script has given to `socket.setdefaulttimeout`
                 os.register_at_fork(after_in_child=inside.close)  # so a worker's call fails if this rank has ended
-                self._inheritance.way_to_rank = WayToRank(door, self._job.watched_metric, self._job.is_old_search)
+                self._inheritance.way_to_rank = WayToRank(
+                    rank_socket, self._job.watched_metric, self._job.is_old_search
+                )
                 after_import(spawn.MODULE, lambda module: spawn.after_each_join(module, self._leave_if_pruned))
                 start_hidden_thread(self._accept, inside)
             if self._worker_0 and not exists(self._worker_0):  # the next workers count their questions from 1 again

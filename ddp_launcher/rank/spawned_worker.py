@@ -60,7 +60,7 @@ class WorkerLog:
         """It waits even if the pruner is not asked, or the rank might end before it has passed on the last values."""
         ours, theirs = Channel[m.FromWorker, m.Answer].pair()
         try:
-            socket.send_fds(self._way.door, [b"."], [theirs.fileno()])
+            socket.send_fds(self._way.rank_socket, [b"."], [theirs.fileno()])
             theirs.close()
             ours.send(message)
             answer = ours.receive() or m.Answer(is_pruned=False)

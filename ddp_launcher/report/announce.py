@@ -3,7 +3,7 @@
 import logging
 
 from ddp_launcher.coordinator import events
-from ddp_launcher.protocol.node import Output, Progress, Prompt
+from ddp_launcher.protocol.node import Output, ProgressBar, Prompt
 from ddp_launcher.report.console import Console
 
 log = logging.getLogger(__name__)
@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 def announce(console: Console, event: events.SweepEvent) -> None:
     match event:
-        case Output() | Progress() | Prompt():
+        case Output() | ProgressBar() | Prompt():
             console.show_rank(event)
         case events.JobStarting(job, _, ranks, port, hosts, devices):
             hosts = hosts if event.is_on_cluster else []

@@ -16,7 +16,7 @@ class Checks:
         self.settings, self._n_jobs = launcher.settings, launcher.settings.n_jobs
         self._open, self._ended, self._running = {}, set(), set()  # `_open` has each job's status at its submission
         self._starts, self._retries = defaultdict(list), defaultdict(list)
-        self._verdicts, self._stacks_owed = defaultdict(list), Counter()
+        self._end_answers, self._stacks_owed = defaultdict(list), Counter()
         self._cancelled, self._timed_out, self._pruned_attempts = set(), set(), set()
         self._has_set_aside = False
         self._may_start, self._awaits_slot, self._last_start = True, False, -math.inf
@@ -133,8 +133,8 @@ class Checks:
                 assert self.world.now - self._starts[job.num][-1][1] >= limit_s, f"a job is ended before {setting}"
                 self._timed_out.add(job.num)
 
-    def on_callbacks(self, job, verdict):
-        self._verdicts[job.num].append(verdict.failure is None)
+    def on_callbacks(self, job, end_answer):
+        self._end_answers[job.num].append(end_answer.failure is None)
 
     def _on_ended(self, ended, status_before):
         num, status, failure = ended.job.num, ended.status, ended.failure
@@ -193,10 +193,12 @@ class Checks:
 
     def _check_callbacks(self, ended, truth):
         """Hydra's `on_job_end` is called once, with the job's real ending, unless that changes after the call."""
-        verdicts = self._verdicts[ended.job.num]
+        end_answers = self._end_answers[ended.job.num]
         if self._has_lost_a_node:  # what a rank 0 did there is beyond the coordinator's knowledge
             return
-        assert len(verdicts) == ended.callbacks_ran, "on_job_end is called twice, or never"
+        assert len(end_answers) == ended.callbacks_ran, "on_job_end is called twice, or never"
         is_changed_later = truth.facts & {"dies after its task", "worker failed"} or self._retries[ended.job.num]
-        if verdicts and not (is_changed_later or ended.job.num in self._timed_out):
-            assert verdicts == [ended.status in (JobStatus.DONE, JobStatus.PRUNED)], "on_job_end hears another ending"
+        if end_answers and not (is_changed_later or ended.job.num in self._timed_out):
+            assert end_answers == [ended.status in (JobStatus.DONE, JobStatus.PRUNED)], (
+                "on_job_end hears another ending"
+            )

@@ -140,12 +140,12 @@ class Rank:
         self._code = code
         if self.number == 0 and self.script.has_callbacks:
             self.worker.report(0, m.TaskEnded())
-            self._then(0, self._wait_for_verdict)
+            self._then(0, self._wait_for_end_answer)
         else:
             self._report_result()
 
-    def _wait_for_verdict(self):
-        self._waits_for = m.Verdict
+    def _wait_for_end_answer(self):
+        self._waits_for = m.EndAnswer
         self.world.after(5, self._take_step, self._next_step, self._report_result, ())
 
     def _report_result(self):
@@ -198,7 +198,7 @@ class Rank:
             self._then(1, self._end_task)
         elif self._waits_for is m.Release and self._is_released:
             self._then(0.5, self._shut_down)
-        elif self._waits_for is m.Verdict and isinstance(message, m.Verdict):
+        elif self._waits_for is m.EndAnswer and isinstance(message, m.EndAnswer):
             if message.is_final:
                 self.worker.emit(m.CallingCallbacks())
                 self.worker.launcher.checks.on_callbacks(self.worker.job, message)

@@ -7,7 +7,7 @@ from datetime import datetime
 
 import pytest
 
-from ddp_launcher.coordinator.attempt import Attempt, Layout, Report
+from ddp_launcher.coordinator.attempt import Attempt, Layout, NodeReport
 from ddp_launcher.coordinator.effects import (
     AnswerRank0,
     EndAttempt,
@@ -40,7 +40,7 @@ def new_attempt(job=JOB, **state):
 
 
 def admitted(attempt):
-    tell(attempt, Report("a", m.Prepared(0)), Report("b", m.Prepared(29500)))
+    tell(attempt, NodeReport("a", m.Prepared(0)), NodeReport("b", m.Prepared(29500)))
     attempt.admit()
     return attempt
 
@@ -53,7 +53,7 @@ def attempt():
 
 def tell(attempt, *events):
     """A rank's event comes from that rank's node."""
-    inputs = [Report(NODES[e.rank], e) if isinstance(e, m.AttemptEvent) else e for e in events]
+    inputs = [NodeReport(NODES[e.rank], e) if isinstance(e, m.AttemptEvent) else e for e in events]
     return [effect for event in inputs for effect in attempt.handle(event)]
 
 
@@ -78,7 +78,7 @@ def reports(effects):
 
 
 def end(attempt):
-    effects = tell(attempt, *[Report(node, m.Ended()) for node in attempt.active_nodes])
+    effects = tell(attempt, *[NodeReport(node, m.Ended()) for node in attempt.active_nodes])
     if SetTimer(Timer.SIGNAL_EXPLAINED, 1) in effects:
         effects += tell(attempt, Timer.SIGNAL_EXPLAINED)
     assert effects.count(EndAttempt()) == 1 and effects[-1] == EndAttempt()
@@ -87,9 +87,9 @@ def end(attempt):
 
 def test_ranks_start_once_all_nodes_are_prepared_and_the_start_is_recorded():
     attempt = new_attempt()
-    assert tell(attempt, Report("a", m.Locked())) == [Send("b", m.Locked())]  # by name, not by rank
-    assert tell(attempt, Report("b", m.Locked()), Report("a", m.Prepared(0))) == []
-    assert tell(attempt, Report("b", m.Prepared(29500))) == [ReadyToStart()]
+    assert tell(attempt, NodeReport("a", m.Locked())) == [Send("b", m.Locked())]  # by name, not by rank
+    assert tell(attempt, NodeReport("b", m.Locked()), NodeReport("a", m.Prepared(0))) == []
+    assert tell(attempt, NodeReport("b", m.Prepared(29500))) == [ReadyToStart()]
     assert attempt.admit().hosts == ["b", "a"]
     start = m.Start("b", 29500, 0, datetime.fromtimestamp(100), None, RECORDED.stamp, True)
     timers = [SetTimer(Timer.LOOK, 5), SetTimer(Timer.TIMEOUT, 60)]
@@ -103,9 +103,9 @@ def test_ranks_wait_for_an_earlier_attempts_end_on_a_lost_node(meanwhile, starts
     assert len(sent(tell(attempt, *meanwhile, Timer.FENCE_PASSED), m.Start)) == starts
 
 
-def test_rank_0_is_released_and_hears_its_verdict_when_its_peers_have_finished(attempt):
-    assert tell(attempt, Report("b", m.TaskEnded())) == []
-    assert tell(attempt, *finishes(1))[-2:] == [Send("b", m.Release()), AnswerRank0("b", m.Verdict(is_final=True))]
+def test_rank_0_is_released_and_hears_its_end_answer_when_its_peers_have_finished(attempt):
+    assert tell(attempt, NodeReport("b", m.TaskEnded())) == []
+    assert tell(attempt, *finishes(1))[-2:] == [Send("b", m.Release()), AnswerRank0("b", m.EndAnswer(is_final=True))]
     assert not reports(tell(attempt, *finishes(0), Timer.TIMEOUT) + end(attempt))
     assert attempt.status is JobStatus.DONE
 
@@ -156,7 +156,7 @@ def test_a_watchdogs_abort_is_reported_with_the_ranks_of_other_nodes(attempt, an
     (look,) = {each.command for each in sent(effects, Look)}
     assert look.is_before_stop and not sent(effects, m.Stop)
     if answers:
-        tell(attempt, Report("b", Seen(look.number, (RankView(0, (Frame("/t.py", 9, "load"),)),), 0)))
+        tell(attempt, NodeReport("b", Seen(look.number, (RankView(0, (Frame("/t.py", 9, "load"),)),), 0)))
     (summary,) = reports(tell(attempt, Timer.NO_CAUSE_FOUND) + end(attempt))
     assert summary.endswith("SIGABRT: Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)")
     assert ("Rank 0 is at t.py:9" if answers else "They had ended too") in attempt.failure.detail
@@ -168,7 +168,7 @@ def test_a_stall_fails_the_attempt_unless_its_ranks_are_stopping_after_an_error(
     effects = tell(admitted(attempt), RECORDED, *[raised(0, LOST_PEER)] * has_lost_a_peer)
     for quiet_s in (5, 10, 15, 20):
         (look,) = {each.command for each in sent(tell(attempt, Timer.LOOK), Look)}
-        answers = [Report(node, Seen(look.number, (RankView(rank),), quiet_s)) for rank, node in enumerate(NODES)]
+        answers = [NodeReport(node, Seen(look.number, (RankView(rank),), quiet_s)) for rank, node in enumerate(NODES)]
         effects += tell(attempt, *answers)
     assert [each.command.reason for each in sent(effects, m.Stop)] == [StopReason.STALL] * 2 * (not has_lost_a_peer)
     end(attempt)
@@ -184,7 +184,7 @@ def test_a_rank_that_waits_for_an_ended_rank_is_found_although_another_has_joine
 
 def test_a_node_that_does_not_report_its_end_is_given_up(attempt):
     assert tell(attempt, CANCEL)[-1].timer is Timer.END_OVERDUE
-    tell(attempt, Report("a", m.Ended()))
+    tell(attempt, NodeReport("a", m.Ended()))
     assert tell(attempt, Timer.END_OVERDUE) == [GiveUpNode("b")]
 
 
@@ -223,22 +223,22 @@ def test_a_job_is_done_only_if_every_rank_ran_to_its_own_end(attempt, events, st
     "then, report",
     [
         ((), ["rank 1 on a got SIGTERM before it had finished"]),
-        ((Report("a", m.Ended("got SIGTERM", node_lost=True)),), ["node a got SIGTERM"]),
+        ((NodeReport("a", m.Ended("got SIGTERM", node_lost=True)),), ["node a got SIGTERM"]),
         ((INTERRUPT,), []),
     ],
     ids=["to the rank", "to its whole node", "to the whole sweep"],
 )
 def test_a_signal_stops_the_peers_at_once_and_is_explained_at_the_end(attempt, then, report):
-    effects = tell(attempt, m.Signalled(1, signal.SIGTERM), raised(0, LOST_PEER), Report("b", m.TaskEnded()))
+    effects = tell(attempt, m.Signalled(1, signal.SIGTERM), raised(0, LOST_PEER), NodeReport("b", m.TaskEnded()))
     assert sent(effects, m.Stop) == [Send(node, INTERRUPT) for node in NODES]
-    assert effects[-1] == AnswerRank0("b", m.Verdict(is_final=False))  # the job may yet be retried
+    assert effects[-1] == AnswerRank0("b", m.EndAnswer(is_final=False))  # the job may yet be retried
     assert reports(effects + tell(attempt, *then) + end(attempt)) == report
     assert attempt.status is JobStatus.INTERRUPTED
 
 
 def test_a_cancel_that_reaches_the_ranks_before_the_launcher_is_a_cancel(attempt):
     tell(attempt, m.Signalled(0, 15), exited(0, -15, stopped=True), exited(1, -15, stopped=True))
-    assert EndAttempt() not in tell(attempt, *[Report(node, m.Ended()) for node in attempt.active_nodes])
+    assert EndAttempt() not in tell(attempt, *[NodeReport(node, m.Ended()) for node in attempt.active_nodes])
     tell(attempt, m.Stop(StopReason.CANCEL, 30))
     assert tell(attempt, Timer.SIGNAL_EXPLAINED) == [EndAttempt()]
     assert (attempt.status, attempt.failure) == ("cancelled", None)

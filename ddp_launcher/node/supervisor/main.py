@@ -185,7 +185,7 @@ class Supervisor:
                 with self._deciding:
                     self._send_signals(self._stopping.on_stop(command, time.monotonic()))
                 self._tell_ranks(command)
-            case m.ContinueTrial() | m.Resolved() | m.Verdict() | m.Release():
+            case m.ContinueTrial() | m.Resolved() | m.EndAnswer() | m.Release():
                 self._tell_ranks(command)
             case _:
                 assert_never(command)

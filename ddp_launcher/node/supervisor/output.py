@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ddp_launcher.node.supervisor.lines import LineSplitter
-from ddp_launcher.protocol.node import Output, Printed, Progress, Prompt, Terminal
+from ddp_launcher.protocol.node import Output, Printed, ProgressBar, Prompt, Terminal
 from ddp_launcher.protocol.rank import Assignment
 
 _CHUNK = 1 << 16
@@ -124,7 +124,7 @@ class Relay:
             for stream in self._streams:
                 state, stream.splitter.progress = stream.splitter.progress, None
                 if state and state.strip() and stream.is_shown:
-                    self._send(Progress(self._job, stream.rank, state.decode(errors="replace")))
+                    self._send(ProgressBar(self._job, stream.rank, state.decode(errors="replace")))
                 is_quiet = time.monotonic() - stream.read_at >= _PROGRESS_EVERY_S
                 if stream.can_prompt and is_quiet and stream.splitter.may_be_prompt:
                     stream.is_shown = True
