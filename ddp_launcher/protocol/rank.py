@@ -39,12 +39,12 @@ class GotSignal:
     signum: int
 
 
-Instruction = m.Stop | m.ContinueTrial | m.Resolved | m.Verdict | m.Release
+Instruction = m.Stop | m.ContinueTrial | m.Resolved | m.EndAnswer | m.Release
 ToRank = Instruction | Look
 # What a rank says of its task's end. The supervisor fills in `stopped`.
-Report = m.TaskEnded | m.Returned | m.Raised
+TaskEnding = m.TaskEnded | m.Returned | m.Raised
 FromRank = (
-    Report
+    TaskEnding
     | ProvisionalResult
     | GotSignal
     | RankView

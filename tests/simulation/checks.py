@@ -16,7 +16,7 @@ class Checks:
         self.settings, self._n_jobs = launcher.settings, launcher.settings.n_jobs
         self._open, self._ended, self._running = {}, set(), set()  # `_open` has each job's status at its submission
         self._starts, self._retries = defaultdict(list), defaultdict(list)
-        self._verdicts, self._stacks_owed = defaultdict(list), Counter()
+        self._end_answers, self._stacks_owed = defaultdict(list), Counter()
         self._cancelled, self._timed_out, self._pruned_attempts = set(), set(), set()
         self._has_set_aside = False
         self._may_start, self._awaits_slot, self._last_start = True, False, -math.inf
@@ -66,9 +66,8 @@ class Checks:
             case events.JobQueued(job, failure) if failure:
                 self._running.discard(job.num)
                 self._on_retry(job, failure)
-            case events.FailureFound(job, report) if "timeout_s" in report:
-                assert self.world.now - self._starts[job.num][-1][1] >= job.timeout_s, "a job times out early"
-                self._timed_out.add(job.num)
+            case events.FailureFound(job, report):
+                self._on_failure_found(job, report)
             case events.JobStarting(job, attempt_id):
                 self._on_starting(job, attempt_id)
             case events.JobEnded(job):
@@ -127,8 +126,15 @@ class Checks:
 
     # Ends.
 
-    def on_callbacks(self, job, verdict):
-        self._verdicts[job.num].append(verdict.failure is None)
+    def _on_failure_found(self, job, report):
+        assert job.fails_on_stall or "stall_s" not in report, "a stalled job is ended, though nobody asked"
+        for setting, limit_s in (("timeout_s", job.timeout_s), ("stall_s", job.stall_s)):
+            if setting in report:
+                assert self.world.now - self._starts[job.num][-1][1] >= limit_s, f"a job is ended before {setting}"
+                self._timed_out.add(job.num)
+
+    def on_callbacks(self, job, end_answer):
+        self._end_answers[job.num].append(end_answer.failure is None)
 
     def _on_ended(self, ended, status_before):
         num, status, failure = ended.job.num, ended.status, ended.failure
@@ -169,6 +175,9 @@ class Checks:
         failure = ended.failure
         if "timeout_s" in failure.summary:
             self.world.seen.add("timed out")
+        elif "stall_s" in failure.summary:
+            assert truth.facts & {"hangs", "deadlocks"} or self._has_lost_a_node, "a job that goes on is called stalled"
+            self.world.seen.add("ended for a stall")
         elif failure.summary.startswith("deadlock"):
             assert "deadlocks" in truth.facts, "a job that could go on is ended"
             self.world.seen.add("deadlock proven")
@@ -184,10 +193,12 @@ class Checks:
 
     def _check_callbacks(self, ended, truth):
         """Hydra's `on_job_end` is called once, with the job's real ending, unless that changes after the call."""
-        verdicts = self._verdicts[ended.job.num]
+        end_answers = self._end_answers[ended.job.num]
         if self._has_lost_a_node:  # what a rank 0 did there is beyond the coordinator's knowledge
             return
-        assert len(verdicts) == ended.callbacks_ran, "on_job_end is called twice, or never"
+        assert len(end_answers) == ended.callbacks_ran, "on_job_end is called twice, or never"
         is_changed_later = truth.facts & {"dies after its task", "worker failed"} or self._retries[ended.job.num]
-        if verdicts and not (is_changed_later or ended.job.num in self._timed_out):
-            assert verdicts == [ended.status in (JobStatus.DONE, JobStatus.PRUNED)], "on_job_end hears another ending"
+        if end_answers and not (is_changed_later or ended.job.num in self._timed_out):
+            assert end_answers == [ended.status in (JobStatus.DONE, JobStatus.PRUNED)], (
+                "on_job_end hears another ending"
+            )

@@ -43,7 +43,8 @@ class Rank:
         self.truth.ranks.append(self)
         self.is_in_task, self.ran_to_its_end, self.exit_code = True, False, None
         self._is_cut_short = self._is_pruned = self._is_released = self._has_raised = False
-        self._next_step = self._waits_for = self._code = self._blocked_since = None
+        self._next_step = self._waits_for = self._code = None
+        self.progress_at = self.world.now
         self._end = self._draw_end()
         if self._end == "skips the group":
             self._note(self._end)
@@ -58,7 +59,7 @@ class Rank:
             return "raises"
         end = self.world.pick(*ODD_ENDS) if self.world.chance(self.script.odd_end_rate) else "returns"
         is_possible = {
-            "hangs": self.worker.job.timeout_s,
+            "hangs": self.worker.job.timeout_s or self.worker.job.fails_on_stall,
             "deadlocks": self.script.forms_group and self.truth.world_size > 1,
             "calls os._exit": self.number,
             "skips the group": self.number and self.script.forms_group,
@@ -76,6 +77,7 @@ class Rank:
 
     def _take_step(self, step, action, args):
         if step == self._next_step and self.exit_code is None:
+            self.progress_at = self.world.now
             action(*args)
 
     def _wait(self, message_type=None):
@@ -96,8 +98,11 @@ class Rank:
             return
         if any(peer._end == "deadlocks" for peer in self.truth.ranks):
             self._note("deadlocks")
-            self._wait(Collective)
-            self._blocked_since = self.world.now
+            if any(peer.ran_to_its_end for peer in self.truth.ranks):  # before the others had started
+                self._note("loses its store")
+                self._raise(LOST_PEER)
+            else:
+                self._wait(Collective)
             return
         if self._end != "returns":
             self._note(self._end)
@@ -135,12 +140,12 @@ class Rank:
         self._code = code
         if self.number == 0 and self.script.has_callbacks:
             self.worker.report(0, m.TaskEnded())
-            self._then(0, self._wait_for_verdict)
+            self._then(0, self._wait_for_end_answer)
         else:
             self._report_result()
 
-    def _wait_for_verdict(self):
-        self._waits_for = m.Verdict
+    def _wait_for_end_answer(self):
+        self._waits_for = m.EndAnswer
         self.world.after(5, self._take_step, self._next_step, self._report_result, ())
 
     def _report_result(self):
@@ -174,11 +179,11 @@ class Rank:
 
     def view(self):
         if self._waits_for is m.Release:
-            return RankView(self.number, blocked_since=0, remark="has finished")
+            return RankView(self.number, remark="has finished")
         if self._waits_for is not Collective:
             return RankView(self.number)
-        call = Collective(f"call of rank {self.number}", tuple(range(self.truth.world_size)))
-        return RankView(self.number, waits_in=call, pending=frozenset({call}), blocked_since=self._blocked_since)
+        call = Collective(f"call of rank {self.number}", tuple(range(self.truth.world_size)), "0", number=1)
+        return RankView(self.number, waits_in=call, is_blocked=True, pending=(call,))
 
     def hear(self, message):
         is_stop = isinstance(message, m.Stop)
@@ -193,7 +198,7 @@ class Rank:
             self._then(1, self._end_task)
         elif self._waits_for is m.Release and self._is_released:
             self._then(0.5, self._shut_down)
-        elif self._waits_for is m.Verdict and isinstance(message, m.Verdict):
+        elif self._waits_for is m.EndAnswer and isinstance(message, m.EndAnswer):
             if message.is_final:
                 self.worker.emit(m.CallingCallbacks())
                 self.worker.launcher.checks.on_callbacks(self.worker.job, message)
