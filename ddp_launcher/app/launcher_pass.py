@@ -16,6 +16,7 @@ from ddp_launcher.app.invocation import Invocation, InvokedTask, RunCommand
 from ddp_launcher.app.script_exit import ScriptExit
 from ddp_launcher.backends.base import Allocation
 from ddp_launcher.compat.hydra import entry
+from ddp_launcher.compat.import_hook import around_imports, is_only_a_search
 from ddp_launcher.compat.stub_side_effects import stubbed_side_effects
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node import environment
@@ -28,7 +29,6 @@ from ddp_launcher.protocol.program import Script
 from ddp_launcher.settings import schema
 from ddp_launcher.system import network
 from ddp_launcher.system.guest import gc_frozen, gc_paused
-from ddp_launcher.system.import_hook import around_imports, is_only_a_search
 
 _WHY = "hydra-ddp runs the script once by itself, with WORLD_SIZE=1, up to where it calls its @hydra.main function."
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-from ddp_launcher.system.import_hook import after_import
-from ddp_launcher.system.patching import replaced
+from ddp_launcher.compat.import_hook import after_import
+from ddp_launcher.compat.patching import replaced
 
 # In torch.cuda and torch.accelerator. Which of them exist depends on the version.
 _SELECTORS = {"set_device", "set_device_index", "set_device_idx"}

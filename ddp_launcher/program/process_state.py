@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ddp_launcher.compat.import_hook import after_import
 from ddp_launcher.compat.process_settings import SETTINGS, Setting
 from ddp_launcher.program.own_code import is_library
 from ddp_launcher.protocol.program import Script, SettingValue
-from ddp_launcher.system.import_hook import after_import
 
 # The module is not imported, this version of it lacks the setting, or torch refuses a mix of its two precision APIs.
 _UNREADABLE = (KeyError, AttributeError, RuntimeError)

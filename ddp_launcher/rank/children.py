@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from ddp_launcher.compat.import_hook import after_import
 from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
 from ddp_launcher.program.sources import CapturedSources
 from ddp_launcher.protocol.program import Sources
-from ddp_launcher.system.import_hook import after_import
 from ddp_launcher.system.private_names import require
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from ddp_launcher.compat.import_hook import after_import
 from ddp_launcher.compat.signal_hooks import watch_signals
 from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
@@ -28,7 +29,6 @@ from ddp_launcher.rank.whole_script import run_whole_script
 from ddp_launcher.system import process, stacks
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.extras import Extra, off_on_error
-from ddp_launcher.system.import_hook import after_import
 
 
 def main(channel_fd: int, assignment_fd: int) -> NoReturn:

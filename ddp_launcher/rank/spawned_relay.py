@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
+from ddp_launcher.compat.import_hook import after_import
 from ddp_launcher.compat.torch import spawn
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import spawned as m
@@ -22,7 +23,6 @@ from ddp_launcher.rank.listener import start_hidden_thread
 from ddp_launcher.rank.metrics import MetricsLog
 from ddp_launcher.rank.pruning import JobPruned
 from ddp_launcher.system.channel import Channel
-from ddp_launcher.system.import_hook import after_import
 from ddp_launcher.system.process import exists
 
 _ANSWER_WAIT_S = 5  # for worker 0 to come to the call in which another worker waits

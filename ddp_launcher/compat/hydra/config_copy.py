@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, Node, OmegaConf
 
-from ddp_launcher.system.patching import replaced
+from ddp_launcher.compat.patching import replaced
 
 _NODE_FIELDS = {"_content", "_flags_cache", "_metadata", "_parent"}
 _MUTABLE_METADATA = {"flags", "resolver_cache"}

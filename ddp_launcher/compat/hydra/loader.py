@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.config_copy import quick_copies
-from ddp_launcher.system.patching import replaced
+from ddp_launcher.compat.patching import replaced
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ddp_launcher.system.import_hook import after_import
+from ddp_launcher.compat.import_hook import after_import
 
 # Each function's module, its name, the position of the path among its arguments, and how it opens the file.
 NATIVE_OPENERS = (

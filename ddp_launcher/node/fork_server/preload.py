@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ddp_launcher.compat import lightning
+from ddp_launcher.compat.import_hook import is_only_a_search, modules_being_imported
+from ddp_launcher.compat.patching import replaced
 from ddp_launcher.compat.torch import preloading
 from ddp_launcher.node.fork_server.dependencies import Dependencies
 from ddp_launcher.node.fork_server.environ_watch import watching_environ
@@ -20,8 +22,6 @@ from ddp_launcher.node.fork_server.forked import fill_caches
 from ddp_launcher.program.libraries import is_known
 from ddp_launcher.protocol.fork_server import Preloaded
 from ddp_launcher.protocol.program import Libraries
-from ddp_launcher.system.import_hook import is_only_a_search, modules_being_imported
-from ddp_launcher.system.patching import replaced
 from ddp_launcher.system.process import flush_c_streams, open_files
 
 
