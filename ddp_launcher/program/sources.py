@@ -6,7 +6,6 @@ import itertools
 import linecache
 import os
 import re
-import runpy
 import sys
 import time
 import zlib
@@ -14,9 +13,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any
+from types import CodeType
 
+from ddp_launcher.compat.child_processes import replace_main_script
 from ddp_launcher.program import own_code
 from ddp_launcher.protocol.program import Sources
 
@@ -126,18 +125,8 @@ class CapturedSources:
         return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file, source))
 
     def serve_main_script(self) -> None:
-        """For a process that `multiprocessing` spawns, which runs the script's file with `runpy` and not by import."""
-        run_path = runpy.run_path
-
-        def run_captured(path_name: Any, init_globals: Any = None, run_name: Any = None) -> dict[str, Any]:
-            if run_name != "__mp_main__" or (source := self._source_if_changed(path_name)) is None:
-                return run_path(path_name, init_globals, run_name)
-            module = sys.modules[run_name] = ModuleType(run_name)
-            module.__file__ = path_name
-            exec(compile(source, path_name, "exec", dont_inherit=True), vars(module))
-            return vars(module)
-
-        runpy.run_path = run_captured
+        """Call it in a process that `multiprocessing` has spawned."""
+        replace_main_script(self._source_if_changed)
 
     def _source_if_changed(self, file: str) -> bytes | None:
         if file not in self.sources.files:

@@ -4,7 +4,6 @@ So steps and questions are counted in one place, and the supervisor sees an ordi
 workers leave in `log_metrics`, and the rank leaves where it waits for them in `mp.spawn`.
 """
 
-import functools
 import math
 import os
 import socket
@@ -13,6 +12,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
+from ddp_launcher.compat.child_processes import before_each_start
 from ddp_launcher.compat.import_hook import after_import
 from ddp_launcher.compat.torch import spawn
 from ddp_launcher.protocol import assert_never
@@ -40,18 +40,12 @@ class SpawnedRelay:
 
     def install(self) -> None:
         """Nothing runs until the rank starts a process that may be a worker."""
-        start = BaseProcess.start
+        before_each_start(self._prepare)
 
-        @functools.wraps(start)
-        def prepare_and_start(process: BaseProcess) -> None:
-            # The daemons of a data loader or a pool are no ranks.
-            if os.getpid() == self._pid and (not process.daemon or spawn.worker_index(process) is not None):
-                self._prepare()
-            start(process)
-
-        BaseProcess.start = prepare_and_start  # type: ignore[method-assign, assignment]
-
-    def _prepare(self) -> None:
+    def _prepare(self, process: BaseProcess) -> None:
+        # The daemons of a data loader or a pool are no ranks.
+        if os.getpid() != self._pid or (process.daemon and spawn.worker_index(process) is None):
+            return
         with self._opening:
             if self._inheritance.way_to_rank is None:
                 inside, door = socket.socketpair()

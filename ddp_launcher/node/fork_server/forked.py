@@ -14,10 +14,10 @@ from omegaconf import OmegaConf
 
 import ddp_launcher.settings.configs  # noqa: F401  # each job's pickled config refers to it
 from ddp_launcher.compat import lightning
+from ddp_launcher.compat.environ_watch import watching_environ
 from ddp_launcher.compat.hydra import config_copy, entry
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.fork_server.dependencies import Dependencies
-from ddp_launcher.node.fork_server.environ_watch import watching_environ
 from ddp_launcher.program import script
 from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.cold import exec_cold

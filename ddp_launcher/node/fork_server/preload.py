@@ -10,14 +10,14 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ddp_launcher.compat import lightning
+from ddp_launcher.compat.environ_watch import watching_environ
+from ddp_launcher.compat.import_guards import ImportGuards
 from ddp_launcher.compat.import_hook import is_only_a_search, modules_being_imported
-from ddp_launcher.compat.patching import replaced
 from ddp_launcher.compat.torch import preloading
 from ddp_launcher.node.fork_server.dependencies import Dependencies
-from ddp_launcher.node.fork_server.environ_watch import watching_environ
 from ddp_launcher.node.fork_server.forked import fill_caches
 from ddp_launcher.program.libraries import is_known
 from ddp_launcher.protocol.fork_server import Preloaded
@@ -40,17 +40,13 @@ class Preloader:
         self._accounted_for = set(sys.modules)  # loaded modules that are not to be reported, even if excluded
         self._threads = 1
         self._has_cuda = False
-        self._is_finished = False
-        self._patches = contextlib.ExitStack()
-        self._patches.enter_context(watching_environ(self.dependencies.note_write, self._on_read, self._on_walk))
+        self._guards = ImportGuards()
+        self._guards.enter_context(watching_environ(self.dependencies.note_write, self._on_read, self._on_walk))
         sys.meta_path.insert(0, self)
-        self._patches.callback(sys.meta_path.remove, self)
-        self._guard_ctypes()
-        self._guard(os, "getpid", "reads its process id or makes a temporary file at import")
-        self._guard(os, "urandom", "draws random bytes at import")
-        self._guard(random.SystemRandom, "getrandbits", "draws random numbers at import")
-        self._guard(random.SystemRandom, "randbytes", "draws random bytes at import")
-        self._track_unseeded_generators()
+        self._guards.callback(sys.meta_path.remove, self)
+        self._guards.before_cuda_by_ctypes(self._on_cuda)
+        self._guards.before_per_process_calls(self._abort_if_unknown)
+        self._guards.collect_unseeded(self.dependencies.unseeded)
 
     def load(self, libraries: Libraries) -> None:
         self._excluded = libraries.excluded
@@ -65,8 +61,7 @@ class Preloader:
                 self._report.unsafe[compiler] = f"reads {name} at import, which your code sets"
 
     def finish(self) -> Preloaded:
-        self._patches.close()
-        self._is_finished = True
+        self._guards.close()
         self._report.unsafe.update(dict.fromkeys(lightning.unsupported_packages(), "fixes its rank at import"))
         preloading.skip_operator_teardown()
         sys.stdout.flush()  # or every rank would print the buffered text again
@@ -129,8 +124,10 @@ class Preloader:
             if not is_only_a_search():
                 self._abort(f"imports {name}")
         elif name == "torch.cuda":
-            for owner, function in preloading.cuda_entry_points():
-                self._replace(owner, function, lambda: self._abort("uses CUDA at import"))
+            self._guards.before_cuda_by_torch(self._on_cuda)
+
+    def _on_cuda(self) -> None:
+        self._abort("uses CUDA at import")
 
     def _on_read(self, name: str) -> None:
         if name in self._per_rank and lightning.RANK_READERS.keys().isdisjoint(modules_being_imported()[:1]):
@@ -138,44 +135,13 @@ class Preloader:
         self.dependencies.note_read(name)
 
     def _on_walk(self) -> None:
-        if _is_unknown_importing():
-            self._abort("reads the whole environment at import")
+        self._abort_if_unknown("reads the whole environment at import")
         self.dependencies.note_walk()
 
-    def _replace(self, owner: object, name: str, replacement: object) -> None:
-        self._patches.enter_context(replaced(owner, name, replacement))
-
-    def _guard(self, owner: object, name: str, reason: str) -> None:
-        """Keep unknown libraries from calling a function at import whose result must differ between ranks."""
-        original = getattr(owner, name)
-
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            # After `from os import getpid`, a module keeps this function even when the patch is undone.
-            if not self._is_finished and _is_unknown_importing():
-                self._abort(reason)
-            return original(*args, **kwargs)
-
-        self._replace(owner, name, guarded)
-
-    def _track_unseeded_generators(self) -> None:
-        """A library's own unseeded `random.Random` would give every rank the same numbers."""
-        seed, unseeded = random.Random.seed, self.dependencies.unseeded
-
-        def tracked(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            unseeded.add(generator) if a is None else unseeded.discard(generator)
-            seed(generator, a, version)
-
-        self._replace(random.Random, "seed", tracked)
-
-    def _guard_ctypes(self) -> None:
-        look_up = ctypes.CDLL.__getitem__
-
-        def guarded(library: ctypes.CDLL, symbol: str) -> Any:
-            if symbol == "cuInit":
-                self._abort("uses CUDA at import")
-            return look_up(library, symbol)
-
-        self._replace(ctypes.CDLL, "__getitem__", guarded)
+    def _abort_if_unknown(self, reason: str) -> None:
+        """The known libraries, and what they import, do such things without harm."""
+        if (names := modules_being_imported()) and not any(map(is_known, names)):
+            self._abort(reason)
 
     def _started_thread(self) -> bool:
         if _count_threads() <= self._threads:
@@ -195,12 +161,6 @@ def _with_parents(names: list[str]) -> Iterator[str]:
         parts = name.split(".")
         for length in range(1, len(parts) + 1):
             yield ".".join(parts[:length])
-
-
-def _is_unknown_importing() -> bool:
-    """Whether an import is under way that no known library has asked for."""
-    names = modules_being_imported()
-    return bool(names) and not any(map(is_known, names))
 
 
 def _generator_states() -> dict[str, object]:
