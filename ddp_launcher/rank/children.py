@@ -1,6 +1,5 @@
 """Passing a rank's hooks on to the interpreters that `multiprocessing` starts. Forked children have them already."""
 
-import functools
 import pickle
 import socket
 import sys
@@ -8,11 +7,11 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from ddp_launcher.compat.child_processes import send_to_new_interpreters
 from ddp_launcher.compat.import_hook import after_import
 from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
 from ddp_launcher.program.sources import CapturedSources
 from ddp_launcher.protocol.program import Sources
-from ddp_launcher.system.private_names import require
 
 
 @dataclass(frozen=True)
@@ -36,14 +35,7 @@ class Inheritance:
         current = self
 
     def _patch(self, spawn: ModuleType) -> None:
-        require("Python", spawn, "get_preparation_data")
-        prepare = spawn.get_preparation_data
-
-        @functools.wraps(prepare)
-        def with_hooks(name: str) -> dict[str, Any]:
-            return {**prepare(name), "ddp_launcher": _TakenWhenUnpickled(self)}
-
-        spawn.get_preparation_data = with_hooks  # type: ignore[attr-defined]
+        send_to_new_interpreters(spawn, _TakenWhenUnpickled(self))
 
 
 current: Inheritance | None = None  # in a rank and in its children
