@@ -16,7 +16,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from ddp_launcher.compat.hydra.search_path import redirect_sources
+from ddp_launcher.compat.hydra.search_path import before_each_file, redirect_sources
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program import own_code, sources
 from ddp_launcher.protocol.program import Script, Sources
@@ -27,7 +27,7 @@ _MOST_BYTES = 32 << 20
 _MOST_FOLDERS = 2000
 _MOST_ENTRIES = 2000  # of each folder; one with more holds data
 _NO_CONFIGS = ({"pyvenv.cfg"}, {"conda-meta"}, {"multirun.yaml", "0"}, {".hydra"}, {".ddp"})  # venvs, outputs
-_UPWARDS = re.compile(rb"^\s*-.*?((?:\.\./)+[^\s@:]*)", re.MULTILINE)  # in a defaults list
+_UPWARDS = re.compile(rb"^\s*-.*?((?:\.\./)+[^\s@:'\"]*)", re.MULTILINE)  # in a defaults list
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,24 @@ class Snapshot:
     first_path: str  # sys.path[0]
     modules: Sources
     config_folders: dict[str, str]  # each entry of Hydra's search path -> the folder with its copy
+    folder: Path  # holds those folders
 
     def restore(self) -> None:
         sys.orig_argv[:], sys.path[0] = self.command, self.first_path
         files = {**self.modules.files, self.script.path: zlib.compress(self.script.source)}
         sys.meta_path.insert(0, sources.CapturedSources(replace(self.modules, files=files)))
         redirect_sources(self.config_folders)
+        before_each_file(self._refuse_if_edited)
+
+    def _refuse_if_edited(self, file: str) -> None:
+        """Where the submission could not copy all configs, the copies hold links to the real ones."""
+        real = Path(file).resolve()
+        is_linked = Path(file).is_relative_to(self.folder) and not real.is_relative_to(self.folder.resolve())
+        if is_linked and real.exists() and real.stat().st_mtime > self.modules.captured_at:
+            raise LauncherError(
+                f"{real} has changed since the sweep was submitted, and the submission has no copy of it. "
+                "Submit again with `hydra-ddp resume`. To have it copied, move it to a small folder of configs."
+            )
 
 
 def take_snapshot(script: Script, options: list[str] | None, config: DictConfig, folder: Path) -> Snapshot:
@@ -53,6 +65,8 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
         if root := _own_folder(source.schema, source.path):
             copies[f"{source.schema}://{source.path}"] = str(copy := folder / f"{len(copies)}{root}")
             files = _find_configs(root, copy)
+            above, folders_above = _find_configs_above(Path(root), files)
+            files += above
             count, size = count + len(files), size + sum(os.path.getsize(file) for file in files)
             if size > _MOST_BYTES:
                 raise LauncherError(
@@ -60,36 +74,44 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
                     "Keep the configs in a folder of their own."
                 )
             for file in files:
-                shutil.copyfile(file, copy / os.path.relpath(file, root))
-            _link_what_lies_above(Path(root), copy, files)
+                (target := _mirrored(file, root, copy)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, target)
+            for real in folders_above:
+                _link_the_rest(real, _mirrored(real, root, copy))
     size += sum(map(len, modules.files.values()))
     log.info(
         f"Jobs will run the project as it is now: {len(modules.files)} Python and {count} YAML file(s), "
         f"{size / 1000:.0f} KB. Data, other files and installed libraries are not copied."
     )
     first_path = next(entry for entry in own_code.import_path() if entry not in script.added_paths)
-    return Snapshot(script, options, list(sys.orig_argv), first_path, modules, copies)
+    return Snapshot(script, options, list(sys.orig_argv), first_path, modules, copies, folder)
 
 
-def _link_what_lies_above(root: Path, copy: Path, files: list[str]) -> None:
-    """For a defaults list that reaches out of its folder, as with `../shared/base`."""
-    named = {
-        os.path.normpath(os.path.join(os.path.dirname(file), os.fsdecode(path)))
-        for file in files
-        for path in _UPWARDS.findall(Path(file).read_bytes())
-    }
-    if outside := sorted(path for path in named if not Path(path).is_relative_to(root)):
-        _warn_not_kept(outside, f"outside {root}")
-    levels = max((os.path.relpath(path, root).count("..") for path in outside), default=0)
-    for real, mirror in zip(root.parents[:levels], copy.parents, strict=False):
-        for entry in os.scandir(real):
-            if (entry.is_dir() or entry.name.endswith(".yaml")) and not (mirror / entry.name).exists():
-                (mirror / entry.name).symlink_to(entry.path)
+def _mirrored(path: str | Path, root: str, copy: Path) -> Path:
+    return Path(os.path.normpath(copy / os.path.relpath(path, root)))
 
 
-def _warn_not_kept(paths: list[str], reason: str) -> None:
-    more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
-    log.warning(f"An edit reaches waiting jobs if it is to a config {reason}: {', '.join(paths[:10])}{more}")
+def _find_configs_above(root: Path, files: list[str]) -> tuple[list[str], set[Path]]:
+    """What defaults lists reach with `../`: the files, and the folders on the way to them."""
+    found, folders, waiting = set[Path](), set[Path](), list(map(Path, files))
+    while waiting:
+        file = waiting.pop()
+        for text in _UPWARDS.findall(file.read_bytes()):
+            named = Path(os.path.normpath(file.parent / os.fsdecode(text)).removesuffix(".yaml"))  # or a group
+            if not named.is_relative_to(root):
+                new = set(filter(Path.is_file, [Path(f"{named}.yaml"), *named.glob("*.yaml")])) - found
+                top = os.path.commonpath([root, named])
+                folders.update(each for path in (root, *new) for each in path.parents if each.is_relative_to(top))
+                found |= new
+                waiting += new
+    return sorted(map(str, found)), folders
+
+
+def _link_the_rest(real: Path, mirror: Path) -> None:
+    """An override or an interpolation may choose a config that no defaults list names."""
+    for entry in os.scandir(real):
+        if (entry.is_dir() or entry.name.endswith(".yaml")) and not os.path.lexists(mirror / entry.name):
+            (mirror / entry.name).symlink_to(entry.path)
 
 
 def _own_folder(scheme: str, path: str) -> str | None:
@@ -103,7 +125,7 @@ def _own_folder(scheme: str, path: str) -> str | None:
 
 def _find_configs(root: str, copy: Path) -> list[str]:
     """Also makes the copy's folders. One that is too large or too far to search becomes a link to the real one."""
-    files, not_kept, waiting, searched = [], [], deque([root]), 0
+    files, waiting, searched = [], deque([root]), 0
     copy.parent.mkdir(parents=True, exist_ok=True)
     while waiting:
         folder = waiting.popleft()
@@ -112,14 +134,10 @@ def _find_configs(root: str, copy: Path) -> list[str]:
         has_no_configs = any(marks.issubset(names or ()) for marks in _NO_CONFIGS)
         if folder != root and (names is None or len(names) > _MOST_ENTRIES or has_no_configs):
             target.symlink_to(folder)
-            if searched == _MOST_FOLDERS or (not has_no_configs and any(n.endswith(".yaml") for n in names or ())):
-                not_kept.append(folder)
             continue
         searched += 1
         target.mkdir()
         paths = [os.path.join(folder, name) for name in sorted(names or ()) if not name.startswith(".")]
         files += [path for path in paths if path.endswith(".yaml") and os.path.isfile(path)]
         waiting += [path for path in paths if os.path.isdir(path) and not path.endswith("__pycache__")]
-    if not_kept:
-        _warn_not_kept(not_kept, "among too many files or folders")
     return files

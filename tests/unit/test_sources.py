@@ -4,15 +4,12 @@ import importlib
 import os
 import sys
 import time
-import types
 import zlib
-from pathlib import Path
 
 import psutil
 import pytest
-from omegaconf import OmegaConf
 
-from ddp_launcher.program import capture, snapshot, sources
+from ddp_launcher.program import capture, sources
 from ddp_launcher.protocol.program import Sources
 
 
@@ -74,27 +71,6 @@ def test_the_variables_that_code_assigns_are_found():
     """
     kept = Sources({"a.py": zlib.compress(code), "unused.py": zlib.compress(b"os.putenv('UNUSED', '')")}, 0)
     assert sources.assigned_variables(kept, ["a.py"]) == {"A_1", "B_2", "C_3", "D_4", "E_5"}
-
-
-def test_a_submission_names_the_configs_that_it_cannot_copy(tmp_path, caplog):
-    root = tmp_path / "project/conf"
-    files = {
-        "config": "defaults:\n- ../common/base@_here_\n",
-        "model/a": "defaults:\n- ../config\n",
-        "../common/base": "",
-    }
-    for name, text in {**files, **{f"many/{number}": "" for number in range(2001)}}.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / f"{name}.yaml").write_text(text)
-    config = OmegaConf.create({"hydra": {"runtime": {"config_sources": [{"schema": "file", "path": str(root)}]}}})
-    taken = snapshot.take_snapshot(types.SimpleNamespace(added_paths=()), None, config, tmp_path / "copies")
-    (copy,) = map(Path, taken.config_folders.values())
-    names = [*files, "many/7"]
-    for name in names:
-        (root / f"{name}.yaml").write_text("edited")
-    assert [(copy / f"{name}.yaml").read_text() == "edited" for name in names] == [False, False, True, True]
-    named = [record.message.rpartition(": ")[2] for record in caplog.records if record.levelname == "WARNING"]
-    assert named == [str(root / "many"), str(root.parent / "common/base")]
 
 
 @pytest.mark.parametrize("recorded, is_intact", [({"DATASET": "at start"}, True), ({}, False), ({"x lr": "1"}, False)])
