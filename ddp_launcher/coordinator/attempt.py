@@ -152,9 +152,12 @@ class Attempt:
                     yield Send(min(later), event)
             case m.OtherProgram(device, pid):
                 self.other_programs[Place(node, device), pid] = event
-            case m.Resolved():
+            case m.Resolved(rank=0):
                 self.state.resolved = event.values
                 yield from self._send_to_all(event)
+            case m.Resolved():
+                if self._layout.first_node in self.active_nodes:
+                    yield Send(self._layout.first_node, event)
             case m.Joining(rank):
                 self.ranks.joins[rank] += 1
                 yield from self._fail(self.ranks.find_hopeless_join())

@@ -141,8 +141,9 @@ class Release:
 
 @dataclass(frozen=True)
 class Resolved:
-    """What custom resolvers gave on rank 0: an event from there, and a command to the other ranks."""
+    """What custom resolvers gave: an event from a rank, and a command to rank 0 or, if it is from there, to all."""
 
+    rank: int
     values: bytes
 
 

@@ -29,7 +29,7 @@ class Listener:
         # What the rank has heard so far.
         self.stop: m.Stop | None = None  # the first one
         self.answered = 0  # `ContinueTrial.answered`
-        self.resolved: bytes | None = None
+        self.resolved: dict[int, bytes] = {}  # by rank
         self.verdict: m.Verdict | None = None
         self.is_released = False
 
@@ -69,8 +69,8 @@ class Listener:
                     self.on_stop(message)
             case m.ContinueTrial(answered):
                 self.answered = max(self.answered, answered)
-            case m.Resolved(values):
-                self.resolved = values
+            case m.Resolved(rank, values):
+                self.resolved[rank] = values
             case m.Verdict():
                 self.verdict = message
             case m.Release():

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.rank import Assignment, FromRank, RankChannel
@@ -35,10 +35,10 @@ class Reporter:
             self.has_failed = True
             self.send(describe_exception(error, self._assignment.rank, self._assignment.program.script))
 
-    def wait_for_resolved(self) -> bytes:
-        self._listener.wait_until(lambda: self._listener.resolved)
-        assert self._listener.resolved
-        return self._listener.resolved
+    def wait_for_resolved(self, ranks: Sequence[int], timeout_s: float | None = None) -> dict[int, bytes]:
+        resolved = self._listener.resolved
+        self._listener.wait_until(lambda: resolved.keys() >= set(ranks) or self._listener.stop, timeout_s)
+        return {rank: resolved[rank] for rank in ranks if rank in resolved}
 
     def ask_for_verdict(self) -> m.Verdict | None:
         self.send(m.TaskEnded())
