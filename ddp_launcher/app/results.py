@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import pickle
 from typing import Any
 
@@ -13,7 +14,7 @@ from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.coordinator.failure import report
 from ddp_launcher.errors import JobError
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.program.configs import changes_directory, drop_hydra_node, unpack
+from ddp_launcher.program.configs import changes_directory, drop_hydra_node, in_working_directory, unpack
 from ddp_launcher.sweep.sweep import Outcome
 
 
@@ -62,11 +63,15 @@ def for_sweeper(outcome: Outcome, *, hides_failures: bool) -> LazyJobReturn:
 
 
 def call_on_job_end(callbacks: Any, outcome: Outcome) -> None:
-    """For a job whose rank 0 could not call Hydra's callbacks, because it was killed or ended before its peers."""
+    """Calls those that rank 0 leaves to the launcher, and all if it was killed or ended before its peers."""
     has_own_end = outcome.failure or outcome.status in (JobStatus.DONE, JobStatus.PRUNED)
-    if outcome.needs_callbacks and has_own_end and hydra_state.has_callbacks(callbacks):
+    if not outcome.needs_callbacks:
+        callbacks, _ = hydra_state.split_callbacks(callbacks)
+    if has_own_end and outcome.record.attempts and hydra_state.has_callbacks(callbacks):
         result = for_sweeper(outcome, hides_failures=False)
-        with hydra_state.current_job(result.config):
+        is_folder_here = os.path.isdir(outcome.job.spec.output_dir)  # nodes may share no disk with the launcher
+        folder = in_working_directory(result.config) if is_folder_here else contextlib.nullcontext()
+        with hydra_state.current_job(result.config), folder:
             callbacks.on_job_end(config=result.config, job_return=result)
 
 

@@ -1,6 +1,12 @@
-"""Letting `on_job_end` hear how the job ended, which rank 0 cannot tell from its own task."""
+"""Letting `on_job_end` hear how the job ended, which rank 0 cannot tell from its own task.
 
+Rank 0 has copies of the launcher's callbacks. One with an `on_multirun_end` may collect the jobs' results, so the
+launcher calls `on_job_end` on the original instead; see app/results.py.
+"""
+
+import contextlib
 import copy
+import pickle
 from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus
@@ -23,6 +29,17 @@ class CallbacksOfRank0:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._callbacks, name)
 
+    def on_job_start(self, *args: Any, **kwargs: Any) -> None:
+        watched = [(each, _state_of(each)) for each in hydra_state.sweep_callbacks(self._callbacks)]
+        self._callbacks.on_job_start(*args, **kwargs)
+        for callback, before in watched:
+            if changed := min((name for name, _ in before.items() ^ _state_of(callback).items()), default=None):
+                raise JobError(
+                    f"{type(callback).__name__} in hydra.callbacks changes self.{changed} in on_job_start, which runs "
+                    "in rank 0. Its on_job_end and on_multirun_end run in the launcher, and would not see that. Keep "
+                    "the value in the job's folder, or move on_multirun_end to a callback of its own."
+                )
+
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         self._call = config, job_return, kwargs  # kept for `end_job`, since the script may still fail
 
@@ -38,4 +55,14 @@ class CallbacksOfRank0:
             job_return.status, job_return.return_value = JobStatus.FAILED, JobError(verdict.failure)
         self._reporter.send(CallingCallbacks())
         with hydra_state.current_job(config), configs.in_working_directory(config):
-            self._callbacks.on_job_end(config=config, job_return=job_return, **kwargs)
+            _, in_rank = hydra_state.split_callbacks(self._callbacks)
+            in_rank.on_job_end(config=config, job_return=job_return, **kwargs)
+
+
+def _state_of(callback: object) -> dict[str, object]:
+    state: dict[str, object] = {}
+    for name, value in getattr(callback, "__dict__", {}).items():
+        state[name] = id(value)
+        with contextlib.suppress(Exception):  # a lock, for one, cannot be pickled
+            state[name] = pickle.dumps(value)
+    return state

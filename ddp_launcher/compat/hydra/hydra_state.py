@@ -1,5 +1,6 @@
 """Hydra's and OmegaConf's process-wide state, which has to travel to the ranks."""
 
+import copy
 import inspect
 import os
 import re
@@ -14,6 +15,7 @@ from typing import Any
 import hydra.core.utils
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
+from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, Node, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
@@ -49,6 +51,22 @@ def has_callbacks(callbacks: object) -> bool:
     return bool(getattr(callbacks, "callbacks", True))
 
 
+def sweep_callbacks(callbacks: object) -> list[Any]:
+    """Of Hydra's `Callbacks`, those with an `on_multirun_end`, where they may use what they have heard of the jobs."""
+    inherited = Callback.on_multirun_end
+    members = getattr(callbacks, "callbacks", [])
+    return [each for each in members if getattr(type(each), "on_multirun_end", inherited) is not inherited]
+
+
+def split_callbacks(callbacks: Any) -> tuple[Any, Any]:
+    """Two `Callbacks`: one with the `sweep_callbacks`, and one with the rest."""
+    in_launcher, in_rank = copy.copy(callbacks), copy.copy(callbacks)
+    in_launcher.callbacks = sweep_callbacks(callbacks)
+    if in_launcher.callbacks:
+        in_rank.callbacks = [each for each in callbacks.callbacks if id(each) not in map(id, in_launcher.callbacks)]
+    return in_launcher, in_rank
+
+
 def is_custom(resolver_name: str) -> bool:
     return not _BUILT_IN.fullmatch(resolver_name)
 
@@ -82,6 +100,16 @@ def symbolic_resolvers(read_variable: Callable[..., object]) -> Iterator[None]:
 def describe_call(root: object, parent: object, node: Node | None, args: object, args_text: object) -> tuple[str, str]:
     """Takes a resolver's arguments. Returns the config key that it is called for, and the arguments as text."""
     return "" if node is None else node._get_full_key(None), repr(args)
+
+
+@contextmanager
+def without_cached_values(root: DictConfig, resolver_name: str) -> Iterator[None]:
+    cache = OmegaConf.get_cache(root)
+    before = cache.pop(resolver_name, {})
+    try:
+        yield
+    finally:
+        cache[resolver_name] = before
 
 
 def fix_now(now: datetime) -> None:
