@@ -42,8 +42,9 @@ def watching_environ(
     if on_read or on_walk:
         Watched.__getitem__, Watched.__iter__ = read, walk
     # The class is swapped, not the object, because `from os import environ` keeps the object.
-    os.environ.__class__ = os.environb.__class__ = Watched
+    as_text, as_bytes = os.environ, os.environb  # a script may put something else under these names meanwhile
+    as_text.__class__ = as_bytes.__class__ = Watched
     try:
         yield
     finally:
-        os.environ.__class__ = os.environb.__class__ = plain
+        as_text.__class__ = as_bytes.__class__ = plain

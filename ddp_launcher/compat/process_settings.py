@@ -5,11 +5,15 @@ Reading imports nothing, draws no random number and never initialises CUDA. Valu
 
 import functools
 import inspect
+import os
 import re
+import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import psutil
 
 from ddp_launcher.system import mersenne
 
@@ -21,15 +25,17 @@ class Setting:
     default: Any  # what `get` returns until somebody sets it
     read: Callable[[Any], Any] | None = None  # takes the module
     write: Callable[[Any, Any], object] | None = None  # needed unless the function takes the value as it is
-    read_if_named: Callable[[Any], Any] | None = None  # in place of `read`, if the guard names the function
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.module}.{self.name}"
 
     def locate(self) -> tuple[Any, str]:
         *path, last = self.name.split(".")
         return functools.reduce(getattr, path, sys.modules[self.module]), last
 
-    def get(self, is_named: bool = False) -> Any:
-        read = (is_named and self.read_if_named) or self.read
-        return read(sys.modules[self.module]) if read else getattr(*self.locate())
+    def get(self) -> Any:
+        return self.read(sys.modules[self.module]) if self.read else getattr(*self.locate())
 
     def set(self, value: Any) -> None:
         if self.write:
@@ -40,9 +46,10 @@ class Setting:
             setattr(*self.locate(), value)
 
 
-def _python_generator(random: Any, most_draws: int = 3000) -> Any:
+def _python_generator(random: Any) -> Any:
+    """It takes half a second if the generator is unseeded and has been used, as by Lightning's import."""
     state = random.getstate()
-    return state if mersenne.was_seeded(state[1], most_draws) else None
+    return state if mersenne.was_seeded(state[1], most_draws=300_000) else None
 
 
 def _numpy_generator(random: Any) -> Any:
@@ -50,7 +57,7 @@ def _numpy_generator(random: Any) -> Any:
     if random.mtrand._rand._bit_generator._seed_seq is not None:
         return None
     kind, words, *rest = random.get_state()
-    words = words.tolist()
+    words = tuple(words.tolist())
     return (kind, words, *rest) if words[0] != 0x80000000 or mersenne.was_seeded(words, 0) else None
 
 
@@ -82,6 +89,29 @@ def _default_device(torch: Any) -> str | None:
     return str(context.device) if context else None
 
 
+def _thread_count(torch: Any) -> int | None:
+    """None for the count that torch starts with. Unless it is a usual one, only a new interpreter can tell that."""
+    count: int = torch.get_num_threads()
+    cores, at_start = psutil.cpu_count(logical=False) or count, environment_at_start()
+    for environ in (at_start, os.environ):  # the script may have set a variable above its imports, or below them
+        requested = environ.get("MKL_NUM_THREADS") or environ.get("OMP_NUM_THREADS") or str(cores)
+        if requested.isdecimal() and count == min(int(requested), cores):
+            return None
+    command = [sys.executable, "-c", "import torch; print(torch.get_num_threads())"]
+    printed = subprocess.run(command, env=at_start, capture_output=True).stdout.split()
+    return count if printed and printed[-1] != b"%d" % count else None
+
+
+def environment_at_start() -> dict[str, str]:
+    """The variables as they were before the script's first line, or as they are now if that record is lost."""
+    try:
+        recorded = psutil.Process().environ()
+    except psutil.AccessDenied:  # a process that has changed its user may not read its own record
+        recorded = {}
+    # The kernel shows the memory that the process started with, and `setproctitle` writes its title over that.
+    return recorded if recorded.keys() & os.environ.keys() else dict(os.environ)
+
+
 def _start_method(multiprocessing: Any) -> str | None:
     method: str | None = multiprocessing.get_start_method(allow_none=True)
     return None if method == multiprocessing.get_all_start_methods()[0] else method  # any use sets the default
@@ -98,15 +128,7 @@ def _sdp(kernel: str) -> Setting:
 
 # In the order in which they are set: some of torch's precision settings change the later ones.
 SETTINGS = (
-    Setting(
-        "random",
-        "seed",
-        None,
-        _python_generator,
-        lambda random, state: random.setstate(state),
-        # This takes half a second if it finds no seed and anything has drawn a number, as importing Lightning does.
-        read_if_named=lambda random: _python_generator(random, most_draws=300_000),
-    ),
+    Setting("random", "seed", None, _python_generator, lambda random, state: random.setstate(state)),
     Setting("numpy.random", "seed", None, _numpy_generator, lambda random, state: random.set_state(state)),
     Setting("torch", "manual_seed", None, _torch_generator, _seed_torch),
     Setting("torch", "cuda.manual_seed_all", None, _cuda_seed),
@@ -118,8 +140,7 @@ SETTINGS = (
         lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
     ),
     Setting("torch", "set_default_device", None, _default_device),
-    # The default count depends on the machine, so the value cannot show whether anybody has set it.
-    Setting("torch", "set_num_threads", None, lambda _: None, read_if_named=lambda torch: torch.get_num_threads()),
+    Setting("torch", "set_num_threads", None, _thread_count),
     Setting("torch", "set_flush_denormal", False, lambda _: sys.float_info.min / 2 == 0),
     Setting("torch", "set_grad_enabled", True, lambda torch: torch.is_grad_enabled()),
     Setting("torch", "autograd.set_detect_anomaly", False, lambda torch: torch.is_anomaly_enabled()),

@@ -8,18 +8,19 @@ import inspect
 import logging
 import marshal
 import os
+import re
 import resource
 import sys
 import traceback
 from types import CodeType, FrameType
 from typing import Any, TypeGuard, TypeVar
 
-import psutil
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 
 from ddp_launcher.compat.hydra import hydra_state
+from ddp_launcher.compat.process_settings import environment_at_start as environment_at_start
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program import own_code, pickling, process_state
 from ddp_launcher.program.sources import assigned_variables, capture_sources, imported_files, read_source
@@ -28,6 +29,8 @@ from ddp_launcher.protocol.program import Libraries, Program, Script
 log = logging.getLogger(__name__)
 
 Key = TypeVar("Key")
+
+_PLAIN_CALL = re.compile(r"(\w+ = )?[\w.]+\(\)|(sys\.exit|exit|raise SystemExit)\([\w.]+\(\)\)")
 
 
 def capture_program(context: HydraContext, task: TaskFunction, script: Script | None, libraries: Libraries) -> Program:
@@ -59,7 +62,7 @@ def capture_program(context: HydraContext, task: TaskFunction, script: Script | 
         script=script,
         task=pickled_task,
         sources=sources,
-        process_state={} if is_whole else process_state.capture(script, task),
+        process_state={} if script and (is_whole or script.calls_task_directly) else process_state.capture(),
         context=pickled_context,
         # Together, since Hydra's config loader holds the ConfigStore too.
         singletons=pickling.dumps({kind: singletons[kind] for kind in _pickle_each(singletons, script)}, script),
@@ -107,10 +110,12 @@ def capture_script(is_first_launcher: bool, *, is_whole: bool) -> Script | None:
     shared = [statement for statement in body if (statement.end_lineno or 0) < frame.f_lineno]
     rest = body[len(shared) :]
     guards = [statement for statement in shared if _is_guard(statement)]
-    if is_first_launcher and (guards or any(_does_more_than_call(line) for line in rest[:1] if _is_guard(line))):
+    calls_task_directly = not guards and any(_only_calls_task(statement, frame) for statement in rest[:1])
+    if is_first_launcher and not calls_task_directly and (guards or any(map(_is_guard, rest[:1]))):
         log.info(
             f'{os.path.basename(path)}: code under `if __name__ == "__main__"` runs in the launcher only. '
-            "All ranks get its seeds and torch's settings. For anything else, set hydra.launcher.run_in_ranks=script."
+            "All ranks get the same seeds and torch settings from it. For a seed that depends on the rank, or anything "
+            "else, set hydra.launcher.run_in_ranks=script."
         )
     for guard in guards:
         guard.test = _AsImported().visit(guard.test)
@@ -124,18 +129,8 @@ def capture_script(is_first_launcher: bool, *, is_whole: bool) -> Script | None:
         source=source,
         code=marshal.dumps(_compile(shared, path)),
         launcher_only=frozenset(step.argval for step in stores),
-        guard_code=marshal.dumps(guard_code),
+        calls_task_directly=calls_task_directly,
     )
-
-
-def environment_at_start() -> dict[str, str]:
-    """The variables as they were before the script's first line, or as they are now if that record is lost."""
-    try:
-        recorded = psutil.Process().environ()
-    except psutil.AccessDenied:  # a process that has changed its user may not read its own record
-        recorded = {}
-    # The kernel shows the memory that the process started with, and `setproctitle` writes its title over that.
-    return recorded if recorded.keys() & os.environ.keys() else dict(os.environ)
 
 
 def _original_argv(path: str, is_module: bool) -> list[str]:
@@ -161,10 +156,14 @@ def _is_guard(statement: ast.stmt) -> TypeGuard[ast.If]:
     return "__name__" in test and "'__main__'" in test
 
 
-def _does_more_than_call(guard: ast.If) -> bool:
+def _only_calls_task(statement: ast.stmt, main_frame: FrameType) -> bool:
+    """Whether the statement that `main_frame` is in has gone straight into `@hydra.main`, with no wrapper around it."""
+    lines = statement.body if _is_guard(statement) else [statement]
+    begun = [ast.unparse(line) for line in lines if line.lineno <= main_frame.f_lineno]
     # pip's console scripts tidy sys.argv[0] first.
-    lines = [line for line in guard.body if not ast.unparse(line).startswith(("sys.argv[0] =", "if sys.argv[0]"))]
-    return len(lines) > 1 or not all(isinstance(line, ast.Expr | ast.Raise) for line in lines)
+    code = "\n".join(line for line in begun if not line.startswith(("sys.argv[0] =", "if sys.argv[0]")))
+    called = next(frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_back is main_frame)
+    return bool(_PLAIN_CALL.fullmatch(code)) and called.f_globals.get("__name__") == "hydra.main"
 
 
 class _AsImported(ast.NodeTransformer):

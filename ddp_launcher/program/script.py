@@ -20,7 +20,8 @@ from ddp_launcher.protocol.program import Program, Script
 is_loading = False
 
 
-def load_task(program: Program) -> TaskFunction:
+def load_task(program: Program) -> tuple[TaskFunction, set[str]]:
+    """Also returns the overrides that the top level adds to sys.argv here, and did not add in the launcher."""
     assert program.task
     if program.script:
         run_as_main(program.script)
@@ -28,10 +29,11 @@ def load_task(program: Program) -> TaskFunction:
         sys.argv = list(program.argv)
         os.chdir(program.cwd)
     task: TaskFunction = pickle.loads(program.task)
+    added = set(sys.argv).difference(program.argv, (program.script or program).argv)
     sys.argv = list(program.argv)
     os.chdir(program.cwd)
     process_state.restore(program.process_state)
-    return task
+    return task, {word for word in added if "=" in word and not word.startswith("-")}
 
 
 def run_as_main(script: Script) -> None:

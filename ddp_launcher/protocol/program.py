@@ -1,7 +1,6 @@
 """The user's program as plain data, which every node and rank gets."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -12,13 +11,13 @@ class Script:
     module: str | None  # the module's name, if it was started with `python -m`
     source: bytes
     code: bytes  # marshalled
-    launcher_only: frozenset[str]  # global names that only the rest of the script binds, such as its guard
+    launcher_only: frozenset[str]  # global names that are bound by lines that ranks do not run, as under the guard
     argv: list[str]  # this and `cwd` are as before the script's first line
     cwd: str
     is_whole: bool = False  # with run_in_ranks=script
     added_paths: tuple[str, ...] = ()  # what the script added to sys.path in the launcher, and will add again
     overrides: tuple[str, ...] = ()  # what the script passed to Hydra in the launcher
-    guard_code: bytes = b""  # the rest of the script, marshalled; it runs in the launcher only
+    calls_task_directly: bool = False  # if so, the launcher has run no line of the script that ranks do not run
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,6 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class SettingValue:
-    """A seed or a process-wide setting of the launcher's; see program/process_state.py."""
-
-    value: Any
-    is_named_by_guard: bool
-
-
-@dataclass(frozen=True)
 class Program:
     """The user's program, captured once, as plain data."""
 
@@ -61,7 +52,7 @@ class Program:
     script: Script | None
     task: bytes | None  # None: a whole script brings its own
     sources: Sources
-    process_state: dict[str, SettingValue]
+    process_state: dict[str, object]  # seeds and settings; see program/process_state.py
     context: bytes  # this, `singletons` and `resolvers` are Hydra's state, pickled
     singletons: bytes
     resolvers: dict[str, bytes]

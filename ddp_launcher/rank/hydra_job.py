@@ -24,12 +24,13 @@ from ddp_launcher.errors import JobError
 from ddp_launcher.program import configs, shutdown
 from ddp_launcher.protocol.node import Returned
 from ddp_launcher.protocol.rank import Assignment, ProvisionalResult
-from ddp_launcher.rank import cautions, lease, resolvers
+from ddp_launcher.rank import cautions, lease, resolvers, same_config
 from ddp_launcher.rank.callbacks import CallbacksOfRank0
 from ddp_launcher.rank.exceptions import own_error
 from ddp_launcher.rank.pruning import JobPruned, Pruning
 from ddp_launcher.rank.reporter import Reporter
 from ddp_launcher.rank.values import describe_value
+from ddp_launcher.rank.variable_reads import VariableReads
 
 
 class HydraJob:
@@ -38,10 +39,11 @@ class HydraJob:
         self._assignment, self._reporter, self._groups = assignment, reporter, groups
         self._is_whole_script = bool(assignment.program.script and assignment.program.script.is_whole)
         self._callbacks: CallbacksOfRank0 | None = None
+        self._reads = VariableReads(assignment.job.env_set)  # before the script's first line
         self._returned: Returned | None = None
         self._ending: BaseException | None = None  # what the task raised
 
-    def run(self, task: TaskFunction) -> None:
+    def run(self, task: TaskFunction, differing_overrides: set[str]) -> None:
         """Ends as `@hydra.main` would, since tracking libraries learn of a failure from its call of sys.exit."""
 
         @functools.wraps(task, updated=())
@@ -51,7 +53,8 @@ class HydraJob:
 
         pid = os.getpid()
         try:
-            self._load()
+            with self._reads:
+                self._load(differing_overrides)
             with contextlib.ExitStack() as until_task:
                 until_task.enter_context(quick_copies())
                 result = (self._run_as_owner if self._assignment.rank == 0 else self._run_as_peer)(supervised)
@@ -98,23 +101,26 @@ class HydraJob:
         own = ["hydra.mode=RUN", f"hydra.run.dir={folder}", "hydra.output_subdir=null"]
         return [*cast(list[str], OmegaConf.to_container(self._config.hydra.overrides.task)), *own]
 
-    def _load(self) -> None:
+    def _load(self, differing_overrides: set[str]) -> None:
         """Runs after the script's top level, which would fail to register a resolver that is there already."""
         assignment, program = self._assignment, self._assignment.program
         own_configs = ConfigStore.instance().repo
-        # First and at once: it imports the modules of structured configs, which may register resolvers too.
+        # Before the resolvers: unpickling imports the modules of structured configs, which may register some too.
         hydra_state.singletons().update(pickle.loads(program.singletons))
         # A whole script has registered its own resolvers, with this rank's values.
         wanted = program.resolvers.keys() - (hydra_state.resolvers() if self._is_whole_script else ())
         hydra_state.resolvers().update({name: pickle.loads(program.resolvers[name]) for name in wanted})
         self._config = configs.unpack(assignment.job.config)
         self._context: HydraContext = pickle.loads(program.context)
+        stored = same_config.other_stored_configs(own_configs, ConfigStore.instance().repo, self._config)
+        for difference in (*same_config.other_overrides(differing_overrides), *stored):
+            if self._reads.names:
+                raise JobError(f"the script {difference} here than in the launcher. {same_config.CURE}")
+            # As for a random name, which must be one name for all ranks.
+            self._reporter.warn(f"The script {difference} each time it runs. All ranks get the launcher's.")
         hydra_state.fix_now(assignment.start.now)
         if assignment.world_size > 1 or assignment.job.max_restarts:
-            resolvers.agree(self._config, assignment, self._reporter)
-        if assignment.rank == assignment.world_size - 1:  # the last rank differs most from the launcher
-            for text in cautions.other_stored_configs(own_configs, ConfigStore.instance().repo):
-                self._reporter.warn(text)
+            resolvers.agree(self._config, assignment, self._reporter, self._reads)
 
     def _call(self, task: TaskFunction, config: DictConfig) -> Any:
         pid = os.getpid()
@@ -128,7 +134,7 @@ class HydraJob:
             # Hydra's `run_job` sees a normal return. For `JobPruned` and sys.exit(0), `run` then raises `_ending`.
             if isinstance(self._ending, SystemExit) and not self._ending.code:
                 return None
-            # At once, not after the callbacks: peers may be waiting in a collective.
+            # Report it now, and not after the callbacks: peers may be waiting in a collective.
             self._reporter.raised(error)
             if isinstance(error, SystemExit):
                 raise JobError(f"The task called sys.exit({error.code!r})") from error

@@ -79,11 +79,11 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
         lease.take(assignment)
         script.is_loading = True
         if program.script and program.script.is_whole:
-            run_whole_script(program.script, job, reporter, on_loaded)
+            run_whole_script(program.script, job, on_loaded)
         else:
-            task = script.load_task(program)
+            task, differing_overrides = script.load_task(program)
             on_loaded()
-            job.run(task)
+            job.run(task, differing_overrides)
     except BaseException as error:
         ending = error
     pruning.has_script_ended = True

@@ -43,7 +43,7 @@ class SpawnedRelay:
         before_each_start(self._prepare)
 
     def _prepare(self, process: BaseProcess) -> None:
-        # The daemons of a data loader or a pool are no ranks.
+        # A data loader's or a pool's processes are daemons, and do not stand in for ranks.
         if os.getpid() != self._pid or (process.daemon and spawn.worker_index(process) is None):
             return
         with self._opening:

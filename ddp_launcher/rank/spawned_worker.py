@@ -57,7 +57,7 @@ class WorkerLog:
             self._misses = self._misses + 1 if self._call(m.AwaitAnswer(self.pid, question)).is_late else 0
 
     def _call(self, message: m.FromWorker) -> m.Answer:
-        """It waits even if the pruner is not asked, or the rank might end before it has passed on the last values."""
+        """Always waits for the rank's answer. Otherwise the rank might end before it has passed on the last values."""
         ours, theirs = Channel[m.FromWorker, m.Answer].pair()
         try:
             socket.send_fds(self._way.door, [b"."], [theirs.fileno()])

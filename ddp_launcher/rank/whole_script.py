@@ -9,12 +9,10 @@ from hydra.types import TaskFunction
 from ddp_launcher.compat.hydra import entry
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol.program import Script
-from ddp_launcher.rank import cautions
 from ddp_launcher.rank.hydra_job import HydraJob
-from ddp_launcher.rank.reporter import Reporter
 
 
-def run_whole_script(script: Script, job: HydraJob, reporter: Reporter, on_loaded: Callable[[], None]) -> None:
+def run_whole_script(script: Script, job: HydraJob, on_loaded: Callable[[], None]) -> None:
     first_overrides: list[str] | None = None
 
     def enter(args: Namespace, task: TaskFunction, go_on: Callable[[], None]) -> None:
@@ -22,11 +20,8 @@ def run_whole_script(script: Script, job: HydraJob, reporter: Reporter, on_loade
         if first_overrides is None:
             first_overrides = list(args.overrides)
             on_loaded()
-            if keys := ", ".join(each.partition("=")[0] for each in args.overrides if each not in script.overrides):
-                difference = f"The script gives Hydra another {keys} in a rank than in the launcher."
-                reporter.warn(f"{difference} {cautions.PER_RANK_VALUES}")
             try:
-                job.run(task)
+                job.run(task, differing_overrides={*args.overrides} ^ {*script.overrides})
             finally:
                 GlobalHydra.instance().clear()  # as Hydra does when it leaves
             return

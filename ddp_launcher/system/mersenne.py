@@ -4,12 +4,13 @@ Seeding repeats the seed's few words until they fill the state, and mixes them i
 624 random words instead. Both the mixing and later draws can be undone, which brings the repeats to light.
 """
 
-from collections.abc import Sequence
+import functools
 
 _WORDS, _MASK, _TOP_BIT = 624, 0xFFFFFFFF, 0x80000000
 
 
-def was_seeded(state: Sequence[int], most_draws: int) -> bool:
+@functools.lru_cache(maxsize=1)
+def was_seeded(state: tuple[int, ...], most_draws: int) -> bool:
     """Looks back over at least `most_draws` calls of `random()`. Undoing a refill takes half a millisecond."""
     words = list(state[:_WORDS])
     for _ in range(2 * most_draws // _WORDS + 2):

@@ -280,20 +280,6 @@ def test_ranks_that_form_a_group_and_train_alone_draw_one_warning(app):
     assert output.index("did not train in it") > output.index("Job 1 (+wrap=False) started")
 
 
-def test_a_resolver_that_reads_the_rank_gives_each_its_own(app):
-    top = """
-        import uuid
-        OmegaConf.register_new_resolver("device", lambda: f"cuda:{os.environ.get('LOCAL_RANK')}")
-        OmegaConf.register_new_resolver("by_global", lambda: RANK)
-        OmegaConf.register_new_resolver("variable", lambda name: os.getenv(name))
-        OmegaConf.register_new_resolver("id", lambda: uuid.uuid4().hex)
-    """
-    config = "{own: ['${device:}', '${by_global:}', '${variable:RANK}'], id: '${id:}'}"
-    app.write("note(own=list(cfg.own), id=cfg.id)", top=top, config=config).run(nproc_per_node=2)
-    assert app.facts("own") == [["cuda:0", 0, "0"], ["cuda:1", 1, "1"]]
-    assert len(set(app.facts("id"))) == 1
-
-
 def test_libraries_find_the_default_signal_handlers(app):
     app.write(
         """

@@ -186,17 +186,6 @@ def test_one_job_goes_to_the_run_folder_that_the_user_chose(app):
     assert (app.folder / "many/1/.hydra").exists() and "hydra.run.dir has no effect in a sweep" in output
 
 
-def test_config_values_that_a_script_computes_from_its_rank_draw_a_warning(app):
-    top = """
-        from hydra.core.config_store import ConfigStore
-        ConfigStore.instance().store(group="cluster", name="own", node={"size": os.environ["WORLD_SIZE"]})
-        sys.argv.append(f"+local_rank={RANK}")
-    """
-    output = app.spawn(app.write("pass", top=top).run_command("--nproc-per-node 2", "+x=1,2")).wait().output
-    assert output.count("gives Hydra another +local_rank in a rank") == 1
-    assert output.count("stores the config cluster/own with other values") == 1
-
-
 def test_variables_that_a_script_sets_around_its_imports_keep_it_warm_if_they_can(app):
     app.write(
         "note(seen=[warm, sympy.IMPORTED_WITH])",

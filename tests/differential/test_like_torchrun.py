@@ -35,6 +35,7 @@ CASES = {
     "variables_around_imports": Case("variables_around_imports.py"),
     "registered_under_guard": Case("registered_under_guard.py lr=0.5"),
     "rank_resolver": Case("rank_resolver.py +a=${local_rank:} +b=${rank_at_import:} +c=${oc.env:RANK}"),
+    "computed_from_rank": Case("rank_resolver.py +offset=${plus_rank:100}"),
     "cached_rank_resolver": Case("rank_resolver.py +size=${cached_size:}"),
     "chdir": Case("working_directory.py hydra.job.chdir=true hydra.run.dir=runs/${lr}"),
     "run_dir": Case("working_directory.py hydra.run.dir=runs/first"),

@@ -1,6 +1,5 @@
 """Which of the launcher's seeds and settings a rank takes. test_plugin.py in tests/core has torch's."""
 
-import marshal
 import random
 import sys
 import types
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 
 from ddp_launcher.compat.process_settings import SETTINGS
+from ddp_launcher.errors import JobError
 from ddp_launcher.program import process_state
 from ddp_launcher.system import mersenne
 
@@ -47,9 +47,8 @@ def run(monkeypatch):
         return vars(module)
 
     def run(top, guard):
-        code = compile(guard, "script.py", "exec")
-        exec(code, namespace := new_process(top, 0))
-        values = process_state.capture(types.SimpleNamespace(guard_code=marshal.dumps(code)), namespace.get("task"))
+        exec(guard, new_process(top, 0))
+        values = process_state.capture()
         draws = [(random.random(), np.random.rand())]
         for rank in range(2):
             new_process(top, rank)
@@ -72,8 +71,8 @@ HELPER = "def prepare():\n    import numpy as np\n    random.seed(7); np.random.
         ("", "random.seed(7); np.random.seed(7)"),
         ("", "random.seed(7); np.random.seed([7, 8]); random.shuffle([0] * 50_000); np.random.rand(10**6)"),
         ("", "exec('random.seed(7); np.random.seed(7)')"),
-        (PER_RANK, "random.seed(7); np.random.seed(7)"),
-        (HELPER + PER_RANK, "prepare()"),
+        (HELPER, "prepare()"),
+        (HELPER + "prepare()", "pass"),
     ],
 )
 def test_the_guards_seeds_hold_in_every_rank(run, top, guard):
@@ -88,11 +87,20 @@ def test_unseeded_generators_differ_between_ranks(run, guard):
     assert len({number for draws in run(HELPER, guard) for number in draws}) == 6
 
 
-def test_seeds_that_the_top_level_makes_for_each_rank_stay(run):
-    _, *ranks = run(f"{PER_RANK}\nclass args: seed = 1", "print(args.seed); np.random.seed(7)")
-    assert ranks == [(random.Random(rank).random(), np.random.RandomState(7).rand()) for rank in range(2)]
+@pytest.mark.parametrize(
+    "top, guard, name",
+    [
+        ("random.seed(RANK)", "if False: random.seed(7)", "random.seed"),
+        ("random.seed(RANK)", "random.seed(0)", "random.seed"),  # it leaves the same state in the launcher
+        ("np.random.seed(RANK)", "np.random.seed(7)", "numpy.random.seed"),
+        ("np.random.seed(7)", "np.random.rand()", "numpy.random.seed"),
+    ],
+)
+def test_a_rank_whose_top_level_leaves_another_seed_asks(run, top, guard, name):
+    with pytest.raises(JobError, match=f"^{name} is not the same .* hydra.launcher.run_in_ranks=script"):
+        run(top, guard)
 
 
-def test_a_guard_that_hands_the_task_to_hydra_has_not_run_the_tasks_seeds(run):
-    _, *ranks = run(f"{HELPER}def task(): prepare()\n{PER_RANK}", "print(task)")
-    assert ranks == [(random.Random(rank).random(), np.random.RandomState(rank).rand()) for rank in range(2)]
+def test_a_seed_that_only_ranks_make_stays(run):
+    _, *ranks = run(f"if RANK: {PER_RANK}", "pass")
+    assert ranks[1] == (random.Random(1).random(), np.random.RandomState(1).rand())
