@@ -30,7 +30,7 @@ from ddp_launcher.system.extras import Extra, ExtraOff
 def fill_caches() -> None:
     """Work that the fork server does once, and that would cost each rank 17 ms."""
     config_copy.is_safe()
-    with contextlib.suppress(LauncherError):  # only a whole script needs the patch, and its launcher has checked
+    with contextlib.suppress(LauncherError):  # only run_in_ranks=script needs it, and then the launcher has raised
         entry.install()
     # The interpolation parser builds its tables as it goes, and YAML compiles its patterns.
     hydra = {"runtime": {"output_dir": "folder"}, "job": {"name": "train"}}

@@ -62,6 +62,9 @@ class HeadStart:
 
 
 def is_worth_it(environ: Mapping[str, str]) -> bool:
-    """It needs a second core. Under an engine, only one task on each host has a fork server, and any may be the one."""
+    """A head start needs a second core.
+
+    srun and mpirun start several launchers on a host. Only one of them gets a fork server, and it is not yet chosen.
+    """
     is_under_engine = environ.keys() & variables.ALIASES.keys() - {"PET_NODE_RANK"}
     return IS_LINUX and len(os.sched_getaffinity(0)) > 1 and not is_under_engine

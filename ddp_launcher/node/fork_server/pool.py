@@ -22,8 +22,8 @@ from ddp_launcher.system.threads import start_thread
 log = logging.getLogger(__name__)
 
 _MOST_KEPT = 4
-_JOBS_FOR_A_FORK_SERVER = 3  # with the same variables; for fewer, a cold start costs less
-_MOST_STARTS = 5  # each start may find more modules to leave out
+_JOBS_FOR_A_FORK_SERVER = 3  # so many jobs must share their variables; for fewer, starting each cold costs less
+_MOST_STARTS = 5  # of one fork server: it starts again whenever it finds a module that is unsafe to preload
 
 
 class Cancelled(Exception):
@@ -31,7 +31,7 @@ class Cancelled(Exception):
 
 
 @dataclass(eq=False)
-class _Slot:
+class _Entry:
     """The fork server for one environment. Its process is replaced when an import proves unsafe."""
 
     environment: dict[str, str]
@@ -54,7 +54,7 @@ class ForkServerPool:
         self._head_start = head_start
         self._libraries = program.libraries
         self._inherited = inherited
-        self._slots: list[_Slot] = []  # the least recently used first
+        self._entries: list[_Entry] = []  # the least recently used first
         self._lock = threading.RLock()
         self._read_at_import: set[str] = set()  # variables that imports read and in which jobs have differed
         self._cold_starts: Counter[tuple[str | None, ...]] = Counter()  # by the values of those variables
@@ -66,7 +66,7 @@ class ForkServerPool:
 
     def start_early(self, environment: dict[str, str]) -> None:
         with self._lock:
-            if self._warm and not self._slots:
+            if self._warm and not self._entries:
                 with contextlib.suppress(OSError):  # the first job tries again, and reports it
                     self._add(environment, warm=True)
 
@@ -75,61 +75,63 @@ class ForkServerPool:
         # A cold fork server imports nothing, and its ranks exec with their own environment.
         choices = [(environment, True)] * self._warm + [(dict(self._inherited), False)]
         for wanted, warm in choices:
-            if (slot := self._find(wanted, warm, is_cancelled)) is None:
+            if (entry := self._find(wanted, warm, is_cancelled)) is None:
                 continue
             try:
-                if slot.fork_server and not slot.problem:
-                    yield slot.fork_server
+                if entry.fork_server and not entry.problem:
+                    yield entry.fork_server
                     return
             finally:
-                self._give_back(slot)
+                self._give_back(entry)
             if warm:
-                self._log_once(str(ExtraOff(Extra.WARM_START, f"the fork server {slot.problem}")))
-        raise LauncherError(f"the process that starts ranks {slot and slot.problem}")
+                self._log_once(str(ExtraOff(Extra.WARM_START, f"the fork server {entry.problem}")))
+        raise LauncherError(f"the process that starts ranks {entry and entry.problem}")
 
     def resume_stopped(self) -> None:
-        for slot in list(self._slots):  # without the lock: its holder may be waiting for a stopped fork server
-            if slot.fork_server:
-                slot.fork_server.resume_if_stopped()
+        for entry in list(self._entries):  # without the lock: its holder may be waiting for a stopped fork server
+            if entry.fork_server:
+                entry.fork_server.resume_if_stopped()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            slots, self._slots = self._slots, []
-        for slot in slots:
-            if slot.fork_server:
-                slot.fork_server.close()
+            entries, self._entries = self._entries, []
+        for entry in entries:
+            if entry.fork_server:
+                entry.fork_server.close()
 
-    def _find(self, environment: dict[str, str], warm: bool, is_cancelled: Callable[[], bool]) -> _Slot | None:
-        while slot := self._best_candidate(environment, warm):
-            while not slot.loaded.wait(0.05):
+    def _find(self, environment: dict[str, str], warm: bool, is_cancelled: Callable[[], bool]) -> _Entry | None:
+        while entry := self._best_candidate(environment, warm):
+            while not entry.loaded.wait(0.05):
                 if is_cancelled():
-                    self._give_back(slot)
+                    self._give_back(entry)
                     raise Cancelled
             # Which variables its imports read is known only now.
-            if not _conflict(slot, environment):
-                return slot
-            self._give_back(slot)
+            if not _conflict(entry, environment):
+                return entry
+            self._give_back(entry)
         return None
 
-    def _best_candidate(self, environment: dict[str, str], warm: bool) -> _Slot | None:
+    def _best_candidate(self, environment: dict[str, str], warm: bool) -> _Entry | None:
         with self._lock:
             if self._closed:
                 raise Cancelled
-            for dead in [slot for slot in self._slots if slot.is_dead]:
+            for dead in [entry for entry in self._entries if entry.is_dead]:
                 log.warning("A fork server has died; starting another.")
                 self._drop(dead)
-            conflicts = {slot: _conflict(slot, environment) for slot in self._slots if slot.warm == warm}
+            conflicts = {entry: _conflict(entry, environment) for entry in self._entries if entry.warm == warm}
             # A fork server that is still importing will read the same variables as the others did.
             known = self._read_at_import = self._read_at_import.union(filter(None, conflicts.values()))
-            usable = [s for s, name in conflicts.items() if not name and not known & _differences(s, environment)]
+            usable = [
+                each for each, name in conflicts.items() if not name and not known & _differences(each, environment)
+            ]
             if warm and known and not usable and not self._is_worth_a_fork_server(environment):
                 return None
-            slot = usable[-1] if usable else self._add(environment, warm=warm)
-            slot.users += 1
-            self._slots.remove(slot)
-            self._slots.append(slot)
-            return slot
+            entry = usable[-1] if usable else self._add(environment, warm=warm)
+            entry.users += 1
+            self._entries.remove(entry)
+            self._entries.append(entry)
+            return entry
 
     def _is_worth_a_fork_server(self, environment: dict[str, str]) -> bool:
         names = sorted(self._read_at_import)
@@ -143,49 +145,49 @@ class ForkServerPool:
         del self._cold_starts[values]
         return True
 
-    def _give_back(self, slot: _Slot) -> None:
+    def _give_back(self, entry: _Entry) -> None:
         with self._lock:
-            slot.users -= 1
-            for old in [each for each in self._slots if each.warm][:-_MOST_KEPT]:
+            entry.users -= 1
+            for old in [each for each in self._entries if each.warm][:-_MOST_KEPT]:
                 if not old.users and old.loaded.is_set():
                     self._drop(old)
 
-    def _drop(self, slot: _Slot) -> None:
-        self._slots.remove(slot)
-        if slot.fork_server:
-            slot.fork_server.close()
+    def _drop(self, entry: _Entry) -> None:
+        self._entries.remove(entry)
+        if entry.fork_server:
+            entry.fork_server.close()
 
-    def _add(self, environment: dict[str, str], *, warm: bool) -> _Slot:
-        slot = _Slot(environment, warm)
-        self._spawn(slot)  # before the slot is listed: if this raises, other jobs must not wait for the slot
-        self._slots.append(slot)
-        start_thread(self._load, slot)
-        return slot
+    def _add(self, environment: dict[str, str], *, warm: bool) -> _Entry:
+        entry = _Entry(environment, warm)
+        self._spawn(entry)  # before the entry is listed: if this raises, other jobs must not wait for the entry
+        self._entries.append(entry)
+        start_thread(self._load, entry)
+        return entry
 
-    def _libraries_for(self, slot: _Slot) -> Libraries | None:
-        return self._libraries if slot.warm else None
+    def _libraries_for(self, entry: _Entry) -> Libraries | None:
+        return self._libraries if entry.warm else None
 
-    def _spawn(self, slot: _Slot) -> None:
-        path = environments.module_path(self._program.path, self._inherited, slot.environment)
+    def _spawn(self, entry: _Entry) -> None:
+        path = environments.module_path(self._program.path, self._inherited, entry.environment)
         per_rank = environments.per_rank_names(self._inherited)
         configure = Configure(per_rank, self._program.open_files, self._libraries.set_before)
-        setup = ProcessSetup(slot.environment, path, self._program.cwd, configure)
-        started_early = self._head_start.take(setup, self._libraries_for(slot)) if self._head_start else None
-        slot.fork_server = started_early or ForkServer(setup)
+        setup = ProcessSetup(entry.environment, path, self._program.cwd, configure)
+        started_early = self._head_start.take(setup, self._libraries_for(entry)) if self._head_start else None
+        entry.fork_server = started_early or ForkServer(setup)
 
-    def _load(self, slot: _Slot) -> None:
+    def _load(self, entry: _Entry) -> None:
         try:
-            slot.problem = self._preload(slot)
+            entry.problem = self._preload(entry)
         except OSError as error:
-            slot.problem = f"could not start: {error}"
+            entry.problem = f"could not start: {error}"
         finally:
-            slot.loaded.set()
+            entry.loaded.set()
 
-    def _preload(self, slot: _Slot) -> str | None:
+    def _preload(self, entry: _Entry) -> str | None:
         deaths = 0
         for starts_left in reversed(range(_MOST_STARTS)):
-            assert slot.fork_server
-            report = slot.fork_server.preload(self._libraries_for(slot))
+            assert entry.fork_server
+            report = entry.fork_server.preload(self._libraries_for(entry))
             if isinstance(report, str):
                 deaths += 1
                 if deaths == 2:  # one death may be the out-of-memory killer's doing; two point to the imports
@@ -196,12 +198,12 @@ class ForkServerPool:
                 return None
             else:
                 # An aborted import leaves half-initialised modules behind, so start a new process.
-                slot.fork_server.close()
+                entry.fork_server.close()
                 self._leave_to_ranks(report.unsafe)
             with self._lock:
                 if self._closed or not starts_left:
                     break
-                self._spawn(slot)
+                self._spawn(entry)
         return "found no set of libraries that is safe to fork."
 
     def _leave_to_ranks(self, unsafe: dict[str, str]) -> None:
@@ -217,15 +219,15 @@ class ForkServerPool:
             log.info(text)
 
 
-def _differences(slot: _Slot, environment: Mapping[str, str]) -> set[str]:
-    return {name for name, _ in slot.environment.items() ^ environment.items()}
+def _differences(entry: _Entry, environment: Mapping[str, str]) -> set[str]:
+    return {name for name, _ in entry.environment.items() ^ environment.items()}
 
 
-def _conflict(slot: _Slot, environment: Mapping[str, str]) -> str | None:
-    """A variable that differs from the slot's and that its imports read, as far as is known yet."""
-    for name in sorted(_differences(slot, environment)):
+def _conflict(entry: _Entry, environment: Mapping[str, str]) -> str | None:
+    """A variable that differs from the entry's and that its imports read, as far as is known yet."""
+    for name in sorted(_differences(entry, environment)):
         if is_read_early(name):
             return name
-        if slot.loaded.is_set() and not slot.problem and slot.fork_server and slot.fork_server.depends_on(name):
+        if entry.loaded.is_set() and not entry.problem and entry.fork_server and entry.fork_server.depends_on(name):
             return name
     return None

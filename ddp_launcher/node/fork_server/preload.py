@@ -98,7 +98,7 @@ class Preloader:
             self._report.failed[name] = f"{type(error).__name__}: {error}"
             if any(each.startswith(name + ".") for each in sys.modules):
                 self._report.unsafe.setdefault(name, "failed half way through its import")
-        for loaded in self._newly_loaded_excluded():  # `find_spec` has mistaken an import for a search
+        for loaded in self._newly_loaded_excluded():  # our `find_spec` let it pass, taking it for a mere look-up
             self._report.unsafe.setdefault(name, f"imports {loaded}")
         if self._started_thread():
             self._report.unsafe.setdefault(name, "starts a thread at import")
