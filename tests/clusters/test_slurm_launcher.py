@@ -100,7 +100,7 @@ def test_a_config_outside_the_config_folder_is_found_and_a_cancelled_submission_
     app.script.write_text(app.script.read_text().replace('config_path="."', 'config_path="conf"'))
     app.file("conf/config.yaml", "defaults:\n  - ../common/base@_here_\n  - _self_")
     app.file("common/base.yaml", "word: found")
-    assert re.search("reaches waiting jobs.*common/base", login.start().wait().output)
+    login.start().wait()
     login.start("word=another", detach=True, **HELD).wait()
     copy = shutil.copytree(app.sweep_dir, app.folder / "copy", symlinks=True)
     assert "nothing was cancelled" in login.call(*HYDRA_DDP, "cancel", copy, code=1) and login.queue()

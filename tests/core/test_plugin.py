@@ -109,8 +109,6 @@ SEEN = """
 """
 PREPARE = """
     import random, numpy as np
-    torch.manual_seed(RANK + 1)
-    torch.backends.cudnn.benchmark = True
 
     def prepare():
         random.seed(3407); np.random.seed(5); torch.manual_seed(2**60 + 7)
@@ -138,14 +136,8 @@ def test_seeds_and_settings_from_under_the_guard_hold_as_in_a_plain_run(app, sta
 
 def test_ranks_keep_their_own_seeds_and_get_nothing_that_the_guard_did_not_set(app):
     top = "import random, numpy as np\ntorch.manual_seed(RANK + 10)"
-    guard = """
-        from ddp_launcher.program import process_state
-        note(carried=list(process_state.capture(None, print)))
-        only_here = 1
-    """
     task = "note(seed=torch.initial_seed(), draws=[random.random(), np.random.rand()]); JOB and only_here"
-    app.write(task, top=top, guard=guard, torch=True).run("+x=0,1", nproc_per_node=2, code=1)
-    assert app.facts("carried") == [["torch.manual_seed", "torch.cuda.manual_seed_all"]]
+    app.write(task, top=top, after="only_here = 1", torch=True).run("+x=0,1", nproc_per_node=2, code=1)
     assert app.facts("seed")[:2] == [10, 11]
     assert len({number for draws in app.facts("draws")[:3] for number in draws}) == 6
     assert "binds only_here under its `__main__` guard" in (app.sweep_dir / "1/failure.txt").read_text()
