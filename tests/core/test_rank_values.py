@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import BOTH_PATHS
+from harness import BOTH_PATHS, free_ports
 
 SEED_BY_RANK = "import random\nrandom.seed(max(RANK, 0))"
 DRAW = "note(draw=random.random())"
@@ -92,6 +92,15 @@ def test_a_value_that_is_made_from_the_rank_is_each_ranks_own(app):
         {"own": [f"cuda:{rank}", rank, str(rank), 100 + rank], "cached": [100 + rank] * 2, "by_argument": 100 + rank}
         for rank in range(2)
     ]
+
+
+def test_ranks_on_two_nodes_compare_their_values(app):
+    app.write(SEE, top=RESOLVERS, config="{own: '${plus_rank:100}', name: '${random_name:}'}")
+    meeting = {"nnodes": 2, "master_port": free_ports(4), "nproc_per_node": 2}
+    for launcher in [app.start(node_rank=node, **meeting) for node in range(2)]:
+        launcher.wait()
+    assert [seen["own"] for seen in app.facts("seen")] == [100, 101, 102, 103]
+    assert len({seen["name"] for seen in app.facts("seen")}) == 1
 
 
 def test_a_value_that_is_left_to_chance_is_one_for_all_ranks(app):

@@ -56,6 +56,7 @@ def submit(tmp_path, monkeypatch):
     return compose
 
 
+@pytest.mark.skipif(not hydra.__version__.startswith("1.3"), reason="later defaults lists refuse ../")
 def test_configs_above_the_config_folder_are_copied(submit, tmp_path):
     edited = ["conf/config", "common/base", "../team/site", "common/model/small"]
     assert submit(edited=edited) == {"site": "old", "base": "old", "model": {"name": "small"}}
