@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from ddp_launcher.compat.import_hook import after_import
 from ddp_launcher.compat.signal_hooks import watch_signals
 from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
@@ -28,7 +29,6 @@ from ddp_launcher.rank.whole_script import run_whole_script
 from ddp_launcher.system import process, stacks
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.extras import Extra, off_on_error
-from ddp_launcher.system.import_hook import after_import
 
 
 def main(channel_fd: int, assignment_fd: int) -> NoReturn:
@@ -79,11 +79,11 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
         lease.take(assignment)
         script.is_loading = True
         if program.script and program.script.is_whole:
-            run_whole_script(program.script, job, reporter, on_loaded)
+            run_whole_script(program.script, job, on_loaded)
         else:
-            task = script.load_task(program)
+            task, differing_overrides = script.load_task(program)
             on_loaded()
-            job.run(task)
+            job.run(task, differing_overrides)
     except BaseException as error:
         ending = error
     pruning.has_script_ended = True

@@ -14,10 +14,10 @@ from omegaconf import OmegaConf
 
 import ddp_launcher.settings.configs  # noqa: F401  # each job's pickled config refers to it
 from ddp_launcher.compat import lightning
+from ddp_launcher.compat.environ_watch import watching_environ
 from ddp_launcher.compat.hydra import config_copy, entry
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.fork_server.dependencies import Dependencies
-from ddp_launcher.node.fork_server.environ_watch import watching_environ
 from ddp_launcher.program import script
 from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.cold import exec_cold
@@ -30,7 +30,7 @@ from ddp_launcher.system.extras import Extra, ExtraOff
 def fill_caches() -> None:
     """Work that the fork server does once, and that would cost each rank 17 ms."""
     config_copy.is_safe()
-    with contextlib.suppress(LauncherError):  # only a whole script needs the patch, and its launcher has checked
+    with contextlib.suppress(LauncherError):  # only run_in_ranks=script needs it, and then the launcher has raised
         entry.install()
     # The interpolation parser builds its tables as it goes, and YAML compiles its patterns.
     hydra = {"runtime": {"output_dir": "folder"}, "job": {"name": "train"}}
