@@ -31,7 +31,7 @@ def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
     Without a `step`, a call gets the one after the highest that any of its metrics has had.
     """
     if "DDP_JOB_NUM" in os.environ:
-        from ddp_launcher.rank.metrics import log
+        from ddp_launcher.rank.metrics.log import log
 
         log(metrics, step)
 

@@ -11,7 +11,7 @@ from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.history.plan import Planner
 from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.protocol import node as m
-from ddp_launcher.rank.values import describe_value
+from ddp_launcher.rank.task.values import describe_value
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.sweep.job_store import JobStore
 from ddp_launcher.sweep.loop import Loop

@@ -1,1 +1,1 @@
-"""The launcher's side of a Hydra app: connecting the parts of a sweep, composing its jobs, and `launch()`."""
+"""Hydra's side of a sweep: from the launcher's `setup()` and `launch()` to the results that it gets back."""

@@ -16,7 +16,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
-from ddp_launcher.app.script_exit import ScriptExit
 from ddp_launcher.app.setup import Setup
 from ddp_launcher.backends.peers import engines
 from ddp_launcher.errors import LauncherError
@@ -25,6 +24,7 @@ from ddp_launcher.report.commands import how_to_reach
 from ddp_launcher.settings.variables import JOB_NUM
 from ddp_launcher.store.record import jobs_dir
 from ddp_launcher.system.signals import handling_signals
+from ddp_launcher.whole_script.script_exit import ScriptExit
 
 _LOOK_EVERY_S = 0.05
 _RECORDS_S = 10  # the longest wait for the first records, which a full disk may never take

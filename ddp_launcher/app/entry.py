@@ -7,13 +7,13 @@ from hydra.core.utils import JobReturn
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from ddp_launcher.app.invocation import Invocation
-from ddp_launcher.app.script_exit import ScriptExit
 from ddp_launcher.app.setup import Setup, read_setup
 from ddp_launcher.app.start import start_sweep
 from ddp_launcher.compat.hydra import sweeper as sweepers
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.restart.invocation import Invocation
 from ddp_launcher.settings.backends import RaySettings, SlurmSettings
+from ddp_launcher.whole_script.script_exit import ScriptExit
 
 _BACKEND_SETTINGS = {"ddp": None, "ddp_slurm": SlurmSettings, "ddp_ray": RaySettings}
 _sweeps_begun: list[Invocation] = []  # a script may call several @hydra.main functions

@@ -50,11 +50,11 @@ def open_folder(setup: Setup, program: Program) -> tuple[SweepFolder, SweepInfo]
     folder.digest_variables = functools.partial(
         surroundings.digest_variables, setup.invocation.environ_at_start(), info.salt
     )
-    main = program.script
+    main, manifest = program.script, manifest_of(setup, program)
     files = {**program.sources.files, **({main.path: zlib.compress(main.source, 1)} if main else {})}
     ask_git = not (rerun and rerun.has_saved_code)
-    keep = functools.partial(keep_code, folder.dir, files, manifest_of(setup, program), ask_git=ask_git)
-    folder.code = SweepCode(folder.dir, keep)
+    keep = functools.partial(keep_code, folder.dir, files, manifest, ask_git=ask_git)
+    folder.code = SweepCode(manifest.root, keep)
     return folder, info
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from hydra.core.utils import JobReturn
 
-from ddp_launcher.app.control import Control
 from ddp_launcher.app.results import as_exception, for_sweeper, for_the_terminal
 from ddp_launcher.app.runner import Runner
 from ddp_launcher.compat.hydra import sweeper as sweepers
@@ -19,6 +18,7 @@ from ddp_launcher.errors import JobError, LauncherError
 from ddp_launcher.history.sweep_folder import FULL_DISK, describe_unwritable
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.search import results_file
+from ddp_launcher.steering.control import Control
 from ddp_launcher.sweep.sweep import Outcome
 from ddp_launcher.system.guest import gc_frozen
 from ddp_launcher.system.shortening import JobLabels

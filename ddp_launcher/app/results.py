@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pickle
+from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import JobReturn, JobRuntime
@@ -24,7 +25,11 @@ class LazyJobReturn(JobReturn):
     def __init__(self, status: HydraStatus, value: object, outcome: Outcome) -> None:
         self.status, self.return_value = status, value
         self.task_name = JobRuntime.instance().get("name")
-        self._composed, self._after_run = outcome.job.spec.config, outcome.config
+        self._job, self._compose, self._after_run = outcome.job, outcome.compose, outcome.config
+
+    @functools.cached_property
+    def _composed(self) -> bytes:
+        return (self._compose() if self._compose else self._job).spec.config
 
     @functools.cached_property
     def config(self) -> DictConfig:
@@ -57,14 +62,33 @@ class RankTraceback(Exception):
 
 def for_sweeper(outcome: Outcome, *, hides_failures: bool) -> LazyJobReturn:
     """Hydra knows only COMPLETED and FAILED. A job that was pruned or cancelled must not fail the sweep."""
-    if hides_failures or outcome.status in (JobStatus.DONE, JobStatus.PRUNED, JobStatus.CANCELLED):
+    has_ended_well = outcome.record.has_result or outcome.status is JobStatus.CANCELLED
+    if hides_failures or (has_ended_well and not outcome.failure):
         return LazyJobReturn(HydraStatus.COMPLETED, outcome.value, outcome)
     return LazyJobReturn(HydraStatus.FAILED, as_exception(outcome), outcome)
 
 
-def call_on_job_end(callbacks: Any, outcome: Outcome) -> None:
+def finish_job(callbacks: Any, outcome: Outcome) -> None:
+    """Does in the launcher what the job's rank 0 has not done."""
+    if outcome.record.attempts and not outcome.record.has_result and not outcome.compose:
+        with contextlib.suppress(OSError):
+            _complete_saved_config(outcome)
+    _call_on_job_end(callbacks, outcome)
+
+
+def _complete_saved_config(outcome: Outcome) -> None:
+    """Rank 0 is stopped as soon as another rank fails, perhaps before it has saved the files that a rerun needs."""
+    job = LazyJobReturn(HydraStatus.FAILED, None, outcome)
+    if (subdir := job.config.hydra.output_subdir) is not None and os.path.isdir(outcome.job.spec.output_dir):
+        (folder := Path(outcome.job.spec.output_dir, subdir)).mkdir(parents=True, exist_ok=True)
+        for name, part in (("config", "cfg"), ("hydra", "hydra_cfg"), ("overrides", "overrides")):
+            if not ((path := folder / f"{name}.yaml").exists() and path.stat().st_size):
+                path.write_text(OmegaConf.to_yaml(getattr(job, part)), encoding="utf-8")
+
+
+def _call_on_job_end(callbacks: Any, outcome: Outcome) -> None:
     """Calls those that rank 0 leaves to the launcher, and all if it was killed or ended before its peers."""
-    has_own_end = outcome.failure or outcome.status in (JobStatus.DONE, JobStatus.PRUNED)
+    has_own_end = outcome.failure or outcome.record.has_result
     if not outcome.needs_callbacks:
         callbacks, _ = hydra_state.split_callbacks(callbacks)
     if has_own_end and outcome.record.attempts and hydra_state.has_callbacks(callbacks):

@@ -10,8 +10,6 @@ from hydra.core.utils import configure_log, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.app import whole_script
-from ddp_launcher.app.invocation import Invocation, unwrap
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra import sweeper as sweepers
 from ddp_launcher.compose.composer import refuse_saved_key, resolve_settings
@@ -21,11 +19,13 @@ from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.capture import capture_program, capture_script
 from ddp_launcher.program.libraries import choose_libraries
 from ddp_launcher.protocol.program import Program
+from ddp_launcher.restart.invocation import Invocation, unwrap
 from ddp_launcher.restart.restart import MoveSweepDir, Restart
 from ddp_launcher.settings import schema, submitit
 from ddp_launcher.settings.backends import RaySettings
 from ddp_launcher.settings.keys import key_of
 from ddp_launcher.system.guest import fill_standard_descriptors
+from ddp_launcher.whole_script import sweep_setup
 
 log = logging.getLogger(__name__)
 
@@ -84,11 +84,11 @@ def read_setup(
         names = [str(name) for name in config.hydra.launcher]
     else:
         if invocation.run_command:
-            whole_script.refuse_hidden_launcher(context, config, invocation.run_command)
+            sweep_setup.refuse_hidden_launcher(context, config, invocation.run_command)
         names = submitit.local_names(config, is_run_command=bool(invocation.run_command))
     schema.refuse_unknown(names, backend_kind)
     refuse_saved_key(config)  # before the sweeper can write the secret key into multirun.yaml
-    is_run_dir = whole_script.use_run_dir(config, invocation)
+    is_run_dir = sweep_setup.use_run_dir(config, invocation)
     move = invocation.restart.keep_folder(config, context.config_loader) if invocation.restart else lambda job: None
     with hydra_state.current_job(config):
         explicit = resolve_settings(config, names)
@@ -116,5 +116,5 @@ def capture(setup: Setup, *, is_first_launcher: bool) -> tuple[Program, Mapping[
         return capture_program(context, task, capture_script(is_first_launcher, is_whole=False), libraries), os.environ
     if run_command and setup.settings.devices is not None and not setup.backend_settings:
         refuse_own_context_outside(setup.settings.devices, run_command.environ)
-    whole, libraries, environ = whole_script.capture(libraries, run_command)
+    whole, libraries, environ = sweep_setup.capture(libraries, run_command)
     return capture_program(context, task, whole, libraries), environ

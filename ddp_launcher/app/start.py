@@ -9,11 +9,10 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
-from ddp_launcher.app.control import Control
 from ddp_launcher.app.dry_run import DryRun
 from ddp_launcher.app.folder import open_folder, with_anchored_patterns
 from ddp_launcher.app.launch import HydraSweep
-from ddp_launcher.app.results import call_on_job_end
+from ddp_launcher.app.results import finish_job
 from ddp_launcher.app.runner import Runner
 from ddp_launcher.app.setup import Setup, capture
 from ddp_launcher.backends.base import Backend
@@ -33,6 +32,7 @@ from ddp_launcher.report.console import Console
 from ddp_launcher.restart.rerun import Rerun
 from ddp_launcher.settings import schema
 from ddp_launcher.settings.backends import RaySettings
+from ddp_launcher.steering.control import Control
 from ddp_launcher.store.records import read_sweep
 from ddp_launcher.store.requests import Resize, taking_requests
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
@@ -83,7 +83,7 @@ def start_sweep(setup: Setup) -> HydraSweep | DryRun:
         resources.callback(store.close)
         loop.subscribe(store.on_event)
         loop.subscribe(functools.partial(announce, console))
-        sweep = Sweep(settings, loop, store, functools.partial(call_on_job_end, setup.context.callbacks))
+        sweep = Sweep(settings, loop, store, functools.partial(finish_job, setup.context.callbacks))
         try:
             backend.connect(loop, folder)
         finally:

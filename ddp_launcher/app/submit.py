@@ -1,16 +1,16 @@
 """`hydra/launcher=ddp_slurm` on the login node. It checks the jobs and hands them to the scheduler, and runs none."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 
 from ddp_launcher.app.dry_run import DryRun
-from ddp_launcher.app.folder import open_folder, with_anchored_patterns
+from ddp_launcher.app.folder import manifest_of, open_folder, with_anchored_patterns
 from ddp_launcher.app.setup import Setup, capture
 from ddp_launcher.backends.slurm.submitter import Submitter
 from ddp_launcher.compat.hydra import search_path
@@ -21,7 +21,7 @@ from ddp_launcher.compose.composer import Composer
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.history.plan import Planner
 from ddp_launcher.program.capture import capture_script
-from ddp_launcher.program.snapshot import Snapshot, take_snapshot
+from ddp_launcher.program.snapshot import take_snapshot
 from ddp_launcher.store.sweep_info import SweepInfo
 
 
@@ -35,7 +35,7 @@ class SweepToSubmit:
         sweeper = sweepers.find_sweeper()
         if script is None or sweeper is None:
             raise LauncherError("hydra/launcher=ddp_slurm needs a script or module that calls a @hydra.main function.")
-        self._setup, self._script, self._sweeper = setup, script, sweeper
+        self._setup, self._sweeper = setup, sweeper
         search = None if sweepers.is_basic(sweeper) else type(sweeper).__name__
         self._submitter = Submitter(
             setup.backend_settings, on_one_node=rerun is not None, search=search, detach=setup.settings.detach
@@ -70,7 +70,7 @@ class SweepToSubmit:
         )
 
     def _submit_and_exit(self, arguments: list[str], sweep: Callable[[list[str]], Any]) -> NoReturn:
-        setup, run_command, rerun = self._setup, self._setup.invocation.run_command, self._setup.invocation.rerun
+        setup, rerun = self._setup, self._setup.invocation.rerun
         folder, info = open_folder(setup, self._program)
         with contextlib.closing(folder):
             composer = self._composer_for(info)
@@ -84,14 +84,13 @@ class SweepToSubmit:
             plans = [planner.plan(given, num) for num, given in self._grid.items()]
             if plans:
                 check_mean_over(plans[0].job, setup.settings.mean_over)
-
-            def freeze_project(configs: Path) -> Snapshot:
-                return take_snapshot(self._script, run_command.options if run_command else None, setup.config, configs)
-
+            freeze_project, manifest = functools.partial(take_snapshot, setup.config), manifest_of(setup, self._program)
             restart = setup.restart_in(str(folder.dir)).as_variables()
             # The variables as they were before the script's first line, since the script runs again in the allocation.
             sys.exit(
-                self._submitter.submit(folder, plans, freeze_project, restart, setup.invocation.environ_at_start())
+                self._submitter.submit(
+                    folder, plans, freeze_project, manifest, restart, setup.invocation.environ_at_start()
+                )
             )
 
 

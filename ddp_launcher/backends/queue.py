@@ -10,8 +10,8 @@ from pathlib import Path
 from ddp_launcher.backends.slurm.submission import Submission, files_of, is_cancelled, n_jobs_file, note_file
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.store import lock
-from ddp_launcher.store.files import write_atomically
 from ddp_launcher.store.record import JobRecord
+from ddp_launcher.system.files import write_atomically
 
 
 class SweepState:

@@ -7,18 +7,19 @@ from pathlib import Path
 from ddp_launcher.backends.slurm.allocation import SlurmAllocation
 from ddp_launcher.backends.slurm.batch_step import run_batch_step
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.store.code import code_file
 
 
 def run_task(allocation: SlurmAllocation) -> None:
     """Runs the user's command again, on the project as it was at submission."""
-    from ddp_launcher.app.replay import replay  # the batch step needs none of its slow imports
     from ddp_launcher.program.shutdown import exit_code
+    from ddp_launcher.whole_script.replay import replay  # the batch step needs none of its slow imports
 
-    snapshot = allocation.sweep.snapshot
-    snapshot.restore()
-    os.environ.update(allocation.sweep.restart)
+    sweep = allocation.sweep
+    sweep.configs.restore()
+    os.environ.update(sweep.restart)
     try:
-        replay(snapshot.script, snapshot.options, allocation)
+        replay(code_file(allocation.sweep_dir, str(sweep.code.code)), sweep.manifest, allocation)
     except BaseException as error:
         # The script may fail after a sweep that went well, and srun's own exit code would not prove that.
         if exit_code(error) == 1:

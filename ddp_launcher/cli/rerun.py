@@ -41,7 +41,7 @@ def execute(arguments: argparse.Namespace) -> None:
     jobs = {record.job: _describe(record, sweep, info) for record in chosen}
     command = starting.with_working_python(info.command)
     if arguments.saved_code:
-        command = [command[0], "-m", "ddp_launcher.cli.saved_code", str(_saved_code(chosen, sweep_dir))]
+        command = [command[0], "-m", "ddp_launcher.whole_script.replay", str(_saved_code(chosen, sweep_dir))]
     if not os.path.isdir(info.cwd):
         raise LauncherError(f"The sweep was started in {info.cwd}, which no longer exists. A rerun has to start there.")
     if not arguments.saved_code and (copy := starting.copy_of_project(sweep_dir, info)):

@@ -9,12 +9,12 @@ import shutil
 import sys
 from importlib.machinery import ModuleSpec
 
-from ddp_launcher.app.launcher_pass import LauncherPass
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.capture import whole_script
 from ddp_launcher.program.configs import as_override_value
 from ddp_launcher.protocol.program import Script
 from ddp_launcher.settings import parsers, schema
+from ddp_launcher.whole_script.launcher_pass import LauncherPass
 
 # torchrun's options that become the `hydra.launcher` setting of the same name, with their help texts.
 _OPTIONS = {

@@ -129,6 +129,9 @@ class Composer:
                     name: value for name, value in resolve_settings(config, _JOB_SETTINGS).items() if value is not None
                 }
                 settings = read_settings(JobSettings, {**self._job_defaults, **chosen}, self._environ)
+                stall_s = settings.stall_s if "stall_s" in chosen else None  # its default is in the config
+                if stall_s is None and settings.on_stall == "fail":
+                    raise LauncherError("hydra.launcher.on_stall=fail needs a time in hydra.launcher.stall_s.")
                 env_set = _resolve_env_set(hydra.job, self._environ)
                 self._warn_of_idle_settings(config, settings)
         except (LauncherError, OmegaConfBaseException) as error:
@@ -165,6 +168,9 @@ class Composer:
             backend=settings.backend,
             devices_per_rank=settings.devices_per_rank,
             max_restarts=settings.max_restarts,
+            original=(rerun.original_folder, rerun.found_files)
+            if (rerun := self._rerun and self._rerun.jobs[num])
+            else None,
         )
         job = Job(
             spec, given, list(overrides), demand, settings.timeout_s, found.fingerprint, resolved, sizes["WORLD_SIZE"]
@@ -172,7 +178,7 @@ class Composer:
         config_name = hydra.job.config_name and hydra.job.config_name.removesuffix(".yaml")
         return dataclasses.replace(
             job,
-            stall_s=settings.stall_s,
+            stall_s=stall_s,
             fails_on_stall=settings.on_stall == "fail",
             variables=found.variables,
             config_name=config_name,

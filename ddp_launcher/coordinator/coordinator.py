@@ -217,15 +217,12 @@ class Coordinator:
                 self._publish(event)
             case m.Metrics():
                 self._publish(events.MetricsLogged(attempt.state.job, attempt.id, event))
+            case m.Imported(files):
+                self._publish(events.CodeImported(attempt.state.job, files))
             case m.Usage():
                 self._publish(events.UsageMeasured(attempt.state.job, node, event))
             case FileUsed():
-                finding = self._shared_files.note(attempt.state.job, node, event)
-                if isinstance(finding, Suspicion):
-                    self._publish(events.JobDoubted(attempt.state.job, finding, not attempt.state.is_suspect))
-                    attempt.state.is_suspect = True
-                elif finding:
-                    self._publish(events.Notice(finding))
+                self._check_file(attempt.state, node, event)
             case m.RankWarning(text):
                 self._warn_once(text, text)
             case ExtraOff(extra):
@@ -239,6 +236,14 @@ class Coordinator:
                 if isinstance(event, m.Ended) and event.node_lost:  # the node is leaving; its other jobs may still save
                     self._retire_node(node, event.problem or "")
                 self._to_attempt(attempt.id, NodeReport(node, event))
+
+    def _check_file(self, state: JobState, node: str, used: FileUsed) -> None:
+        finding = self._shared_files.note(state.job, node, used)
+        if isinstance(finding, Suspicion):
+            self._publish(events.JobDoubted(state.job, finding, is_first=not state.is_suspect))
+            state.is_suspect = True
+        elif finding:
+            self._publish(events.Notice(finding))
 
     def _take_stacks(self, num: int) -> None:
         attempt = next((attempt for attempt in self._attempts.values() if attempt.state.job.num == num), None)

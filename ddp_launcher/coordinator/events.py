@@ -52,6 +52,12 @@ class JobDoubted:
 
 
 @dataclass(frozen=True)
+class CodeImported:
+    job: Job
+    files: frozenset[str]  # by one of its ranks
+
+
+@dataclass(frozen=True)
 class JobHeld:
     """The job has failed, and has no restart left. But its card or node may be at fault: see health.py.
 
@@ -140,6 +146,7 @@ JobEvent = (
     | JobStarting
     | FailureFound
     | JobDoubted
+    | CodeImported
     | JobHeld
     | JobEnded
     | MetricsLogged

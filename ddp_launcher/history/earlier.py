@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.store.files import read_latest
 from ddp_launcher.store.record import JobRecord, jobs_dir
 from ddp_launcher.store.records import read_stored
 from ddp_launcher.store.table import make_table, of_search
+from ddp_launcher.system.files import read_latest
 
 
 class EarlierRuns:

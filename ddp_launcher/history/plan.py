@@ -3,11 +3,12 @@
 Planning changes nothing. `SweepFolder` carries a plan out, and `hydra.launcher.dry_run` only lists it.
 """
 
+import functools
 import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -42,7 +43,7 @@ class Configs(Protocol):
 
 @dataclass(frozen=True)
 class Planned:
-    job: Job  # if the result is kept, it may lack its config, which takes long to compose
+    job: Job
     record: JobRecord  # a new one, or the earlier one that is kept or continued
     trial: TrialInfo | None = None
     is_kept: bool = False
@@ -50,6 +51,7 @@ class Planned:
     remark: str = ""  # goes on from the job's title, as in "runs again, since its folder is gone"
     moves_aside: list[JobRecord] = field(default_factory=list)  # their files leave the job's folder when it starts
     renumbers: Mapping[JobRecord, int] = field(default_factory=dict)
+    compose: Callable[[], Job] | None = None  # for a kept `job` that lacks its config, which takes long to compose
 
     def has_config_of(self, earlier: JobRecord) -> bool:
         return self.is_kept or earlier.id in (self.record.id, *self.record.replaces)
@@ -199,7 +201,8 @@ class Planner:
             return None
         self._claimed.add(old)
         self._folders.take_own(old, job.num)
-        return Planned(job, old, trial, is_kept=True, value=value, renumbers=self._numbers.take(job, old))
+        compose = functools.partial(self._configs.compose, given, job.num, spec.output_dir)
+        return Planned(job, old, trial, True, value, renumbers=self._numbers.take(job, old), compose=compose)
 
     def _shape(self, given: Sequence[str], record: JobRecord) -> Hashable:
         def without_plain_value(line: str) -> str:

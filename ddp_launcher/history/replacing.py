@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.code import code_file
-from ddp_launcher.store.files import is_public, write_atomically
 from ddp_launcher.store.record import JobRecord, jobs_dir
 from ddp_launcher.store.records import read_stored, write_record
+from ddp_launcher.system.files import is_public, write_atomically
 
 log = logging.getLogger(__name__)
 

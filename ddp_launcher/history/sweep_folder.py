@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import os
 import shutil
 import tempfile
 import threading
@@ -16,12 +17,12 @@ from ddp_launcher.history import aside
 from ddp_launcher.history.earlier import EarlierRuns, fresh_run_file
 from ddp_launcher.history.plan import Planned
 from ddp_launcher.lifecycle import Step, StopReason, next_status
-from ddp_launcher.store.code import SweepCode, latest_version
-from ddp_launcher.store.files import write_atomically
+from ddp_launcher.store.code import CodeVersion, SweepCode
 from ddp_launcher.store.lock import lock_file, take_lock
 from ddp_launcher.store.record import JobRecord, jobs_dir
 from ddp_launcher.store.records import record_file, write_record
 from ddp_launcher.store.sweep_info import SweepInfo, keep_info, write_info
+from ddp_launcher.system.files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class SweepFolder:
             self._take_lock()
             self.earlier = EarlierRuns(sweep_dir, resume=resume, is_requeued=is_requeued, run=run)
             self.dir = self.earlier.dir
-            self.code = SweepCode(self.dir, lambda: latest_version(self.dir))
+            self.code = SweepCode(os.sep, CodeVersion)
             self._must_note_fresh_run = not resume and any(old.run < self.earlier.run for old in self.earlier.started)
             self._earlier_in: dict[str, list[JobRecord]] = {}  # by folder
             for record in sorted(self.earlier.started, key=lambda record: (record.run, record.started_at or 0)):

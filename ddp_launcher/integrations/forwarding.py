@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ddp_launcher.rank import metrics
+from ddp_launcher.rank.metrics import log as metrics
 
 
 class Forwarder:

@@ -19,6 +19,8 @@ def settle_in(program: Program, spare_folder: Path, cwd: str | None) -> Program:
     files = {path: zlib.decompress(source) for path, source in program.sources.files.items()}
     files.update({script.path: script.source} if script else {})
     root = "" if all(map(os.path.exists, files)) else str(spare_folder)
+    if root:
+        spare_folder.mkdir(0o700, parents=True, exist_ok=True)  # the originals' permissions are not known here
     for path, source in files.items() if root else ():
         Path(root + path).parent.mkdir(parents=True, exist_ok=True)
         Path(root + path).write_bytes(source)

@@ -1,6 +1,6 @@
-"""The user's project as it was at submission, for a launcher that starts hours later.
+"""The user's config files as they were at submission, for a launcher that starts hours later.
 
-Code and configs keep their own paths, so `__file__` and relative paths lead to the data as before.
+They keep their own paths, so relative paths lead to the data as before. The code is in the sweep's archive.
 """
 
 import importlib.resources
@@ -8,10 +8,9 @@ import logging
 import os
 import re
 import shutil
-import sys
-import zlib
+import time
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -19,7 +18,7 @@ from omegaconf import DictConfig
 from ddp_launcher.compat.hydra.search_path import before_each_file, redirect_sources
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program import own_code, sources
-from ddp_launcher.protocol.program import Script, Sources
+from ddp_launcher.system.files import is_public
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +31,11 @@ _UPWARDS = re.compile(rb"^\s*-.*?((?:\.\./)+[^\s@:'\"]*)", re.MULTILINE)  # in a
 
 @dataclass(frozen=True)
 class Snapshot:
-    script: Script
-    options: list[str] | None  # those of `hydra-ddp run`, if that started it
-    command: list[str]  # sys.orig_argv
-    first_path: str  # sys.path[0]
-    modules: Sources
     config_folders: dict[str, str]  # each entry of Hydra's search path -> the folder with its copy
     folder: Path  # holds those folders
+    taken_at: float
 
     def restore(self) -> None:
-        sys.orig_argv[:], sys.path[0] = self.command, self.first_path
-        files = {**self.modules.files, self.script.path: zlib.compress(self.script.source)}
-        sys.meta_path.insert(0, sources.CapturedSources(replace(self.modules, files=files)))
         redirect_sources(self.config_folders)
         before_each_file(self._refuse_if_edited)
 
@@ -51,15 +43,16 @@ class Snapshot:
         """Where the submission could not copy all configs, the copies hold links to the real ones."""
         real = Path(file).resolve()
         is_linked = Path(file).is_relative_to(self.folder) and not real.is_relative_to(self.folder.resolve())
-        if is_linked and real.exists() and real.stat().st_mtime > self.modules.captured_at:
+        if is_linked and real.exists() and real.stat().st_mtime > self.taken_at:
             raise LauncherError(
                 f"{real} has changed since the sweep was submitted, and the submission has no copy of it. "
                 "Submit again with `hydra-ddp resume`. To have it copied, move it to a small folder of configs."
             )
 
 
-def take_snapshot(script: Script, options: list[str] | None, config: DictConfig, folder: Path) -> Snapshot:
+def take_snapshot(config: DictConfig, folder: Path) -> Snapshot:
     modules, count, size = sources.capture_sources(), 0, 0
+    folder.mkdir(parents=True, exist_ok=True)
     copies: dict[str, str] = {}
     for source in config.hydra.runtime.config_sources:
         if root := _own_folder(source.schema, source.path):
@@ -73,6 +66,8 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
                     f"{root} holds over {_MOST_BYTES >> 20} MB of YAML files, which is too much to freeze. "
                     "Keep the configs in a folder of their own."
                 )
+            if not all(map(is_public, files)):
+                folder.chmod(0o700)
             for file in files:
                 (target := _mirrored(file, root, copy)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, target)
@@ -83,8 +78,7 @@ def take_snapshot(script: Script, options: list[str] | None, config: DictConfig,
         f"Jobs will run the project as it is now: {len(modules.files)} Python and {count} YAML file(s), "
         f"{size / 1000:.0f} KB. Data, other files and installed libraries are not copied."
     )
-    first_path = next(entry for entry in own_code.import_path() if entry not in script.added_paths)
-    return Snapshot(script, options, list(sys.orig_argv), first_path, modules, copies, folder)
+    return Snapshot(copies, folder, time.time())
 
 
 def _mirrored(path: str | Path, root: str, copy: Path) -> Path:

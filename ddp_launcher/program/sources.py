@@ -42,6 +42,15 @@ def imported_files() -> list[str]:
     return [os.path.abspath(path) for _, path in map(own_code.locate, own) if path and path.endswith(".py")]
 
 
+def imported_of(sources: Sources) -> frozenset[str]:
+    """Those of these files that this process has imported. It is much quicker than `imported_files`."""
+    names = {file.rpartition("/")[2] for file in sources.files}
+    paths = (own_code.locate(module)[1] or "" for module in list(sys.modules.values()))
+    return frozenset(os.path.normpath(path) for path in paths if path.rpartition("/")[2] in names) & frozenset(
+        sources.files
+    )
+
+
 def capture_sources() -> Sources:
     """The user's imported modules, then all that could be imported: only ranks import a config's `_target_`."""
     if earlier := _captured_earlier():

@@ -21,6 +21,7 @@ class FilePiece:
     path: Path
     offset: int
     data: bytes
+    mode: int = 0o666  # the original's permissions
 
 
 ToAgent = ToNode

@@ -50,6 +50,7 @@ class JobSpec:
     max_restarts: int
     terminal: Terminal | None = None
     watched_metric: str | None = None  # the pruner's metric: `log_metrics` waits for an answer to each value
+    original: tuple[str, list[str]] | None = None  # in a rerun: the original job's folder, and its `found_files`
 
     def console_log(self, rank: int, restart_count: int) -> str:
         attempt = f".restart{restart_count}" if restart_count else ""
@@ -189,6 +190,13 @@ class OtherProgram:
     pid: int
     description: str
     memory: int  # in bytes; 0 if the driver does not tell
+
+
+@dataclass(frozen=True)
+class Imported:
+    """The user's files that a rank has imported by the end of its script."""
+
+    files: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -350,7 +358,7 @@ AttemptEvent = (
     | Exited
     | Ended
 )
-Event = AttemptEvent | RankWarning | ExtraOff | FileUsed | Metrics | Usage | Printed
+Event = AttemptEvent | RankWarning | ExtraOff | FileUsed | Imported | Metrics | Usage | Printed
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ FromRank = (
     | m.Metrics
     | m.CallingCallbacks
     | m.RankWarning
+    | m.Imported
     | FileUsed
 )
 RankChannel = Channel[FromRank, ToRank]  # the rank's end

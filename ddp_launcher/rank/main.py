@@ -13,19 +13,21 @@ from ddp_launcher.compat.signal_hooks import watch_signals
 from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.compat.torch.store_hooks import Place, StoreHooks
 from ddp_launcher.program import script, shutdown
-from ddp_launcher.program.sources import CapturedSources
-from ddp_launcher.protocol.node import Joining
+from ddp_launcher.program.sources import CapturedSources, imported_of
+from ddp_launcher.protocol.node import Imported, Joining
 from ddp_launcher.protocol.rank import Assignment, GotSignal, RankChannel
-from ddp_launcher.rank import lease, metrics
+from ddp_launcher.rank import lease
 from ddp_launcher.rank.children import Inheritance
-from ddp_launcher.rank.file_watch import FileWatch
-from ddp_launcher.rank.hydra_job import HydraJob
 from ddp_launcher.rank.listener import Listener
-from ddp_launcher.rank.observer import Observer
-from ddp_launcher.rank.pruning import Pruning
+from ddp_launcher.rank.metrics import log as metrics
+from ddp_launcher.rank.metrics.pruning import Pruning
+from ddp_launcher.rank.metrics.spawned_relay import SpawnedRelay
 from ddp_launcher.rank.reporter import Reporter
-from ddp_launcher.rank.spawned_relay import SpawnedRelay
-from ddp_launcher.rank.whole_script import run_whole_script
+from ddp_launcher.rank.task.hydra_job import HydraJob
+from ddp_launcher.rank.task.whole_script import run_whole_script
+from ddp_launcher.rank.watch.file_watch import FileWatch
+from ddp_launcher.rank.watch.observer import Observer
+from ddp_launcher.rank.watch.original_job import protect
 from ddp_launcher.system import process, stacks
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.extras import Extra, off_on_error
@@ -76,6 +78,8 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
             SpawnedRelay(assignment.job, metrics_log, inheritance).install()
         with off_on_error(Extra.FILE_CHECKS, reporter.send):
             FileWatch(start.stamp, assignment.job.output_dir, reporter.send).install()
+        if assignment.job.original:
+            protect(*assignment.job.original, assignment.job.output_dir)
         lease.take(assignment)
         script.is_loading = True
         if program.script and program.script.is_whole:
@@ -89,6 +93,7 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     pruning.has_script_ended = True
     if os.getpid() != pid:  # a child that the task forked, on its way out
         os._exit(shutdown.exit_code(ending))
+    reporter.send(Imported(imported_of(program.sources)))
     ending = job.finish(ending)
 
     def free_waiting_peers() -> None:

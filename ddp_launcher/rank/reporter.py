@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from ddp_launcher.protocol import node as m
 from ddp_launcher.protocol.rank import Assignment, FromRank, RankChannel
-from ddp_launcher.rank.exceptions import describe_exception
 from ddp_launcher.rank.listener import Listener
-from ddp_launcher.rank.values import printable
+from ddp_launcher.rank.task.exceptions import describe_exception
+from ddp_launcher.rank.task.values import printable
 
 # After its task, rank 0 waits for slower peers, which may still fail. Not for longer, as one may be waiting for it.
 _LINGER_S = 5

@@ -43,7 +43,7 @@ def overrides_in(command: Sequence[str]) -> list[str]:
 
 
 def folder_override(sweep_dir: str, *, is_run_dir: bool) -> str:
-    """With `is_run_dir`, the sweep is a single job in `hydra.run.dir`. See `whole_script.use_run_dir`."""
+    """With `is_run_dir`, the sweep is a single job in `hydra.run.dir`. See `sweep_setup.use_run_dir`."""
     value = sweep_dir if re.fullmatch(r"/[\w./-]*", sweep_dir, re.ASCII) else as_override_value(sweep_dir)
     return f"hydra.{'run' if is_run_dir else 'sweep'}.dir={value}"
 

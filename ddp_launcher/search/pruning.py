@@ -1,4 +1,4 @@
-"""Deciding in the leader whether a job stops at the value that it has just logged. rank/pruning.py then stops it."""
+"""Deciding in the leader whether a job stops at the value it has just logged. rank/metrics/pruning.py stops it."""
 
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import Trial

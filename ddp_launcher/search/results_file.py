@@ -11,7 +11,7 @@ from ddp_launcher.program.configs import as_literal
 from ddp_launcher.results.objective import Candidate, Winner
 from ddp_launcher.results.rows import SweepJobs
 from ddp_launcher.results.verdict import interval
-from ddp_launcher.store.files import write_atomically
+from ddp_launcher.system.files import write_atomically
 
 log = logging.getLogger(__name__)
 

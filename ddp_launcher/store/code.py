@@ -15,8 +15,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_launcher.store.files import is_public, read_latest, write_atomically
 from ddp_launcher.store.record import JobRecord
+from ddp_launcher.system.files import is_public, read_latest, write_atomically
 from ddp_launcher.system.threads import start_thread
 
 log = logging.getLogger(__name__)
@@ -57,8 +57,8 @@ class Manifest:
 class SweepCode:
     """The version of this run's code. It is found in the background, so that no job waits for git."""
 
-    def __init__(self, sweep_dir: Path, find: Callable[[], CodeVersion]) -> None:
-        self._sweep_dir, self._find = sweep_dir, find
+    def __init__(self, root: str, find: Callable[[], CodeVersion]) -> None:
+        self.root, self._find = root, find  # see `Manifest.root`
         self._version = CodeVersion()
         self._thread: threading.Thread | None = None
 
@@ -96,7 +96,6 @@ def keep_code(sweep_dir: Path, compressed: Mapping[str, bytes], manifest: Manife
 
 
 def latest_version(sweep_dir: Path) -> CodeVersion:
-    """For an allocation, which runs the code that the login node has kept."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         return CodeVersion(**json.loads(read_latest(_latest_file(sweep_dir))))
     return CodeVersion()

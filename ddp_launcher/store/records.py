@@ -8,8 +8,8 @@ from pathlib import Path
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store import migration
-from ddp_launcher.store.files import read_latest, write_atomically
 from ddp_launcher.store.record import FIELDS, FORMAT, JobRecord, TrialInfo, jobs_dir
+from ddp_launcher.system.files import read_latest, write_atomically
 
 _KINDS = {
     **dict.fromkeys(("job", "attempts", "run"), int),

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_launcher.store.files import read_latest, write_atomically
 from ddp_launcher.store.lock import lock_file
+from ddp_launcher.system.files import read_latest, write_atomically
 from ddp_launcher.system.threads import Background, start_thread
 
 _LOOK_EVERY_S = 0.25

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddp_launcher.store import migration
-from ddp_launcher.store.files import write_atomically
 from ddp_launcher.store.record import FORMAT
+from ddp_launcher.system.files import write_atomically
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,9 @@ class JobStore:
             case events.UsageMeasured(job, node, usage):
                 self._usage[job.num][node] = usage
                 set_usage(record, self._usage[job.num].values())
+            case events.CodeImported(_, files):
+                names = (os.path.relpath(path, self.folder.code.root) for path in files)
+                record.imports = sorted({*(record.imports or ()), *names})
             case events.JobWatched():
                 self._on_watched(record, event)
             case events.FailureFound(job, report):

@@ -45,6 +45,7 @@ class Outcome:
     failure: Failure | None = None
     config: bytes | None = None  # with the task's own changes
     needs_callbacks: bool = False  # it has started, and no rank 0 has called Hydra's `on_job_end`
+    compose: Callable[[], Job] | None = None  # see `Planned.compose`
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Sweep:
         store: JobStore,
         on_outcome: Callable[[Outcome], None] = lambda outcome: None,
     ) -> None:
-        """`on_outcome` is called for each job that ends in this run, before `next_event` returns its outcome."""
+        """`on_outcome` is called for each job, also a kept one, before the client gets its outcome."""
         self.settings, self.folder, self.records = settings, store.folder, store.records
         self.unfinished = 0
         self.held: set[int] = set()  # the unfinished jobs that neither run nor wait for a slot; see `events.JobHeld`
@@ -232,9 +233,10 @@ class Sweep:
         value = planned.value if record.status in (JobStatus.DONE, JobStatus.SUSPECT) else self._value_if_not_done
         # A grid keeps a failed job only when Slurm has requeued the sweep, and that failure still counts.
         has_failed = record.status is JobStatus.FAILED and not record.trial
-        return self._note_failure(
-            Outcome(job, record.status, record, value, Failure(str(record.failure)) if has_failed else None)
-        )
+        failure = Failure(str(record.failure)) if has_failed else None
+        outcome = self._note_failure(Outcome(job, record.status, record, value, failure, compose=planned.compose))
+        self._on_outcome(outcome)
+        return outcome
 
     def _note_failure(self, outcome: Outcome) -> Outcome:
         is_first = self.first_failure is None or outcome.job.num < self.first_failure.job.num

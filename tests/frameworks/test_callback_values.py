@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from ddp_launcher.rank import metrics
+from ddp_launcher.rank.metrics import log as metrics
 
 
 class Recorder:

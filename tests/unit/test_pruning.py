@@ -12,7 +12,7 @@ from ddp_launcher.compat.torch.group_hooks import GroupHooks
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol.node import ContinueTrial, Stop
 from ddp_launcher.rank.listener import Listener
-from ddp_launcher.rank.pruning import JobPruned, Pruning, time_to_leave_s
+from ddp_launcher.rank.metrics.pruning import JobPruned, Pruning, time_to_leave_s
 from ddp_launcher.system.channel import Channel
 from harness import wait_until
 

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from ddp_launcher.app.resizing import describe_resize
 from ddp_launcher.cli import asking, resize
 from ddp_launcher.coordinator import events, inputs
 from ddp_launcher.coordinator.coordinator import Coordinator
@@ -14,6 +13,7 @@ from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.protocol import node as m
 from ddp_launcher.settings.schema import SweepSettings
+from ddp_launcher.steering.resizing import describe_resize
 from fake_search import search, statuses
 from fake_sweep import HANG
 

@@ -19,8 +19,8 @@ import pytest
 from ddp_launcher.coordinator.shared_files import SharedFiles, Suspicion, is_shared_on_purpose
 from ddp_launcher.protocol.files import FileUse, FileUsed
 from ddp_launcher.protocol.node import Stamp
-from ddp_launcher.rank import file_watch
-from ddp_launcher.rank.file_watch import FileWatch
+from ddp_launcher.rank.watch import file_watch
+from ddp_launcher.rank.watch.file_watch import FileWatch
 from fake_sweep import make_job
 from harness import wait_until
 

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from ddp_launcher.app.control import Control
 from ddp_launcher.backends import queue
 from ddp_launcher.backends.base import SweepEnd
 from ddp_launcher.backends.slurm.allocation import SlurmAllocation
@@ -26,6 +25,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.settings.backends import SlurmSettings
+from ddp_launcher.steering.control import Control
 from ddp_launcher.store import requests
 from ddp_launcher.store.record import jobs_dir
 from ddp_launcher.store.records import read_stored

@@ -10,9 +10,9 @@ import traceback
 import pytest
 
 from ddp_launcher.errors import JobError
-from ddp_launcher.rank.exceptions import describe_exception, own_error
-from ddp_launcher.rank.pruning import JobPruned
-from ddp_launcher.rank.values import describe_value
+from ddp_launcher.rank.metrics.pruning import JobPruned
+from ddp_launcher.rank.task.exceptions import describe_exception, own_error
+from ddp_launcher.rank.task.values import describe_value
 
 pytestmark = pytest.mark.matrix
 

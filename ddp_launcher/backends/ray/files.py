@@ -33,6 +33,7 @@ def lasting_copy(rays_copy: Path, sweep_dir: Path) -> Path:
     """Ray deletes its copy of working_dir, with whatever ranks have written there. It names it by its content."""
     target = sweep_dir / WORKING_DIRS / rays_copy.name
     if not target.exists():
+        target.parent.mkdir(0o700, parents=True, exist_ok=True)  # Ray's copy has lost the files' permissions
         unfinished = shutil.copytree(rays_copy, f"{target}.{secrets.token_hex(4)}.tmp", symlinks=True)
         (target.parent / ".gitignore").write_text("*\n")  # or `working_dir: .` would upload these copies next time
         with contextlib.suppress(OSError):  # another node may have been faster
@@ -52,6 +53,7 @@ def save_file(piece: FilePiece, node: str) -> None:
     piece.path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = piece.path.with_name(f".{piece.path.name}.{node}.tmp")
     with unfinished.open("ab" if piece.offset else "wb") as file:
+        unfinished.chmod(unfinished.stat().st_mode & (piece.mode | 0o600))
         if file.tell() != piece.offset:
             raise OSError(f"a part of {piece.path} is missing")
         file.write(piece.data)
@@ -93,9 +95,10 @@ class FileSender:
 
     def _send_file(self, path: Path) -> None:
         with contextlib.suppress(FileNotFoundError, PermissionError), path.open("rb") as file:
+            mode = path.stat().st_mode
             while data := file.read(_PIECE_BYTES):
-                self._send(FilePiece(path, file.tell() - len(data), data))
-            self._send(FilePiece(path, file.tell(), b""))
+                self._send(FilePiece(path, file.tell() - len(data), data, mode))
+            self._send(FilePiece(path, file.tell(), b"", mode))
 
     def _keep_sending_logs(self) -> None:
         while True:

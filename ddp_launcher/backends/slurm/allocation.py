@@ -20,9 +20,10 @@ from ddp_launcher.lifecycle import StopReason, next_status
 from ddp_launcher.program.snapshot import Snapshot
 from ddp_launcher.settings.backends import SlurmSettings
 from ddp_launcher.settings.schema import SweepSettings
-from ddp_launcher.store.files import read_latest, write_atomically
+from ddp_launcher.store.code import CodeVersion, Manifest, SweepCode
 from ddp_launcher.store.record import TrialInfo
 from ddp_launcher.store.records import read_stored
+from ddp_launcher.system.files import read_latest, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,9 @@ class SubmittedJob:
 @dataclass(frozen=True)
 class SubmittedSweep:
     settings: SlurmSettings
-    snapshot: Snapshot
+    configs: Snapshot
+    code: CodeVersion
+    manifest: Manifest
     restart: dict[str, str]  # a `Restart`, as variables
     run: int  # see `JobRecord.run`
     submitted_at: datetime
@@ -65,10 +68,13 @@ class SlurmAllocation:
 
     def open_folder(self, resume: bool) -> SweepFolder:
         if self._grid:
-            return SubmittedFolder(str(self.sweep_dir), resume, self.sweep.run)
-        records = read_stored(self.sweep_dir).records
-        is_requeued = any(record.run >= self.sweep.run and record.attempts for record in records)
-        return SweepFolder(str(self.sweep_dir), resume or is_requeued, is_requeued=is_requeued)
+            folder: SweepFolder = SubmittedFolder(str(self.sweep_dir), resume, self.sweep.run)
+        else:
+            records = read_stored(self.sweep_dir).records
+            is_requeued = any(record.run >= self.sweep.run and record.attempts for record in records)
+            folder = SweepFolder(str(self.sweep_dir), resume or is_requeued, is_requeued=is_requeued)
+        folder.code = SweepCode(self.sweep.manifest.root, lambda: self.sweep.code)
+        return folder
 
     def planner(self, earlier: EarlierRuns, configs: Configs, settings: SweepSettings) -> Planner:
         if self._grid:

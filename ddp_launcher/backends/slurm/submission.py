@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ddp_launcher.backends.slurm import commands
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.store.files import read_latest, write_atomically
 from ddp_launcher.store.record import FORMAT
+from ddp_launcher.system.files import read_latest, write_atomically
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.report.commands import how_to_reach
 from ddp_launcher.report.table import render_table
 from ddp_launcher.settings.backends import SlurmSettings
+from ddp_launcher.store.code import Manifest, code_file
 from ddp_launcher.store.records import read_sweep
 from ddp_launcher.sweep.kept import KeptResults
 
@@ -48,6 +49,7 @@ class Submitter:
         folder: SweepFolder,
         grid: Sequence[Planned],
         freeze_project: Callable[[Path], Snapshot],
+        manifest: Manifest,
         restart: dict[str, str],
         environ: Mapping[str, str],
     ) -> int:
@@ -60,16 +62,21 @@ class Submitter:
             )
             files_of(folder.dir).mkdir()
             snapshot = freeze_project(files_of(folder.dir) / "configs")
+            folder.code.start()
+            if not code_file(folder.dir, str((code := folder.code.version()).code)).exists():
+                raise LauncherError("Nothing was submitted, since the jobs would not find their code.")
             jobs = self._record_and_split(folder, grid) if grid else None
             if jobs == []:
                 log.info("No job is left to run, so nothing was submitted.")
                 print(render_table(read_sweep(folder.dir), folder.dir, is_live=False), end="")
                 return 0
             folder.begin()
-            SubmittedSweep(settings, snapshot, restart, folder.earlier.run, datetime.now(), jobs).save(folder.dir)
+            SubmittedSweep(settings, snapshot, code, manifest, restart, folder.earlier.run, datetime.now(), jobs).save(
+                folder.dir
+            )
         if not (settings.cpus_per_task or settings.cpus_per_gpu or settings.additional_parameters):
             log.warning("Without hydra.launcher.cpus_per_task, Slurm may give all the jobs of a node one CPU to share.")
-        submission = request.submit(settings, folder.dir, len(jobs) if jobs else 1, environ, snapshot.script.cwd)
+        submission = request.submit(settings, folder.dir, len(jobs) if jobs else 1, environ, manifest.cwd)
         count = f", an array of {submission.allocations} allocations" * (submission.allocations > 1)
         log.info(f"Submitted as Slurm job {submission.job_id}{count}. {how_to_reach(folder.dir)}")
         return 0 if self._detach else follow(submission, folder.earlier.run)

@@ -26,7 +26,6 @@ from ddp_launcher.node.supervisor.stopping import Delivery, Stopping
 from ddp_launcher.node.supervisor.usage import UsageMeter
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import node as m
-from ddp_launcher.protocol.files import FileUsed
 from ddp_launcher.protocol.rank import (
     Assignment,
     FromRank,
@@ -40,7 +39,6 @@ from ddp_launcher.protocol.supervisor import ForkRanks, Started, SupervisorChann
 from ddp_launcher.protocol.watch import Look, RankView
 from ddp_launcher.system import process
 from ddp_launcher.system.channel import Channel
-from ddp_launcher.system.extras import ExtraOff
 from ddp_launcher.system.inbox import Inbox
 from ddp_launcher.system.threads import Background, start_thread
 
@@ -276,10 +274,8 @@ class Supervisor:
                     with self._deciding:
                         self._stopping.on_pruned(rank.number)
                     self._worker.send(message)
-                case m.Joining() | m.Resolved() | m.CallingCallbacks() | m.RankWarning() | FileUsed() | ExtraOff():
+                case _:  # for the coordinator alone
                     self._worker.send(message)
-                case _:
-                    assert_never(message)
         if rank.exit_code == 0 and provisional:
             self._pass_on_report(rank.number, provisional)
         if rank.exit_code is not None:

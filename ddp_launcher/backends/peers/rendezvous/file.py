@@ -7,7 +7,7 @@ from pathlib import Path
 from ddp_launcher.backends.peers.plan import Plan
 from ddp_launcher.backends.peers.rendezvous.base import Rendezvous
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.store.files import write_atomically
+from ddp_launcher.system.files import write_atomically
 
 _ADVICE = "without a shared, writable home folder, set master_addr to the host of rank 0"
 

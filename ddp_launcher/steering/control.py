@@ -3,11 +3,11 @@
 import logging
 import signal
 
-from ddp_launcher.app.resizing import describe_resize
 from ddp_launcher.backends.base import Allocation, SweepEnd
 from ddp_launcher.coordinator.events import Resized
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.protocol import assert_never
+from ddp_launcher.steering.resizing import describe_resize
 from ddp_launcher.store import requests
 from ddp_launcher.sweep.sweep import Sweep
 from ddp_launcher.system import process

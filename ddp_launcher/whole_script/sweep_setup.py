@@ -12,12 +12,12 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_launcher.app.invocation import Invocation, RunCommand
 from ddp_launcher.compat.hydra import entry, hydra_state
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.capture import capture_script, environment_at_start
 from ddp_launcher.program.configs import override_for_sweep
 from ddp_launcher.protocol.program import Libraries, Script
+from ddp_launcher.restart.invocation import Invocation, RunCommand
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from ddp_launcher.rank.values import fitting_float, printable, short_repr
+from ddp_launcher.rank.task.values import fitting_float, printable, short_repr
 
 _OWN_KEYS = ("step", "_attempt", "_time")  # of a line in the metrics file
 _LARGEST_STEP = 2**53  # beyond it, neither a float nor the report page tells steps apart

@@ -12,8 +12,6 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.types import TaskFunction
 
-from ddp_launcher.app.invocation import Invocation, InvokedTask, RunCommand
-from ddp_launcher.app.script_exit import ScriptExit
 from ddp_launcher.backends.base import Allocation
 from ddp_launcher.compat.hydra import entry
 from ddp_launcher.compat.import_hook import around_imports, is_only_a_search
@@ -26,9 +24,11 @@ from ddp_launcher.program import own_code
 from ddp_launcher.program.libraries import PRELOADED, choose_libraries
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol.program import Script
+from ddp_launcher.restart.invocation import Invocation, InvokedTask, RunCommand
 from ddp_launcher.settings import schema
 from ddp_launcher.system import network
 from ddp_launcher.system.guest import gc_frozen, gc_paused
+from ddp_launcher.whole_script.script_exit import ScriptExit
 
 _WHY = "hydra-ddp runs the script once by itself, with WORLD_SIZE=1, up to where it calls its @hydra.main function."
 

@@ -10,11 +10,12 @@ from typing import Any
 
 from ddp_launcher.protocol.node import METRICS_FILE, Metrics
 from ddp_launcher.protocol.rank import Assignment
-from ddp_launcher.rank import children, metric_values
+from ddp_launcher.rank import children
 from ddp_launcher.rank.listener import Listener
-from ddp_launcher.rank.pruning import Pruning
+from ddp_launcher.rank.metrics import values as metric_values
+from ddp_launcher.rank.metrics.pruning import Pruning
+from ddp_launcher.rank.metrics.spawned_worker import WorkerLog
 from ddp_launcher.rank.reporter import Reporter
-from ddp_launcher.rank.spawned_worker import WorkerLog
 
 current: "MetricsLog | WorkerLog | None" = None  # a forked child has its parent's at first
 

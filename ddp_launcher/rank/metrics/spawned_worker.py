@@ -14,9 +14,9 @@ from typing import Any
 from ddp_launcher.compat.torch.spawn import worker_index
 from ddp_launcher.compat.torch.store_hooks import StoreHooks
 from ddp_launcher.protocol import spawned as m
-from ddp_launcher.rank import metric_values
 from ddp_launcher.rank.children import WayToRank
-from ddp_launcher.rank.pruning import JobPruned
+from ddp_launcher.rank.metrics import values as metric_values
+from ddp_launcher.rank.metrics.pruning import JobPruned
 from ddp_launcher.system.channel import Channel
 
 # After so many late answers in a row, this worker's calls do not match worker 0's, and it stops asking.

@@ -20,8 +20,8 @@ from ddp_launcher.protocol import spawned as m
 from ddp_launcher.protocol.node import JobSpec
 from ddp_launcher.rank.children import Inheritance, WayToRank
 from ddp_launcher.rank.listener import start_hidden_thread
-from ddp_launcher.rank.metrics import MetricsLog
-from ddp_launcher.rank.pruning import JobPruned
+from ddp_launcher.rank.metrics.log import MetricsLog
+from ddp_launcher.rank.metrics.pruning import JobPruned
 from ddp_launcher.system.channel import Channel
 from ddp_launcher.system.process import exists
 

@@ -9,7 +9,7 @@ from hydra.types import TaskFunction
 from ddp_launcher.compat.hydra import entry
 from ddp_launcher.program.script import run_as_main
 from ddp_launcher.protocol.program import Script
-from ddp_launcher.rank.hydra_job import HydraJob
+from ddp_launcher.rank.task.hydra_job import HydraJob
 
 
 def run_whole_script(script: Script, job: HydraJob, on_loaded: Callable[[], None]) -> None:

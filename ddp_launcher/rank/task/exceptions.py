@@ -13,8 +13,8 @@ from ddp_launcher.program import pickling
 from ddp_launcher.protocol.node import Raised
 from ddp_launcher.protocol.program import Script
 from ddp_launcher.rank import cautions
-from ddp_launcher.rank.pruning import is_trial_pruned
-from ddp_launcher.rank.values import printable
+from ddp_launcher.rank.metrics.pruning import is_trial_pruned
+from ddp_launcher.rank.task.values import printable
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_SUMMARY, _LONGEST_TRACEBACK = 2000, 100_000

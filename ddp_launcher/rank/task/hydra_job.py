@@ -24,13 +24,14 @@ from ddp_launcher.errors import JobError
 from ddp_launcher.program import configs, shutdown
 from ddp_launcher.protocol.node import Returned
 from ddp_launcher.protocol.rank import Assignment, ProvisionalResult
-from ddp_launcher.rank import cautions, lease, resolvers, same_config
-from ddp_launcher.rank.callbacks import CallbacksOfRank0
-from ddp_launcher.rank.exceptions import own_error
-from ddp_launcher.rank.pruning import JobPruned, Pruning
+from ddp_launcher.rank import cautions, lease
+from ddp_launcher.rank.metrics.pruning import JobPruned, Pruning
 from ddp_launcher.rank.reporter import Reporter
-from ddp_launcher.rank.values import describe_value
-from ddp_launcher.rank.variable_reads import VariableReads
+from ddp_launcher.rank.task import resolvers, same_config
+from ddp_launcher.rank.task.callbacks import CallbacksOfRank0
+from ddp_launcher.rank.task.exceptions import own_error
+from ddp_launcher.rank.task.values import describe_value
+from ddp_launcher.rank.task.variable_reads import VariableReads
 
 
 class HydraJob:

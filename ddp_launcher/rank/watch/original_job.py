@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_launcher.compat.torch.file_hooks import watch_native_io
-from ddp_launcher.rank.file_watch import absolute_path
+from ddp_launcher.rank.watch.file_watch import absolute_path
 
 
 def protect(original: str, inputs: Collection[str], job_folder: str) -> None:

@@ -31,7 +31,7 @@ from ddp_launcher.program.configs import resolve_references
 from ddp_launcher.protocol.node import Resolved
 from ddp_launcher.protocol.rank import Assignment
 from ddp_launcher.rank.reporter import Reporter
-from ddp_launcher.rank.variable_reads import VariableReads
+from ddp_launcher.rank.task.variable_reads import VariableReads
 
 _PLAIN_PACKAGES = ("builtins", "datetime", "numpy", "pathlib", "uuid")
 _NAMES_THE_RANK = re.compile(

@@ -1,0 +1,1 @@
+"""`log_metrics`, and the pruning that follows from it."""
