@@ -161,7 +161,8 @@ class SweepFolder:
         for old in older:
             self.amend(old, folder=target, found_files=[])
         self._finish_move(latest)
-        log.info(f"The files of the earlier job in {self.earlier.job_folder(new)} are now in {target}.")
+        folder = self.earlier.job_folder(new)
+        log.info(f"Job {new.job} takes the folder {folder} from an earlier job, which is now in {target}.")
         return copied
 
     def _finish_move(self, record: JobRecord) -> None:

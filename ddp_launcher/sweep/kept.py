@@ -39,7 +39,10 @@ class KeptResults:
             listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (
                 len(names) > _MOST_NAMED
             )
-            command = redo_command(sweep_dir, list(changed), versions.labels((sweep_dir, record) for record in table))
+            labels = versions.labels((sweep_dir, record) for record in table)
+            command = redo_command(
+                sweep_dir, list(changed), {each: labels[each] for each in labels if earlier.has_ended(each)}
+            )
             log.warning(
                 f"The code has changed since job {next(iter(changed)).job} ran, and its result is kept. "
                 f"Changed: {listed}. To redo all such jobs: {command}"

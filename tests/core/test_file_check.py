@@ -174,6 +174,6 @@ def test_a_job_that_resumes_from_another_jobs_snapshot_is_suspect(app):
             optimizer.load_state_dict(torch.load("snapshot.pt")["optimizer"])
         torch.save({"optimizer": optimizer.state_dict()}, "snapshot.pt")
     """
-    output = app.write(task, torch=True).run("+lr=1,2", n_jobs=1, code=None)
+    output = app.write(task, torch=True).run("+lr=1,2", n_jobs=1, code=1)
     assert f"Job 1 (+lr=2) has loaded {app.folder}/snapshot.pt, a checkpoint of job 0" in output
     assert app.statuses() == ["done", "suspect"]

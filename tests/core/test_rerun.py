@@ -44,10 +44,13 @@ def test_rerun_finds_the_config_in_the_sweeps_output_subdir(app):
     assert app.facts("x") == [1, 1]
 
 
-def test_jobs_that_share_a_folder_draw_a_warning_and_cannot_run_again(app):
-    output = app.write("pass").run("+x=1,2", "+model=a,b", "hydra.sweep.subdir=${model}", n_jobs=1)
-    assert output.count("share the folder") == 1 and f"Jobs 0 and 2 share the folder {app.sweep_dir}/a," in output
-    assert "shares its folder with job 2" in app.spawn([*HYDRA_DDP, "rerun", app.sweep_dir, "0"]).wait(1).output
+def test_jobs_that_would_share_a_folder_get_one_each_or_none_starts(app):
+    sweep = "+x=1,2", "+model=a,b", "hydra.sweep.subdir=${model}"
+    output = app.write("note()").run(*sweep, f"+out={app.sweep_dir}/${{model}}", code=1)
+    assert "Jobs 0 and 2 would write over each other's files" in output and not app.notes()
+    for _ in range(2):
+        app.run(*sweep, n_jobs=1)
+        assert [record["folder"] for record in app.records()] == ["a", "b", "a-2", "b-2"]
 
 
 @pytest.mark.parametrize("form", ["command", "plugin"])

@@ -140,6 +140,6 @@ def test_format_1_opens_and_json_keeps_its_fields(app):
     assert load_results(app.sweep_dir, unpickle=True)[2]["value"] == [1, math.inf]
     assert jobs_in(app.status()) == [0, 1, 2]
     shown = json.loads(app.status("--json"))
-    assert (shown["format"], shown["live"]) == (1, False)
+    assert (shown["format"], shown["live"]) == (2, False)
     for job, path in zip(shown["jobs"], sorted(FORMAT_1.glob("*.json")), strict=True):
         assert job.items() >= json.loads(path.read_text()).items()

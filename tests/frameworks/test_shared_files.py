@@ -71,7 +71,7 @@ def test_lightnings_default_folder_is_named_and_a_replaced_safetensors_file_make
         wait_for("saved1")
         return int(load_file("model.safetensors")["job"])
     """
-    output = app.write(task, top=top, torch=True).run("+x=0,1", n_jobs=2, code=None)
+    output = app.write(task, top=top, torch=True).run("+x=0,1", n_jobs=2, code=1)
     assert output.count(f"both write {app.folder}/lightning_logs/version_0. ") == 1
     assert f"Job 0 (+x=0) has written {app.folder}/model.safetensors, and read it back" in output
     assert app.statuses() == ["suspect", "done"]
