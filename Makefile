@@ -6,7 +6,7 @@ FULL := .venv-full/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 
 .PHONY: demo demo-search test test-core lint test-differential test-frameworks test-hangs test-report test-versions test-matrix test-install test-clusters test-gpu \
-	soak faults simulate bench bench-scale bench-hangs bench-verdict
+	soak faults simulate histories bench bench-scale bench-resume bench-hangs bench-verdict
 
 demo: .venv/ready
 	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
@@ -74,12 +74,19 @@ SCHEDULES ?= 100000
 simulate: .venv/ready
 	PYTHONPATH=tests $(BIN)/python -m simulation $(SCHEDULES)
 
+SEQUENCES ?= 2000
+histories: .venv/ready
+	SEQUENCES=$(SEQUENCES) $(BIN)/python -m pytest --timeout 0 tests/unit/test_folder_histories.py
+
 # Beside other tools, or with BASE=COMMIT beside that commit of this project.
 bench: .venv-full/ready
 	$(FULL)/python $(if $(BASE),benchmarks/beside.py '$(BASE)',benchmarks/compare.py) $(ONLY)
 
 bench-scale: .venv-full/ready
 	$(FULL)/python benchmarks/scale.py $(ONLY)
+
+bench-resume: .venv/ready
+	$(BIN)/python benchmarks/resume.py '$(or $(BASE),HEAD)' 5000
 
 bench-hangs: .venv-full/ready
 	PYTHONPATH=tests $(FULL)/python benchmarks/time_to_fail.py

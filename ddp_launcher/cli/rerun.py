@@ -49,6 +49,12 @@ def execute(arguments: argparse.Namespace) -> None:
             f"The sweep has run the code in {info.cwd}, and {copy} has that script too. To rerun with the original's "
             "code, give this command there. For the copy's, resume the sweep in the copy first."
         )
+    variables = surroundings.variables_to_restore(info, os.environ, starting.current_engine())
+    if arguments.replace and (changed := surroundings.changed_variables(info, {**os.environ, **variables})):
+        raise LauncherError(
+            f"The jobs' config reads {', '.join(changed)}, which had another value when they ran, so the reruns would "
+            "be other jobs. Restore that value, or leave out --replace."
+        )
     # One job has its folder to itself. Several are one sweep, whose records are in a folder beside theirs.
     folder = jobs[chosen[0].job].folder if len(jobs) == 1 else _unused_folder(sweep_dir, "sweep")
     rerun = Rerun(str(sweep_dir), folder, jobs, overrides, arguments.replace, arguments.saved_code, command)
@@ -56,7 +62,6 @@ def execute(arguments: argparse.Namespace) -> None:
         os.makedirs(job.folder)
     rerun.save()
     threads = {"OMP_NUM_THREADS": str(chosen[0].threads)} if chosen[0].threads else {}
-    variables = surroundings.variables_to_restore(info, os.environ, starting.current_engine())
     starting.start(command, info.cwd, variables | threads | Restart(folder, is_rerun=True).as_variables())
 
 

@@ -251,6 +251,7 @@ def test_a_password_is_in_neither_the_report_nor_the_sweeps_own_files(app):
     command(app, "report")
     assert "key-in-override" not in (app.sweep_dir / "report.html").read_text() and digests[0] != digests[1]
     assert "DB_PASSWORD (then set)" in command(app, "resume", code=1, env={"DB_PASSWORD": "other"})
+    assert "reads DB_PASSWORD" in command(app, "rerun", "0", "--replace", code=1, env={"DB_PASSWORD": "other"})
     assert "2 of these jobs are done already" in command(app, "resume", env={"DB_PASSWORD": "hunter2"})
 
 

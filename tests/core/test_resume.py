@@ -10,6 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from ddp_launcher import load_results
+from harness import HYDRA_DDP
 
 TASK = """
     note(x=str(cfg.x), folder=os.path.basename(HydraConfig.get().runtime.output_dir))
@@ -136,6 +137,27 @@ def test_a_search_in_format_1_opens_and_goes_on_with_its_objective(app):
     assert app.facts("job") == [3, 4] and len({job["x"] for job in jobs}) == 5
     assert [job["job"] for job in jobs if job["best"]] == [2]
     assert OmegaConf.load(app.sweep_dir / "optimization_results.yaml").best_value == jobs[2]["loss"]
+
+
+def test_reruns_moves_and_a_final_round_in_format_1_open_and_resume(app):
+    """Version 0.2.0 wrote these folders. Never change them."""
+    shutil.copytree(Path(__file__).parent / "format_1_rounds", app.folder, dirs_exist_ok=True)
+    app.write("note(x=cfg.x); log_metrics({'loss': 9})", top="from ddp_launcher import log_metrics")
+    app.file("config.yaml", "{x: 0, seed: 0, data: '${oc.env:DATA,none}'}")
+    for info in app.folder.glob("*/.ddp/sweep.json"):
+        info.write_text(info.read_text().replace("/project", str(app.folder)))
+
+    def resume(*words, data="images", code=0):
+        return app.spawn([*HYDRA_DDP, "resume", *words], {"DATA": data}).wait(code).output
+
+    assert "DATA (then set)" in resume("grid", data="other", code=1)
+    for is_migrated in (False, True):
+        grid = [(row["job"], row["x"], row["folder"][:8]) for row in load_results(app.folder / "grid")]
+        assert grid[:3] == [(0, 3, "0"), (1, 2, "reruns/1"), (2, 1, "earlier/")] and len(grid) == 3 + is_migrated
+        assert [row["job"] for row in load_results(app.folder / "search") if row["best"]] == [3, 4]
+        resume("grid", "x=1,2,3,4"), resume("search", "hydra.sweeper.n_trials=4")
+        assert app.facts("job") == [3, 7]
+    assert {json.loads(path.read_text())["format"] for path in app.folder.glob("*/.ddp/jobs/*.json")} == {2}
 
 
 def test_a_live_sweep_owns_its_folder_and_a_dead_one_does_not(app):
