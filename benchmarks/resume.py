@@ -1,4 +1,4 @@
-"""The CPU time of a resume that has nothing to do, beside another commit. Arguments: the commit, and a number of jobs."""
+"""The CPU time of a resume with nothing to do, beside another commit. Arguments: the commit, and a number of jobs."""
 
 import resource
 import subprocess
