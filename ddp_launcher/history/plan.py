@@ -187,6 +187,7 @@ class Planner:
             like.depends_on_num
             or like.builds_variable_names
             or old.overrides != overrides
+            or old.resolved is None  # such a record takes its digests from the job, and `like` has other ones
             or not (is_same_trial and is_finished)
             or self._folders.has_left(old)
         ):
