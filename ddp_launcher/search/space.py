@@ -58,7 +58,11 @@ class SearchSpace:
             ends: Any = sweep.start, sweep.end
             return isinstance(value, int | float) and ends[0] <= value <= ends[1]
         if isinstance(sweep, RangeSweep) and not getattr(sweep, "transformers", None):
-            return isinstance(value, int | float) and value in sweep.range()  # it may be too long to list
+            if not isinstance(value, int | float):
+                return False
+            if isinstance(values := sweep.range(), range):
+                return value in values  # it may be too long to list
+            return any(math.isclose(each, value, rel_tol=1e-12) for each in values)  # a trial gets 0.7 + 0.1 as 0.8
         return any(each.value() == value for each in self.parse(each_value(override, "hydra.sweeper.params")))
 
     def suggest(self, trial: BaseTrial) -> None:
