@@ -14,7 +14,8 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
-_NAMED_VALUE = re.compile(r"""([\w.-]+)['"]? *[:=] *['"]?([^'",}\]&\s]+)""")  # inside a value, as in `?token=abc`
+# Inside a value, as in `?token=abc`. It only looks ahead, or the rest of a URL would pass for the value of `https:`.
+_NAMED_VALUE = re.compile(r"""([\w.-]+)['"]? *[:=] *['"]?(?=([^'",}\]&\s]+))""")
 _READS_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)(?:\s*,\s*['\"]?([^'\"}]+))?")
 
 
