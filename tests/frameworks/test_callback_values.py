@@ -11,8 +11,6 @@ from ddp_launcher.rank.metrics import log as metrics
 class Recorder:
     """Stands in for a rank's `MetricsLog`."""
 
-    is_old_search = False
-
     def __init__(self):
         self.pid, self.curves, self.asked = os.getpid(), defaultdict(list), defaultdict(list)
 
@@ -183,18 +181,6 @@ def test_transformers_goes_on_from_a_checkpoint_with_two_validation_sets(seen):
     transformers_trainer(num_train_epochs=1, **options).train()
     transformers_trainer(num_train_epochs=3, eval_on_start=True, **options).train(resume_from_checkpoint=True)
     assert (seen.curves["eval_b_loss"], seen.asked["eval_a_loss"]) == ([(1, 2), (2, 2), (3, 2)], [2])
-
-
-def test_a_search_of_the_first_release_keeps_its_steps_and_names(seen):
-    seen.is_old_search = True
-    trainer = transformers_trainer(eval_on_start=True)
-    trainer.train()
-    with pytest.warns(UserWarning, match="began with hydra-ddp-launcher 0.1.0"):
-        trainer.evaluate(rows(7))
-    assert seen.curves["eval_loss"] == [(2, 1), (4, 1), (4, 7)]
-    trainer, model, data = lightning_parts(max_epochs=1, val_check_interval=0.5)
-    trainer.fit(model, data, data)
-    assert seen.steps("loss") == [4, 8]
 
 
 def test_an_unknown_unit_is_refused():

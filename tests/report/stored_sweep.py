@@ -17,6 +17,7 @@ def write_sweep(sweep_dir, jobs, directions=(), metrics=(), **info):
     """Each job is a dict of its record's fields.
 
     It may also have `curves`, each metric's values from step 0, and `config`, which is saved as Hydra saves it.
+    With `format=1` it is stored as an earlier release did: only with the fields given, and perhaps as `replaced`.
     """
     jobs_dir(sweep_dir).mkdir(parents=True)
     write_info(sweep_dir, SweepInfo(directions=list(directions), metrics=list(metrics), **info))
@@ -42,7 +43,19 @@ def write_sweep(sweep_dir, jobs, directions=(), metrics=(), **info):
         if (config := fields.pop("config", None)) is not None:
             (sweep_dir / fields["folder"] / ".hydra").mkdir(parents=True)
             (sweep_dir / fields["folder"] / ".hydra/config.yaml").write_text(OmegaConf.to_yaml(config))
-        (jobs_dir(sweep_dir) / f"{number}.json").write_text(json.dumps(JobRecord(**fields).as_json()))
+        if fields.get("format") == 1:
+            stored = {"run": 1, "devices": [], "failure": None, **fields, "trial": trial}
+            del stored["id"]
+        else:
+            stored = _with_log(JobRecord(**{"first_run": fields.get("run", 1), **fields})).as_json()
+        (jobs_dir(sweep_dir) / f"{number}.json").write_text(json.dumps(stored))
+
+
+def _with_log(record):
+    if record.started_at is not None and record.attempts and not record.attempt_log:
+        last = {name: getattr(record, name) for name in ("started_at", "seconds", "failure", "devices", "hosts")}
+        record.attempt_log = [{"launched_at": None, "status": record.status.value, **last}]
+    return record
 
 
 def table_of(sweep_dir, *, is_live=False, **options):

@@ -55,7 +55,16 @@ def test_with_repeats_the_best_mean_wins_and_not_the_luckiest_job(tmp_path, read
 
 
 def test_one_job_has_no_verdict_and_superseded_jobs_are_counted(tmp_path, read):
-    write_sweep(tmp_path, [{"overrides": ["x=1"], "value": 2, "replaced": True}, {"overrides": ["x=2"], "value": 3}])
+    write_sweep(
+        tmp_path,
+        [
+            {
+                "overrides": ["x=1"],
+                "value": 2,
+            },
+            {"overrides": ["x=2"], "value": 3, "replaces": ["0"]},
+        ],
+    )
     reader = read(tmp_path, height=500)
     assert reader.jobs() == [1] and reader.texts(".scores > *") == ["3 value", "job 1"]
     assert not reader.texts("#verdict p") and "1 more that later runs have superseded" in reader.texts(".card")[0]

@@ -1,7 +1,7 @@
 """Sweeps on fake machines with a fake clock. Everything in a schedule follows from its seed.
 
 The decisions are the product's own: the coordinator and its placers, the supervisor's `Stopping`, the device locks'
-`DeviceTurns`, and the resume's `History`. The fakes stand in for threads, processes, sockets and the disk.
+`DeviceTurns`, and the resume's `Planner`. The fakes stand in for threads, processes, sockets and the disk.
 
     schedule.py   draws the machines, the sweeps and their jobs
     troubles.py   signals, cancels, kills and lost nodes

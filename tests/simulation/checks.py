@@ -83,15 +83,15 @@ class Checks:
 
     # Starts.
 
-    def on_entered(self, job, entry):
+    def on_planned(self, config, planned):
         for record in self.sweep.disk.values():
-            is_same_folder, is_same_config = record.folder == entry.record.folder, record.fingerprint == job.fingerprint
+            is_same_folder, is_same_config = record.folder == planned.record.folder, record.fingerprint == config.name
             assert is_same_folder == is_same_config, "a config loses its folder, or gets another's"
-        if job.fingerprint in self.sweep.finished:
+        if config.name in self.sweep.finished:
             self.world.seen.add("kept by a resume")
         else:
-            assert entry.record.status not in (JobStatus.DONE, JobStatus.PRUNED), "a resume skips an unfinished job"
-            if entry.record.attempts:
+            assert not planned.is_kept, "a resume skips an unfinished job"
+            if planned.record.attempts:
                 self.world.seen.add("continued by a resume")
 
     def _on_starting(self, job, attempt_id):

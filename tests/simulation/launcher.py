@@ -4,21 +4,35 @@ import copy
 import math
 from collections import deque
 from dataclasses import replace
-
-from ddp_launcher.store.history import Entry, History
+from unittest import mock
 
 from ddp_launcher.coordinator import events, inputs
 from ddp_launcher.coordinator.coordinator import Coordinator
 from ddp_launcher.coordinator.grants import GrantPlacer
 from ddp_launcher.coordinator.placement import Placer
+from ddp_launcher.history.earlier import EarlierRuns
+from ddp_launcher.history.plan import Planner
 from ddp_launcher.lifecycle import JobStatus, StopReason, next_status
 from ddp_launcher.protocol import node as m
+from ddp_launcher.store.records import Stored
+from fake_sweep import FakeConfigs
 from simulation.checks import Checks
 from simulation.engine import Engine, shape_of
 from simulation.node import Node
 from simulation.world import Wire
 
+SWEEP_DIR = "/simulated"  # it is never made
 FENCE_S = 2  # from a new attempt's record until a lost node has killed the old attempt's ranks
+
+
+class Configs(FakeConfigs):
+    def __init__(self, sweep, run_id):
+        self._sweep, self._run_id = sweep, run_id
+        self._by_override = {f"config={config.name}": config for config in sweep.configs}
+
+    def compose(self, given, num, folder=None):
+        config = self._by_override[given[0]]
+        return config.as_job(num, folder or f"{SWEEP_DIR}/{num}", f"{self._run_id}/{num}", self._sweep.is_search)
 
 
 class Launcher:
@@ -28,10 +42,11 @@ class Launcher:
         self.truths = {}  # by attempt
         self.nodes, self.checks = [], Checks(self)
         self.is_killed = self.has_ended = self._awaits_slot = False
-        self._to_submit, self._unfinished, self._entries = deque(enumerate(sweep.configs)), 0, {}
-        self._history = History(map(_as_opened, sweep.disk.items()), folder_exists=lambda folder: False)
+        self._to_submit, self._unfinished, self._records = deque(enumerate(sweep.configs)), 0, {}
         self._to_subscribers, self._to_disk = Wire(self.world), Wire(self.world)
         self._timer_at, self._run_id = math.inf, next(self.world.ids)
+        self._planner = Planner(_open_folder(sweep.disk), Configs(sweep, self._run_id), self.settings)
+        self._planner.expect({num: [] for num, _ in self._to_submit})
         self._coordinator = Coordinator(self.settings, self._make_placer(), self._publish)
         self._engine = Engine(self, sweep.machines) if sweep.has_engine else None
         for machine in () if sweep.has_engine else sweep.machines:
@@ -90,13 +105,15 @@ class Launcher:
         """A grid submits all its jobs. A search submits one, and asks for a slot for the next."""
         while self._to_submit and not self._awaits_slot:
             num, config = self._to_submit.popleft()
-            job = config.as_job(num, f"{self._run_id}/{num}", self.sweep.is_search)
-            self._entries[num] = entry = self._history.resume(job, folder=str(num))
-            self.checks.on_entered(job, entry)
-            if entry.record.status in (JobStatus.DONE, JobStatus.PRUNED):
+            planned = self._planner.plan([f"config={config.name}"], num)
+            self.checks.on_planned(config, planned)
+            if planned.is_kept:
                 continue
-            self.jobs[num], self._unfinished = (job, config.script), self._unfinished + 1
-            self.post(inputs.Submit(job, entry.status_until_started))
+            job, record = planned.job, planned.record
+            self._records[job.num], record.job, record.run = record, job.num, self._planner.earlier.run
+            self.jobs[job.num], self._unfinished = (job, config.script), self._unfinished + 1
+            unfinished = JobStatus.INTERRUPTED if record.attempts else JobStatus.WAITING
+            self.post(inputs.Submit(job, record.status if record.status is JobStatus.FAILED else unfinished))
             if self.sweep.is_search and self._to_submit:
                 self._awaits_slot = True
                 self.post(inputs.RequestSlot(job.demand, count=len(self._to_submit)))
@@ -110,7 +127,7 @@ class Launcher:
             case events.JobQueued(job) | events.JobHeld(job):
                 self._save(job, JobStatus.WAITING)
             case events.JobStarting(job, attempt_id):
-                self._entries[job.num].record.attempts += 1
+                self._records[job.num].attempts += 1
                 self._save(job, JobStatus.RUNNING, attempt_id)
             case events.JobEnded(job, status):
                 self._save(job, status)
@@ -127,9 +144,9 @@ class Launcher:
     # The job store.
 
     def _save(self, job, status, attempt_id=None):
-        entry = self._entries[job.num]
-        entry.record.status = status
-        self._to_disk.send(self._write, entry.name, copy.copy(entry.record), attempt_id)
+        record = self._records[job.num]
+        record.status = status
+        self._to_disk.send(self._write, record.id, copy.copy(record), attempt_id)
 
     def _write(self, name, record, attempt_id):
         if self.is_killed:
@@ -145,6 +162,10 @@ class Launcher:
             self.post(inputs.StartRecorded(attempt_id, m.Stamp(name, self.world.now), first_started_at=0))
 
 
-def _as_opened(file):
-    name, record = file
-    return Entry(name, replace(record, status=next_status(record.status, StopReason.INTERRUPT)))
+def _open_folder(disk):
+    """As `SweepFolder` does, it forgets the jobs that never started, and takes running jobs for interrupted."""
+    for name in [name for name, record in disk.items() if not record.attempts]:
+        del disk[name]
+    records = [replace(record, status=next_status(record.status, StopReason.INTERRUPT)) for record in disk.values()]
+    with mock.patch("ddp_launcher.history.earlier.read_stored", lambda _: Stored(records, [], [])):
+        return EarlierRuns(SWEEP_DIR, resume=True)

@@ -26,10 +26,13 @@ class Config:
     script: Script
     fails_on_stall: bool
 
-    def as_job(self, num, run_id, is_trial):
+    def as_job(self, num, folder, run_id, is_trial):
         metric = "loss" if is_trial else None
-        spec = m.JobSpec(num, run_id, b"", f"/{num}", {}, False, "auto", 1, self.max_restarts, watched_metric=metric)
-        return Job(spec, [], [], self.demand, self.timeout_s, self.name, stall_s=20, fails_on_stall=self.fails_on_stall)
+        spec = m.JobSpec(num, run_id, b"", folder, {}, False, "auto", 1, self.max_restarts, watched_metric=metric)
+        given = [f"config={self.name}"]
+        return Job(
+            spec, given, given, self.demand, self.timeout_s, self.name, stall_s=20, fails_on_stall=self.fails_on_stall
+        )
 
 
 class Sweep:
@@ -48,7 +51,7 @@ class Sweep:
             on_failure=world.pick("continue", "continue", "continue", "stop"),
         )
         self.configs = [self._draw_config() for _ in range(job_count)]
-        self.disk = {}  # the records, by name
+        self.disk = {}  # the records, by id
         self.finished = set()  # the configs that were ever recorded as done or pruned
         self.workers = defaultdict(list)  # by config
         self.runs = []

@@ -8,8 +8,7 @@ import pytest
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.store.record import jobs_dir
 from ddp_launcher.store.records import read_sweep
-from ddp_launcher.sweep.attempts import attempts_of
-from fake_sweep import HANG, fake_sweep, make_job
+from fake_sweep import HANG, fake_sweep
 from harness import wait_until
 
 
@@ -24,14 +23,14 @@ def run(sweep_dir, *endings, max_restarts=0):
             yield HANG
 
     with fake_sweep(sweep_dir, task, resume=True) as sweep:
-        job = make_job(sweep_dir, ["x=1"], 0)
-        sweep.submit(replace(job, spec=replace(job.spec, max_restarts=max_restarts)))
+        planned = sweep.planner.plan(["x=1"], 0)
+        sweep.submit(planned.with_job(spec=replace(planned.job.spec, max_restarts=max_restarts)))
         if HANG in endings:
             wait_until(lambda: not left)
             sweep.stop(StopReason.ALLOCATION_END, "The time is up")
         list(iter(sweep.next_event, None))
     (record,) = read_sweep(sweep_dir)
-    return attempts_of(record)
+    return record.attempt_log
 
 
 def edit_record(sweep_dir, change):
@@ -70,6 +69,6 @@ def test_a_killed_attempt_lasted_until_its_last_progress(tmp_path, has_progress)
 
 def test_a_record_without_a_log_keeps_its_last_attempt(tmp_path):
     (failed,) = run(tmp_path, KeyError("a"))
-    edit_record(tmp_path, lambda record: record.pop("attempt_log"))
+    edit_record(tmp_path, lambda record: (record.pop("attempt_log"), record.update(format=1)))
     old, new = run(tmp_path, "done")
     assert old == failed | {"launched_at": None} and new["status"] == "done"

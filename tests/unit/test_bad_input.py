@@ -13,6 +13,7 @@ from ddp_launcher.compose.composer import Composer
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.protocol.node import NodeInfo
 from ddp_launcher.settings.schema import JobSettings, SweepSettings, read_settings
+from ddp_launcher.store.sweep_info import SweepInfo
 from harness import settings
 
 
@@ -67,7 +68,7 @@ def check(tmp_path, monkeypatch):
         with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
             loader = GlobalHydra.instance().config_loader()
             master = loader.load_configuration("config", ["hydra/launcher=ddp", *of_launcher], RunMode.MULTIRUN)
-            composer = Composer(SweepLoader(loader, master), None, "sweep", lambda demand: nodes, {}, None)
+            composer = Composer(SweepLoader(loader, master), None, "sweep", lambda demand: nodes, {}, SweepInfo())
             job = composer.compose(of_job, 3)
         check_job(job, nodes)
         return job
@@ -111,3 +112,9 @@ def test_a_job_that_could_never_start_is_refused(check, overrides, words):
     with pytest.raises(LauncherError, match=r"^Job 3\b") as refusal:
         check(*overrides)
     assert all(word in str(refusal.value) for word in words), refusal.value
+
+
+def test_a_null_stall_s_turns_the_stall_off_so_no_job_can_fail_on_it(check):
+    assert (check().stall_s, check(*settings(stall_s="null")).stall_s) == (300, None)
+    with pytest.raises(LauncherError, match="on_stall=fail needs a time"):
+        check(*settings(stall_s="null", on_stall="fail"))

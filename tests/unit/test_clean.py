@@ -14,6 +14,7 @@ from ddp_launcher.store.record import JobRecord, jobs_dir
 from ddp_launcher.store.records import write_record
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
 
+RAN_AT = 1e9
 KEPT = [
     ".ddp/rerun.json",
     ".hydra/config.yaml",
@@ -33,13 +34,27 @@ def sweep(tmp_path):
 
 def add(sweep, job, value=None, status="done", folder=None, overrides=None, **fields):
     record = JobRecord(
-        str(job), job, overrides or [f"x={job}"], "", folder or str(job), JobStatus(status), attempts=1, **fields
+        f"{job}-{fields.get('run', 1)}",
+        job,
+        overrides or [f"x={job}"],
+        "",
+        folder or str(job),
+        JobStatus(status),
+        attempts=1,
+        **fields,
     )
     record.value = value
-    write_record(jobs_dir(sweep) / f"{job}-{record.run}.json", record)
+    attempt = {"launched_at": None, "started_at": RAN_AT - 5, "seconds": 10, "status": status}
+    record.attempt_log = [{**attempt, "failure": None, "devices": [], "hosts": []}]
+    write_record(sweep, record)
     for name in [*KEPT, "checkpoints/model.pt"]:
         (path := sweep / record.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("x: 1")
+        write(path)
+
+
+def write(path, at=RAN_AT):
+    path.write_text("x: 1")
+    os.utime(path, (at, at))
 
 
 def clean(sweep, *words):
@@ -51,7 +66,7 @@ def clean(sweep, *words):
 def test_it_lists_without_yes_and_keeps_the_best_and_what_describes_the_others(sweep, capsys):
     for job, value in enumerate([3, 1, 2]):
         add(sweep, job, value)
-    add(sweep, 3, status="failed")
+    add(sweep, 3, status="pruned")
     assert clean(sweep, "--keep", "2") == ["0", "1", "2", "3"]
     assert "Job 0 in 0: 4 bytes, model.pt" in (output := capsys.readouterr().out) and "this frees 8 bytes" in output
     assert clean(sweep, "--keep", "2", "--yes") == ["1", "2"]
@@ -104,8 +119,9 @@ def test_jobs_that_run_or_may_run_again_keep_their_checkpoints(sweep, is_live):
     for job, status in enumerate(["done", "running", "interrupted", "waiting", "pruned", "cancelled"]):
         add(sweep, job, 1, status, run=2)
     add(sweep, 6, status="failed", run=1)
+    add(sweep, 7, status="pruned", run=1)
     with holding_lock(sweep) if is_live else contextlib.nullcontext():
-        assert clean(sweep, "--keep", "1", "--yes") == ["0", "1", "2", "3"] + ["6"] * is_live
+        assert clean(sweep, "--keep", "1", "--yes") == ["0", "1", "2", "3", "5", "6"] + ["7"] * is_live
 
 
 def test_links_and_other_peoples_files_are_left_alone(sweep, tmp_path):
@@ -127,7 +143,7 @@ def test_a_folder_that_holds_or_is_a_better_jobs_folder_loses_only_its_own_files
     add(sweep, 1, 1, folder="0")
     add(sweep, 2, 2, folder=".")
     (sweep / "reruns/0-1").mkdir(parents=True)
-    (sweep / "reruns/0-1/weights").touch()
+    write(sweep / "reruns/0-1/weights")
     assert clean(sweep, "--keep", "1", "--yes") == ["0"]
     assert (sweep / "reruns/0-1/weights").exists() and len(list(jobs_dir(sweep).iterdir())) == 3
 
@@ -138,11 +154,41 @@ def test_the_project_is_never_cleaned(sweep):
     assert clean(sweep, "--keep", "0", "--yes") == ["."]
 
 
-def test_a_superseded_job_goes_unless_its_folder_is_now_the_best_jobs(sweep):
-    add(sweep, 0, 0, replaced=True)
-    add(sweep, 0, 5, run=2)
-    add(sweep, 1, 0, folder="earlier/1", replaced=True)
+def test_a_superseded_job_goes_unless_it_is_better_or_its_folder_is_now_the_best_jobs(sweep):
+    add(sweep, 0, 9)
+    add(sweep, 1, 9, folder="earlier/worse")
+    add(sweep, 2, 0, folder="earlier/better")
+    for job in range(3):
+        add(sweep, job, 5 + job, run=2)
+    assert clean(sweep, "--keep", "1", "--yes") == ["0", "earlier/better"]
+
+
+def test_a_suspect_job_keeps_its_files(sweep):
+    add(sweep, 0, 0), add(sweep, 1, 1, "suspect"), add(sweep, 2, 2)
+    assert clean(sweep, "--keep", "1", "--sort", "value", "--yes") == ["0", "1"]
+
+
+def test_files_from_before_or_after_a_jobs_attempts_stay(sweep):
+    add(sweep, 0, 0), add(sweep, 1, 1)
+    write(sweep / "1/input", RAN_AT - 60), write(sweep / "1/checkpoints/notes", RAN_AT + 60)
     assert clean(sweep, "--keep", "1", "--yes") == ["0"]
+    assert (sweep / "1/input").exists() and (sweep / "1/checkpoints/notes").exists()
+
+
+def test_what_a_kept_job_names_or_links_to_stays_and_so_does_a_nested_sweep(sweep):
+    add(sweep, 0, 0, overrides=[f"x={sweep}/1/checkpoints/model.pt"])
+    for job in range(1, 5):
+        add(sweep, job, job)
+    (sweep / "0/teacher").symlink_to(sweep / "2/checkpoints")
+    (sweep / "3/checkpoints/.ddp").mkdir()
+    assert clean(sweep, "--keep", "1", "--yes") == ["0", "1", "2", "3"]
+
+
+def test_with_too_few_finished_jobs_nothing_is_deleted(sweep):
+    add(sweep, 0, 0), add(sweep, 1, status="pruned")
+    with pytest.raises(LauncherError, match="only 1 in"):
+        clean(sweep, "--keep", "2", "--yes")
+    assert len(list(sweep.glob("**/model.pt"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,65 +1,83 @@
 """The hash of the user's code, its kept sources, and its state in git."""
 
 import subprocess
+import tempfile
 import zlib
+from pathlib import Path
 
 import pytest
 
-from ddp_launcher.store.code import Manifest, changed_files, code_file, keep_code, latest_version, read_code
+from ddp_launcher.store.code import Manifest, code_file, keep_code, latest_version, read_code
+from ddp_launcher.store.code_versions import CodeVersions
+from ddp_launcher.store.record import JobRecord
 
 
 @pytest.fixture
 def keep(tmp_path):
     (tmp_path / "sweep/.ddp").mkdir(parents=True)
 
-    def keep(files, root=tmp_path / "project", script=None, sweep="sweep", **options):
+    def keep(files, root=tmp_path / "project", script=None, sweep="sweep"):
         compressed = {str(root / name): zlib.compress(text.encode()) for name, text in files.items()}
         manifest = Manifest(str(root), script, None, [], "", None, [], "")
-        return keep_code(tmp_path / sweep, compressed, manifest, ask_git=True, **options)
+        return keep_code(tmp_path / sweep, compressed, manifest, ask_git=True)
 
     return keep
+
+
+def job_with(version, imports=None, started_at=0):
+    return JobRecord("0", 0, [], "", "0", code=version.code, imports=imports, started_at=started_at)
 
 
 def test_the_hash_follows_the_content_and_not_the_projects_place(tmp_path, keep):
     files = {"train.py": "1", "lab/model.py": "2", "gone.py": "3"}
     first, edited = keep(files), keep({"train.py": "1", "lab/model.py": "edited", "new.py": ""})
     assert keep(files, tmp_path / "moved") == first != edited
-    assert changed_files(tmp_path / "sweep", first.code, edited.code) == ["gone.py", "lab/model.py", "new.py"]
+    assert CodeVersions().changed_files(tmp_path / "sweep", job_with(first), edited.code) == ["lab/model.py"]
     assert read_code(code_file(tmp_path / "sweep", first.code))[0][f"{tmp_path}/project/lab/model.py"] == b"2"
     assert latest_version(tmp_path / "sweep") == first and first.git_commit is None
 
 
-def test_a_new_file_that_nothing_imports_keeps_the_hash_and_is_kept(tmp_path, keep):
-    files = {"train.py": "import model\nplt.plot(losses)", "model.py": "1"}
-    first = keep(files)
-    assert keep({**files, "plot.py": "import model"}, tmp_path / "moved") == first == keep(files)
-    assert read_code(code_file(tmp_path / "sweep", first.code))[0][f"{tmp_path}/project/plot.py"] == b"import model"
-    assert keep({**files, "plot.py": "edited"}) != first  # a `_target_` may have named it meanwhile
-
-    (tmp_path / "rerun/.ddp").mkdir(parents=True)
-    more = {**files, "plot.py": "import model", "tables.py": ""}
-    assert keep(more, sweep="rerun", original_dir=tmp_path / "sweep") == first
-    assert len(read_code(code_file(tmp_path / "rerun", first.code))[0]) == 4
-
-
 @pytest.mark.parametrize(
-    "script, added",
+    "edits, imports, differs",
     [
-        ("try:\n    import local_settings\nexcept ImportError: pass", "local_settings.py"),
-        ("from tokenizer import encode", "tokenizer/__init__.py"),
-        ("from lab import (\n    data,\n    extras,\n)", "lab/extras.py"),
-        ("import os, \\\n    extras", "extras.py"),
-        ("", "model/__init__.py"),
+        ({"model.py": "def f(): return 2"}, ["model.py"], True),
+        ({"model.py": "def f(:"}, ["model.py"], True),
+        ({"train.py": "import model as other"}, [], True),
+        ({"model.py": "'Why.'\n\ndef f():  # how\n    'What.'\n    return (1)\n"}, ["model.py"], False),
+        ({"model.py": "def f(): return 2"}, [], False),
+        ({"plot.py": "2"}, ["model.py"], False),
+        ({"new.py": "2"}, ["model.py", "new.py"], False),
+        ({"plot.py": "2"}, None, True),  # its ranks have not told us
     ],
 )
-def test_a_new_file_that_an_import_can_find_is_other_code(keep, script, added):
-    files = {"train.py": script, "model.py": "1"}
-    assert keep(files) != keep({**files, added: ""})
+def test_jobs_differ_only_in_the_meaning_of_files_that_both_imported(tmp_path, keep, edits, imports, differs):
+    files = {"train.py": "import model", "model.py": "def f(): return 1", "plot.py": "1"}
+    script, sweep_dir, versions = str(tmp_path / "project/train.py"), tmp_path / "sweep", CodeVersions()
+    old = job_with(keep(files, script=script), None if imports is None else ["model.py"])
+    new = job_with(keep(files | edits, script=script), imports, started_at=1)
+    labels = versions.labels([(sweep_dir, old), (sweep_dir, new)])
+    assert old.code != new.code and (labels[old] != labels[new]) == differs
+    assert versions.stale(sweep_dir, [old, new]) == [old] * differs
 
 
-def test_two_scripts_of_one_project_are_different_code(keep):
+@pytest.mark.parametrize("mode, is_private", [(0o644, False), (0o640, True)])
+def test_the_archive_is_private_unless_everyone_may_read_each_source(tmp_path, keep, mode, is_private):
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:  # `tmp_path` is in a private folder
+        (project := Path(name)).chmod(0o755)
+        for file, file_mode in [("train.py", 0o644), ("keys.py", mode)]:
+            (project / file).touch()
+            (project / file).chmod(file_mode)
+        archive = code_file(tmp_path / "sweep", keep({"train.py": "", "keys.py": ""}, project).code)
+    (usual := tmp_path / "usual").touch()
+    assert archive.stat().st_mode & 0o777 == (0o600 if is_private else usual.stat().st_mode & 0o777)
+
+
+def test_two_scripts_of_one_project_are_different_code(tmp_path, keep):
     files = {"train.py": "1", "baseline.py": "2"}
-    assert keep(files, script="train.py").code != keep(files, script="baseline.py").code
+    assert (
+        keep(files, script=f"{tmp_path}/project/train.py").code
+        != keep(files, script=f"{tmp_path}/project/baseline.py").code
+    )
 
 
 def test_copies_of_the_code_in_the_sweeps_folder_do_not_count(tmp_path, keep):

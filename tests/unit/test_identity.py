@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from ddp_launcher.compat.hydra.loader import SweepLoader
 from ddp_launcher.compose.composer import Composer
 from ddp_launcher.protocol.node import NodeInfo
+from ddp_launcher.store.sweep_info import SweepInfo
 
 
 @pytest.fixture
@@ -28,7 +29,9 @@ def identify(tmp_path, monkeypatch):
             loader = GlobalHydra.instance().config_loader()
             master = loader.load_configuration("config", ["hydra/launcher=ddp"], RunMode.MULTIRUN)
             nodes = [NodeInfo("node", (), 8, 1, "")]
-            job = Composer(SweepLoader(loader, master), None, "", lambda _: nodes, {}, None).compose(overrides, num)
+            job = Composer(SweepLoader(loader, master), None, "", lambda _: nodes, {}, SweepInfo()).compose(
+                overrides, num
+            )
         return job.fingerprint, job.resolved
 
     return identify

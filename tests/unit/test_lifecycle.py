@@ -44,7 +44,14 @@ def after(*triggers):
         ("START TIMEOUT FINISH", "failed"),
         ("START STALL FINISH", "failed"),
         ("CANCEL START", "cancelled"),
-        ("START FINISH FAILURE", "failed"),
+        ("START FINISH FAILURE", "done"),
+        # Only a job without a result goes back into the queue.
+        ("START FAILURE QUEUE", "waiting"),
+        ("START INTERRUPT QUEUE", "waiting"),
+        ("START CANCEL QUEUE", "waiting"),
+        ("START FINISH QUEUE", "done"),
+        ("START PRUNE QUEUE", "pruned"),
+        ("START FINISH DOUBT QUEUE", "suspect"),
         # Only a job that has run to its end becomes suspect, and no stop changes that.
         ("START FINISH DOUBT", "suspect"),
         ("START FINISH DOUBT CANCEL", "suspect"),

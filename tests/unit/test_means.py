@@ -3,6 +3,7 @@
 import argparse
 import csv
 import io
+import itertools
 import json
 import math
 from pathlib import Path
@@ -10,11 +11,13 @@ from pathlib import Path
 import pytest
 
 from ddp_launcher import load_results
+from ddp_launcher.clean.jobs import choose_jobs_to_keep
 from ddp_launcher.cli import status as command
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report.html.data import collect
 from ddp_launcher.report.table import render_table
-from ddp_launcher.results.queries import best_first, matching_records
+from ddp_launcher.results.queries import matching_records
+from ddp_launcher.results.rows import SweepJobs
 from ddp_launcher.store.records import read_sweep
 from report.stored_sweep import write_sweep
 
@@ -48,8 +51,11 @@ def means(sweep_dir, *columns, over="seed", **options):
     return [tuple(row[name] for name in columns) for row in load_results(sweep_dir, mean_over=over, **options)]
 
 
-def order(sweep_dir, **options):
-    return [[record.job for record in group] for group in best_first(sweep_dir, is_live=False, **options)]
+def order(sweep_dir, count, sort=None, descending=False):
+    """The jobs that `clean` keeps in addition, as `--keep` goes up to `count`."""
+    sweep = SweepJobs.read(sweep_dir, is_live=False)
+    kept = [{each.job for each in choose_jobs_to_keep(sweep, keep, sort, descending).best} for keep in range(count + 1)]
+    return [sorted(more - fewer) for fewer, more in itertools.pairwise(kept)]
 
 
 def test_a_row_of_means(tmp_path, status):
@@ -156,9 +162,9 @@ def test_without_a_direction_the_verdict_is_given_for_both_and_sort_picks_one(tm
     assert collect(tmp_path, False)["answer"]["verdicts"] == [lower, higher]
     chosen = status(tmp_path, "--mean-over", "seed", "--sort", "value", "--descending")
     assert "If " not in chosen and chosen.splitlines()[-1].startswith("Among the 2 configs, lr=2 has the highest")
-    assert order(tmp_path, sort="value", descending=True) == [[3, 4, 5], [0, 1, 2]]
+    assert order(tmp_path, 2, sort="value", descending=True) == [[3, 4, 5], [0, 1, 2]]
     with pytest.raises(LauncherError, match=r"has no direction.*Its results are: value, seconds"):
-        order(tmp_path)
+        order(tmp_path, 1)
 
 
 def test_several_objectives_get_a_front_and_a_verdict_each(tmp_path, status):
@@ -171,8 +177,8 @@ def test_several_objectives_get_a_front_and_a_verdict_each(tmp_path, status):
 
 def test_after_a_final_round_only_its_runs_count(tmp_path, status):
     jobs = [repeats(lr, [value], **trial(job, 1))[0] for job, (lr, value) in enumerate([(1, 0.0), (2, 0.5), (3, 9)])]
-    jobs += repeats(1, [5, 6, 7], 100, **trial(3, 3, finalist=0)) + repeats(
-        2, [1, 2, 3.3], 100, **trial(6, 3, finalist=1)
+    jobs += repeats(1, [5, 6, 7], 100, **trial(3, 3, finalist=0, finalists=[0, 1])) + repeats(
+        2, [1, 2, 3.3], 100, **trial(6, 3, finalist=1, finalists=[0, 1])
     )
     write_sweep(tmp_path, jobs, ["minimize"])
     assert [row["job"] for row in load_results(tmp_path) if row["best"]] == [6, 7, 8]
@@ -185,7 +191,7 @@ def test_after_a_final_round_only_its_runs_count(tmp_path, status):
         "Among the 2 finalists, lr=2 has the lowest mean value, 2.1 (95% interval "
     )
     assert page["answer"]["verdicts"] == table.splitlines()[-1:]
-    assert order(tmp_path) == [[6, 7, 8], [3, 4, 5], [0], [1], [2]]
+    assert order(tmp_path, 5) == [[6, 7, 8], [3, 4, 5], [0], [1], [2]]
 
 
 def test_the_objective_has_a_column_if_it_is_not_the_metrics_last_value(tmp_path, status):
@@ -212,7 +218,7 @@ def test_the_objective_has_a_column_if_it_is_not_the_metrics_last_value(tmp_path
 def test_where_matches_exactly_and_by_type(tmp_path, conditions, jobs):
     values = ["1", "1.0", "'1'", "true", "adam", "adamw", "10", "[1,a]"]
     write_sweep(tmp_path, [{"overrides": [f"x={x}"], "code": f"0e1{job + 2}"} for job, x in enumerate(values)])
-    assert [record.job for record in matching_records(tmp_path, conditions, is_live=False)] == jobs
+    assert [record.job for record in matching_records(SweepJobs.read(tmp_path, is_live=False), conditions)] == jobs
 
 
 def test_where_without_a_match_lists_the_values(tmp_path, status):
@@ -226,7 +232,7 @@ def test_jobs_of_other_code_are_marked(tmp_path, status):
     write_sweep(tmp_path, repeats(1, [1, 2], code="old") + repeats(1, [3], 2, code="new", run=2))
     table = status(tmp_path)
     assert table.count("old !") == 2 and "new !" not in table
-    assert f"latest job: 0-1. To redo them: hydra-ddp rerun {tmp_path} --where code=old --replace" in table
+    assert f"later jobs: 0-1. To redo them: hydra-ddp rerun {tmp_path} --where code=old --replace" in table
     assert "--mean-over seed,code" in status(tmp_path, "--mean-over", "seed")
     assert [row["n"] for row in status(tmp_path, "--mean-over", "seed,code", "--csv")] == ["3"]
 
@@ -252,7 +258,7 @@ def test_folders_that_ran_the_same_seeds_stay_apart(tmp_path, status):
     assert [(row["sweep"], row["value"]) for row in rows] == [(str(first), "1.5"), (str(second), "4.0")]
 
 
-def test_clean_gets_pruned_and_failed_jobs_last(tmp_path):
+def test_clean_counts_no_pruned_or_failed_job_among_the_best(tmp_path):
     jobs = [
         {"status": "failed"},
         {"status": "pruned", "metrics": {"a": 0}},
@@ -260,7 +266,9 @@ def test_clean_gets_pruned_and_failed_jobs_last(tmp_path):
         {"metrics": {"a": 1}},
     ]
     write_sweep(tmp_path, jobs, ["minimize"], ["a"])
-    assert order(tmp_path) == order(tmp_path, sort="a") == [[3], [2], [1], [0]]
+    assert order(tmp_path, 2) == order(tmp_path, 2, sort="a") == [[3], [2]]
+    with pytest.raises(LauncherError, match="only 2 in"):
+        order(tmp_path, 3)
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,15 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.objective import find_winner, objective_of
-from ddp_launcher.store.record import JobRecord
+from ddp_launcher.store.record import JobRecord, TrialInfo
 from ddp_launcher.store.sweep_info import SweepInfo, read_info
+from ddp_launcher.store.table import make_table
 
 CURVE = [0.5, 0.123456, 0.812345]
 ONE_LOSS = SweepInfo(directions=["minimize"])
@@ -16,6 +18,17 @@ ONE_LOSS = SweepInfo(directions=["minimize"])
 
 def record(job, value, status=JobStatus.DONE, **fields):
     return JobRecord(str(job), job, [], "", str(job), status, attempts=1, plain_value=json.dumps(value), **fields)
+
+
+def winner_of(records, info=ONE_LOSS):
+    return find_winner(make_table(records), info, None)
+
+
+def runs(first, values, run=1, search="s", **more):
+    """The jobs of one trial, or of one finalist."""
+    trial = TrialInfo(search, [], {}, first, repeats=2, **more)
+    jobs = (record(first + index, value, trial=trial, run=run, first_run=run) for index, value in enumerate(values))
+    return [replace(job, id=f"{job.job}-{run}") for job in jobs]
 
 
 def objective(rule, value, status=JobStatus.DONE, curve=CURVE, direction="minimize"):
@@ -70,28 +83,46 @@ def test_the_best_value_follows_the_direction_and_a_pruned_job_has_its_logged_va
 def test_a_tie_goes_to_the_lowest_job_number_and_a_pruned_job_never_wins():
     info = SweepInfo(directions=["maximize"], metrics=["score"], objective="auto")
     records = [record(job, None, metrics={"score": score}) for job, score in [(3, 2), (1, 2), (0, 1)]]
-    winner = find_winner([*records, record(2, None, JobStatus.PRUNED, metrics={"score": 9})], info, None)
+    winner = winner_of([*records, record(2, None, JobStatus.PRUNED, metrics={"score": 9})], info)
     assert [[each.jobs for each in part] for part in (winner.best, winner.tied)] == [[[1]], [[3]]]
     assert [each.jobs[0] for each in winner.ranked] == [1, 3, 0, 2] and winner.among.startswith("the 3 jobs")
 
 
 def test_the_pareto_front_keeps_equal_jobs():
     records = [record(job, value) for job, value in enumerate([[2, 2], [1, 1], [2, 1], [1, 1], [3, 2]])]
-    winner = find_winner(records, SweepInfo(directions=["minimize", "maximize"]), None)
+    winner = winner_of(records, SweepInfo(directions=["minimize", "maximize"]))
     assert [each.jobs for each in winner.best] == [[0], [1], [3]]
 
 
 def test_repeats_compete_by_their_mean_and_a_final_round_decides_alone():
-    def runs(first, values, run=1, **more):
-        trial = {"search": "s", "first_job": first, "repeats": 2, **more}
-        return [record(first + index, value, trial=trial, run=run) for index, value in enumerate(values)]
-
     trials = [*runs(0, [0, 9]), *runs(2, [3, 4]), *runs(4, [1]), *runs(6, [1, None])]
-    assert [(each.jobs, each.values) for each in find_winner(trials, ONE_LOSS, None).best] == [([2, 3], (3.5,))]
-    final = [*runs(8, [8, 8], finalist=2), *runs(10, [6, 7], finalist=0)]
-    winner = find_winner(trials + final, ONE_LOSS, None)
+    assert [(each.jobs, each.values) for each in winner_of(trials).best] == [([2, 3], (3.5,))]
+    final = [*runs(8, [8, 8], finalist=2, finalists=[2, 0]), *runs(10, [6, 7], finalist=0, finalists=[2, 0])]
+    winner = winner_of(trials + final)
     assert winner.is_final and winner.best[0].jobs == [10, 11] and winner.among.startswith("the 2 finalists")
-    assert find_winner([*trials, *final, *runs(12, [1, 1], run=2)], ONE_LOSS, None).best[0].jobs == [12, 13]
+    assert winner_of([*trials, *final, *runs(12, [1, 1], run=2)]).best[0].jobs == [10, 11]
+
+
+def test_no_winner_is_named_once_a_trial_has_changed_since_the_final_round():
+    trials, final = [*runs(0, [1, 1]), *runs(2, [2, 2])], runs(4, [3, 3], finalist=0, finalists=[0])
+    again = replace(trials[2], id="rerun", replaces=[trials[2].id])
+    assert winner_of([*trials, *final, replace(again, status=JobStatus.FAILED)]).best[0].jobs == [4, 5]
+    outdated = [replace(each, outdated_in=2) for each in trials]
+    for changed in ([*trials, again], [*outdated, *runs(0, [5, 5], run=2)]):
+        winner = winner_of([*changed, *final])
+        assert not winner.best and "trials have changed" in winner.withheld
+
+
+def test_a_search_with_a_suspect_job_names_no_winner():
+    first, second = runs(2, [2, 2])
+    winner = winner_of([*runs(0, [1, 1]), first, replace(second, status=JobStatus.SUSPECT)])
+    assert (winner.best, winner.withheld) == ([], "job 3 is suspect")
+
+
+@pytest.mark.parametrize("status, best", [(JobStatus.RUNNING, 1), (JobStatus.FAILED, 1), (JobStatus.DONE, 5)])
+def test_an_older_search_wins_until_the_newer_has_a_result(status, best):
+    newer = [replace(each, status=status) for each in runs(0, [5, 5], run=2, search="new")]
+    assert winner_of([*runs(0, [1, 1]), *newer]).best[0].values == (best,)
 
 
 def test_the_info_of_an_earlier_release_has_no_objective(tmp_path):

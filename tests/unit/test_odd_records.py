@@ -60,7 +60,7 @@ def test_a_metric_too_large_for_a_float_is_infinite(tmp_path):
 def test_a_value_that_python_cannot_read_back_is_shown_as_its_text(tmp_path, plain):
     write_sweep(tmp_path, [{"plain_value": plain, "value_file": "0.pkl", "value_text": "odd"}], ["minimize"])
     assert load_results(tmp_path, is_live=False)[0]["value"] == "odd"
-    assert "no plain number: 0." in table_of(tmp_path)
+    assert "Not ranked: job 0. For job 0, it gave odd." in table_of(tmp_path)
 
 
 @pytest.mark.parametrize("depth", [300, 470, 960])

@@ -15,6 +15,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.settings import search_space, submitit
 from ddp_launcher.settings.backends import SlurmSettings
 from ddp_launcher.settings.schema import read_settings, refuse_unknown
+from ddp_launcher.store.sweep_info import SweepInfo
 from fake_search import returns_x, search
 
 OURS = "hydra_plugins.hydra_ddp_launcher"
@@ -102,7 +103,9 @@ def test_only_the_run_command_leaves_slurms_settings_aside(compose, targets):
 def test_a_typo_in_a_swept_file_is_refused(compose):
     files = {"size/big": "# @package _global_\nhydra: {launcher: {nprocs_per_node: 2}}"}
     master = compose("defaults: [_self_, size: null]", "hydra/launcher=ddp", files=files)
-    composer = Composer(SweepLoader(GlobalHydra.instance().config_loader(), master), None, "sweep", list, {}, None)
+    composer = Composer(
+        SweepLoader(GlobalHydra.instance().config_loader(), master), None, "sweep", list, {}, SweepInfo()
+    )
     with pytest.raises(LauncherError, match=r"nprocs_per_node is not a setting\. The closest is nproc_per_node"):
         composer.compose(["size=big"], 0)
 

@@ -61,8 +61,8 @@ def test_a_device_is_not_idle_before_its_allocation_begins(tmp_path):
 
 
 def test_a_superseded_job_has_held_its_device_too(tmp_path):
-    jobs = [job((0, 1, "done", "0"), overrides=["x=0"]), job((1, 8, "done", "0"), overrides=["x=1"], replaced=True)]
-    found = timeline(tmp_path, [*jobs, job((9, 1, "done", "0"), overrides=["x=2"])])
+    jobs = [job((0, 1, "done", "0"), overrides=["x=0"]), job((1, 8, "done", "0"), overrides=["x=1"])]
+    found = timeline(tmp_path, [*jobs, job((9, 1, "done", "0"), overrides=["x=2"], replaces=["1"])])
     assert found["busy"] == 1 and [each["row"] for each in found["attempts"]] == [0, None, 1]
 
 
@@ -72,7 +72,7 @@ def test_a_killed_attempt_ends_at_its_last_progress(tmp_path):
 
 
 def test_a_record_without_a_log_shows_its_last_attempt(tmp_path):
-    found = timeline(tmp_path, [{"attempts": 3}])
+    found = timeline(tmp_path, [{"format": 1, "attempts": 3}])
     assert found["isIncomplete"] and [(each["number"], each["of"]) for each in found["attempts"]] == [(3, 3)]
 
 
@@ -111,3 +111,27 @@ def test_reports_lose_no_frame_and_each_retry_has_its_own(tmp_path):
     last, *retries = ("".join(problems["pieces"][at] for at in entry["report"]) for entry in problems["entries"])
     assert last.count("line 3, in main\n      load()\n") == 2 and last.endswith("End\n") and len(last) < 21_000
     assert retries == [earlier[2], earlier[1]]
+
+
+@pytest.mark.parametrize(
+    "key, value, is_hidden",
+    [
+        *((key, "hunter22", True) for key in ("api_key", "wandb.key", "hf_token", "db.password", "client_secret")),
+        ("db", "postgres://me:hunter22@host/db", True),
+        ("url", "https://host/data?token=hunter22", True),
+        *((key, "hunter22", False) for key in ("max_tokens", "eos_token", "monitor_key", "tokenizer", "author")),
+    ],
+)
+@pytest.mark.parametrize("is_override", [False, True])
+def test_keys_and_passwords_stay_out_of_the_page(tmp_path, key, value, is_hidden, is_override):
+    given = {"overrides": [f"+{key}='{value}'"]} if is_override else {"config": {key: value}}
+    write_sweep(tmp_path, [{**given, "status": "failed", "failure": f"{value} is refused"}, {}])
+    page = json.dumps(collect(tmp_path, False), default=str)
+    assert ("hunter22" not in page) == ("(hidden 1)" in page) == is_hidden
+
+
+def test_a_secret_from_a_variable_stays_out_of_the_page(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hunter22")
+    write_sweep(tmp_path, [{"config": {"hub": "${oc.env:HF_TOKEN}"}, "status": "failed", "failure": "no hunter22"}])
+    page = json.dumps(collect(tmp_path, False), default=str)
+    assert "hunter22" not in page and "no (hidden 1)" in page

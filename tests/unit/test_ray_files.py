@@ -1,5 +1,7 @@
 """The files of jobs on a Ray node without a shared disk. These modules do not import Ray."""
 
+import os
+import zlib
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,8 +9,10 @@ import pytest
 
 from ddp_launcher.backends.ray.files import FileSender, lasting_copy, save_file, save_log
 from ddp_launcher.backends.ray.files_first import FilesFirst
+from ddp_launcher.program.shipping import settle_in
 from ddp_launcher.protocol.agent import FilePiece, LogPiece
 from ddp_launcher.protocol.node import Ended, Exited, FromNode, Prepare, ToNode
+from ddp_launcher.protocol.program import Program, Sources
 from harness import wait_until
 
 
@@ -63,3 +67,35 @@ def test_a_later_agent_keeps_what_jobs_wrote_in_the_working_directory(tmp_path):
     (rays_copy / "results.csv").write_text("as uploaded")
     (lasting_copy(rays_copy, tmp_path / "sweep") / "results.csv").write_text("by a job")
     assert (lasting_copy(rays_copy, tmp_path / "sweep") / "results.csv").read_text() == "by a job"
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+@pytest.mark.parametrize("mode, arrives_as", [(0o600, 0o600), (0o400, 0o600), (0o640, 0o640), (0o666, 0o644)])
+def test_a_private_file_is_private_on_the_driver_from_its_first_piece(tmp_path, usual_umask, mode, arrives_as):
+    (on_node := tmp_path / "node").mkdir()
+    modes = []
+
+    def deliver(piece):
+        save_file(replace(piece, path=tmp_path / "driver/key"), "node")
+        modes.extend(path.stat().st_mode & 0o777 for path in (tmp_path / "driver").iterdir())
+
+    (sender := FileSender(deliver)).start(1, on_node, is_new_job=False)
+    (on_node / "key").write_text("secret")
+    (on_node / "key").chmod(mode)
+    sender.finish(1)
+    assert modes == [arrives_as] * 2
+
+
+def test_copies_of_the_project_on_a_node_are_private(tmp_path, usual_umask):
+    (rays_copy := tmp_path / "_ray_pkg_1").mkdir()
+    assert lasting_copy(rays_copy, tmp_path / "sweep").parent.stat().st_mode & 0o777 == 0o700
+    sources = Sources({f"{tmp_path}/gone/model.py": zlib.compress(b"1")}, 0)
+    program = Program([], [], str(tmp_path), None, None, sources, {}, b"", b"", {}, None, 0)
+    (copy,) = settle_in(program, spare := tmp_path / "spare", None).sources.files
+    assert copy.startswith(str(spare)) and os.path.exists(copy) and spare.stat().st_mode & 0o777 == 0o700

@@ -9,7 +9,8 @@ from ddp_launcher import load_results
 from ddp_launcher.errors import JobError, LauncherError
 from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import StopReason
-from ddp_launcher.store.records import current_jobs, read_sweep
+from ddp_launcher.store.records import read_sweep
+from ddp_launcher.store.table import make_table
 from fake_search import PRUNER, RESUME, X, results, search, states, statuses
 from fake_sweep import HANG
 
@@ -103,7 +104,7 @@ def lucky(num, x, seed):
 
 
 def final_runs(sweep_dir):
-    return [record for record in current_jobs(read_sweep(sweep_dir)) if "finalist" in record.trial]
+    return [record for record in make_table(read_sweep(sweep_dir)).jobs if record.is_final_run]
 
 
 def test_the_winner_and_its_score_come_from_the_final_round_alone(tmp_path):
@@ -128,7 +129,7 @@ def test_a_trial_that_was_pruned_close_behind_the_best_is_a_finalist_and_runs_to
     pruner = {**PRUNER, "lower": -5}
     search(tmp_path, task, [X, "+seed=0"], n_trials=4, metric="loss", direction=direction, pruner=pruner, **FINAL)
     assert statuses(tmp_path) == ["done", "done", "pruned", "pruned"] + ["done"] * 6
-    assert [record.trial["finalist"] for record in final_runs(tmp_path)] == [0, 0, 0, 3, 3, 3]
+    assert [record.trial.finalist for record in final_runs(tmp_path)] == [0, 0, 0, 3, 3, 3]
 
 
 @pytest.mark.parametrize("is_requeued", [False, True])
@@ -205,6 +206,11 @@ def test_a_final_round_without_a_whole_finalist_names_no_winner(tmp_path):
         (SEEDS, {**FINAL, "final_params": {"seed": 1}}, r"has \+seed=1, which the search's own trials use"),
         ([X, "+fold=3,4"], {**FINAL, "final_params": {"fold": "4,5"}}, r"has \+fold=4, which the search's own"),
         ([X, "+seed=range(0,2000000000)"], FINAL, r"has \+seed=100, which the search's own trials use"),
+        ([X, "+seed=range(90.0,110.0,0.5)"], FINAL, r"has \+seed=100, which"),
+        ([X, "+seed=shuffle(range(90,110))"], FINAL, r"has \+seed=100, which"),
+        ([X, "+seed=range(111,90,-5)"], FINAL, r"has \+seed=101, which"),
+        ([X, "+seed=range(111.0,90.0,-5.0)"], FINAL, r"has \+seed=101, which"),
+        ([X, "+seed=range(0.7,0.95,0.1)"], {**FINAL, "final_params": {"seed": "0.8,5"}}, r"has \+seed=0.8, which"),
         ([X, "+seed=int(interval(0,100))"], FINAL, r"has \+seed=100, which the search's own trials use"),
         ([X], {**FINAL, "final_params": {"seed": 0}}, "has seed=0, which the search's own trials use"),
         ([X], {**FINAL, "final_params": {"seed": 0, "+epochs": 9}}, "has seed=0, which the search's own trials use"),

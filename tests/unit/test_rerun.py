@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from ddp_launcher.cli import rerun as command
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.restart.rerun import Rerun, RerunJob
-from ddp_launcher.store.record import JobRecord, jobs_dir
+from ddp_launcher.store.record import JobRecord, TrialInfo, jobs_dir
 from ddp_launcher.store.records import write_record
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
 from fake_sweep import fake_sweep
@@ -17,7 +17,9 @@ from fake_sweep import fake_sweep
 
 def rerun_of(tmp_path, saved, ran_with=(), added=()):
     OmegaConf.save(saved, tmp_path / "config.yaml")
-    job = RerunJob("", list(ran_with), str(tmp_path / "config.yaml"), "/sweep/0", "/sweep/reruns/0-1", 2, None, None)
+    job = RerunJob(
+        "", list(ran_with), str(tmp_path / "config.yaml"), "/sweep/0", "/sweep/reruns/0-1", 2, None, None, []
+    )
     return Rerun("/sweep", job.folder, {0: job}, list(added), replaces=False, has_saved_code=False)
 
 
@@ -67,10 +69,8 @@ def test_an_added_override_takes_the_place_of_the_jobs_own(tmp_path):
 def test_refusals_leave_nothing_behind(tmp_path, words, text):
     jobs_dir(tmp_path).mkdir(parents=True)
     write_info(tmp_path, SweepInfo(command=["false"]))
-    trial = {"search": "a", "params": {"+x": 1}}
-    write_record(
-        jobs_dir(tmp_path) / "0.json", JobRecord("0", 0, ["+x=1"], "", "0", attempts=1, world_size=1, trial=trial)
-    )
+    trial = TrialInfo("a", [], {"+x": 1}, 0)
+    write_record(tmp_path, JobRecord("0", 0, ["+x=1"], "", "0", attempts=1, world_size=1, trial=trial))
     (tmp_path / "0/.hydra").mkdir(parents=True)
     (tmp_path / "0/.hydra/config.yaml").write_text("x: 1")
     command.add_arguments(parser := argparse.ArgumentParser())

@@ -1,6 +1,7 @@
 """The command that `hydra-ddp resume` and `detach=true` start. tests/core/test_steering.py runs such commands."""
 
 import contextlib
+import hashlib
 import os
 import shlex
 import socket
@@ -8,6 +9,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from hydra import initialize
+from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 from ddp_launcher.app.detach import what_would_end_it
@@ -49,17 +52,20 @@ def resumed(tmp_path, monkeypatch):
 
     def resumed(*overrides, **info):
         write_info(tmp_path, SweepInfo(**{"command": ["/gone/python", "a.py", "-m"], "cwd": str(tmp_path), **info}))
-        resume.execute(SimpleNamespace(dir=tmp_path, overrides=list(overrides)))
+        resume.execute(SimpleNamespace(dir=tmp_path, overrides=list(overrides), dry_run=False))
         return started.pop()
 
     return resumed
 
 
 def test_a_second_resume_remembers_the_overrides_of_the_first(resumed, tmp_path):
-    command, cwd, _ = resumed("x=1,2")
-    ours = [f"hydra.sweep.dir={tmp_path}", "hydra.launcher.resume=true"]
+    command, cwd, variables = resumed("x=1,2")
+    ours = ["hydra.launcher.resume=true", f"hydra.sweep.dir={tmp_path}"]
     assert (command, cwd) == ([sys.executable, "a.py", "-m", "x=1,2", *ours], str(tmp_path))
-    assert resumed(command=command)[0] == command
+    os.environ.update(variables)
+    restart = Restart.requested()
+    assert (restart.sweep_dir, restart.must_resume, Restart.requested()) == (str(tmp_path), True, None)
+    assert resumed(command=[word for word in command if word != restart.added_word])[0] == command
 
 
 @pytest.mark.parametrize(
@@ -69,7 +75,7 @@ def test_a_second_resume_remembers_the_overrides_of_the_first(resumed, tmp_path)
         (["x=[1"], {}, "is no override"),
         (["hydra.sweep.dir=other"], {}, "cannot be given"),
         (["++hydra.launcher.resume=false"], {}, "cannot be given"),
-        ([], {"cwd": "/gone"}, r"/gone, which no longer exists.*\n.* a.py -m hydra.sweep.dir="),
+        ([], {"cwd": "/gone"}, r"/gone, which no longer exists.*\n.* a.py -m .*hydra.sweep.dir="),
         ([], {"command": []}, "Run the command that started it again, and add:\n  hydra.sweep.dir="),
         ([], {"command": ["python", "-m", "ipykernel_launcher"]}, "has not recorded a script's command"),
         ([], {"engine": "Open MPI with 4 tasks"}, "ran under Open MPI with 4 tasks"),
@@ -100,7 +106,7 @@ def test_the_folder_of_a_rerun_is_refused(resumed, tmp_path):
 
 
 def test_a_sweep_of_several_tasks_needs_tasks_again_or_the_users_word(resumed):
-    tasks = {"engine": "srun with 8 tasks"}
+    tasks = {"engine": "srun with 8 tasks", "is_one_of_tasks": True}
     os.environ["SLURM_JOB_ID"] = "8"
     with pytest.raises(LauncherError, match="ran under srun"):
         resumed(**tasks)
@@ -124,19 +130,28 @@ def test_without_a_saved_command_the_error_gives_one_from_hydras_own_file(resume
 def test_variables_come_back_unless_they_are_set_or_belong_to_another_machine():
     anywhere, here = {"PYTHONPATH": "src", "PET_NPROC_PER_NODE": "2"}, {"CUDA_VISIBLE_DEVICES": "2,3"}
     environ = {**anywhere, **here, "TOKEN": "secret"}
-    info = surroundings.note_surroundings(SweepInfo(), environ, ["TOKEN"], None)
+    info = SweepInfo(salt="a", variable_digests=surroundings.digest_variables(environ, "a", ["TOKEN"]))
+    info, slurm = surroundings.note_surroundings(info, environ, None), surroundings.Engine("Slurm job 7", False)
     assert info.host == socket.gethostname() and "secret" not in repr(info)
     assert surroundings.variables_to_restore(info, {}, None) == anywhere | here
     assert surroundings.variables_to_restore(info, {"CUDA_VISIBLE_DEVICES": ""}, None) == anywhere
-    assert surroundings.variables_to_restore(info, {}, "Slurm job 8") == anywhere
+    assert surroundings.variables_to_restore(info, {}, slurm) == anywhere
     assert surroundings.variables_to_restore(SweepInfo(host="other", variables=info.variables), {}, None) == anywhere
-    assert surroundings.note_surroundings(SweepInfo(), environ, [], "Slurm job 7").variables == anywhere
+    assert surroundings.note_surroundings(SweepInfo(), environ, slurm).variables == anywhere
     assert surroundings.changed_variables(info, environ) == []
+    assert surroundings.changed_variables(info, {"TOKEN": "other"}) == ["TOKEN"]
+
+
+def test_a_variables_digest_is_salted_and_slow(monkeypatch):
+    rounds, slow_hash = [], hashlib.pbkdf2_hmac
+    monkeypatch.setattr(hashlib, "pbkdf2_hmac", lambda *given: rounds.append(given[3]) or slow_hash(*given))
+    first, second = (surroundings.digest_variables({"PIN": "not cached yet"}, salt, ["PIN"]) for salt in "ab")
+    assert first != second and min(rounds) >= 100_000
 
 
 def test_no_credentials_are_saved():
     def saved(**environ):
-        return surroundings.note_surroundings(SweepInfo(), environ, [], None).variables
+        return surroundings.note_surroundings(SweepInfo(), environ, None).variables
 
     assert saved(RAY_ADDRESS="ray://head:10001") == {"RAY_ADDRESS": "ray://head:10001"}
     assert saved(RAY_ADDRESS="ray://head?token=1") == saved(RAY_ADDRESS="ray://me:word@head") == {}
@@ -144,9 +159,11 @@ def test_no_credentials_are_saved():
 
 
 def test_a_script_cannot_lead_a_resume_into_another_folder_or_into_a_fresh_run():
-    hydra = {"sweep": {"dir": "its/own"}, "launcher": {"resume": False}, "overrides": {"hydra": []}}
+    hydra = {"sweep": {"dir": "its/own"}, "launcher": {"resume": False}, "overrides": {"hydra": [], "task": []}}
+    hydra["job"] = {"config_name": None}
     config, restart = OmegaConf.create({"hydra": hydra}), Restart("/sweep", must_resume=True)
-    restart.keep_folder(config)
+    with initialize(version_base="1.3"):
+        restart.keep_folder(config, GlobalHydra.instance().config_loader())
     assert config.hydra.sweep.dir == "/sweep"
     with pytest.raises(LauncherError, match="nothing was resumed"):
         restart.prepare(config)

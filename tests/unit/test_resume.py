@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -10,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.lifecycle import StopReason
+from ddp_launcher.history import aside
+from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.store.metrics import read_curves
 from ddp_launcher.store.record import JobRecord, jobs_dir
 from ddp_launcher.store.records import read_stored, read_sweep
 from ddp_launcher.store.table import make_table
-from fake_sweep import HANG, fake_sweep, make_job
+from fake_sweep import HANG, fake_sweep
 from harness import wait_until
 from report.stored_sweep import write_sweep
 
@@ -34,8 +36,10 @@ def task(config, folder):
 def run(sweep_dir, *values, task=task, subdir=None, changes=None, **settings):
     """For each job that ran: its x, its folder, and the checkpoint that it found."""
     with fake_sweep(sweep_dir, task, **settings) as sweep:
-        for num, value in enumerate(values):
-            sweep.submit(replace(make_job(sweep_dir, [f"x={value}"], num, subdir), **changes or {}))
+        sweep.configs.subdir, sweep.configs.changes = subdir, changes or {}
+        sweep.planner.expect(batch := {num: [f"x={value}"] for num, value in enumerate(values)})
+        for planned in [sweep.planner.plan(given, num) for num, given in batch.items()]:
+            sweep.submit(planned)
         ran = [(each.job.overrides[0][2:], each.record.folder, each.value) for each in iter(sweep.next_event, None)]
     sweep.folder.note_all_started()
     return ran
@@ -45,9 +49,21 @@ def table(sweep_dir):
     return [(record.job, record.overrides[0][2:], record.folder) for record in make_table(read_sweep(sweep_dir)).jobs]
 
 
+def split_table(records, is_live=False):
+    found = make_table(records, is_live=is_live)
+    return found.jobs, found.superseded
+
+
+def as_format_1(sweep_dir, *without):
+    for path in jobs_dir(sweep_dir).glob("*.json"):
+        unknown = ("id", "first_run", "replaces", "outdated_in", *without)
+        data = {name: value for name, value in json.loads(path.read_text()).items() if name not in unknown}
+        path.write_text(json.dumps({**data, "format": 1}))
+
+
 def checkpoints(sweep_dir):
     """Of each record that counts, by its x."""
-    records = [record for record in read_sweep(sweep_dir) if not record.replaced]
+    records = make_table(read_sweep(sweep_dir)).jobs
     return {record.overrides[0][2:]: (sweep_dir / record.folder / "checkpoint").read_text() for record in records}
 
 
@@ -85,7 +101,9 @@ def test_a_job_with_other_variables_supersedes_nothing_and_one_that_uses_its_num
 
 @pytest.mark.parametrize("resume", [False, True])
 def test_a_job_with_another_primary_config_supersedes_nothing(tmp_path, resume):
-    run(tmp_path, "a")  # as in an earlier release, its record names no config
+    run(tmp_path, "a")
+    as_format_1(tmp_path, "config_name")
+    (tmp_path / "multirun.yaml").write_text("hydra: {job: {config_name: adam}}")
     run(tmp_path, "a", resume=True, changes={"fingerprint": "edited", "config_name": "adam"})
     assert table(tmp_path) == [(0, "a", "0-2")]
     run(tmp_path, "a", resume=resume, changes={"fingerprint": "other file", "config_name": "sgd"})
@@ -94,17 +112,74 @@ def test_a_job_with_another_primary_config_supersedes_nothing(tmp_path, resume):
 
 
 def test_a_superseded_job_stays_so_when_a_rerun_with_other_overrides_replaces_its_successor():
-    old = JobRecord("0", 0, ["x=a"], "", "0", attempts=1)
-    edited = replace(old, run=2, replaced=True)
-    rerun = replace(old, run=2, overrides=["x=a", "epochs=9"])
+    old = JobRecord("0", 0, ["x=a"], "", "0", JobStatus.DONE, attempts=1)
+    edited = replace(old, id="edited", run=2)
+    rerun = replace(old, id="rerun", run=2, overrides=["x=a", "epochs=9"], replaces=["edited"])
     assert split_table([old, edited, rerun]) == ([rerun], [old, edited])
 
 
-def test_a_job_that_was_never_started_supersedes_only_while_its_sweep_lives():
-    done, waiting = JobRecord("0", 0, ["x=a"], "", "0", attempts=1), JobRecord("0", 0, ["+x=a"], "", "0", run=2)
-    assert split_table([done, waiting], is_live=True) == ([waiting], [done])
+def test_a_job_that_was_never_started_has_a_row_only_while_its_sweep_lives():
+    done = JobRecord("0", 0, ["x=a"], "", "0", JobStatus.DONE, attempts=1)
+    waiting = JobRecord("0-2", 0, ["+x=a"], "", "0", run=2, replaces=["0"])
+    assert split_table([done, waiting], is_live=True) == ([done, waiting], [])
     assert split_table([done, waiting]) == ([done], [waiting])
-    assert split_table([replace(done, replaced=True), waiting])[0] == [waiting]
+
+
+def test_only_a_job_with_a_result_supersedes_another(tmp_path):
+    def crashes(config, folder):
+        yield 0, {"loss": 9}
+        raise KeyError
+
+    def rows():
+        return [(record.job, record.run, record.status) for record in make_table(read_sweep(tmp_path)).jobs]
+
+    run(tmp_path, "a")
+    run(tmp_path, "a", task=crashes)
+    assert rows() == [(0, 1, "done"), (0, 2, "failed")]
+    assert [read_curves(each.metrics_file(tmp_path))["loss"] for each in read_sweep(tmp_path)] == [[(0, 1)], [(0, 9)]]
+    run(tmp_path, "a", resume=True)
+    assert rows() == [(0, 3, "done")]
+
+
+def test_two_jobs_of_a_run_never_share_a_folder(tmp_path):
+    assert run(tmp_path, "a", "b", subdir="same") == [("a", "same", None), ("b", "same-2", None)]
+
+
+def test_records_of_the_first_release_keep_their_configs_over_several_resumes(tmp_path):
+    run(tmp_path, "a", "b", "c")
+    as_format_1(tmp_path, "resolved")
+    for values in ("abc", "cba"):
+        assert run(tmp_path, *values, resume=True) == []
+
+
+def test_the_next_run_finishes_a_move_that_was_killed_halfway(tmp_path, monkeypatch):
+    def move_one_file(sweep_dir, record):
+        finish_move(sweep_dir, replace(record, unmoved=record.unmoved[-1:]))
+        raise OSError("killed")
+
+    finish_move = aside.finish_move
+    run(tmp_path, "a")
+    with monkeypatch.context() as patch, pytest.raises(LauncherError, match="killed"):
+        patch.setattr(aside, "finish_move", move_one_file)
+        run(tmp_path, "b")
+    assert os.listdir(tmp_path / "0") == ["checkpoint"]
+    assert run(tmp_path, "b") == [("b", "0", None)] and checkpoints(tmp_path) == {"a": "a", "b": "b"}
+    assert sorted(path.name for path in tmp_path.glob("earlier/*/*")) == ["checkpoint", "metrics.jsonl"]
+    assert not any(record.unmoved for record in read_sweep(tmp_path))
+
+
+def test_a_move_leaves_a_nested_sweep_alone(tmp_path):
+    run(tmp_path, "a")
+    run(nested := tmp_path / "0/stages/second", "inner")
+    assert run(tmp_path, "b") == [("b", "0", None)]
+    assert checkpoints(nested) == {"inner": "inner"} and checkpoints(tmp_path) == {"a": "a", "b": "b"}
+
+
+def test_a_second_stage_that_would_move_another_jobs_input_is_refused(tmp_path):
+    run(tmp_path, "a")
+    with pytest.raises(LauncherError, match=f"{tmp_path}/0/checkpoint"):
+        run(tmp_path, "b", f"{tmp_path}/0/checkpoint")
+    assert table(tmp_path) == [(0, "a", "0")] and checkpoints(tmp_path) == {"a": "a"}
 
 
 def test_equal_jobs_are_counted_and_never_share_a_folder(tmp_path):
@@ -130,18 +205,16 @@ def test_another_config_gets_an_empty_folder_and_the_earlier_job_stays_whole(tmp
 def test_swapped_configs_find_no_checkpoint_of_each_other(tmp_path):
     run(tmp_path, "a", "b")
     assert sorted(run(tmp_path, "b", "a", n_jobs=2)) == [("a", "1", None), ("b", "0", None)]
-    old = [record for record in read_sweep(tmp_path) if record.run == 1]
-    assert [(record.replaced, (tmp_path / record.folder / "checkpoint").read_text()) for record in old] == [
-        (True, "a"),
-        (True, "b"),
-    ]
+    old = make_table(read_sweep(tmp_path)).superseded
+    assert [(each.run, (tmp_path / each.folder / "checkpoint").read_text()) for each in old] == [(1, "a"), (1, "b")]
 
 
 def test_the_same_config_keeps_its_folder_and_its_earlier_record_and_metrics(tmp_path):
     run(tmp_path, "a")
     assert run(tmp_path, "a") == [("a", "0", "a")]
-    assert sorted((record.run, record.replaced) for record in read_sweep(tmp_path)) == [(1, True), (2, False)]
-    assert read_curves(tmp_path / "0") == {"loss": [(0, 1)]}
+    old, new = read_sweep(tmp_path)
+    assert (old.run, old.attempts, new.first_run, new.replaces) == (1, 1, 2, [old.id])
+    assert read_curves(tmp_path / "0/metrics.jsonl") == {"loss": [(0, 1)]}
     assert '"loss": 1' in (tmp_path / "0/console/earlier_metrics.jsonl").read_text()
 
 
@@ -253,7 +326,7 @@ def test_lines_that_are_not_ours_or_too_large_cannot_break_a_curve(tmp_path):
     lines = ["[1]", "7", "{", '{"step": "x", "_attempt": 1, "a": 1}', '{"step": 0, "a": 1}', "[" * 100_000]
     lines.append(f'{{"step": 0, "_attempt": 1, "a": {10**400}, "b": "text"}}')
     (tmp_path / "metrics.jsonl").write_text("\n".join(lines))
-    assert read_curves(tmp_path) == {"a": [(0, float("inf"))]}
+    assert read_curves(tmp_path / "metrics.jsonl") == {"a": [(0, float("inf"))]}
 
 
 def test_a_run_that_is_refused_before_its_first_job_keeps_the_jobs_that_never_started(tmp_path):

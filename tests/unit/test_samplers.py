@@ -40,7 +40,7 @@ def sampler(name, **options):
 
 
 def drawn(sweep_dir):
-    return [record.trial["params"]["+x"] for record in read_sweep(sweep_dir)]
+    return [record.trial.params["+x"] for record in read_sweep(sweep_dir)]
 
 
 def generations(study):

@@ -4,6 +4,7 @@ import itertools
 import json
 import threading
 import time
+from dataclasses import replace
 
 import optuna
 import pytest
@@ -12,8 +13,8 @@ from ddp_launcher.errors import JobError, LauncherError
 from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.search import results_file
-from ddp_launcher.store.records import read_sweep
-from ddp_launcher.store.sweep_info import read_info
+from ddp_launcher.store.record import jobs_dir
+from ddp_launcher.store.records import read_sweep, write_record
 from fake_search import PRUNER, RESUME, X, needs_storage, results, returns_x, search, states, statuses
 from fake_sweep import HANG
 
@@ -51,7 +52,7 @@ def test_the_pruner_answers_while_another_job_waits_for_the_disk(tmp_path, slow_
     studies, told_meanwhile = [], []
 
     class SlowFolder(SweepFolder):
-        def save(self, name, record, pickled_value=None):
+        def save(self, record, pickled_value=None):
             if record.job == 1:
                 second_is_drawn.set()
                 assert record.status != "running" or disk_is_slow.wait(60)
@@ -60,7 +61,7 @@ def test_the_pruner_answers_while_another_job_waits_for_the_disk(tmp_path, slow_
                 if record.status == slow_status:
                     disk_is_slow.set()
                     assert disk_answers.wait(60)
-            super().save(name, record, pickled_value)
+            super().save(record, pickled_value)
 
     def task(num, x):
         yield from ((step, {"loss": loss}) for step, loss in enumerate([1, 2]))
@@ -97,13 +98,16 @@ def test_too_many_failures_end_the_search(tmp_path):
     assert len(statuses(tmp_path)) == 3
 
 
-def test_a_search_without_a_result_fails_and_leaves_no_stale_winner(tmp_path):
+def test_a_search_without_a_result_fails_and_the_older_search_stays_until_a_newer_has_one(tmp_path):
     search(tmp_path, returns_x, n_trials=1)
-    before = (tmp_path / "optimization_results.yaml").read_text()
+    before = (path := tmp_path / "optimization_results.yaml").read_text()
+    with pytest.raises(JobError, match="No trial of the search has given a result"):
+        search(tmp_path, crashes, n_trials=2)
+    assert path.read_text() == before and statuses(tmp_path) == ["done", "failed", "failed"]
     with pytest.raises(JobError, match="No trial of the search has given a result"):
         search(tmp_path, lambda num, x: returns_x(num, None), n_trials=2)
-    assert [path.read_text() for path in tmp_path.glob("**/*optimization_results.yaml")] == [before]
-    assert not (tmp_path / "optimization_results.yaml").exists()
+    assert [each.read_text() for each in tmp_path.glob("**/*optimization_results.yaml")] == [before]
+    assert not path.exists() and statuses(tmp_path) == ["done", "done"]
 
 
 @pytest.mark.parametrize("looks", range(2, 8))
@@ -204,25 +208,26 @@ def test_a_resume_with_another_metric_or_direction_is_refused(tmp_path, change):
 
 
 def edit_records(sweep_dir, edit):
-    for path in [*read_records(sweep_dir), sweep_dir / ".ddp/sweep.json"]:
+    for path in [*jobs_dir(sweep_dir).glob("*.json"), sweep_dir / ".ddp/sweep.json"]:
         edit(data := json.loads(path.read_text()))
         path.write_text(json.dumps(data))
 
 
-def test_a_search_of_the_last_release_goes_on_with_its_objective_and_its_rungs(tmp_path):
+def test_a_search_of_the_last_release_goes_on_with_its_objective_but_without_its_curves(tmp_path):
     def as_released(data):
-        data.pop("objective", None)
+        for name in ("objective", "id", "first_run", "replaces", "outdated_in", "attempt_log"):
+            data.pop(name, None)
+        data["format"] = 1
         data["trial"] = data.get("trial") and {name: data["trial"][name] for name in ("search", "space", "params")}
 
     task, options = overfits(lambda num, curve: 42), {"metric": "loss", "pruner": "successive_halving"}
     before = search(tmp_path, task, n_trials=2, objective="last", **options)
-    assert not read_info(tmp_path).is_old_search
     edit_records(tmp_path, as_released)
     for n_trials in (3, 4):
         study = search(tmp_path, task, launcher=RESUME, n_trials=n_trials, **options)
-        assert read_info(tmp_path).is_old_search
         assert results(tmp_path).best_value == 0.5 and len(study.trials) == n_trials
-    assert study.trials[1].system_attrs == before.trials[1].system_attrs != {}
+    assert before.trials[1].intermediate_values and not study.trials[1].intermediate_values
+    assert study.trials[3].intermediate_values
 
 
 @needs_storage
@@ -239,7 +244,8 @@ def test_a_replaced_result_needs_a_new_study(tmp_path):
     storage = f"sqlite:///{tmp_path}/s.db"
     options = {"launcher": RESUME, "storage": storage, "n_trials": 2}
     search(tmp_path, returns_x, **options)
-    edit_records(tmp_path, lambda data: data.get("job") == 1 and data.update(value=-1, folder="reruns/1-1"))
+    old = read_sweep(tmp_path)[1]
+    write_record(tmp_path, replace(old, id=f"{old.id}-rerun-1-1", replaces=[old.id], value=-1, plain_value="-1"))
     with pytest.raises(LauncherError, match="rerun --replace gives job 1 another value"):
         search(tmp_path, None, **options)
     search(tmp_path, None, study_name="new", **options)
@@ -295,7 +301,8 @@ def test_a_search_that_cannot_give_a_result_stops_early_and_resumes_after_a_fix(
         search(tmp_path, broken, n_trials=8, metric=metric)
     assert len(statuses(tmp_path)) == 5
     assert states(search(tmp_path, logs_loss, launcher=RESUME, n_trials=8, metric="loss")) == ["COMPLETE"] * 8
-    assert [record.attempts for record in read_sweep(tmp_path)] == [1 + runs_again] * 5 + [1] * 3
+    starts = [sum(record.attempts for record in read_sweep(tmp_path) if record.job == job) for job in range(8)]
+    assert starts == [1 + runs_again] * 5 + [1] * 3
 
 
 def test_a_failure_value_does_not_keep_a_broken_search_going(tmp_path):

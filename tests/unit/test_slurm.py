@@ -22,14 +22,18 @@ from ddp_launcher.cli import asking
 from ddp_launcher.cli import resize as resize_command
 from ddp_launcher.cli.watch import WatchedSweep
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.plan import Planner
 from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.settings.backends import SlurmSettings
+from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.steering.control import Control
 from ddp_launcher.store import requests
+from ddp_launcher.store.code import Manifest, SweepCode, keep_code
 from ddp_launcher.store.record import jobs_dir
 from ddp_launcher.store.records import read_stored
-from fake_sweep import HANG, fake_sweep, make_job, move_job
+from ddp_launcher.store.table import make_table
+from fake_sweep import HANG, FakeConfigs, fake_sweep
 
 TIME_LIMIT = SweepEnd(StopReason.ALLOCATION_END, has_work_left=True)
 
@@ -57,10 +61,13 @@ class MockSlurm:
     def submit(self, *values, resume=False, **settings):
         """A job for each value, or else a search."""
         queue.forget(self.sweep_dir)
-        grid = [make_job(self.sweep_dir, [f"x={x}"], num) for num, x in enumerate(values)]
+        folder, manifest = SweepFolder(str(self.sweep_dir), resume), Manifest("/", None, None, [], ".", None, [], "")
+        folder.code = SweepCode("/", lambda: keep_code(self.sweep_dir, {}, manifest, ask_git=False))
+        planner = Planner(folder.earlier, FakeConfigs(self.sweep_dir), SweepSettings(resume=resume))
+        planner.expect(batch := {num: [f"x={x}"] for num, x in enumerate(values)})
+        grid = [planner.plan(given, num) for num, given in batch.items()]
         submitter = Submitter(SlurmSettings(**settings), on_one_node=False, search=None, detach=True)
-        snapshot = SimpleNamespace(script=SimpleNamespace(cwd="."))
-        submitter.submit(SweepFolder(str(self.sweep_dir), resume), grid, move_job, lambda _: snapshot, os.environ)
+        submitter.submit(folder, grid, lambda _: None, manifest, {}, os.environ)
         self.show_job()
 
     def run_batch_step(self, end, code=1, first=""):
@@ -81,8 +88,9 @@ class MockSlurm:
         """An allocation's leader, which has submitted its jobs."""
         allocation = SlurmAllocation(self.sweep_dir, index)
         with fake_sweep(self.sweep_dir, task, lambda _, resume: allocation.open_folder(resume), resume=resume) as sweep:
+            sweep.planner = allocation.planner(sweep.folder.earlier, sweep.configs, sweep.settings)
             for num, overrides in (allocation.jobs or {}).items():
-                sweep.submit(make_job(self.sweep_dir, overrides, num))
+                sweep.run(overrides, num)
             yield sweep, allocation
 
     def lead(self, index=0, resume=False):
@@ -94,7 +102,7 @@ class MockSlurm:
     def results(self):
         records = [record for record in read_stored(self.sweep_dir).records if record.status is JobStatus.DONE]
         assert all((self.sweep_dir / r.folder / "x").read_text() == r.overrides[0] for r in records)
-        return sorted((record.overrides[0], record.folder.split("/")[0]) for record in records if not record.replaced)
+        return sorted((record.overrides[0], record.folder.split("/")[0]) for record in make_table(records).jobs)
 
 
 def save_x(config, folder):

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-import types
 
 import hydra
 import pytest
@@ -43,8 +42,7 @@ def submit(tmp_path, monkeypatch):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
     root = str(project / "conf")
     config = OmegaConf.create({"hydra": {"runtime": {"config_sources": [{"schema": "file", "path": root}]}}})
-    script = types.SimpleNamespace(added_paths=(), path="train.py", source=b"")
-    snapshot.take_snapshot(script, None, config, tmp_path / "copies").restore()
+    snapshot.take_snapshot(config, tmp_path / "copies").restore()
 
     def compose(*overrides, edited=(), config_name="config"):
         for name in edited:

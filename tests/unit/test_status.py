@@ -72,7 +72,7 @@ def test_only_records_that_have_changed_are_read_again(tmp_path):
     write_sweep(tmp_path, [{}, {"status": "waiting"}, {"status": "waiting"}, {}])
     cache, files = RecordCache(tmp_path), sorted(jobs_dir(tmp_path).iterdir())
     before = cache.read()
-    write_record(files[1], replace(before[1], status=JobStatus.DONE))
+    write_record(tmp_path, replace(before[1], status=JobStatus.DONE))
     files[2].unlink()
     files[3].write_text("{")
     after = cache.read()

@@ -44,8 +44,8 @@ def test_outcomes_and_records_have_the_same_status(tmp_path):
         sweep.cancel_job(3)
         submit(sweep, "a", "bad", "unloadable", "b")
         ended = outcomes(sweep)
-    assert [outcome.status for outcome in ended] == ["done", "failed", "failed", "cancelled"]
-    assert [record.status for record in read_sweep(tmp_path)] == ["done", "failed", "failed", "cancelled"]
+    assert [outcome.status for outcome in ended] == ["done", "failed", "done", "cancelled"]
+    assert [record.status for record in read_sweep(tmp_path)] == ["done", "failed", "done", "cancelled"]
     assert [outcome.value for outcome in ended] == ["a", None, None, None]
     assert sweep.first_failure is ended[1] and "SystemExit: 3" in ended[2].failure.summary
 
@@ -99,10 +99,10 @@ def test_a_slow_write_delays_only_its_own_job(tmp_path, slow_status):
     disk_answers = threading.Event()
 
     class SlowFolder(SweepFolder):
-        def save(self, name, record, pickled_value=None):
+        def save(self, record, pickled_value=None):
             if (record.job, record.status) == (0, slow_status):
                 assert disk_answers.wait(60)
-            super().save(name, record, pickled_value)
+            super().save(record, pickled_value)
 
     with fake_sweep(tmp_path, task, SlowFolder, n_jobs=2) as sweep:
         submit(sweep, *"abcd")
@@ -113,3 +113,10 @@ def test_a_slow_write_delays_only_its_own_job(tmp_path, slow_status):
         disk_answers.set()
         outcomes(sweep)
     assert [record.status for record in read_sweep(tmp_path)] == ["done"] * 4
+
+
+def test_a_value_that_cannot_be_unpickled_fails_the_sweep_but_not_its_job(tmp_path):
+    with fake_sweep(tmp_path, task) as sweep:
+        submit(sweep, "unloadable")
+        (outcome,) = outcomes(sweep)
+    assert outcome.status == "done" and sweep.first_failure is outcome

@@ -54,7 +54,7 @@ def test_a_long_table_shows_the_best_jobs_and_the_failed(tmp_path, direction, or
     assert (
         f"among the 98 jobs that ran to their end: job {best}, with the {goal} value, {best / 100}: x={best}\n" in table
     )
-    assert "\n70 more" in table and "no plain number: 0." in table
+    assert "\n70 more" in table and "Not ranked: job 0. For job 0, its objective is NaN." in table
     assert jobs_in(table_of(tmp_path, every_job=True)) == list(range(100))
 
 
