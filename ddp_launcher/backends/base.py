@@ -9,7 +9,8 @@ from typing import Any, Protocol
 from ddp_launcher.coordinator.job import JobState
 from ddp_launcher.coordinator.placement import Demand, Placer
 from ddp_launcher.history.earlier import EarlierRuns
-from ddp_launcher.history.plan import Configs, Planner
+from ddp_launcher.history.matching import Configs
+from ddp_launcher.history.plan import Planner
 from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.protocol.node import NodeInfo

@@ -14,7 +14,8 @@ from pathlib import Path
 from ddp_launcher.backends.base import SweepEnd
 from ddp_launcher.backends.slurm import submission
 from ddp_launcher.history.earlier import EarlierRuns
-from ddp_launcher.history.plan import Configs, Planned, Planner, new_record
+from ddp_launcher.history.matching import Configs
+from ddp_launcher.history.plan import Planned, Planner, new_record
 from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import StopReason, next_status
 from ddp_launcher.program.snapshot import Snapshot
