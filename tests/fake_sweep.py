@@ -90,8 +90,8 @@ class FakeConfigs:
     def is_same_apart_from(self, keys, job, record, saved):
         return False
 
-    def names_folder(self, job, folder):
-        return False
+    def paths_into(self, job, folder):
+        return []
 
 
 @contextlib.contextmanager

@@ -71,6 +71,7 @@ def describe_run(setup: Setup, program: Program, earlier: EarlierRuns, goal: Swe
         output_subdir=output_subdir,
         ignore_keys=list(settings.ignore_keys or ()),
         sweep_dir=restart.sweep_dir,
+        former_dirs=earlier.former_dirs,
         is_run_dir=restart.is_run_dir,
         first_overrides=restart.first_overrides,
         times=restart.times,

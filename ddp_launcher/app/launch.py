@@ -43,6 +43,7 @@ class HydraSweep:
         self._fatal_error: Exception | None = None
         sweeper = sweepers.find_sweeper()
         self._has_sweeper = sweeper is not None
+        self._is_last_batch = getattr(sweeper, "is_done", lambda: False)  # only the basic sweeper knows
         # The basic sweeper would stop at its first batch with a failure, so we raise that failure after its last batch.
         self._hides_failures = bool(sweeper and (given_jobs or sweepers.is_basic(sweeper)))
         if sweeper is None:  # a launcher that is driven by hand lasts as long as its object
@@ -84,6 +85,8 @@ class HydraSweep:
             if resumed:
                 log.info(f"Resuming: {resumed} of these jobs are done already")
             collect(wait=True)
+            if len(outcomes) == len(batch) and self._is_last_batch():
+                self._note_if_all_started()
         if len(outcomes) < len(batch):  # a failure has stopped the sweep before the rest was composed
             self._raise_fatal_failure()
         hides_failures = self._hides_failures or sweep.settings.on_failure == "ignore"
@@ -93,8 +96,7 @@ class HydraSweep:
         try:
             with self._handling_signals(), self._resources:
                 results = self._run_batch(self._given_jobs) if self._given_jobs else sweep(arguments)
-                if all(record.attempts for record in self._sweep.records):
-                    self._sweep.folder.note_all_started()
+                self._note_if_all_started()
                 self._raise_fatal_failure()
                 self._raise_if_suspect()
                 return results
@@ -106,6 +108,10 @@ class HydraSweep:
             if (shorter := for_the_terminal(error)) is error:
                 raise
         raise shorter
+
+    def _note_if_all_started(self) -> None:
+        if all(record.attempts for record in self._sweep.records):
+            self._sweep.folder.note_all_started()
 
     def _raise_fatal_failure(self) -> None:
         """Raises the first job's failure, if we have hidden it from the sweeper or if on_failure=stop."""

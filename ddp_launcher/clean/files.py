@@ -1,5 +1,6 @@
 """The files of a job that may go: those written into its folder while it ran, and that nothing else needs."""
 
+import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -7,10 +8,17 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from ddp_launcher.clean.jobs import Choice
 from ddp_launcher.history.aside import is_of_the_sweep
 from ddp_launcher.history.job_folders import named_paths
+from ddp_launcher.program.configs import paths_into
 from ddp_launcher.results.configs import read_configs
 from ddp_launcher.results.rows import SweepJobs
 from ddp_launcher.store.record import JobRecord
@@ -70,7 +78,20 @@ def _needed_by(sweep: SweepJobs, kept: list[JobRecord]) -> set[Path]:
     folders = [sweep.dir / record.folder for record in kept if record.attempts]
     walked = (Path(parent, name) for folder in folders for parent, *names in os.walk(folder) for name in chain(*names))
     links = (path for path in chain(walked, sweep.dir.iterdir()) if path.is_symlink())
-    return {Path(os.path.realpath(link)) for link in links} | named_paths(values, sweep.info.cwd)
+    resolved = {path for record in kept if record.attempts for path in _resolved_paths(sweep, record)}
+    return {Path(os.path.realpath(link)) for link in links} | named_paths(values, sweep.info.cwd) | resolved
+
+
+def _resolved_paths(sweep: SweepJobs, record: JobRecord) -> list[Path]:
+    """What the job's config names through `${...}`."""
+    saved = sweep.dir / record.folder / (sweep.info.output_subdir or ".hydra")
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError, OmegaConfBaseException):
+        if "${" in (saved / "config.yaml").read_text("utf-8"):
+            setup_globals()  # Hydra's resolvers
+            config: Any = OmegaConf.merge(*(OmegaConf.load(saved / name) for name in ("config.yaml", "hydra.yaml")))
+            found = paths_into(config, str(sweep.dir), str(sweep.dir / record.folder), sweep.info.cwd)
+            return [sweep.dir / path for _, _, path in found]
+    return []
 
 
 def _files_in(folder: Path, sweep: SweepJobs, found: Collection[str], job_folders: Collection[Path]) -> Iterator[Path]:

@@ -47,6 +47,7 @@ def choose_jobs_to_keep(sweep: SweepJobs, keep: int, sort: str | None, descendin
     best = {row.record for rows in candidates[:keep] for row in rows}
     last_kept = max((place for place, rows in enumerate(ranked) if rows[0].record in best), default=-1)
     outranked = {row.record for rows in (*candidates[keep:], *ranked[last_kept + 1 :]) for row in rows}
+    # These have no place in the ranking, and are behind any job that has one.
     outranked |= {
         row.record for rows in configs if any(_has_lost(row, sort) for row in rows) and candidates for row in rows
     }
@@ -57,7 +58,7 @@ def choose_jobs_to_keep(sweep: SweepJobs, keep: int, sort: str | None, descendin
     for rows in configs:
         for record in (row.record for row in rows if row.record not in best and row.record.id not in replaced):
             if record in to_run:
-                spared[record] = "it may run again, and need its checkpoint"
+                spared[record] = "a resume may run it again"
             elif any(row.record in to_run for row in rows):
                 spared[record] = "its config has an unfinished repeat, and may turn out to be the best"
             elif record not in outranked:

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def execute(arguments: argparse.Namespace) -> None:
     sweep_dir, overrides = arguments.dir.resolve(), [word for word in arguments.words if not word.isdecimal()]
     sweep = SweepJobs.read(sweep_dir, is_live=False)
     chosen = _choose(sweep, [int(word) for word in arguments.words if word.isdecimal()], arguments.where)
-    _check_overrides(overrides, chosen if arguments.replace else [])
+    _check_overrides(overrides, _varied_keys(sweep) if arguments.replace else set())
     if arguments.replace and queue.SweepState(sweep_dir).is_live:
         raise LauncherError(f"The sweep in {sweep_dir} is still running. Wait for it, or leave out --replace.")
     info = _info_of(chosen, sweep_dir)
@@ -43,7 +44,10 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.saved_code:
         command = [command[0], "-m", "ddp_launcher.whole_script.replay", str(_saved_code(chosen, sweep_dir))]
     if not os.path.isdir(info.cwd):
-        raise LauncherError(f"The sweep was started in {info.cwd}, which no longer exists. A rerun has to start there.")
+        raise LauncherError(
+            f"The sweep was started in {info.cwd}, which no longer exists. "
+            "If the project has moved, resume the sweep in its new place first."
+        )
     if not arguments.saved_code and (copy := starting.copy_of_project(sweep_dir, info)):
         raise LauncherError(
             f"The sweep has run the code in {info.cwd}, and {copy} has that script too. To rerun with the original's "
@@ -94,8 +98,16 @@ def _info_of(chosen: list[JobRecord], sweep_dir: Path) -> SweepInfo:
     return replace(info, command=read_info(sweep_dir).command[:1] + info.command[1:])  # with the latest run's Python
 
 
-def _check_overrides(overrides: list[str], replaced: list[JobRecord]) -> None:
-    searched = {key_of(key) for record in replaced if record.trial for key in record.trial.params}
+def _varied_keys(sweep: SweepJobs) -> set[str]:
+    """Those that a search has drawn, or to which the jobs' own overrides give different values."""
+    jobs = sweep.table.jobs
+    own = {line.lstrip("+") for record in jobs for line in record.overrides if line not in record.rerun_overrides}
+    counts = Counter(map(key_of, own))
+    drawn = {key_of(key) for record in jobs if record.trial for key in record.trial.params}
+    return drawn | {key for key, count in counts.items() if count > 1}
+
+
+def _check_overrides(overrides: list[str], varied: set[str]) -> None:
     for text in overrides:
         if (override := starting.parse_override(text)) is None:
             raise LauncherError(f"{text} is neither a job's number nor an override such as epochs=50.")
@@ -103,8 +115,8 @@ def _check_overrides(overrides: list[str], replaced: list[JobRecord]) -> None:
             raise LauncherError(f"{text} is a sweep, and a rerun takes one value. Quote it if it is meant as text.")
         if key_of(text).startswith(("hydra/", "hydra.sweep", "hydra.run.")):
             raise LauncherError(f"{text} cannot be changed: a rerun uses the sweep's launcher, and folders of its own.")
-        if key_of(text) in searched:
-            raise LauncherError(f"{text} changes a value that the search has drawn. Leave it out, or drop --replace.")
+        if key_of(text) in varied:
+            raise LauncherError(f"{text} changes a value that tells the sweep's jobs apart. Drop it, or --replace.")
 
 
 def _describe(record: JobRecord, sweep: SweepJobs, info: SweepInfo) -> RerunJob:

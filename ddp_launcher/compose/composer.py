@@ -92,9 +92,9 @@ class Composer:
             return False
         return alike.fingerprint == record.fingerprint and record.resolved in (None, alike.resolved)
 
-    def names_folder(self, job: Job, folder: str) -> bool:
-        config = configs.unpack(job.spec.config)
-        return bool(configs.paths_into(config, folder, apart_from=job.spec.output_dir))
+    def paths_into(self, job: Job, folder: str) -> list[Path]:
+        found = configs.paths_into(configs.unpack(job.spec.config), folder, apart_from=job.spec.output_dir)
+        return [Path(folder, path).resolve() for _, _, path in found]
 
     def _hydra_folder(self, job_folder: str) -> Path:
         return Path(job_folder, self._info.output_subdir or ".hydra")

@@ -37,7 +37,7 @@ def take_saved_values(config: DictConfig, keys: Sequence[str], saved: Path) -> b
                 _take(config, old, re.split("[./]", key))
             choices = config.hydra.runtime.choices
             for group in [group for group in choices if is_under(group.partition("@")[0], keys)]:
-                choices[group] = OmegaConf.load(saved / "hydra.yaml")["hydra"]["runtime"]["choices"].get(group)  # type: ignore[index]
+                choices[group] = OmegaConf.load(saved / "hydra.yaml").hydra.runtime.choices.get(group)
     except _UNREADABLE:
         return False
     return True

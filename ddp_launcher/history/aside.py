@@ -4,6 +4,7 @@ The record first gets its new folder, and lists the files as `unmoved`. So after
 """
 
 import errno
+import itertools
 import os
 import shutil
 from collections.abc import Collection, Iterable
@@ -41,9 +42,10 @@ def list_files(folder: str | Path) -> list[str]:
 
 def new_folder_for(sweep_dir: Path, old: JobRecord) -> str:
     is_whole_sweep = old.folder == "." and not _holds_project(sweep_dir)
-    if is_whole_sweep and os.access(sweep_dir.parent, os.W_OK):  # beside the sweep's folder, which a task may empty
-        return os.path.join(os.pardir, f"{sweep_dir.name}.{EARLIER}", old.id)
-    return os.path.join(EARLIER, old.id)
+    is_beside = is_whole_sweep and os.access(sweep_dir.parent, os.W_OK)  # since a task may empty the sweep's folder
+    parent = os.path.join(os.pardir, f"{sweep_dir.name}.{EARLIER}") if is_beside else EARLIER
+    names = itertools.chain([old.id], (f"{old.id}-{count}" for count in itertools.count(2)))
+    return next(folder for name in names if not (sweep_dir / (folder := os.path.join(parent, name))).exists())
 
 
 def files_of(sweep_dir: Path, old: JobRecord, job_folders: Iterable[str]) -> set[str]:

@@ -9,6 +9,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.record import JobRecord, jobs_dir
 from ddp_launcher.store.records import read_stored
+from ddp_launcher.store.sweep_info import read_info
 from ddp_launcher.store.table import make_table, of_search
 from ddp_launcher.system.files import read_latest
 
@@ -28,13 +29,18 @@ class EarlierRuns:
         owned = {record.folder for record in self.started}
         stand_ins = filter(None, (_stand_in(path.stem, self.run - 1) for path in self.stored.damaged))
         self.started += [each for each in stand_ins if each.folder not in owned and (self.dir / each.folder).is_dir()]
-        # Jobs from before this run give no result to the new run, and give way to it where it needs their folders.
+        # The latest run without `resume`. Older jobs give it no result, and give way where it needs their folders.
         self.fresh_run = self._unfinished_fresh_run() if resume else self.run
+        info = read_info(self.dir)
+        places = dict.fromkeys(filter(None, [*info.former_dirs, info.sweep_dir]))
+        self.former_dirs = [place for place in places if Path(place).resolve() != self.dir.resolve()]
         continued = {earlier for record in self.started for earlier in record.replaces if earlier != record.id}
+        # Those of `started` that no later job has run in place of.
         self.standing = [record for record in self.started if record.id not in continued]
 
     def is_resumable(self, record: JobRecord) -> bool:
-        return record.run >= self.fresh_run and record.id not in record.replaces
+        is_replaced = record.id in record.replaces  # by a job that format 1 has not named; see store/migration.py
+        return record.run >= self.fresh_run and not is_replaced
 
     def resumable(self) -> list[JobRecord]:
         return list(filter(self.is_resumable, self.standing))

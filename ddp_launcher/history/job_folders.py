@@ -24,6 +24,8 @@ class JobFolders:
         for record in sorted(earlier.started, key=lambda record: (record.run, record.started_at or 0)):
             self._occupants[record.folder].append(record)
         self._jobs: dict[str, int] = {}  # of this run
+        self._takers: dict[str, Job] = {}  # those of them whose folder an earlier job has had
+        self.may_lose_inputs = not all(map(earlier.is_resumable, earlier.standing))
         self._leaving: set[JobRecord] = set()
         self._inputs: dict[Path, list[Sequence[str]]] = defaultdict(
             list
@@ -52,6 +54,7 @@ class JobFolders:
     def take_new(self, job: Job, folder: str) -> None:
         self._jobs[folder] = job.num
         if self.occupants(folder):
+            self._takers[folder] = job
             self._refuse_if_input(job, folder)
         elif (path := self._path(folder)).is_dir():
             self._refuse_if_of_other_sweep(job, path)
@@ -62,20 +65,32 @@ class JobFolders:
         self._leaving.update(self.occupants(folder))
         return self.occupants(folder)
 
-    def note_inputs(self, batch: Sequence[Sequence[str]]) -> bool:
-        """Takes each job's overrides. Returns whether one names a file in an earlier job's folder."""
+    def note_overrides(self, batch: Sequence[Sequence[str]]) -> None:
+        """Takes each job's. What they name in an earlier job's folder is an input."""
         paths_in = functools.cache(lambda line: named_paths([line]))
         for given in batch if self._occupants else ():
             for path in {path for line in given for path in paths_in(line)}:
                 self._inputs[path].append(given)
-        return any(self._holders(path) for path in self._inputs)
+
+    def note_paths(self, job: Job, paths: Iterable[Path], is_trial: bool) -> None:
+        """The same for what a job's config names."""
+        for path in filter(os.path.exists, paths):
+            self._inputs[path].append(job.given)
+            for folder in self._holders(path):
+                if (taker := self._takers.get(folder)) is not None:
+                    self._refuse_if_input(taker, folder)
+            if is_trial:
+                self._refuse_if_trial_may_take(path)
 
     def refuse_inputs_at_risk(self, overrides: Sequence[str]) -> None:
         """For a search, which does not know beforehand which folders its trials will take."""
         for path in named_paths(overrides):
-            for folder in self._holders(path):
-                if folder != "." and not any(map(self._earlier.is_resumable, self.occupants(folder))):
-                    raise LauncherError(_describe_lost_input(path, "a trial"))
+            self._refuse_if_trial_may_take(path)
+
+    def _refuse_if_trial_may_take(self, path: Path) -> None:
+        for folder in self._holders(path):
+            if folder != "." and not any(map(self._earlier.is_resumable, self.occupants(folder))):
+                raise LauncherError(_describe_lost_input(path, "a trial"))
 
     def _holders(self, path: Path) -> list[str]:
         """The earlier jobs' folders that hold this path."""
@@ -119,6 +134,6 @@ def _job_folders_of(sweep_dir: Path) -> set[Path]:
 
 def _describe_lost_input(path: Path, taker: str) -> str:
     return (
-        f"The command names {path} as input, and {taker} would take that folder from the earlier job that wrote it. "
+        f"A job has {path} as input, and {taker} would take that folder from the earlier job that wrote it. "
         "Use another hydra.sweep.dir, or add hydra.launcher.resume=true, which gives new jobs new folders."
     )

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Protocol
 
 from hydra.core.utils import filter_overrides
@@ -27,8 +28,8 @@ class Configs(Protocol):
 
     def is_same_apart_from(self, keys: Sequence[str], job: Job, record: JobRecord, saved: str) -> bool: ...
 
-    def names_folder(self, job: Job, folder: str) -> bool:
-        """Whether a value of the job's config leads into this folder, though the job has another."""
+    def paths_into(self, job: Job, folder: str) -> list[Path]:
+        """The values of the job's config that lead into this folder, and not into the job's own."""
 
 
 class Matcher:
@@ -90,8 +91,9 @@ class Matcher:
         keys = self._configs.differing_keys(job, self._earlier.job_folder(old))
         if listed := ",".join(key for key in keys if not is_under(key, self._ignore_keys)):
             advice = f" (if that changes no result, hydra.launcher.ignore_keys=[{listed}] keeps the earlier job)"
-            return f"is new, since its config differs from that of job {old.job} in {listed}" + advice * bool(alike)
-        return f"is new, since its variables or references differ from those of job {old.job}" if alike else ""
+            remark = f"is new, since its config differs from that of the earlier job {old.job} in {listed}"
+            return remark + advice if alike else remark
+        return f"is new, since its variables or references differ from the earlier job {old.job}'s" if alike else ""
 
     def _is_free(self, old: JobRecord, num: int, trial: TrialInfo | None) -> bool:
         is_same_trial = request_of(old) == (trial.search, num) if trial else not old.trial

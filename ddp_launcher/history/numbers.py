@@ -31,8 +31,10 @@ class Numbers:
     def choose(self, job: Job, continued: JobRecord | None) -> int:
         """Under a resume, a job keeps the number that the table has for it, and a new job gets a free one."""
         earlier_num = [continued.job] if continued else []
-        own = sorted(self._own[_request(job)] or earlier_num, key=lambda num: (num not in earlier_num, num != job.num))
-        wanted = [job.num] if job.depends_on_num else own + [job.num] * (job.num not in self._reserved)
+        own = self._own[_request(job)] or earlier_num  # equal jobs have several
+        preferred = [num for num in (*earlier_num, job.num) if num in own]
+        hydras = [] if job.num in self._reserved else [job.num]
+        wanted = [job.num] if job.depends_on_num else [*preferred, *own, *hydras]
         free = itertools.count(self._lowest_free)
         return next(num for num in itertools.chain(wanted, free) if num not in self._in_run)
 

@@ -58,7 +58,8 @@ class Planner:
     def expect(self, batch: Mapping[int, Sequence[str]]) -> bool:
         """Takes overrides by job number. Returns whether all these jobs must be planned before the first starts."""
         self._numbers.expect(1 + max(batch, default=-1))
-        return self._folders.note_inputs(list(batch.values()))
+        self._folders.note_overrides(list(batch.values()))
+        return self._folders.may_lose_inputs
 
     def expect_search(self, overrides: Sequence[str]) -> None:
         self._folders.refuse_inputs_at_risk(overrides)
@@ -70,6 +71,7 @@ class Planner:
         if not must_run and (kept := self._keep_without_composing(given, num, trial)):
             return kept
         job = self._configs.compose(given, num)
+        # The earlier job with this config. Without `resume` it is only replaced, and not continued.
         same = self._matcher.same_config(job, trial)
         continued = same if same and self._can_continue(same) else None
         if not trial and (num := self._numbers.choose(job, continued)) != job.num:
@@ -77,13 +79,25 @@ class Planner:
             continued, same = (None, None) if job.depends_on_num else (continued, same)
         self._matcher.claimed.update([same] if same else [])
         planned = self._continue(job, continued, trial, must_run) if continued else self._begin(job, same, trial)
+        if not planned.is_kept:
+            self._check_paths(planned)
         return replace(planned, renumbers=self._numbers.take(planned.job, continued))
+
+    def _check_paths(self, planned: Planned) -> None:
+        job = planned.job
+        for former in self.earlier.former_dirs:
+            if paths := self._configs.paths_into(job, os.path.normpath(os.path.join(former, planned.record.folder))):
+                raise LauncherError(
+                    f"{job.title} would write to {paths[0]}, which its config names, but the sweep has moved to "
+                    f"{self.earlier.dir}. Move it back, or give that key the new place."
+                )
+        if self._folders.may_lose_inputs:
+            self._folders.note_paths(job, self._configs.paths_into(job, str(self.earlier.dir)), bool(planned.trial))
 
     def _continue(self, job: Job, old: JobRecord, trial: TrialInfo | None, must_run: bool) -> Planned:
         """The job has the folder of the earlier job with its config, where the script can find its checkpoint."""
-        self._folders.take_own(old, job.num)
-        if (folder := self.earlier.job_folder(old)) != job.spec.output_dir:
-            job = self._configs.compose(job.given, job.num, folder)
+        own = self.earlier.job_folder(old)
+        there = job if own == job.spec.output_dir else self._configs.compose(job.given, job.num, own)
         remark, doubts = "", self._doubts(old)
         if self.earlier.has_ended(old) and not (must_run or doubts):
             try:
@@ -91,12 +105,18 @@ class Planner:
             except LauncherError as reason:
                 remark = f"runs again, since {reason}"
             else:
-                self._matcher.note_unchanged(job, old)
-                return Planned(job, old, trial, is_kept=True, value=value)
+                self._folders.take_own(old, job.num)
+                self._matcher.note_unchanged(there, old)
+                return Planned(there, old, trial, is_kept=True, value=value)
+        if there is not job and self._configs.paths_into(there, job.spec.output_dir):  # it would write there anyway
+            planned = self._begin(job, old, trial)
+            return replace(planned, remark="begins anew, since its config names a folder that its files have left")
+        self._folders.take_own(old, job.num)
+        job = there
         job = replace(job, doubted_files=self._inherited_doubts(old))
-        if doubts:  # its checkpoint may hold the other job's data, so it begins anew
+        if doubts or (must_run and old.has_result):  # its checkpoint is in doubt too, so it begins anew
             moved = self._folders.take_from_earlier(job, old.folder)
-            remark = f"runs again, since it {next(iter(doubts.values()))}"
+            remark = f"runs again, since it {next(iter(doubts.values()))}" if doubts else ""
             return Planned(job, self._new_record(job, old, trial), trial, remark=remark, moves_aside=moved)
         is_new = old.has_result or not has_config(old, job)
         return Planned(job, self._new_record(job, old, trial) if is_new else old, trial, remark=remark)
@@ -111,7 +131,7 @@ class Planner:
         if sharer is not None or any(map(self.earlier.is_resumable, occupants)):
             other = self._folders.unused(folder, own=same.folder if same else None)
             elsewhere = self._configs.compose(job.given, job.num, os.path.normpath(self.earlier.dir / other))
-            if not self._configs.names_folder(elsewhere, wanted):
+            if not self._configs.paths_into(elsewhere, wanted):
                 owner = f"job {sharer}" if sharer is not None else "an earlier job"
                 remark = f"{remark + '. It ' if remark else ''}runs in {other}, since {owner} has the folder {folder}"
                 job, folder, latest = elsewhere, other, None

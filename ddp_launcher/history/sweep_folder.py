@@ -123,6 +123,10 @@ class SweepFolder:
         """Those of all runs."""
         return list(self._on_disk.values())
 
+    def as_saved(self, record: JobRecord) -> JobRecord:
+        """With what was added as it was written, such as its code."""
+        return self._on_disk[record.id]
+
     def still_damaged(self) -> list[Path]:
         return [path for path in self.earlier.stored.damaged if path.stem not in self._on_disk]
 

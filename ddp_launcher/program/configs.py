@@ -78,13 +78,13 @@ def as_saved(config: DictConfig) -> dict[str, Any]:
     return {key: value for key, value in plain.items() if key != "hydra"}
 
 
-def paths_into(config: DictConfig, folder: str, apart_from: str) -> list[tuple[Any, Any, str]]:
+def paths_into(config: DictConfig, folder: str, apart_from: str, cwd: str = "") -> list[tuple[Any, Any, str]]:
     """The values of a job's config that lead into `folder`, but not into the other. No resolver of the user's runs.
 
     Each comes as its section, its key there, and its path relative to `folder`.
     """
     root, other, found = Path(folder).resolve(), Path(apart_from).resolve(), []
-    if Path.cwd().is_relative_to(root):  # any word would lead there
+    if Path(cwd).resolve().is_relative_to(root):  # any word would lead there
         return []
     sections: list[Any] = [config]
 
@@ -98,10 +98,12 @@ def paths_into(config: DictConfig, folder: str, apart_from: str) -> list[tuple[A
                     if OmegaConf.is_config(value := section[key]):
                         is_own = not (OmegaConf.is_interpolation(section, key) or value is config.hydra)
                         sections += [value] * is_own
-                    elif (path := Path(value).expanduser().resolve()).is_relative_to(root) and not path.is_relative_to(
-                        other
-                    ):
-                        found.append((section, key, os.path.relpath(path, root)))
+                    else:
+                        path = Path(cwd, Path(value).expanduser()).resolve()
+                        # The other folder may hold this one, as a sweep's folder does if a single job has it.
+                        is_in_other = path.is_relative_to(other) and other not in root.parents
+                        if path.is_relative_to(root) and not is_in_other:
+                            found.append((section, key, os.path.relpath(path, root)))
     return found
 
 

@@ -6,6 +6,7 @@ unbiased score.
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from hydra.core.override_parser.types import Override
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.history.plan import PlanJob
+from ddp_launcher.history.replacing import is_rerun
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.objective import Candidate, Winner
 from ddp_launcher.search.earlier import EarlierSearch
@@ -21,7 +23,7 @@ from ddp_launcher.search.settings import SearchSettings
 from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.trial import Trial
 from ddp_launcher.settings.keys import key_of
-from ddp_launcher.store.record import TrialInfo
+from ddp_launcher.store.record import JobRecord, TrialInfo
 from ddp_launcher.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
@@ -102,6 +104,9 @@ class FinalRound:
         numbers = {info.finalist: info.first_job for info in infos if info.final_runs == self.runs}
         failed = {record.job for record in earlier.final_runs if record.status is JobStatus.FAILED}
         retried = set() if sweep.folder.earlier.is_requeued else failed
+        for record in runs_before_their_trial(earlier):
+            sweep.folder.amend(record, outdated_in=sweep.folder.earlier.run)
+            retried.add(record.job)
         most_at_once = (self._settings.n_jobs or math.inf) * len(self._space.repeats)
         for trial in finalists:
             if (first := numbers.get(trial.jobs[0], next_job)) == next_job:
@@ -153,3 +158,12 @@ class FinalRound:
                 f"The final round has {' '.join(used[0])}, which the search's own trials use. A finalist's luck with "
                 "it would count again. Give hydra.sweeper.final_params fresh seeds, such as range(100,105)."
             )
+
+
+def runs_before_their_trial(earlier: EarlierSearch) -> list[JobRecord]:
+    """The finished final runs whose trial a rerun has since replaced. What was wrong with it is wrong with them."""
+    replaced_at: dict[int | None, float] = defaultdict(float)  # by the trial's first job
+    for record in filter(is_rerun, earlier.records):
+        replaced_at[record.first_job] = max(replaced_at[record.first_job], record.started_at or 0)
+    finished = ((record, record.trial) for record in earlier.final_runs if record.trial and record.has_result)
+    return [record for record, info in finished if (record.started_at or 0) < replaced_at[info.finalist]]

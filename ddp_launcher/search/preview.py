@@ -6,7 +6,7 @@ from dataclasses import replace
 from ddp_launcher.history.plan import Planned, Planner
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.search.earlier import EarlierSearch
-from ddp_launcher.search.final_round import FinalRound
+from ddp_launcher.search.final_round import FinalRound, runs_before_their_trial
 from ddp_launcher.search.resume import jobs_to_retry
 from ddp_launcher.search.settings import SearchSettings
 from ddp_launcher.search.space import SearchSpace
@@ -21,10 +21,13 @@ def preview(planner: Planner, settings: SearchSettings, space: SearchSpace, fina
     for trial in trials.values():
         for repeat, num in enumerate(trial.jobs):
             yield planner.plan(space.overrides(trial.drawn, repeat), num, trial.info, must_run=num in retried)
+    stale = runs_before_their_trial(earlier)
     for record in earlier.final_runs:
         if (info := record.trial) and info.final_runs == final.runs and info.finalist in trials:
             overrides = final.overrides(trials[info.finalist].drawn, record.job - info.first_job)
-            yield planner.plan(overrides, record.job, info, must_run=record.status is JobStatus.FAILED)
+            yield planner.plan(
+                overrides, record.job, info, must_run=record in stale or record.status is JobStatus.FAILED
+            )
     study = Study(replace(settings, storage=None), space, earlier.search_id)
     new_trials = max(0, settings.n_trials - len(trials))
     new_finalists = 0 if earlier.final_runs else min(settings.finalists, settings.n_trials)

@@ -47,7 +47,7 @@ class Progress:
         if logged.metrics.question:
             must_stop = self._pruning.must_stop(trial, job.num, step)
             if trial.number is not None and self._has_rungs:
-                self._sweep.amend_trial(job, replace(trial.info, rungs=self._study.rungs(trial.number)))
+                self._sweep.note_rungs(job, self._study.rungs(trial.number))
             self._sweep.answer(logged, prune=must_stop)
 
     def load_curve(self, trial: Trial, record: JobRecord) -> None:
@@ -90,6 +90,8 @@ class Progress:
     def _result_of_done(self, trial: Trial, outcome: Outcome, curves: Curves) -> JobResult:
         job, objective = outcome.job, objective_of(outcome.record, self.info, lambda _: curves)
         problem = objective.problem and f"{job.title}: {objective.problem}"
+        if (info := outcome.record.trial) and info.lacks_objective != (objective.values is None):
+            self._sweep.amend_trial(outcome.record, replace(info, lacks_objective=objective.values is None))
         if objective.is_ambiguous:
             self.failures.note_ambiguity(problem)
         elif problem:

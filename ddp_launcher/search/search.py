@@ -27,7 +27,7 @@ from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.study import Study
 from ddp_launcher.search.trial import Trial
 from ddp_launcher.store.record import JobRecord
-from ddp_launcher.store.table import make_table, of_search, superseded_trials
+from ddp_launcher.store.table import can_win, make_table, of_search, superseded_trials
 from ddp_launcher.sweep.sweep import Event, Outcome, Recorded, Sweep
 
 
@@ -53,7 +53,7 @@ class Search:
         self._running: set[Trial] = set()
         self._unrecorded: set[int] = set()  # with `storage`: jobs that have ended, until their records are on disk
         self._latest_job: Job | None = None
-        self._has_result = any(record.has_result for record in self._earlier.records)
+        self._has_result = any(map(can_win, self._earlier.records))
         self._next_job = self._earlier.next_job
         self._draws_left = 0 if self._was_in_final_round() else max(0, settings.n_trials - len(self._earlier.trials))
         self._deadline = time.monotonic() + (settings.timeout_s or math.inf)
@@ -193,7 +193,7 @@ class Search:
 
     def _on_outcome(self, trial: Trial, outcome: Outcome) -> None:
         self._progress.add_result(trial, outcome)
-        if outcome.record.has_result and not self._has_result:  # from now on, an earlier search's winner is superseded
+        if can_win(outcome.record) and not self._has_result:  # from now on, an earlier search's winner is superseded
             self._has_result = True
             results_file.move_aside(self._sweep.folder.dir, self._sweep.folder.earlier.run)
         if self._settings.storage:  # the record first, or after a kill the database could hold a result without one

@@ -11,6 +11,7 @@ from pathlib import Path
 from ddp_launcher.store.code import MAIN, code_file, read_code
 from ddp_launcher.store.record import JobRecord
 
+_WITH_DOCSTRING = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 _Sources = dict[str, bytes]  # by `Manifest.name_of`
 
 
@@ -22,7 +23,15 @@ class CodeVersions:
 
     def labels(self, jobs: Iterable[tuple[Path, JobRecord]]) -> dict[JobRecord, str]:
         """Takes each job with its sweep's folder. Jobs get one label if they agree: the `code` of the first of them."""
-        ran = [(sweep_dir, record) for sweep_dir, record in jobs if record.code]
+        jobs = list(jobs)
+        labels = self._labels([(sweep_dir, record) for sweep_dir, record in jobs if record.code])
+        # A job that was killed at once has not recorded its code. It will have the latest when it runs again.
+        latest = list(labels.values())[-1:]
+        return {
+            record: label for _, record in jobs for label in latest if record.attempts and not record.has_result
+        } | labels
+
+    def _labels(self, ran: list[tuple[Path, JobRecord]]) -> dict[JobRecord, str]:
         if len({record.code for _, record in ran}) == 1:
             return {record: str(record.code) for _, record in ran}
         first_start: dict[str | None, float] = {}
@@ -94,7 +103,6 @@ def _meaning(source: bytes) -> Hashable:
     except (SyntaxError, ValueError, RecursionError):
         return source
     for node in ast.walk(tree):
-        can_have_one = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
-        if can_have_one and ast.get_docstring(node, clean=False) is not None:  # type: ignore[arg-type]
-            del node.body[0]  # type: ignore[attr-defined]
+        if isinstance(node, _WITH_DOCSTRING) and ast.get_docstring(node, clean=False) is not None:
+            del node.body[0]
     return ast.dump(tree)

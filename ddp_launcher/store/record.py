@@ -32,6 +32,7 @@ class TrialInfo:
     objective: str | None = None  # `hydra.sweeper.objective` when it was drawn
     draw: str | None = None  # for these two, see search/draws.py
     rungs: str = "{}"
+    lacks_objective: bool = False  # it is done, and has given no value to rank it by
     # The rest is for a job of the final round.
     finalist: int | None = None  # the `first_job` of the trial whose config it runs
     final_runs: list[list[str]] = field(default_factory=list)  # the overrides that tell a finalist's jobs apart

@@ -23,8 +23,9 @@ class SweepInfo:
     objective: str | None = None
     mean_over: list[str] = field(default_factory=list)  # keys without a leading +, such as seed
     ignore_keys: list[str] = field(default_factory=list)
-    # The rest is for starting the command again. For these four, see `Restart`.
     sweep_dir: str = ""  # where the folder was at the time
+    former_dirs: list[str] = field(default_factory=list)  # where it was in earlier runs, if elsewhere
+    # The rest is for starting the command again. For these three, see `Restart`.
     is_run_dir: bool = False
     first_overrides: list[str] | None = None
     times: list[tuple[list[str], str]] = field(default_factory=list)

@@ -5,8 +5,8 @@ or that was stopped, takes nothing out of the table. Until then, the earlier job
 """
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ddp_launcher.lifecycle import JobStatus
@@ -34,13 +34,12 @@ class Table:
 def make_table(records: Iterable[JobRecord], *, is_live: bool = False) -> Table:
     """A later job that never started has a row only while its sweep `is_live`."""
     records = sorted(records, key=lambda record: (record.job, record.run))
-    searches = {
-        record.trial.search for record in _latest([each for each in records if each.trial], is_live) if record.trial
-    }
+    latest_trials = _latest([record for record in records if record.trial], is_live, can_win)
+    searches = {record.trial.search for record in latest_trials if record.trial}
     shown = _not_superseded([each for each in records if not each.trial or each.trial.search in searches], is_live)
     jobs = [record for record in records if record in shown]
     superseded = [record for record in records if record not in shown]
-    latest = max(jobs, key=lambda record: (record.has_result, record.run), default=None)
+    latest = max(jobs, key=lambda record: (can_win(record), record.run), default=None)
     if latest is None or latest.trial is None:
         contenders = [record for record in jobs if latest and record.run == latest.run]
         return Table(jobs, superseded, contenders, [], is_final_stale=False)
@@ -49,9 +48,15 @@ def make_table(records: Iterable[JobRecord], *, is_live: bool = False) -> Table:
     # A trial whose config has changed competes until a trial with the new config has a result.
     newest = max((record.first_run for record in trials if record.has_result), default=0)
     contenders = [record for record in trials if record.outdated_in is None or record.outdated_in > newest]
-    final_runs, chosen = _final_round([record for record in search if record.is_final_run])
-    has_changed = chosen and chosen.superseded_trials != superseded_trials(records, latest.trial.search)
-    return Table(jobs, superseded, contenders, final_runs, bool(has_changed or (chosen and contenders != trials)))
+    final_runs, final = _final_round([record for record in search if record.is_final_run])
+    superseded_now = superseded_trials(records, latest.trial.search)
+    is_stale = final is not None and (final.superseded_trials != superseded_now or contenders != trials)
+    return Table(jobs, superseded, contenders, final_runs, is_stale)
+
+
+def can_win(record: JobRecord) -> bool:
+    """Only with such a job does a search take the place of an earlier one."""
+    return record.has_result and not (record.trial and record.trial.lacks_objective)
 
 
 def request_key(overrides: Sequence[str], variables: str | None, config_name: str | None) -> Hashable:
@@ -96,9 +101,11 @@ def _replaced_ids(records: Iterable[JobRecord]) -> set[str]:
     return {earlier for record in records if record.has_result for earlier in record.replaces}
 
 
-def _latest(records: list[JobRecord], is_live: bool) -> list[JobRecord]:
+def _latest(
+    records: list[JobRecord], is_live: bool, counts: Callable[[JobRecord], bool] = lambda record: record.has_result
+) -> list[JobRecord]:
     """Those of the latest run that has a result, and those of the latest run of all."""
-    finished = max((record.run for record in records if record.has_result), default=None)
+    finished = max((record.run for record in records if counts(record)), default=None)
     begun = [record for record in records if record.attempts or is_live] or records
     last = max((record.run for record in begun), default=None)
     return [record for record in records if record.run in (finished, last)]
@@ -111,16 +118,20 @@ def _one_for_each_number(records: list[JobRecord]) -> list[JobRecord]:
 
 
 def _final_round(records: list[JobRecord]) -> tuple[list[JobRecord], TrialInfo | None]:
-    """The latest round that has ended, or else the latest in which a finalist has. Also the info of one of its jobs."""
-    trials = {record: record.trial for record in records if record.trial and record.outdated_in is None}
+    """The latest round in which all finalists have ended, or else in which one has.
+
+    Each job's `TrialInfo` describes the round that it was last chosen for. That info is returned with the round's jobs.
+    """
+    infos = {record: record.trial for record in records if record.trial and record.outdated_in is None}
     rounds = []
-    for record, chosen in trials.items():
-        runs = [
-            run
-            for run, each in trials.items()
-            if each.finalist in chosen.finalists and each.final_runs == chosen.final_runs
+    for record, round_ in infos.items():
+        jobs = [
+            job
+            for job, its in infos.items()
+            if its.finalist in round_.finalists and its.final_runs == round_.final_runs
         ]
-        ended = [run.first_job for run in runs if run.has_result or run.status is JobStatus.FAILED]
-        if whole := sum(ended.count(first) == chosen.repeats for first in set(ended)):
-            rounds.append(((whole >= len(chosen.finalists), record.run), runs, chosen))
+        ended_runs = Counter(job.first_job for job in jobs if job.has_result or job.status is JobStatus.FAILED)
+        if ended_finalists := sum(count == round_.repeats for count in ended_runs.values()):
+            has_ended = ended_finalists >= len(round_.finalists)
+            rounds.append(((has_ended, record.run), jobs, round_))
     return max(rounds, key=lambda each: each[0])[1:] if rounds else ([], None)

@@ -12,7 +12,7 @@ import threading
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddp_launcher.coordinator import events, inputs
 from ddp_launcher.coordinator.failure import Failure
@@ -110,9 +110,15 @@ class Sweep:
         self._loop.post(inputs.Submit(job, status, is_suspect=bool(record.suspect_files)))
         return None
 
-    def amend_trial(self, job: Job, trial: TrialInfo) -> None:
-        """Replaces `JobRecord.trial` in memory. The record is written at the job's next change of status."""
-        self._store.record_of(job).trial = trial
+    def note_rungs(self, job: Job, rungs: str) -> None:
+        """In memory. The record is written at the job's next change of status."""
+        if (record := self._store.record_of(job)).trial:
+            record.trial = replace(record.trial, rungs=rungs)
+
+    def amend_trial(self, record: JobRecord, trial: TrialInfo) -> None:
+        """For a job that has ended."""
+        record.trial = trial
+        self._store.after_writes(record, lambda: self.folder.amend(self.folder.as_saved(record), trial=trial))
 
     def request_recorded(self, outcome: Outcome) -> None:
         """Asks for one `Recorded` event, when the job's record on disk is up to date."""

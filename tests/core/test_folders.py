@@ -68,7 +68,7 @@ def test_a_new_key_is_named_and_ignore_keys_keeps_the_jobs_in_one_row_of_means(a
     app.file("config.yaml", "{x: 0, seed: 0, loss: {smoothing: 0.0}}")
     before = files_in(app.sweep_dir)
     listed = command(app, "resume", "--dry-run")
-    assert listed.count("differs from that of job") == 4 and "ignore_keys=[loss.smoothing]" in listed
+    assert listed.count("differs from that of the earlier job") == 4 and "ignore_keys=[loss.smoothing]" in listed
     listed = command(app, "resume", "seed=0,1,2", "hydra.launcher.ignore_keys=[loss.smoothing]", "--dry-run")
     assert "2 would run, 4 stay and 0 be moved" in listed and files_in(app.sweep_dir) == before
     app.forget_notes()
@@ -112,6 +112,23 @@ def test_after_trials_are_replaced_no_winner_is_named_until_the_final_round_is_c
     trials = [row["x"] for row in load_results(app.sweep_dir) if row["seed"] == 0]
     chosen = OmegaConf.load(app.sweep_dir / "optimization_results.yaml").best_params.x
     assert chosen == min(trials, key=lambda x: abs(x - 2)) != max(trials)
+
+
+def test_a_finalist_runs_again_if_only_its_trial_was_replaced(app):
+    search = *SEARCH, "hydra.sweeper.finalists=4"
+    app.write(TRAIN, top="BUG = 5", config="{x: 0, seed: 0}").run(*search)
+    app.write(TRAIN, top="BUG = 0", config="{x: 0, seed: 0}")
+    command(app, "rerun", *"0123", "--replace")
+    app.forget_notes()
+    command(app, "resume")
+    assert app.facts("found") == [None] * 8 and min(value for _, value in best(app)) > 0
+
+
+def test_a_search_without_a_ranked_trial_displaces_no_winner(app):
+    app.run(*SEARCH)
+    winner, results = best(app), (app.sweep_dir / "optimization_results.yaml").read_text()
+    app.run(*SEARCH, "hydra.sweeper.metric=misspelt", code=1)
+    assert (best(app), (app.sweep_dir / "optimization_results.yaml").read_text()) == (winner, results)
 
 
 def test_comments_and_files_that_no_rank_imports_are_not_code(app):
@@ -177,6 +194,34 @@ def test_after_an_edit_a_job_whose_config_names_its_folder_finds_it_empty(app):
     assert [path.read_text()[0] for path in sorted(app.folder.glob("exp*/**/last.pt"))] == ["2", "1"]
 
 
+def test_a_job_whose_config_names_its_folder_never_writes_there_once_its_files_have_left(app):
+    interrupted(app, [*HYDRA_DDP, "run", "app.py", "x=1", "+out=exp", "hydra.run.dir=${out}"])
+    shutil.copytree(app.folder / "exp", app.folder / "copy")
+    assert "the sweep has moved" in command(app, "resume", folder="copy", code=1)
+    run(app, "x=2", "+out=exp", "hydra.run.dir=${out}")
+    command(app, "resume", "x=1", folder="exp")
+    assert app.facts("found") == [None] * 3
+    assert sorted(path.read_text()[0] for path in app.folder.glob("exp*/**/last.pt")) == ["1", "1", "2"]
+
+
+def test_a_renamed_folder_leaves_its_earlier_jobs_to_itself(app):
+    for name in ("first", "second"):
+        run(app, "x=1", "hydra.run.dir=exp"), run(app, "x=2", "hydra.run.dir=exp")
+        (app.folder / "exp").rename(app.folder / name)
+    assert len({path.read_text() for path in app.folder.rglob("last.pt")}) == 4
+
+
+def test_once_all_jobs_of_a_stopped_run_have_started_a_resume_keeps_older_results(app):
+    app.run("x=1")
+    interrupted(app, app.command("x=2"))
+    assert "0 would run, 1 stay" in command(app, "resume", "x=1", "--dry-run")
+
+
+def test_a_rerun_cannot_replace_a_job_by_one_with_another_swept_value(app):
+    app.run("x=1,2")
+    assert "tells the sweep's jobs apart" in command(app, "rerun", "0", "x=4", "--replace", code=1)
+
+
 def test_a_key_that_the_folders_name_leaves_out_keeps_the_checkpoint_there(app):
     job = "{config: {override_dirname: {exclude_keys: [workers]}}}"
     hydra = f"{{run: {{dir: 'runs/${{hydra.job.override_dirname}}'}}, job: {job}}}"
@@ -197,11 +242,15 @@ def test_a_resume_puts_new_jobs_where_the_first_run_would_have(app):
 def test_no_run_takes_a_named_input_or_a_folder_of_another_sweep(app):
     app.run("x=1,2")
     before = files_in(app.sweep_dir / "0")
-    assert "names" in app.run("x=3,4", f"+init={app.sweep_dir}/0/last.pt", code=1)
+    for init in (f"{app.sweep_dir}/0/last.pt", "${hydra:sweep.dir}/0/last.pt", "${hydra:sweep.dir}/1/last.pt"):
+        assert "last.pt as input" in app.run("x=3,4", f"+init={init}", code=1)
     assert "belongs to the sweep" in run(app, "x=5", f"hydra.run.dir={app.sweep_dir}/0", code=1)
     assert (app.sweep_dir / "0/last.pt").read_bytes() == before[app.sweep_dir / "0/last.pt"][1]
     app.run("x=3,4", f"+init={app.sweep_dir}/0/last.pt", resume=True)
     assert [text[0] for text in app.facts("loaded") if text] == ["1", "1"]
+    app.run("x=2", "+init=${hydra:sweep.dir}/0/last.pt", resume=True)
+    command(app, "clean", "--keep", "2", "--sort", "value", "--yes")
+    assert sorted(path.parent.name for path in app.sweep_dir.glob("*/last.pt")) == ["0", "1", "4"]
 
 
 def test_a_job_whose_peer_fails_at_once_has_a_whole_config_for_its_rerun(app):

@@ -67,7 +67,7 @@ def test_a_new_job_never_takes_a_finished_jobs_folder(swept):
     assert "3 jobs: 3 done" in swept.run("x=5,1", resume=True)
     assert [(note["x"], note["job"], note["folder"]) for note in swept.notes()] == [("5", 2, "2")]
     swept.file("config.yaml", CONFIG.replace("{x: 0", "{depth: 2, x: 0"))
-    assert "differs from that of job 0 in depth" in swept.run("x=1", resume=True)
+    assert "differs from that of the earlier job 0 in depth" in swept.run("x=1", resume=True)
     assert (swept.sweep_dir / "0/.hydra/config.yaml").read_text() == before
     assert sorted(record["folder"] for record in swept.records()) == ["0", "0-2", "1", "2"]
 
@@ -75,7 +75,9 @@ def test_a_new_job_never_takes_a_finished_jobs_folder(swept):
 def test_a_taken_folders_job_is_named_by_the_overrides_that_differ(app):
     app.write(TASK, config=CONFIG).run("x=1", "+depth=2")
     output = app.run("x=5", "+depth=2", "hydra.sweep.subdir=0", resume=True)
-    assert "differs from that of job 0 in x. It runs in 0-2, since an earlier job has the folder 0." in output
+    assert (
+        "differs from that of the earlier job 0 in x. It runs in 0-2, since an earlier job has the folder 0." in output
+    )
 
 
 def test_without_resume_another_configs_folder_moves_aside_and_still_resumes(swept):

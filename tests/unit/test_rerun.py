@@ -61,7 +61,7 @@ def test_an_added_override_takes_the_place_of_the_jobs_own(tmp_path):
         (["0", "epochs"], "neither a job's number nor an override"),
         (["0", "lr=1,2"], "is a sweep"),
         (["0", "hydra.sweep.dir=a"], "cannot be changed"),
-        (["0", "x=2", "--replace"], "the search has drawn"),
+        (["0", "x=2", "--replace"], "tells the sweep's jobs apart"),
         (["0", "--saved-code"], "has not kept the code of job 0"),
         (["--where", "x=5"], "None of these jobs has run with x=5"),
     ],
