@@ -45,7 +45,7 @@ def detach(setup: Setup) -> NoReturn:
     if run_command and run_command.head_start:
         run_command.head_start.discard()
     setup.warn_if_run_dir_is_idle()
-    script_exit, (started, report_to), sweep_dir = ScriptExit(), os.pipe(), setup.sweep_dir()
+    script_exit, (started, report_to), sweep_dir = ScriptExit(), os.pipe(), os.path.abspath(setup.sweep_dir())
     restart = replace(setup.restart_in(sweep_dir), started_fd=report_to)
     command, restart = (
         (rerun.command, restart) if rerun else restart.naming_folder([sys.executable, *sys.orig_argv[1:]])

@@ -43,7 +43,8 @@ class HydraSweep:
         self._fatal_error: Exception | None = None
         sweeper = sweepers.find_sweeper()
         self._has_sweeper = sweeper is not None
-        self._is_last_batch = getattr(sweeper, "is_done", lambda: False)  # only the basic sweeper knows
+        # Only the basic sweeper knows beforehand.
+        self._is_last_batch = (lambda: True) if given_jobs else getattr(sweeper, "is_done", lambda: False)
         # The basic sweeper would stop at its first batch with a failure, so we raise that failure after its last batch.
         self._hides_failures = bool(sweeper and (given_jobs or sweepers.is_basic(sweeper)))
         if sweeper is None:  # a launcher that is driven by hand lasts as long as its object

@@ -45,7 +45,7 @@ class Setup:
 
     def sweep_dir(self) -> str:
         with hydra_state.current_job(self.config):
-            return os.path.abspath(str(self.config.hydra.sweep.dir))
+            return str(self.config.hydra.sweep.dir)
 
     def warn_if_run_dir_is_idle(self) -> None:
         typed: Any = OmegaConf.to_container(self.config.hydra.overrides.hydra)

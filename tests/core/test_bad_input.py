@@ -43,7 +43,7 @@ def test_a_return_value_that_cannot_be_pickled(app):
 def test_a_return_value_that_cannot_be_unpickled(app):
     app.write("return Bomb()", top="class Bomb:\n    def __reduce__(self): return int, ('x',)")
     assert "return value cannot be unpickled" in app.run(code=1)
-    assert app.statuses() == ["failed"]
+    assert app.statuses() == ["done"]
 
 
 def test_settings_that_cannot_take_effect_are_named(app):

@@ -14,7 +14,10 @@ BREAKS = {
     "no page tables": ("memory figures", "import psutil; psutil.Process.memory_full_info = broken"),
     "no driver": ("GPU figures", "from ddp_launcher.node import cards; cards.loads = broken"),
     "no audit hooks": ("file checks", "sys.addaudithook = broken"),
-    "a fault in the hook": ("file checks", "from ddp_launcher.rank import file_watch; file_watch._absolute = broken"),
+    "a fault in the hook": (
+        "file checks",
+        "from ddp_launcher.rank.watch import file_watch; file_watch.absolute_path = broken",
+    ),
     "no socket options": ("hang watch", "from ddp_launcher.system import tcp; tcp.has_receive_timeout = broken"),
     "no preloader": ("warm start", "from ddp_launcher.node.fork_server import preload; preload.Preloader = broken"),
     "no reseeding": ("warm start", "from ddp_launcher.compat import lightning; lightning.set_own_rank = broken"),

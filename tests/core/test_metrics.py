@@ -37,7 +37,7 @@ def test_values_steps_and_ranks(app):
         torch=True,
     ).run(nproc_per_node=2)
     assert (
-        repr(read_curves(app.sweep_dir / "0"))
+        repr(read_curves(app.sweep_dir / "0/metrics.jsonl"))
         == "{'loss': [(7, 0.5), (8, nan)], 'count': [(7, 3)], 'step_': [(8, 1.5)]}"
     )
     (record,) = app.records()
@@ -58,7 +58,9 @@ def test_curves_survive_a_kill_and_stay_right_across_retries_and_runs(app):
     )
     for x in (10, 0):
         app.run(f"+x={x}", max_restarts=1)
-        assert read_curves(app.sweep_dir / "0") == {"loss": [(0, x), (1, x), (2, x + 1), (3, x + 1), (4, x + 1)]}
+        assert read_curves(app.sweep_dir / "0/metrics.jsonl") == {
+            "loss": [(0, x), (1, x), (2, x + 1), (3, x + 1), (4, x + 1)]
+        }
     assert len((app.sweep_dir / "0/metrics.jsonl").read_text().splitlines()) == 7
 
 
@@ -101,7 +103,7 @@ def test_a_signal_handler_may_log_in_the_middle_of_another_call(app):
         """,
         top=LOG,
     ).run()
-    curves = read_curves(app.sweep_dir / "0")
+    curves = read_curves(app.sweep_dir / "0/metrics.jsonl")
     assert ([len(curves["loss"])], len(curves["saved"])) == (app.values(), 50)
 
 
@@ -267,7 +269,9 @@ def test_the_workers_of_a_one_rank_job_log_once_and_are_pruned_together(app):
     app.write("WAYS[JOB](); note(went_on=True)", top=PRUNER + WORKERS, torch=True)
     output = app.run(*SEARCH, "hydra.sweeper.n_trials=6", "+x=interval(0,1)", n_jobs=3, grace_s=1000)
     assert app.statuses() == ["pruned", "done", "pruned", "pruned", "pruned", "done"]
-    losses = [[value for _, value in read_curves(app.sweep_dir / str(job))["loss"]] for job in range(6)]
+    losses = [
+        [value for _, value in read_curves(app.sweep_dir / str(job) / "metrics.jsonl")["loss"]] for job in range(6)
+    ]
     assert losses == [[0, 1, 2], [0, 1], [0, 1, 2], [0, 1, 2], [0, 1, 0], [0, 1]]
     assert (
         app.records()[0]["metrics"] == {"loss": 2, "saved": 1}

@@ -132,7 +132,7 @@ def test_a_killed_supervisor_leaves_no_child_in_a_session_of_its_own(app):
     "module, method",
     [
         ("coordinator.attempt", "Attempt._on_returned"),
-        ("store.job_store", "JobStore._on_starting"),
+        ("sweep.job_store", "JobStore._on_starting"),
         ("node.node", "Node._start"),
         ("node.worker", "AttemptTask._assignments"),
     ],

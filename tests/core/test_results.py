@@ -142,4 +142,4 @@ def test_format_1_opens_and_json_keeps_its_fields(app):
     shown = json.loads(app.status("--json"))
     assert (shown["format"], shown["live"]) == (2, False)
     for job, path in zip(shown["jobs"], sorted(FORMAT_1.glob("*.json")), strict=True):
-        assert job.items() >= json.loads(path.read_text()).items()
+        assert job.items() >= (json.loads(path.read_text()) | {"format": 2}).items()

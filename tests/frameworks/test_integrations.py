@@ -19,7 +19,7 @@ def search(app, framework, metric):
         "hydra/sweeper=ddp_optuna", "+x=interval(0,1)", *(f"hydra.sweeper.{s}" for s in settings), nproc_per_node=2
     )
     assert app.statuses() == ["done", "pruned"] and "Traceback" not in output
-    return [read_curves(app.sweep_dir / job) for job in "01"]
+    return [read_curves(app.sweep_dir / job / "metrics.jsonl") for job in "01"]
 
 
 def test_lightning(app):

@@ -106,8 +106,10 @@ def test_a_search_without_a_result_fails_and_the_older_search_stays_until_a_newe
     assert path.read_text() == before and statuses(tmp_path) == ["done", "failed", "failed"]
     with pytest.raises(JobError, match="No trial of the search has given a result"):
         search(tmp_path, lambda num, x: returns_x(num, None), n_trials=2)
-    assert [each.read_text() for each in tmp_path.glob("**/*optimization_results.yaml")] == [before]
-    assert not path.exists() and statuses(tmp_path) == ["done", "done"]
+    assert path.read_text() == before and statuses(tmp_path) == ["done"] * 3
+    search(tmp_path, returns_x, n_trials=2)
+    assert [each.read_text() for each in tmp_path.glob("earlier/*optimization_results.yaml")] == [before]
+    assert path.read_text() != before and statuses(tmp_path) == ["done"] * 2
 
 
 @pytest.mark.parametrize("looks", range(2, 8))
