@@ -87,7 +87,7 @@ def objective_of(record: JobRecord, info: SweepInfo, curves_of: CurvesOf) -> Obj
 
 def find_winner(table: Table, info: SweepInfo, curves_of: CurvesOf) -> Winner:
     """Once a search's final round has a result, only that round counts."""
-    ranked = rank(table.final_runs or table.contenders, info, curves_of)
+    ranked = best_first(table.final_runs or table.contenders, info, curves_of)
     has_repeats = any(len(each.records) > 1 for each in ranked)
     winner = _winner(ranked, info, "finalist" if table.final_runs else "trial" if has_repeats else "job")
     return (
@@ -116,8 +116,8 @@ def _winner(ranked: list[Candidate], info: SweepInfo, noun: str) -> Winner:
     return Winner(best, tied, ranked, among, is_final=noun == "finalist")
 
 
-def rank(records: Sequence[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> list[Candidate]:
-    """From the best down, with pruned candidates last. A config is left out if any of its runs has no objective."""
+def best_first(records: Sequence[JobRecord], info: SweepInfo, curves_of: CurvesOf) -> list[Candidate]:
+    """Pruned candidates come last. A config is left out if any of its runs has no objective."""
     groups = defaultdict(list)
     for record in sorted(records, key=lambda record: record.job):
         groups[record.first_job].append(record)

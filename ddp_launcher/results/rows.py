@@ -14,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.history.replacing import is_rerun
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.configs import Config, comparable, differing_keys, read_configs
 from ddp_launcher.results.objective import Winner, find_winner, objective_of, returned_value, saved_curves
@@ -288,10 +289,20 @@ def _rows_of(sweep: SweepJobs, with_superseded: bool) -> Iterator[Row]:
     competing = {*table.contenders, *table.final_runs} if sweep.info.directions else set()
     best = {record for candidate in sweep.winner.best for record in candidate.records}
     configs = read_configs(records, sweep.dir, sweep.info.output_subdir)
+    by_id = {record.id: record for record in table.superseded}
     for index, (record, config) in enumerate(zip(records, configs, strict=True)):
+        if config and is_rerun(record) and record.replaces and (original := by_id.get(record.replaces[-1])):
+            config = _with_original_paths(config, record, original, sweep)
         cells = _fixed_cells(record, sweep.is_live) | {"best": record in best}
         scores = objective_of(record, sweep.info, saved_curves(sweep.dir)).values if sweep.info.directions else None
         yield Row(record, sweep, cells, config, scores, index >= len(table.jobs), record in competing)
+
+
+def _with_original_paths(config: Config, rerun: JobRecord, original: JobRecord, sweep: SweepJobs) -> Config:
+    """A rerun's config names its own folder where the job's named the old one. That makes it no other config."""
+    (before,) = read_configs([original], sweep.dir, sweep.info.output_subdir)
+    redirected = (key for key, value in config.items() if f"/{rerun.folder}" in str(value))
+    return config | {key: before[key] for key in redirected if before and key in before}
 
 
 def _output_cells(row: Row, metrics: dict[str, float], unpickle: bool) -> dict[_Source, Any]:

@@ -10,7 +10,7 @@ from ddp_launcher.history.earlier import EarlierRuns
 from ddp_launcher.history.plan import Planned
 from ddp_launcher.history.replacing import is_rerun
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.results.objective import objective_of, rank, saved_curves
+from ddp_launcher.results.objective import best_first, objective_of, saved_curves
 from ddp_launcher.search.earlier import EarlierSearch, EarlierTrial
 from ddp_launcher.search.progress import Progress
 from ddp_launcher.search.study import Study
@@ -76,7 +76,9 @@ class Resume:
         is_same_objective = earlier.trial.info.objective == self._info.objective
         if stored.state == TrialState.PRUNED or (is_same_objective and not any(map(is_rerun, earlier.records))):
             return
-        if any(each.values != tuple(stored.values) for each in rank(earlier.records, self._info, self._curves_of)):
+        if any(
+            each.values != tuple(stored.values) for each in best_first(earlier.records, self._info, self._curves_of)
+        ):
             cause = "rerun --replace" if is_same_objective else f"hydra.sweeper.objective={self._info.objective}"
             raise LauncherError(
                 f"{cause} gives job {job} another value than "
@@ -107,6 +109,6 @@ def jobs_to_retry(runs: EarlierRuns, earlier: EarlierSearch, info: SweepInfo) ->
         objective = objective_of(record, info, curves_of)
         return not (objective.values or (objective.is_ambiguous and record.metrics.keys() >= set(info.metrics)))
 
-    if runs.is_requeued or JobStatus.SUSPECT in statuses or rank(earlier.records, info, curves_of):
+    if runs.is_requeued or JobStatus.SUSPECT in statuses or best_first(earlier.records, info, curves_of):
         return set()
     return {record.job for record in earlier.records if has_failed(record)}

@@ -187,6 +187,12 @@ def test_a_rerun_writes_nothing_into_the_original_folder_and_has_its_hash_seed(a
     assert (app.folder / "runs/a/last.pt").read_text() == original
 
 
+def test_a_replaced_job_whose_config_names_its_folder_stays_in_its_mean(app):
+    app.run("x=1", "seed=0,1", f"+out={app.sweep_dir}/${{seed}}")
+    command(app, "rerun", "0", "--replace")
+    assert [row["n"] for row in load_results(app.sweep_dir, mean_over="seed")] == [2]
+
+
 def test_after_an_edit_a_job_whose_config_names_its_folder_finds_it_empty(app):
     run(app, "x=1", "+out=exp", "hydra.run.dir=${out}")
     command(app, "resume", "x=2", folder="exp")
