@@ -96,12 +96,14 @@ def average(results: Results, over: Sequence[str], where: Sequence[str] = (), *,
     part_of_seed = {*over, *_set_by_config_groups(results, over)}
     ignored = [key for sweep in results.sweeps for key in sweep.info.ignore_keys]
     keys = [name for name in settings if name not in part_of_seed and not is_under(name, ignored)]
-    submitted = Counter((row.sweep, row.record.first_job) for row in results.rows if not row.is_superseded)
+    submitted = Counter(
+        (row.sweep, row.record.first_job, row.competes) for row in results.rows if not row.is_superseded
+    )
     groups = []
     for by_seed in _find_repeats(rows, results, over, keys):
         first = next(iter(by_seed.values()))
         planned = first.record.trial.repeats if first.record.trial and not first.is_superseded else 0
-        missing = max(0, planned - submitted[first.sweep, first.record.first_job])
+        missing = max(0, planned - submitted[first.sweep, first.record.first_job, first.competes])
         cells = _cells(list(by_seed.values()), missing, results, keys, outputs)
         competes = (first.competes or not results.goal.directions) and not first.is_superseded and first not in trials
         groups.append(Group(by_seed, cells, cells["status"] == JobStatus.DONE, competes))
@@ -155,7 +157,7 @@ def _find_repeats(rows: list[Row], results: Results, over: list[str], keys: list
 
     def config_of(row: Row) -> Hashable:
         if has_own_groups and (trial := row.record.trial) and trial.repeats > 1:
-            return row.sweep, trial.search, trial.first_job
+            return row.sweep, trial.search, trial.first_job, row.competes
         like = row if _has_setup(row) else stand_ins.get(asked_for(row), row)
         # Without saved configs, only the jobs of one run are known to have read the same config files.
         run = (like.sweep, like.record.run) if like.config is None else None

@@ -76,9 +76,8 @@ class Resume:
         is_same_objective = earlier.trial.info.objective == self._info.objective
         if stored.state == TrialState.PRUNED or (is_same_objective and not any(map(is_rerun, earlier.records))):
             return
-        if any(
-            each.values != tuple(stored.values) for each in best_first(earlier.records, self._info, self._curves_of)
-        ):
+        candidates = best_first(earlier.records, self._info, self._curves_of)
+        if any(each.values != tuple(stored.values) for each in candidates):
             cause = "rerun --replace" if is_same_objective else f"hydra.sweeper.objective={self._info.objective}"
             raise LauncherError(
                 f"{cause} gives job {job} another value than "

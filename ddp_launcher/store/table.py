@@ -112,8 +112,12 @@ def _latest(
 
 
 def _one_for_each_number(records: list[JobRecord]) -> list[JobRecord]:
-    """While a job runs again, its earlier result counts."""
-    by_number = {record.job: record for record in sorted(records, key=lambda record: record.has_result)}
+    """While a job runs again, its earlier result counts, unless it is a final run that is outdated."""
+
+    def counts(record: JobRecord) -> bool:
+        return record.has_result and not (record.is_final_run and record.outdated_in is not None)
+
+    by_number = {record.job: record for record in sorted(records, key=counts)}
     return [by_number[num] for num in sorted(by_number)]
 
 

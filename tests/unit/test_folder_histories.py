@@ -26,7 +26,8 @@ from ddp_launcher.history.earlier import EarlierRuns
 from ddp_launcher.history.plan import Planner
 from ddp_launcher.history.replacing import replace_jobs
 from ddp_launcher.lifecycle import StopReason
-from ddp_launcher.results.rows import SweepJobs
+from ddp_launcher.results.means import average, own_keys
+from ddp_launcher.results.rows import SweepJobs, tabulate
 from ddp_launcher.search import results_file
 from ddp_launcher.search.final_round import FinalRound
 from ddp_launcher.search.search import Search
@@ -230,7 +231,23 @@ class Folder(RuleBasedStateMachine):
             file = self.dir / "optimization_results.yaml"
             named = list(OmegaConf.load(file).best_jobs) if file.exists() else []
             assert named == [job for each in sweep.winner.best for job in each.jobs]
+            if over := own_keys(results := tabulate([sweep])):
+                starred = [group.cells["jobs"] for group in average(results, over).groups if group.cells["best"]]
+                assert starred == [named] * bool(named), "the table of means has the same winner"
         assert on_disk == {path: path.read_bytes() for path in self.dir.glob(".ddp/jobs/*")}
+
+
+def test_a_finalist_whose_repeated_run_fails_wins_nowhere():
+    folder = Folder()
+    folder.first_run(command=2, trouble=None)
+    folder.no_result_or_file_is_lost()
+    folder.rerun(pick=0, replaces=True)
+    folder.resume(trouble=(1, "fail"), grid=[], grows=False)
+    folder.no_result_or_file_is_lost()
+    assert [record_id[0] for record_id in folder.standing()[1]] == ["4", "5"]
+    folder.the_table_has_each_result_or_its_successor_and_the_file_names_its_winner()
+    folder.clean(keep=1, by_value=False, pick=0)
+    folder.teardown()
 
 
 TestFolder = Folder.TestCase
