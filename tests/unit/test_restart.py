@@ -92,7 +92,8 @@ def test_a_resume_waits_for_a_cancelled_sweep_but_not_for_a_later_run(resumed, t
     with contextlib.ExitStack() as running:
         running.enter_context(holding_lock(tmp_path))
         asking.note_cancel(tmp_path)
-        monkeypatch.setattr(resume.time, "sleep", lambda _: running.close())
+        # Not `time.sleep` itself, which other tests' threads may still call.
+        monkeypatch.setattr(resume, "time", SimpleNamespace(sleep=lambda _: running.close()))
         assert resumed() and not is_locked(tmp_path) and "Waiting until" in capsys.readouterr().err
     os.utime(tmp_path / ".ddp/cancelled", (0, 0))
     with holding_lock(tmp_path):
