@@ -42,13 +42,14 @@ def imported_files() -> list[str]:
     return [os.path.abspath(path) for _, path in map(own_code.locate, own) if path and path.endswith(".py")]
 
 
-def imported_of(sources: Sources) -> frozenset[str]:
-    """Those of these files that this process has imported. It is much quicker than `imported_files`."""
-    names = {file.rpartition("/")[2] for file in sources.files}
-    paths = (own_code.locate(module)[1] or "" for module in list(sys.modules.values()))
-    return frozenset(os.path.normpath(path) for path in paths if path.rpartition("/")[2] in names) & frozenset(
-        sources.files
-    )
+def imported_of(sources: Sources, after: str) -> frozenset[str]:
+    """Those of these files that this process has imported, `after` the module of that name, if any.
+
+    In a forked rank, a look at all of torch's modules would take 20 ms.
+    """
+    names = list(itertools.takewhile(after.__ne__, reversed(sys.modules)))  # in one step, since threads may import
+    paths = (own_code.locate(module)[1] for module in map(sys.modules.get, names) if module is not None)
+    return frozenset(os.path.normpath(path) for path in paths if path).intersection(sources.files)
 
 
 def capture_sources() -> Sources:

@@ -93,7 +93,8 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     pruning.has_script_ended = True
     if os.getpid() != pid:  # a child that the task forked, on its way out
         os._exit(shutdown.exit_code(ending))
-    reporter.send(Imported(imported_of(program.sources)))
+    # The fork server has imported some of the user's own files only if `preload` names them.
+    reporter.send(Imported(imported_of(program.sources, "" if program.libraries.requested else last_inherited)))
     ending = job.finish(ending)
 
     def free_waiting_peers() -> None:

@@ -131,6 +131,14 @@ def test_a_search_without_a_ranked_trial_displaces_no_winner(app):
     assert (best(app), (app.sweep_dir / "optimization_results.yaml").read_text()) == (winner, results)
 
 
+@pytest.mark.parametrize("how", ["start_method=warm", "start_method=spawn", "preload=[auto,early]"])
+def test_a_record_lists_the_files_that_any_of_its_ranks_has_imported(app, how):
+    for name in ("early", "late", "plot"):
+        app.file(f"{name}.py", "")
+    app.write("RANK and __import__('late')", top="import early").run(f"hydra.launcher.{how}", nproc_per_node=2)
+    assert set(app.records()[0]["imports"]) - {"app.py"} == {"early.py", "late.py"}
+
+
 def test_comments_and_files_that_no_rank_imports_are_not_code(app):
     app.file("plot.py", "COLOUR = 1").chmod(0o600)
     app.run("x=1", "seed=0", mean_over="seed")
