@@ -8,7 +8,7 @@ from hydra.types import TaskFunction
 
 from ddp_launcher.compat.torch.preloading import LATE_IMPORTS
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.program.own_code import CORE, is_library
+from ddp_launcher.program.own_code import CORE, OUR_PLUGIN, is_library
 from ddp_launcher.protocol.program import Libraries
 
 # Slow to import, and known to do nothing at import that a rank must do for itself. Each rank imports any other
@@ -24,7 +24,6 @@ _HYDRAS = frozenset({"hydra", "omegaconf", "antlr4", "yaml", "packaging", "cloud
 # These patch only the libraries that are imported after them, so an app that uses one gets no preloading.
 _COME_FIRST = ("comet_ml", "unsloth", "gevent", "eventlet", "ddtrace")
 _LAUNCHER_ONLY = ("__main__", "__mp_main__", "optuna")
-_OUR_PLUGIN = "hydra_plugins.hydra_ddp_launcher"
 
 
 def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: TaskFunction) -> Libraries:
@@ -37,7 +36,7 @@ def choose_libraries(preload: tuple[str, ...], app_modules: list[str], task: Tas
     # The app's package is its own code even in site-packages, where an app with a console entry point lives.
     own.add(_package(getattr(inspect.unwrap(task), "__module__", None) or ""))
     own.add(_package(getattr(sys.modules["__main__"], "__package__", None) or ""))
-    own -= {*CORE, *_HYDRAS, *map(_package, requested), "functools", "hydra_plugins", _OUR_PLUGIN, *_LAUNCHER_ONLY}
+    own -= {*CORE, *_HYDRAS, *map(_package, requested), "functools", "hydra_plugins", OUR_PLUGIN, *_LAUNCHER_ONLY}
     modules = requested
     if "auto" in preload:
         modules = [name for name in loaded if _ranks_may_need(name) and _has_own_spec(name)] + modules

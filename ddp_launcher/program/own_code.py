@@ -7,6 +7,7 @@ from types import ModuleType
 
 # Libraries even when they are installed from a checkout.
 CORE = frozenset({"ddp_launcher", "hydra", "omegaconf", "torch"})
+OUR_PLUGIN = "hydra_plugins.hydra_ddp_launcher"
 
 
 def import_path() -> list[str]:

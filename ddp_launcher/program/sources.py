@@ -48,7 +48,8 @@ def imported_of(sources: Sources, after: str) -> frozenset[str]:
     In a forked rank, a look at all of torch's modules would take 20 ms.
     """
     names = list(itertools.takewhile(after.__ne__, reversed(sys.modules)))  # in one step, since threads may import
-    paths = (own_code.locate(module)[1] for module in map(sys.modules.get, names) if module is not None)
+    modules = (sys.modules.get(name) for name in names if not name.startswith(own_code.OUR_PLUGIN))
+    paths = (own_code.locate(module)[1] for module in modules if module is not None)
     return frozenset(os.path.normpath(path) for path in paths if path).intersection(sources.files)
 
 
