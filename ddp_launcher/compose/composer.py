@@ -158,6 +158,7 @@ class Composer:
             # keeps only values that resolving cannot change. The rank's environment has all of them from its start.
             hydra.job.env_set = {name: text for name, text in env_set.items() if "${" not in text and text != "???"}
         hash_seed = {name: text for name, text in self._info.variables.items() if name == variables.HASH_SEED}
+        original = self._rerun.jobs[num] if self._rerun else None
         spec = JobSpec(
             num=num,
             run_id=f"{self._sweep_id}-{num}",
@@ -168,9 +169,7 @@ class Composer:
             backend=settings.backend,
             devices_per_rank=settings.devices_per_rank,
             max_restarts=settings.max_restarts,
-            original=(rerun.original_folder, rerun.found_files)
-            if (rerun := self._rerun and self._rerun.jobs[num])
-            else None,
+            original=(original.original_folder, original.found_files) if original else None,
         )
         job = Job(
             spec, given, list(overrides), demand, settings.timeout_s, found.fingerprint, resolved, sizes["WORLD_SIZE"]

@@ -29,6 +29,9 @@ class EarlierRuns:
         owned = {record.folder for record in self.started}
         stand_ins = filter(None, (_stand_in(path.stem, self.run - 1) for path in self.stored.damaged))
         self.started += [each for each in stand_ins if each.folder not in owned and (self.dir / each.folder).is_dir()]
+        self.by_folder: dict[str, list[JobRecord]] = {}  # the latest last
+        for record in sorted(self.started, key=lambda record: (record.run, record.started_at or 0)):
+            self.by_folder.setdefault(record.folder, []).append(record)
         # The latest run without `resume`. Older jobs give it no result, and give way where it needs their folders.
         self.fresh_run = self._unfinished_fresh_run() if resume else self.run
         info = read_info(self.dir)

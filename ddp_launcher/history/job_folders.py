@@ -20,9 +20,6 @@ class JobFolders:
 
     def __init__(self, earlier: EarlierRuns) -> None:
         self._earlier = earlier
-        self._occupants: dict[str, list[JobRecord]] = defaultdict(list)  # the latest last
-        for record in sorted(earlier.started, key=lambda record: (record.run, record.started_at or 0)):
-            self._occupants[record.folder].append(record)
         self._jobs: dict[str, int] = {}  # of this run
         self._takers: dict[str, Job] = {}  # those of them whose folder an earlier job has had
         self.may_lose_inputs = not all(map(earlier.is_resumable, earlier.standing))
@@ -33,7 +30,7 @@ class JobFolders:
         self._folders_of = functools.cache(_job_folders_of)
 
     def occupants(self, folder: str) -> list[JobRecord]:
-        return self._occupants.get(folder, [])
+        return self._earlier.by_folder.get(folder, [])
 
     def job_in(self, folder: str) -> int | None:
         return self._jobs.get(folder)
@@ -68,7 +65,7 @@ class JobFolders:
     def note_overrides(self, batch: Sequence[Sequence[str]]) -> None:
         """Takes each job's. What they name in an earlier job's folder is an input."""
         paths_in = functools.cache(lambda line: named_paths([line]))
-        for given in batch if self._occupants else ():
+        for given in batch if self._earlier.started else ():
             for path in {path for line in given for path in paths_in(line)}:
                 self._inputs[path].append(given)
 

@@ -32,7 +32,7 @@ _ROOM_TO_START = 1 << 16  # in bytes
 
 class SweepFolder:
     def __init__(self, sweep_dir: str, resume: bool, *, is_requeued: bool = False, run: int | None = None) -> None:
-        self.dir = Path(sweep_dir).absolute()
+        self.dir = Path(os.path.abspath(sweep_dir))
         self.info: SweepInfo | None = None  # None in a Slurm allocation, since the login node has written it
         self.digest_variables: Callable[[Iterable[str]], dict[str, str | None]] = lambda _: {}  # for `info`
         self._has_begun = self._has_warned_of_disk = False
@@ -44,12 +44,8 @@ class SweepFolder:
         try:
             self._take_lock()
             self.earlier = EarlierRuns(sweep_dir, resume=resume, is_requeued=is_requeued, run=run)
-            self.dir = self.earlier.dir
             self.code = SweepCode(os.sep, CodeVersion)
             self._must_note_fresh_run = not resume and any(old.run < self.earlier.run for old in self.earlier.started)
-            self._earlier_in: dict[str, list[JobRecord]] = {}  # by folder
-            for record in sorted(self.earlier.started, key=lambda record: (record.run, record.started_at or 0)):
-                self._earlier_in.setdefault(record.folder, []).append(record)
             # By id, to write them again if a task deletes them.
             self._on_disk = {record.id: record for record in self.earlier.stored.records if record.attempts}
             self._tidy_up()
@@ -138,7 +134,7 @@ class SweepFolder:
             self._must_note_fresh_run = False
         for old in moves_aside:  # the allocation that began a move may have been killed
             self._finish_move(old)
-        folder, occupants = self.dir / record.folder, self._earlier_in.get(record.folder, [])
+        folder, occupants = self.dir / record.folder, self.earlier.by_folder.get(record.folder, [])
         occupants = [old for old in occupants if old.id != record.id]
         if occupants and not moves_aside:
             self._save_curves(occupants)
@@ -156,7 +152,7 @@ class SweepFolder:
     def _move_aside(self, occupants: list[JobRecord], new: JobRecord) -> set[str]:
         """Returns the names that were copied, and so are still in the folder."""
         *older, latest = occupants
-        target, names = aside.new_folder_for(self.dir, latest), aside.files_of(self.dir, latest, self._earlier_in)
+        target, names = aside.new_folder_for(self.dir, latest), aside.files_of(self.dir, latest, self.earlier.by_folder)
         with self._explaining_move(new.folder, target):
             copied = aside.copy_inputs(self.dir / new.folder, names, new.overrides, self.dir / target)
         self.amend(

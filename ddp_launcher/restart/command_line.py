@@ -38,10 +38,6 @@ def in_place_of(old: str, new: str) -> str:
     return new if new.startswith(("+", "~")) else "+" * pluses + new
 
 
-def overrides_in(command: Sequence[str]) -> list[str]:
-    return [command[at] for at in _override_positions(command)]
-
-
 def folder_override(sweep_dir: str, *, is_run_dir: bool) -> str:
     """With `is_run_dir`, the sweep is a single job in `hydra.run.dir`. See `sweep_setup.use_run_dir`."""
     value = sweep_dir if re.fullmatch(r"/[\w./-]*", sweep_dir, re.ASCII) else as_override_value(sweep_dir)

@@ -39,9 +39,7 @@ class Outcome:
     job: Job
     status: JobStatus
     record: JobRecord
-    value: object = (
-        None  # what it returned; for a job that has not run to its end, `failure_value` if on_failure=ignore
-    )
+    value: object = None  # what it returned, or else `failure_value` if on_failure=ignore
     failure: Failure | None = None
     config: bytes | None = None  # with the task's own changes
     needs_callbacks: bool = False  # it has started, and no rank 0 has called Hydra's `on_job_end`
