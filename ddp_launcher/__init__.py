@@ -1,7 +1,7 @@
 """The machinery of hydra-ddp-launcher. `__all__` lists its public Python names."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 __all__ = ["Ranks", "init", "load_results", "log_metrics"]
@@ -37,14 +37,15 @@ def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
 
 
 def load_results(
-    dir: str | os.PathLike[str],
-    *,
+    dir: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *more_dirs: str | os.PathLike[str],
     mean_over: str | Sequence[str] | None = None,
     all: bool = False,
     unpickle: bool = False,
 ) -> list[dict[str, Any]]:
-    """One flat dict for each job of the sweep in this folder, ready for `pandas.DataFrame`.
+    """One flat dict for each job of the sweeps in these folders, ready for `pandas.DataFrame`.
 
+    With several folders, given one by one or as a list, the column `sweep` names each job's.
     With `mean_over`, a key such as "seed" or a list of keys, it gives one dict for each config: `n`, and for each
     result `X` its mean as `X`, and `X.std`. `all=True` adds the jobs that later runs have superseded.
     A returned value that is no plain data is given as text. `unpickle=True` loads it, so trust the folder.
@@ -55,4 +56,5 @@ def load_results(
     from ddp_launcher.results.queries import load_results
 
     keys = [mean_over] if isinstance(mean_over, str) else mean_over or ()
-    return load_results(Path(dir), is_live=is_live(Path(dir)), mean_over=keys, every_job=all, unpickle=unpickle)
+    dirs = map(Path, [*([dir] if isinstance(dir, str | os.PathLike) else dir), *more_dirs])
+    return load_results({each: is_live(each) for each in dirs}, mean_over=keys, every_job=all, unpickle=unpickle)

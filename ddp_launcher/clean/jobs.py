@@ -36,21 +36,31 @@ def choose_jobs_to_keep(sweep: SweepJobs, keep: int, sort: str | None, descendin
     means = average(results, over, every_job=True) if (over := own_keys(results)) else None
     configs: list[_Config] = [group.rows for group in means.groups] if means else [[row] for row in results.rows]
     ranked = _by_column(results, means, sort, descending) if sort else _by_objective(sweep, results, means)
-    candidates = [rows for rows in ranked if not rows[0].is_superseded and (sort or rows[0].competes)]
-    if not sort:
-        candidates.sort(key=lambda rows: not rows[0].record.is_final_run)  # a final round decides
-        keep = max(keep, len(sweep.winner.best)) if keep else 0  # no job on a Pareto front is better than another
-    if len(candidates) < keep:
-        raise LauncherError(
-            f"--keep {keep}, and only {len(candidates)} in {sweep.dir} finished with a result, so nothing is deleted."
+    best: set[JobRecord] = set()
+    outranked: set[JobRecord] = set()
+    finished = []
+    for winner in sweep.winners:  # jobs are compared within their cell only
+        own_configs, own_ranked = (
+            [rows for rows in each if rows[0].record.cell == winner.cell] for each in (configs, ranked)
         )
-    best = {row.record for rows in candidates[:keep] for row in rows}
-    last_kept = max((place for place, rows in enumerate(ranked) if rows[0].record in best), default=-1)
-    outranked = {row.record for rows in (*candidates[keep:], *ranked[last_kept + 1 :]) for row in rows}
-    # These have no place in the ranking, and are behind any job that has one.
-    outranked |= {
-        row.record for rows in configs if any(_has_lost(row, sort) for row in rows) and candidates for row in rows
-    }
+        candidates = [rows for rows in own_ranked if not rows[0].is_superseded and (sort or rows[0].competes)]
+        count = keep
+        if not sort:
+            candidates.sort(key=lambda rows: not rows[0].record.is_final_run)  # a final round decides
+            count = max(keep, len(winner.best)) if keep else 0  # no job on a Pareto front is better than another
+        finished.append(len(candidates))
+        if len(candidates) >= count:
+            best |= {row.record for rows in candidates[:count] for row in rows}
+            last_kept = max((place for place, rows in enumerate(own_ranked) if rows[0].record in best), default=-1)
+            # These have no place in the ranking, and are behind any job that has one.
+            lost = [rows for rows in own_configs if candidates and any(_has_lost(row, sort) for row in rows)]
+            behind = (*candidates[count:], *own_ranked[last_kept + 1 :], *lost)
+            outranked |= {row.record for rows in behind for row in rows}
+    if max(finished) < keep:
+        place = f"any cell of {sweep.dir}" if sweep.info.for_each else sweep.dir
+        raise LauncherError(
+            f"--keep {keep}, and only {max(finished)} in {place} finished with a result, so nothing is deleted."
+        )
     replaced = {
         earlier for row in results.rows if row.record.status is JobStatus.DONE for earlier in row.record.replaces
     }
@@ -113,7 +123,7 @@ def _by_objective(sweep: SweepJobs, results: Results, means: Means | None) -> li
     winner = winner_among(
         ([row.record for row in rows] for rows in by_first.values()), sweep.info, saved_curves(sweep.dir)
     )
-    front = [each.records[0] for each in sweep.winner.best if len(sweep.info.directions) > 1]
+    front = [each.records[0] for own in sweep.winners for each in own.best if len(sweep.info.directions) > 1]
     order = dict.fromkeys([*front, *(each.records[0] for each in winner.ranked if not each.is_pruned)])
     return [by_first[record] for record in order if record in by_first]
 
@@ -134,8 +144,9 @@ def _why_unranked(sweep: SweepJobs, results: Results) -> str:
     """Empty if the sweep's own objective says which jobs are the best."""
     if not sweep.info.directions:
         return "the sweep has no direction"
+    has_ranking = any(winner.best or winner.is_final for winner in sweep.winners)
     for row in results.unranked():
         objective = objective_of(row.record, sweep.info, saved_curves(sweep.dir))
-        if objective.is_ambiguous or not (sweep.winner.best or sweep.winner.is_final):
+        if objective.is_ambiguous or not has_ranking:
             return f"job {row.record.job} has no objective: {objective.problem}"
-    return sweep.winner.withheld
+    return next((winner.withheld for winner in sweep.winners if winner.withheld), "")

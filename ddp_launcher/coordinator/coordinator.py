@@ -378,7 +378,7 @@ class Coordinator:
         self._placer.add(state, state.job.demand, first=True, avoids=state.failed_on)
 
     def _end_stranded(self, state: JobState) -> None:
-        failure = Failure(f"it does not fit on the nodes that are left: {'; '.join(self._losses)}")
+        failure = Failure(f"it does not fit on the nodes that are left: {'; '.join(self._losses)}", node_lost=True)
         self._publish(events.FailureFound(state.job, failures.report(state.job.title, failure, None)))
         self._end_queued(state, StopReason.FAILURE, failure)
 

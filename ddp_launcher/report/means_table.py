@@ -7,7 +7,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some, units_of
 from ddp_launcher.results.means import Group, Means, average, choose_groups, own_keys
-from ddp_launcher.results.rows import Results, as_float, is_number
+from ddp_launcher.results.rows import Results, Search, as_float, is_number
 from ddp_launcher.results.selection import View
 from ddp_launcher.results.verdict import Sample, verdict
 
@@ -60,10 +60,22 @@ def render_means(means: Means, view: View) -> str:
 
 
 def verdicts(means: Means, view: View) -> list[str]:
+    """Each search has its own: what differs between two searches, such as their data, is no merit of a config."""
+    results = means.results
+    return [
+        results.title_of(search) + sentence
+        for search, part in means.by_search().items()
+        for sentence in _verdicts_within(search, part, view)
+    ]
+
+
+def _verdicts_within(search: Search | None, means: Means, view: View) -> list[str]:
     """One sentence, or one for each objective, or without a direction one for each end of the first result."""
     results = means.results
-    if results.withheld:
-        return [f"No config leads, since {results.withheld}."]
+    if withheld := results.withheld(search):
+        return [f"No config leads, since {withheld}."]
+    if search and not results.goal.directions:
+        return ["No config leads here, since the folders differ in their objectives."]
     sort = next((name for name in means.outputs if means.name_of(name) == view.sort), None)
     objectives = list(zip(results.objectives, results.objective_names, results.goal.directions, strict=True))
     if len(objectives) > 1:

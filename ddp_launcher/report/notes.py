@@ -13,6 +13,7 @@ from ddp_launcher.report.layout import name_jobs, ranges
 from ddp_launcher.results.objective import Candidate, Winner, objective_of, saved_curves
 from ddp_launcher.results.packing import suggest_packing
 from ddp_launcher.results.rows import Results, Row, SweepJobs
+from ddp_launcher.settings.keys import key_of
 from ddp_launcher.store.code_versions import redo_command
 from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.table import of_last_run
@@ -20,18 +21,26 @@ from ddp_launcher.store.table import of_last_run
 _MOST_PATHS = 20
 
 
-def best_note(sweep: SweepJobs, results: Results, shared: list[str]) -> list[str]:
-    best = sweep.winner.best
+def best_note(winner: Winner, sweep: SweepJobs, results: Results, shared: list[str]) -> list[str]:
+    best, cell = winner.best, f"{' '.join(winner.cell)}: " if winner.cell else ""
     if not best:
-        return [f"No winner is named, since {sweep.winner.withheld}."] * bool(sweep.winner.withheld)
-    title = best_title(sweep.winner, sweep, results)
+        return [f"{cell}No winner is named, since {winner.withheld}."] * bool(winner.withheld)
+    title = cell + best_title(winner, sweep, results)
     if len(sweep.info.directions) > 1:
         return [f"* {title}: {ranges(job for each in best for job in each.jobs)}"]
     note = f"* {title}, {text.cell(best[0].values[0], 6)}"
-    if sweep.winner.tied:
-        note += f" (tied with {_jobs(sweep.winner.tied)})"
+    if winner.tied:
+        note += f" (tied with {_jobs(winner.tied)})"
     overrides = pasteable_overrides(best[0].records, shared)
-    return [f"{note}: {overrides}" if overrides else note]
+    return [f"{note}: {overrides}" if overrides else note, *edge_note(winner)]
+
+
+def edge_note(winner: Winner) -> list[str]:
+    if len(winner.best) != 1 or not (trial := winner.best[0].records[0].trial) or not trial.edges:
+        return []
+    cell = f" of {' '.join(winner.cell)}" if winner.cell else ""
+    ends = (f"{key_of(key)}={text.cell(trial.params[key], 6)} at the {end} end" for key, end in trial.edges.items())
+    return [f"! The winner{cell} has {' and '.join(ends)} of its range, so a wider range may do better."]
 
 
 def pasteable_overrides(records: Sequence[JobRecord], shared: Sequence[str]) -> str:

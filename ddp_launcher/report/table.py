@@ -107,7 +107,8 @@ def _is_stalled(row: Row) -> bool:
 
 
 def _sweep_notes(sweep: SweepJobs, results: Results, matching: set[Row], shared: list[str]) -> list[str]:
-    notes = [*best_note(sweep, results, shared), *sweep.damage, *other_code_note(sweep, results)]
+    notes = [note for winner in sweep.winners for note in best_note(winner, sweep, results, shared)]
+    notes += [*sweep.damage, *other_code_note(sweep, results)]
     rows = {row for row in matching if row.sweep is sweep and not row.is_superseded}
     notes += unranked_note([row for row in results.unranked() if row in rows])
     notes += suspect_note([row.record for row in results.rows if row in rows], sweep.dir)

@@ -3,13 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.configs import comparable
 from ddp_launcher.results.objective import mean_of, saved_curves, winner_among
-from ddp_launcher.results.rows import Results, Row, as_float, is_number
+from ddp_launcher.results.rows import Results, Row, Search, as_float, is_number
 from ddp_launcher.results.selection import Condition, View, check_names, check_view, parse_conditions, sorted_by
 from ddp_launcher.settings.keys import is_under
 
@@ -29,6 +29,10 @@ class Group:
     def rows(self) -> list[Row]:
         return list(self.by_seed.values())
 
+    @property
+    def search(self) -> Search | None:
+        return next(iter(self.by_seed.values())).search
+
     def get(self, name: str) -> Any:
         return self.cells[name] if name in self.cells else (self.rows[0].config or {}).get(name)
 
@@ -37,10 +41,18 @@ class Group:
 class Means:
     results: Results
     over: list[str]
-    groups: list[Group]  # from the best down if there is an objective, else in job order
+    groups: list[Group]  # search by search; from the best down if there is an objective, else in job order
     keys: list[str]  # the columns that say which config a row has
     outputs: list[str]  # the columns of the jobs' table that have a mean
     is_final: bool  # the groups that compete are a search's finalists
+
+    def by_search(self) -> dict[Search | None, "Means"]:
+        """The parts within which configs are compared."""
+        parts = _by_search(group for group in self.groups if group.competes) or {None: []}
+        return {
+            search: replace(self, groups=groups, is_final=any(each.rows[0].record.is_final_run for each in groups))
+            for search, groups in parts.items()
+        }
 
     def name_of(self, column: str) -> str:
         """A column of the jobs' table has its origin in front here if its name is taken, as in `override.n`."""
@@ -89,8 +101,8 @@ def average(results: Results, over: Sequence[str], where: Sequence[str] = (), *,
     rows = [row for row in results.rows if all(each.holds_for(row) for each in for_jobs)]
 
     finals = {record for sweep in results.sweeps for record in sweep.table.final_runs}
-    with_final = {row.sweep for row in rows if row.record in finals}
-    trials = {row for row in rows if row.sweep in with_final and row.record not in finals}
+    with_final = {row.search for row in rows if row.record in finals}
+    trials = {row for row in rows if row.search in with_final and row.record not in finals}
     rows = [row for row in rows if every_job or row not in trials]
 
     part_of_seed = {*over, *_set_by_config_groups(results, over)}
@@ -105,13 +117,14 @@ def average(results: Results, over: Sequence[str], where: Sequence[str] = (), *,
         planned = first.record.trial.repeats if first.record.trial and not first.is_superseded else 0
         missing = max(0, planned - submitted[first.sweep, first.record.first_job, first.competes])
         cells = _cells(list(by_seed.values()), missing, results, keys, outputs)
-        competes = (first.competes or not results.goal.directions) and not first.is_superseded and first not in trials
+        competes = (first.competes or not first.search) and not first.is_superseded and first not in trials
         groups.append(Group(by_seed, cells, cells["status"] == JobStatus.DONE, competes))
-    groups = [group for group in _rank(groups, results) if all(each.holds_for(group) for each in for_groups)]
+    groups = [group for search, rivals in _by_search(groups).items() for group in _rank(rivals, search, results)]
+    groups = [group for group in groups if all(each.holds_for(group) for each in for_groups)]
     started = [row for row in rows if row.record.attempts]
     overridden = results.columns_from("override")
     shown = [name for name in (*results.columns_from("place"), *keys) if name in overridden or _varies(name, started)]
-    return Means(results, over, groups, shown, outputs, is_final=len(with_final) == len(results.sweeps))
+    return Means(results, over, groups, shown, outputs, is_final=with_final >= results.winners.keys())
 
 
 def _split_conditions(
@@ -161,7 +174,8 @@ def _find_repeats(rows: list[Row], results: Results, over: list[str], keys: list
         like = row if _has_setup(row) else stand_ins.get(asked_for(row), row)
         # Without saved configs, only the jobs of one run are known to have read the same config files.
         run = (like.sweep, like.record.run) if like.config is None else None
-        return _values(like, keys if _has_setup(like) else overridden), run, row.record.is_final_run, row.competes
+        values = _values(like, keys if _has_setup(like) else overridden)
+        return values, run, row.record.is_final_run, row.competes, row.search
 
     configs = {row: (config_of(row), row.is_superseded) for row in rows}
     # Several folders add up if they have run other seeds of a config. If they have run the same seeds, they stay apart.
@@ -206,13 +220,21 @@ def _cells(rows: list[Row], missing: int, results: Results, keys: list[str], out
     return cells
 
 
-def _rank(groups: list[Group], results: Results) -> list[Group]:
-    """Marks the best, and puts the groups in order."""
-    sweep_of = {row.record: row.sweep for group in groups for row in group.rows}
+def _by_search(groups: Iterable[Group]) -> dict[Search | None, list[Group]]:
+    parts: dict[Search | None, list[Group]] = {}
+    for group in groups:
+        parts.setdefault(group.search, []).append(group)
+    return parts
+
+
+def _rank(groups: list[Group], search: Search | None, results: Results) -> list[Group]:
+    """Marks the best of one search, and puts its groups in order."""
+    if search is None:
+        return groups
     group_of = {group.rows[0].record: group for group in groups}
     contenders = [[row.record for row in group.rows] for group in groups if group.competes and group.is_complete]
-    winner = winner_among(contenders, results.goal, lambda record: saved_curves(sweep_of[record].dir)(record))
-    for candidate in winner.best if not results.withheld else ():
+    winner = winner_among(contenders, search[0].info, saved_curves(search[0].dir))
+    for candidate in winner.best if not results.withheld(search) else ():
         group_of[candidate.records[0]].cells["best"] = True
     return list(dict.fromkeys([*(group_of[each.records[0]] for each in (*winner.best, *winner.ranked)), *groups]))
 

@@ -18,7 +18,7 @@ from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.metrics import Curve, read_curves
 from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.sweep_info import SweepInfo
-from ddp_launcher.store.table import Table
+from ddp_launcher.store.table import Cell
 
 CurvesOf = Callable[[JobRecord], Mapping[str, Curve]]  # called only where the record's last values are not enough
 
@@ -53,6 +53,7 @@ class Winner:
     among: str  # for a sentence about the best, as in "the 12 jobs that ran to their end"
     is_final: bool  # the candidates are those of a search's final round
     withheld: str = ""  # why there is no best although there are results, as in "job 3 is suspect"
+    cell: tuple[str, ...] = ()  # see `TrialInfo.cell`
 
 
 def saved_curves(sweep_dir: Path) -> CurvesOf:
@@ -85,21 +86,21 @@ def objective_of(record: JobRecord, info: SweepInfo, curves_of: CurvesOf) -> Obj
     return Objective(None, "its objective is NaN") if any(map(math.isnan, values)) else Objective(tuple(values))
 
 
-def find_winner(table: Table, info: SweepInfo, curves_of: CurvesOf) -> Winner:
+def find_winner(cell: Cell, info: SweepInfo, curves_of: CurvesOf) -> Winner:
     """Once a search's final round has a result, only that round counts."""
-    ranked = best_first(table.final_runs or table.contenders, info, curves_of)
+    ranked = best_first(cell.final_runs or cell.contenders, info, curves_of)
     has_repeats = any(len(each.records) > 1 for each in ranked)
-    winner = _winner(ranked, info, "finalist" if table.final_runs else "trial" if has_repeats else "job")
-    return (
-        replace(winner, best=[], tied=[], withheld=why) if (why := why_withheld(table)) and info.directions else winner
-    )
+    noun = "finalist" if cell.final_runs else "trial" if has_repeats else "job"
+    winner = replace(_winner(ranked, info, noun), cell=cell.overrides)
+    why = _why_withheld(cell)
+    return replace(winner, best=[], tied=[], withheld=why) if why and info.directions else winner
 
 
-def why_withheld(table: Table) -> str:
-    if suspects := table.suspects:
+def _why_withheld(cell: Cell) -> str:
+    if suspects := cell.suspects:
         more = f" and {len(suspects) - 1} more are" if len(suspects) > 1 else " is"
         return f"job {suspects[0].job}{more} suspect"
-    return "trials have changed since the final round, which `hydra-ddp resume` runs again" * table.is_final_stale
+    return "trials have changed since the final round, which `hydra-ddp resume` runs again" * cell.is_final_stale
 
 
 def winner_among(groups: Iterable[list[JobRecord]], info: SweepInfo, curves_of: CurvesOf) -> Winner:

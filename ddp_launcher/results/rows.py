@@ -67,8 +67,12 @@ class SweepJobs:
         return [f"{path} is damaged, so its job is missing here, and may be the best." for path in self.damaged]
 
     @functools.cached_property
-    def winner(self) -> Winner:
-        return find_winner(self.table, self.info, saved_curves(self.dir))
+    def winners(self) -> list[Winner]:
+        """One for each cell."""
+        return [find_winner(cell, self.info, saved_curves(self.dir)) for cell in self.table.cells]
+
+
+Search = tuple[SweepJobs, tuple[str, ...]]  # a folder, and one of its cells
 
 
 @dataclass(eq=False, slots=True)
@@ -80,6 +84,11 @@ class Row:
     scores: tuple[float, ...] | None  # its objective, whatever its status
     is_superseded: bool
     competes: bool  # for its sweep's objective; False for a job of an earlier sweep in the same folder
+
+    @property
+    def search(self) -> Search | None:
+        """Only the jobs of one search are compared. None for a grid's job: grids add up, also over several folders."""
+        return (self.sweep, self.record.cell) if self.sweep.info.directions else None
 
     def get(self, name: str) -> Any:
         """A cell, or else a config value that has no column since all jobs share it."""
@@ -164,16 +173,25 @@ class Results:
         """The columns that an option may name."""
         return [name for name in self.columns if name != "value" or name in self.outputs] + self.awaited
 
-    @property
-    def withheld(self) -> str:
+    @functools.cached_property
+    def winners(self) -> dict[Search, Winner]:
+        return {(sweep, winner.cell): winner for sweep in self.sweeps for winner in sweep.winners}
+
+    def withheld(self, search: Search | None) -> str:
         """Why no winner may be named, if so."""
-        return next((sweep.winner.withheld for sweep in self.sweeps if sweep.winner.withheld), "")
+        winner = self.winners.get(search) if search else None
+        return winner.withheld if winner else ""
+
+    def title_of(self, search: Search | None) -> str:
+        """What begins a sentence about one of several searches, as in "method=lora dataset=a: "."""
+        words = [*[str(search[0].dir)] * (len(self.sweeps) > 1), *search[1]] if search else []
+        return f"{' '.join(words)}: " if words else ""
 
     def ranked(self) -> list[Row]:
-        """The jobs that compete, from each sweep's best down."""
+        """The jobs that compete: all winners, and then from each search's best down."""
         row_of = {row.record: row for row in self.rows}
-        candidates = [each for sweep in self.sweeps for each in sweep.winner.best]
-        candidates += [each for sweep in self.sweeps for each in sweep.winner.ranked]
+        candidates = [each for winner in self.winners.values() for each in winner.best]
+        candidates += [each for winner in self.winners.values() for each in winner.ranked]
         return list(dict.fromkeys(row_of[record] for each in candidates for record in each.records))
 
     def unranked(self) -> list[Row]:
@@ -287,7 +305,7 @@ def _rows_of(sweep: SweepJobs, with_superseded: bool) -> Iterator[Row]:
     table = sweep.table
     records = [*table.jobs, *(table.superseded if with_superseded else ())]
     competing = {*table.contenders, *table.final_runs} if sweep.info.directions else set()
-    best = {record for candidate in sweep.winner.best for record in candidate.records}
+    best = {record for winner in sweep.winners for candidate in winner.best for record in candidate.records}
     configs = read_configs(records, sweep.dir, sweep.info.output_subdir)
     by_id = {record.id: record for record in table.superseded}
     for index, (record, config) in enumerate(zip(records, configs, strict=True)):

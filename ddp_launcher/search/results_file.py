@@ -47,8 +47,8 @@ def refresh(sweep_dir: Path) -> None:
     """Rewrites the results file from the records on disk, if a search's results have changed since it ended."""
     sweep = SweepJobs.read(sweep_dir, is_live=False)
     is_search = any(record.trial for record in sweep.table.contenders)
-    if is_search and sweep.winner.best:
-        announce(describe(sweep.winner), sweep_dir)
+    if is_search and sweep.winners[0].best:
+        announce(describe(sweep.winners[0]), sweep_dir)
     elif is_search:
         move_aside(sweep_dir, (sweep.table.deciding_run or 0) + 1)
 

@@ -101,11 +101,11 @@ class Search:
 
     def _run_final_round(self) -> None:
         records = self._records()
-        trials = replace(make_table(records), final_runs=[], is_final_stale=False)
+        trials = replace(make_table(records).cells[0], final_runs=[], is_final_stale=False)
         if finalists := self._final.choose(
             find_winner(trials, self._progress.info, self._sweep.curves_of), self._trials
         ):
-            superseded = superseded_trials(records, self._earlier.search_id)
+            superseded = superseded_trials(records)
             self._final.run(self._sweep, self._plan, finalists, self._earlier, self._next_job, superseded)
 
     def _records(self) -> list[JobRecord]:
@@ -114,7 +114,7 @@ class Search:
         return of_search(records, self._earlier.search_id)
 
     def _winner(self) -> Winner:
-        return find_winner(make_table(self._records()), self._progress.info, self._sweep.curves_of)
+        return find_winner(make_table(self._records()).cells[0], self._progress.info, self._sweep.curves_of)
 
     def _was_in_final_round(self) -> bool:
         """`timeout_s` counts anew in each run. A requeue during the final round must still draw no more trials."""

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from ddp_launcher.store.record import JobRecord, LoggedAttempt
-from ddp_launcher.store.table import make_table, superseded_trials
+from ddp_launcher.store.table import make_table, of_search, superseded_trials
 
 
 def upgrade_record(data: dict[str, Any]) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def upgrade_together(old: list[JobRecord], records: list[JobRecord], sweep_dir: 
     final_runs = [(record, record.trial) for record in old if record.trial and record.is_final_run]
     for record, trial in final_runs:  # a round was the final runs of one run
         finalists = {each.finalist or 0 for other, each in final_runs if other.run == record.run}
-        superseded = superseded_trials(records, trial.search)
+        superseded = superseded_trials(of_search(records, trial.search))
         record.trial = replace(trial, finalists=sorted(finalists), superseded_trials=superseded)
     # A run without `resume` numbered its jobs from 0 again, and readers gave the earlier jobs free numbers.
     table = [record for record in make_table(old).jobs if not record.trial]

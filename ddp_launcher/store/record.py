@@ -33,6 +33,9 @@ class TrialInfo:
     draw: str | None = None  # for these two, see search/draws.py
     rungs: str = "{}"
     lacks_objective: bool = False  # it is done, and has given no value to rank it by
+    cell: list[str] = field(default_factory=list)  # `key=value` for each key of `hydra.sweeper.for_each`
+    edges: dict[str, str] = field(default_factory=dict)  # by key, "lower" or "upper" if its value is at that end
+    is_own_config: bool = False  # the values are those that the user's config has anyway
     # The rest is for a job of the final round.
     finalist: int | None = None  # the `first_job` of the trial whose config it runs
     final_runs: list[list[str]] = field(default_factory=list)  # the overrides that tell a finalist's jobs apart
@@ -58,6 +61,7 @@ class JobRecord:
     value_text: str | None = None
     value_file: str | None = None
     failure: str | None = None
+    lost_node: bool = False  # that was its failure, which therefore says nothing about its config
     resolved: str | None = None  # None if it is not known, so that `fingerprint` alone identifies the config
     replaces: list[str] = field(
         default_factory=list
@@ -101,6 +105,11 @@ class JobRecord:
     @property
     def is_final_run(self) -> bool:
         return bool(self.trial and self.trial.finalist is not None)
+
+    @property
+    def cell(self) -> tuple[str, ...]:
+        """Empty, unless the job belongs to a search with `for_each`."""
+        return tuple(self.trial.cell) if self.trial else ()
 
     @property
     def first_job(self) -> int:

@@ -22,6 +22,7 @@ class SweepInfo:
     # `hydra.sweeper.objective`. With None, a metric's value is the returned dict's, or else the last logged one.
     objective: str | None = None
     mean_over: list[str] = field(default_factory=list)  # keys without a leading +, such as seed
+    for_each: list[str] = field(default_factory=list)  # the keys whose combinations each have a search of their own
     ignore_keys: list[str] = field(default_factory=list)
     sweep_dir: str = ""  # where the folder was at the time
     former_dirs: list[str] = field(default_factory=list)  # where it was in earlier runs, if elsewhere

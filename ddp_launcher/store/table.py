@@ -14,16 +14,32 @@ from ddp_launcher.store.record import JobRecord, TrialInfo
 
 
 @dataclass(frozen=True)
-class Table:
-    jobs: list[JobRecord]  # in job order
-    superseded: list[JobRecord]
+class Cell:
+    """The jobs that compete with each other. Only a search with `for_each` has more than one cell."""
+
+    overrides: tuple[str, ...]  # see `TrialInfo.cell`
     contenders: list[JobRecord]  # a search's trials, or else the jobs of the latest run that has a result
     final_runs: list[JobRecord]  # if there are any, the winner is among these
-    is_final_stale: bool  # trials have changed since the finalists were chosen
+    is_final_stale: bool = False  # trials have changed since the finalists were chosen
 
     @property
     def suspects(self) -> list[JobRecord]:
         return [record for record in (*self.contenders, *self.final_runs) if record.status is JobStatus.SUSPECT]
+
+
+@dataclass(frozen=True)
+class Table:
+    jobs: list[JobRecord]  # in job order
+    superseded: list[JobRecord]
+    cells: list[Cell]  # at least one, in the order of their first jobs
+
+    @property
+    def contenders(self) -> list[JobRecord]:
+        return [record for cell in self.cells for record in cell.contenders]
+
+    @property
+    def final_runs(self) -> list[JobRecord]:
+        return [record for cell in self.cells for record in cell.final_runs]
 
     @property
     def deciding_run(self) -> int | None:
@@ -42,16 +58,27 @@ def make_table(records: Iterable[JobRecord], *, is_live: bool = False) -> Table:
     latest = max(jobs, key=lambda record: (can_win(record), record.run), default=None)
     if latest is None or latest.trial is None:
         contenders = [record for record in jobs if latest and record.run == latest.run]
-        return Table(jobs, superseded, contenders, [], is_final_stale=False)
-    search = _one_for_each_number(of_search(jobs, latest.trial.search))
-    trials = [record for record in search if not record.is_final_run]
+        return Table(jobs, superseded, [Cell((), contenders, [])])
+    of_all_runs = by_cell(of_search(records, latest.trial.search))
+    search = by_cell(_one_for_each_number(of_search(jobs, latest.trial.search)))
+    return Table(jobs, superseded, [_make_cell(each, of_all_runs[cell]) for cell, each in search.items()])
+
+
+def _make_cell(jobs: list[JobRecord], of_all_runs: list[JobRecord]) -> Cell:
+    trials = [record for record in jobs if not record.is_final_run]
     # A trial whose config has changed competes until a trial with the new config has a result.
     newest = max((record.first_run for record in trials if record.has_result), default=0)
     contenders = [record for record in trials if record.outdated_in is None or record.outdated_in > newest]
-    final_runs, final = _final_round([record for record in search if record.is_final_run])
-    superseded_now = superseded_trials(records, latest.trial.search)
-    is_stale = final is not None and (final.superseded_trials != superseded_now or contenders != trials)
-    return Table(jobs, superseded, contenders, final_runs, is_stale)
+    final_runs, final = _final_round([record for record in jobs if record.is_final_run])
+    is_stale = final is not None and (final.superseded_trials != superseded_trials(of_all_runs) or contenders != trials)
+    return Cell(jobs[0].cell, contenders, final_runs, is_stale)
+
+
+def by_cell(records: Iterable[JobRecord]) -> dict[tuple[str, ...], list[JobRecord]]:
+    cells: dict[tuple[str, ...], list[JobRecord]] = {}
+    for record in records:
+        cells.setdefault(record.cell, []).append(record)
+    return cells
 
 
 def can_win(record: JobRecord) -> bool:
@@ -80,9 +107,9 @@ def of_search(records: Iterable[JobRecord], search: str) -> list[JobRecord]:
     return [record for record in records if record.trial and record.trial.search == search]
 
 
-def superseded_trials(records: Iterable[JobRecord], search: str) -> str:
-    """A digest that changes whenever a result of this search's trials gives way to another. Empty if none has."""
-    results = [record for record in of_search(records, search) if record.has_result and not record.is_final_run]
+def superseded_trials(of_cell: Iterable[JobRecord]) -> str:
+    """A digest that changes whenever a result of this cell's trials gives way to another. Empty if none has."""
+    results = [record for record in of_cell if record.has_result and not record.is_final_run]
     ids = sorted(record.id for record in set(results) - _not_superseded(results, is_live=False))
     return hashlib.sha256(" ".join(ids).encode()).hexdigest()[:12] if ids else ""
 

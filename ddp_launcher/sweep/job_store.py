@@ -100,7 +100,7 @@ class JobStore:
         record.world_size, record.hosts, record.devices = event.ranks, event.hosts, event.devices
         record.threads, record.versions, record.attempts = event.threads, event.versions, record.attempts + 1
         record.seconds = record.failure = record.imports = None
-        record.step, record.progress_at, record.stall = None, record.started_at, None
+        record.step, record.progress_at, record.stall, record.lost_node = None, record.started_at, None, False
         record.first_started_at = record.first_started_at or record.started_at
         self._usage[record.job] = {}
         set_usage(record, [])
@@ -147,7 +147,7 @@ class JobStore:
         record.status, record.stall = status, None
         self._refreshed_at.pop(record.job, None)
         if failure:
-            record.failure = failure.summary
+            record.failure, record.lost_node = failure.summary, failure.node_lost
         if start_time is not None:
             record.seconds = round(time.monotonic() - start_time, 3)
             attempts.note_end(record)

@@ -118,7 +118,7 @@ class Folder(RuleBasedStateMachine):
 
     def is_edited_back(self):
         """Then the resume has kept older results in place of newer ones, and the final round has to follow."""
-        return bool(SweepJobs.read(self.dir, is_live=False).winner.withheld) and self.has_edited
+        return bool(SweepJobs.read(self.dir, is_live=False).winners[0].withheld) and self.has_edited
 
     def search(self, sweep, n_trials):
         chosen = read_settings(n_trials=n_trials, n_jobs=1, seed=self.draws, finalists=2, final_params={"seed": "8,9"})
@@ -134,7 +134,7 @@ class Folder(RuleBasedStateMachine):
         if not self.dir.exists():
             return set(), []
         sweep = SweepJobs.read(self.dir, is_live=False)
-        winner = [record.id for each in sweep.winner.best for record in each.records]
+        winner = [record.id for each in sweep.winners[0].best for record in each.records]
         return {record.id for record in sweep.table.jobs if record.has_result}, winner
 
     @initialize(command=GRIDS | st.integers(2, 3), trouble=TROUBLES)
@@ -230,7 +230,7 @@ class Folder(RuleBasedStateMachine):
         if any(record.trial for record in sweep.table.contenders):
             file = self.dir / "optimization_results.yaml"
             named = list(OmegaConf.load(file).best_jobs) if file.exists() else []
-            assert named == [job for each in sweep.winner.best for job in each.jobs]
+            assert named == [job for each in sweep.winners[0].best for job in each.jobs]
             if over := own_keys(results := tabulate([sweep])):
                 starred = [group.cells["jobs"] for group in average(results, over).groups if group.cells["best"]]
                 assert starred == [named] * bool(named), "the table of means has the same winner"

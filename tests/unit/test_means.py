@@ -247,8 +247,23 @@ def test_several_folders_give_one_table(tmp_path, status):
         *(("b", j) for j in "012"),
     ]
     assert f"{second}: * Best among the 3 jobs" in status(first, second)
-    rows = status(first, second, "--mean-over", "seed", "--csv")
-    assert [(row["lr"], row["n"], row["best"]) for row in rows] == [("2", "2", "true"), ("1", "3", "false")]
+    assert [row["sweep"] for row in load_results([first, second])] == [str(first)] * 2 + [str(second)] * 3
+    assert load_results(first, second, first) == load_results([first, second])
+
+
+def test_grids_in_several_folders_add_up(tmp_path):
+    write_sweep(first := tmp_path / "a", repeats(1, [1, 2]))
+    write_sweep(second := tmp_path / "b", repeats(1, [3], 2) + repeats(2, [0, 1]))
+    assert means([first, second], "lr", "n") == [(1, 3), (2, 2)]
+
+
+def test_searches_in_several_folders_each_have_their_winner_and_verdict(tmp_path, status):
+    write_sweep(easy := tmp_path / "easy", repeats(1, [1, 1.1, 1.2]) + repeats(2, [1.1, 1, 1.3]), ["minimize"])
+    write_sweep(hard := tmp_path / "hard", repeats(3, [9, 9.1, 9.3]) + repeats(4, [9.1, 9, 9.2]), ["minimize"])
+    assert means([easy, hard], "lr", "best") == [(1, True), (2, False), (4, True), (3, False)]
+    output = " ".join(status(easy, hard, "--mean-over", "seed").split())
+    assert f"{easy}: Among the 2 configs, lr=1" in output and f"{hard}: Among the 2 configs, lr=4" in output
+    assert "is real" not in output
 
 
 def test_folders_that_ran_the_same_seeds_stay_apart(tmp_path, status):

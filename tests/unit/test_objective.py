@@ -21,7 +21,7 @@ def record(job, value, status=JobStatus.DONE, **fields):
 
 
 def winner_of(records, info=ONE_LOSS):
-    return find_winner(make_table(records), info, None)
+    return find_winner(make_table(records).cells[0], info, None)
 
 
 def runs(first, values, run=1, search="s", **more):

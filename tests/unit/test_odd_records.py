@@ -51,7 +51,7 @@ def test_any_value_and_metrics_can_be_shown(tmp_path_factory, value, metrics, ob
 
 def test_a_metric_too_large_for_a_float_is_infinite(tmp_path):
     write_sweep(tmp_path, [{"status": "running", "metrics": {"a": HUGE}}, {"metrics": {"a": HUGE, "b": -HUGE}}])
-    row = load_results(tmp_path, is_live=False)[1]
+    row = load_results({tmp_path: False})[1]
     assert (row["a"], row["b"]) == (math.inf, -math.inf)
     assert "a=inf" in live_view_of(tmp_path)
 
@@ -59,7 +59,7 @@ def test_a_metric_too_large_for_a_float_is_infinite(tmp_path):
 @pytest.mark.parametrize("plain", ["1" * 5000, "[" * 5000 + "]" * 5000, '{"a":' * 5000 + "1" + "}" * 5000], ids="ild")
 def test_a_value_that_python_cannot_read_back_is_shown_as_its_text(tmp_path, plain):
     write_sweep(tmp_path, [{"plain_value": plain, "value_file": "0.pkl", "value_text": "odd"}], ["minimize"])
-    assert load_results(tmp_path, is_live=False)[0]["value"] == "odd"
+    assert load_results({tmp_path: False})[0]["value"] == "odd"
     assert "Not ranked: job 0. For job 0, it gave odd." in table_of(tmp_path)
 
 

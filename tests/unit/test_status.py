@@ -41,7 +41,7 @@ def test_status_shows_the_step_the_last_progress_and_a_stall_only_while_the_job_
         "3 jobs: 1 done, 2 running (1 stalled)",
         f"Stalled: job 2. To see each rank: hydra-ddp stacks {tmp_path}",
     ]
-    assert [(row["step"], row["stall"]) for row in load_results(tmp_path, is_live=True)] == [
+    assert [(row["step"], row["stall"]) for row in load_results({tmp_path: True})] == [
         (None, None),
         (0, None),
         (None, STALL),
@@ -53,7 +53,7 @@ def test_status_shows_the_step_the_last_progress_and_a_stall_only_while_the_job_
 
 def test_the_step_belongs_to_the_metrics_beside_it_although_the_record_is_behind(tmp_path):
     write_sweep(tmp_path, [running(step=0, curves={"loss": [3, 2, 1]})])
-    assert [(row["step"], row["loss"]) for row in load_results(tmp_path, is_live=True)] == [(2, 1)]
+    assert [(row["step"], row["loss"]) for row in load_results({tmp_path: True})] == [(2, 1)]
 
 
 def test_a_stalled_job_is_seen_among_many(tmp_path):

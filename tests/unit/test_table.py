@@ -15,7 +15,7 @@ def jobs_in(table):
 
 
 def best_in(sweep_dir):
-    return [row["job"] for row in load_results(sweep_dir, is_live=False) if row["best"]]
+    return [row["job"] for row in load_results({sweep_dir: False}) if row["best"]]
 
 
 def test_overrides_that_differ_returned_values_and_metrics_have_columns(tmp_path):
@@ -36,7 +36,7 @@ def test_overrides_that_differ_returned_values_and_metrics_have_columns(tmp_path
 @pytest.mark.parametrize("is_live, statuses", [(True, ["running", "waiting"]), (False, ["killed", "not run"])])
 def test_unfinished_jobs_show_whether_their_sweep_lives(tmp_path, is_live, statuses):
     write_sweep(tmp_path, [{"status": "running", "curves": {"loss": [9, 0.5]}}, {"status": "waiting", "attempts": 0}])
-    rows = load_results(tmp_path, is_live=is_live)
+    rows = load_results({tmp_path: is_live})
     assert [row["status"] for row in rows] == statuses and [row["loss"] for row in rows] == [0.5, None]
     assert f"2 jobs: 1 {statuses[0]}, 1 {statuses[1]}\n" in table_of(tmp_path, is_live=is_live)
 
@@ -82,7 +82,7 @@ def test_an_earlier_runs_trial_is_best_only_if_its_search_was_continued(tmp_path
     write_sweep(tmp_path, [*earlier, {"job": 0, "run": 2, "value": 3, "trial": {"search": search}}], ["minimize"])
     current = table_of(tmp_path)
     assert jobs_in(current) == shown and f" end: job {best[0]}," in current
-    assert [(row["job"], row["run"]) for row in load_results(tmp_path, is_live=False) if row["best"]] == [best]
+    assert [(row["job"], row["run"]) for row in load_results({tmp_path: False}) if row["best"]] == [best]
     table = table_of(tmp_path, every_job=True)
     assert table.split()[:4] == ["job", "superseded", "run", "folder"] and "Not ranked" not in table
 
@@ -93,7 +93,7 @@ def test_sorting_puts_numbers_before_text_and_nan_last_in_both_directions(tmp_pa
     assert jobs_in(table_of(tmp_path, sort="value")) == [5, 2, 0, 3, 1, 4]
     assert jobs_in(table_of(tmp_path, sort="value", descending=True)) == [0, 2, 5, 3, 1, 4]
     assert jobs_in(table_of(tmp_path, sort="x")) == [5, 4, 3, 2, 1, 0]
-    assert load_results(tmp_path, is_live=False)[5]["value"] == -math.inf
+    assert load_results({tmp_path: False})[5]["value"] == -math.inf
     with pytest.raises(LauncherError, match="no job has that\\. The columns are: job, status, best, x, value,"):
         table_of(tmp_path, sort="y")
 

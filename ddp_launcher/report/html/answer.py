@@ -8,7 +8,7 @@ from typing import Any
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import layout, text
 from ddp_launcher.report.means_table import verdicts
-from ddp_launcher.report.notes import best_title, pasteable_overrides, unranked_note
+from ddp_launcher.report.notes import best_title, edge_note, pasteable_overrides, unranked_note
 from ddp_launcher.results.means import Group, Means
 from ddp_launcher.results.objective import saved_curves, winner_among
 from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides
@@ -24,12 +24,15 @@ _NO_NOISE = (
 
 def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict[str, Any]:
     shared = shared_overrides(sweep.table.jobs)
-    if sweep.info.directions:
+    if sweep.info.for_each:
+        title, winners = f"The winner for each {' and '.join(sweep.info.for_each)}", _of_cells(sweep, results, shared)
+    elif sweep.info.directions:
         title, winners = _best(sweep, results, means, shared)
     else:
         title, winners = _both_ends(results, means, shared)
-    is_comparison = bool(winners) and max(len(winners), len(sweep.winner.ranked)) > 1
+    is_comparison = bool(winners) and not sweep.info.for_each and max(len(winners), len(sweep.winners[0].ranked)) > 1
     sentences = verdicts(means, View()) if means else [_lead(sweep) + _NO_NOISE] * is_comparison
+    sentences += [note.removeprefix("! ") for winner in sweep.winners for note in edge_note(winner)]
     sentences += unranked_note(results.unranked())
     return {
         "title": title + ", so far" * sweep.is_live,
@@ -47,7 +50,7 @@ def _best(
     sweep: SweepJobs, results: Results, means: Means | None, shared: list[str]
 ) -> tuple[str, list[dict[str, Any]]]:
     """One winner, or all of the Pareto front. With repeats it is that of the means, and not the luckiest job."""
-    winner = sweep.winner
+    (winner,) = sweep.winners
     if winner.withheld:
         return f"No winner is named, since {winner.withheld}", []
     if means:
@@ -66,6 +69,21 @@ def _best(
         return title, winners
     tied = [record for each in winner.tied for record in each.records]
     return title, [winners[0] | {"name": f"tied with {name_jobs(tied)}" if tied else ""}]  # the title has its jobs
+
+
+def _of_cells(sweep: SweepJobs, results: Results, shared: list[str]) -> list[dict[str, Any]]:
+    winners = []
+    for winner in sweep.winners:
+        cell = " ".join(winner.cell)
+        for each in winner.best:
+            scores = dict(zip(results.objective_names, each.values, strict=True))
+            winners.append(
+                _winner(each.records, scores, shared, tied=[]) | {"name": f"{cell}: {name_jobs(each.records)}"}
+            )
+        if not winner.best:
+            why = winner.withheld or "no config has run to its end with an objective"
+            winners.append({"name": f"{cell}: no winner, since {why}", "scores": [], "overrides": ""})
+    return winners
 
 
 def _both_ends(results: Results, means: Means | None, shared: list[str]) -> tuple[str, list[dict[str, Any]]]:
@@ -105,8 +123,8 @@ def _winner(
 
 
 def _lead(sweep: SweepJobs) -> str:
-    finished = [each for each in sweep.winner.ranked if not each.is_pruned]
-    if len(sweep.info.directions) != 1 or len(finished) < 2 or sweep.winner.tied:
+    finished = [each for each in sweep.winners[0].ranked if not each.is_pruned]
+    if len(sweep.info.directions) != 1 or len(finished) < 2 or sweep.winners[0].tied:
         return ""
     best, runner_up = finished[:2]
     return f"It leads {name_jobs(runner_up.records)} by {runner_up.loss[0] - best.loss[0]:.3g}. "

@@ -17,7 +17,8 @@ from ddp_launcher.results.rows import SweepJobs
 def declared_scales(sweep: SweepJobs) -> dict[str, str]:
     """`log` or `linear`, by key. A key with a list of choices has neither."""
     trials = [record.trial for record in sweep.table.contenders if record.trial]
-    scales = dict(_of_overrides(trials[0].space if trials else _saved_overrides(sweep.dir)))
+    lines = dict.fromkeys(line for trial in trials for line in trial.space)  # each cell may have its own space
+    scales = dict(_of_overrides(lines if trials else _saved_overrides(sweep.dir)))
     for trial in trials:
         # Only its draws show what `custom_search_space` has declared.
         if trial.draw and any(name.lstrip("+") not in scales for name in trial.params):
