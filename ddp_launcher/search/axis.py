@@ -1,0 +1,100 @@
+"""One key of a search space, scaled to 0..1, so that a sampler can treat all kinds of keys alike."""
+
+import math
+import random
+from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+
+
+class Range:
+    def __init__(self, distribution: Any) -> None:
+        kind = type(distribution).__name__  # Optuna 2 has a class for each kind of range, and calls a float's step q
+        self._low, self._high = distribution.low, distribution.high
+        self._type = int if kind.startswith("Int") else float
+        self._step = getattr(distribution, "step", None) or getattr(distribution, "q", None)
+        self._is_log = getattr(distribution, "log", "Log" in kind)
+        margin = (self._step or 0) / 2  # so that the ends are drawn as often as the steps between them
+        self._start = self._scaled(self._low - margin)
+        self._width = self._scaled(self._high + margin) - self._start or 1.0
+
+    def find(self, value: object) -> Any:
+        """The value as a trial would have it. Raises ValueError if no trial can."""
+        if not (_is_number(value) and isinstance(value, int | float) and self._low <= value <= self._high):
+            raise ValueError(value)
+        if self._step and abs(value - self._nearest(value)) > 1e-9 * self._step:
+            raise ValueError(value)
+        return round(value) if self._type is int else float(value)
+
+    def anywhere(self, rng: random.Random) -> Any:
+        return self._at(rng.random())
+
+    def near(self, value: Any, deviation: float, rng: random.Random) -> Any:
+        return self._at(_moved(self._place(value), deviation, rng))
+
+    def distance(self, one: Any, other: Any) -> float:
+        return abs(self._place(one) - self._place(other))
+
+    def _scaled(self, value: float) -> float:
+        return math.log(value) if self._is_log else value
+
+    def _place(self, value: float) -> float:
+        return (self._scaled(value) - self._start) / self._width
+
+    def _at(self, place: float) -> Any:
+        scaled = self._start + place * self._width
+        return self._nearest(math.exp(scaled) if self._is_log else scaled)
+
+    def _nearest(self, value: float) -> Any:
+        if self._step:
+            value = self._low + round((value - self._low) / self._step) * self._step
+            if self._type is float:  # a job should get 0.3, and not 0.30000000000000004
+                value = round(value, 12 - math.floor(math.log10(self._step)))
+        return self._type(min(max(value, self._low), self._high))
+
+
+class Choices:
+    """Numbers are put in order, at even distances. Other choices, such as a config group's, have no neighbours."""
+
+    def __init__(self, distribution: CategoricalDistribution) -> None:
+        choices: Any = distribution.choices
+        self._is_ordered = all(map(_is_number, choices))
+        self._choices: list[Any] = sorted(choices) if self._is_ordered else list(choices)
+
+    def find(self, value: object) -> Any:
+        """The value as a trial would have it. Raises ValueError if no trial can."""
+        for choice in self._choices:
+            if choice == value and isinstance(choice, bool) == isinstance(value, bool):
+                return choice
+        raise ValueError(value)
+
+    def anywhere(self, rng: random.Random) -> Any:
+        return rng.choice(self._choices)
+
+    def near(self, value: Any, deviation: float, rng: random.Random) -> Any:
+        if not self._is_ordered:
+            return self.anywhere(rng) if rng.random() < 2 * deviation else value
+        count = len(self._choices)
+        place = _moved((self._choices.index(value) + 0.5) / count, deviation, rng)
+        return self._choices[min(int(place * count), count - 1)]
+
+    def distance(self, one: Any, other: Any) -> float:
+        if not self._is_ordered:
+            return float(one != other)
+        return abs(self._choices.index(one) - self._choices.index(other)) / len(self._choices)
+
+
+Axis = Range | Choices
+
+
+def axis_of(distribution: BaseDistribution) -> Axis:
+    return Choices(distribution) if isinstance(distribution, CategoricalDistribution) else Range(distribution)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value == value
+
+
+def _moved(place: float, deviation: float, rng: random.Random) -> float:
+    """Noise that leads past an end is mirrored there. Clipping it would draw the end itself again and again."""
+    return 1 - abs(1 - rng.gauss(place, deviation) % 2)

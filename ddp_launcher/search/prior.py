@@ -1,0 +1,156 @@
+"""`sampler=prior`: the config's own values first, then draws near those, near the best trial, and from anywhere.
+
+The mix follows PriorBand (arXiv 2306.12370). All that the sampler knows is in the study's trials, so it can resume.
+"""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from optuna import Study
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from ddp_launcher.search.axis import Axis, axis_of
+
+# Chosen with `make bench-search`. Distances are in units of a key's whole range.
+_ANYWHERE = 1 / 3  # the share of draws from the whole space
+_NEAR_CONFIG = 1 / 6  # the share of draws near the config; the rest are near the best trial
+_DEVIATION = 0.25
+_MOVED_KEYS = 0.5  # the share of the best trial's keys that a draw moves
+_CANDIDATES = 16  # for each trial, of which the one that is drawn is likely new and unlikely to fail
+_FAILURE_REACH = 0.1  # how far along a key a trial says something about failures
+
+
+@dataclass
+class _Candidate:
+    """A whole draw. A custom space may ask for any key at any time, so a key's value is drawn when first needed."""
+
+    centre: Mapping[str, Any]  # a key that it lacks is drawn from anywhere
+    moved_keys: float = 0.0
+    values: dict[str, Any] = field(default_factory=dict)
+
+    def value(self, name: str, axis: Axis, rng: random.Random) -> Any:
+        with suppress(KeyError, ValueError):  # a custom space may also have changed the key's range
+            return axis.find(self.values[name])
+        try:
+            value = axis.find(self.centre[name])
+        except (KeyError, ValueError):
+            return axis.anywhere(rng)
+        return axis.near(value, _DEVIATION, rng) if rng.random() < self.moved_keys else value
+
+
+class PriorSampler(BaseSampler):
+    def __init__(self, prior: Mapping[str, Any], seed: int | None = None) -> None:
+        """`prior[name]` gives the config's value for one of Optuna's parameter names, or raises KeyError."""
+        self._prior, self._rng = prior, random.Random(seed)
+        self._drawing: tuple[int, _Candidate] | None = None  # for the trial with this number
+
+    def is_prior(self, study: Study, trial: FrozenTrial) -> bool:
+        """Whether this is the trial of the config's own values: it is, unless an earlier trial has had them."""
+        earlier = (each for each in study.get_trials(deepcopy=False) if each.number < trial.number)
+        return not any(map(self._has_the_configs_values, earlier))
+
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return {}
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        return {}
+
+    def sample_independent(
+        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        if self._drawing is None or self._drawing[0] != trial.number:
+            self._drawing = trial.number, _Candidate(self._prior) if self.is_prior(study, trial) else self._pick(study)
+        return self._drawing[1].value(param_name, axis_of(param_distribution), self._rng)
+
+    def _has_the_configs_values(self, trial: FrozenTrial) -> bool:
+        for name, value in trial.params.items():
+            with suppress(KeyError, ValueError):
+                if axis_of(trial.distributions[name]).find(self._prior[name]) != value:
+                    return False
+        return bool(trial.params)
+
+    def _pick(self, study: Study) -> _Candidate:
+        trials = [each for each in study.get_trials(deepcopy=False) if each.params and not _is_lost(each)]
+        distributions = {name: each for trial in trials for name, each in trial.distributions.items()}
+        axes = {name: axis_of(each) for name, each in distributions.items()}
+        failed = {each.number for each in trials if _has_failed(each, study.directions)}
+        complete = [each for each in trials if each.state == TrialState.COMPLETE and each.number not in failed]
+        front = _pareto_front(complete, study.directions)
+        # A trial that was pruned without a value is one that the custom space has rejected. It never ran.
+        worked = complete + [each for each in trials if each.state == TrialState.PRUNED and each.intermediate_values]
+        broke = [each for each in trials if each.number in failed]
+        seen = {name: (_values(broke, name, axis), _values(worked, name, axis)) for name, axis in axes.items() if broke}
+
+        candidates: list[_Candidate] = []
+        weights: list[float] = []
+        while len(candidates) < (_CANDIDATES if broke else 1) or (not any(weights) and len(candidates) < _CANDIDATES):
+            candidates.append(candidate := self._candidate(front))
+            candidate.values = values = {name: candidate.value(name, axis, self._rng) for name, axis in axes.items()}
+            is_new = not any(each.params.items() <= values.items() for each in trials)
+            weights.append(is_new * math.prod(_safety(values[name], axes[name], *seen[name]) for name in seen))
+        return self._rng.choices(candidates, weights)[0] if any(weights) else _Candidate({})
+
+    def _candidate(self, front: Sequence[FrozenTrial]) -> _Candidate:
+        kind = self._rng.random()
+        if kind < _ANYWHERE:
+            return _Candidate({})
+        if kind < _ANYWHERE + _NEAR_CONFIG or not front:
+            return _Candidate(self._prior, 1.0)
+        return _Candidate(self._rng.choice(front).params, _MOVED_KEYS)
+
+
+def _losses(trial: FrozenTrial, directions: Sequence[StudyDirection]) -> list[float]:
+    pairs = zip(trial.values, directions, strict=True)
+    return [-value if direction == StudyDirection.MAXIMIZE else value for value, direction in pairs]
+
+
+def _has_failed(trial: FrozenTrial, directions: Sequence[StudyDirection]) -> bool:
+    if trial.state == TrialState.COMPLETE:
+        return math.inf in _losses(trial, directions)
+    return trial.state == TrialState.FAIL and not _is_lost(trial)
+
+
+def _is_lost(trial: FrozenTrial) -> bool:
+    """It ended for a reason that says nothing about its config, such as a lost node or a cancel."""
+    return trial.state == TrialState.FAIL and not trial.user_attrs.get("failed")
+
+
+def _pareto_front(trials: Sequence[FrozenTrial], directions: Sequence[StudyDirection]) -> list[FrozenTrial]:
+    """With one objective, the best trial and those that tie with it."""
+    front: list[tuple[list[float], FrozenTrial]] = []
+    # In this order, a trial can be beaten only by those before it.
+    for losses, trial in sorted(((_losses(each, directions), each) for each in trials), key=lambda pair: pair[0]):
+        if not any(other != losses and all(a <= b for a, b in zip(other, losses, strict=True)) for other, _ in front):
+            front.append((losses, trial))
+    return [trial for _, trial in front]
+
+
+def _values(trials: Sequence[FrozenTrial], name: str, axis: Axis) -> list[Any]:
+    values = []
+    for trial in trials:
+        with suppress(KeyError, ValueError):
+            values.append(axis.find(trial.params[name]))
+    return values
+
+
+def _safety(value: Any, axis: Axis, broke: Sequence[Any], worked: Sequence[Any]) -> float:
+    """From 0 to 1, by the share of trials that worked among those with about this value of one key.
+
+    Keys are judged one by one, since a failure mostly comes from one or two, such as the batch size. A distance over
+    all keys would hide those among the others.
+    """
+
+    def count(others: Sequence[Any]) -> float:
+        return sum(math.exp(-0.5 * (axis.distance(value, other) / _FAILURE_REACH) ** 2) for other in others)
+
+    good = count(worked) + 0.5  # so that no failure rules a value out for good
+    return (good / (good + count(broke))) ** 2
