@@ -8,9 +8,10 @@ import pytest
 import sqlalchemy
 from omegaconf import OmegaConf
 
+from ddp_launcher.search.cells import CellSetup
 from ddp_launcher.search.final_round import FinalRound
 from ddp_launcher.search.goal import continue_goal
-from ddp_launcher.search.search import Search
+from ddp_launcher.search.searches import Searches
 from ddp_launcher.search.settings import read_search_settings
 from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.settings.configs import DDPOptunaSweeperConf
@@ -30,11 +31,13 @@ needs_storage = pytest.mark.skipif(IS_STORAGE_BROKEN, reason="this Optuna does n
 def read_settings(**values):
     sweeper = {**dataclasses.asdict(DDPOptunaSweeperConf()), "sampler": "random", **values}
     del sweeper["defaults"]
-    return read_search_settings(OmegaConf.create({"choices": "choice(1,2)", "hydra": {"sweeper": sweeper}}))
+    return read_search_settings(
+        OmegaConf.create({"choices": "choice(1,2)", "hydra": {"sweeper": sweeper, "overrides": {"hydra": []}}})
+    )
 
 
-def search(sweep_dir, task, space=X, launcher=None, on_draw=None, on_compose=None, **values):
-    """`task` gets the job's number, its x, and its seed if it has one. Returns the study, if a trial was drawn."""
+def search(sweep_dir, task, space=X, launcher=None, on_draw=None, on_compose=None, cells=((),), own=None, **values):
+    """`task` gets the job's number, its x, and its seed and method if it has them. Returns the first draw's study."""
     studies = []
 
     def note_draw(trial):
@@ -43,17 +46,21 @@ def search(sweep_dir, task, space=X, launcher=None, on_draw=None, on_compose=Non
 
     def numbered(config, folder):
         seed = [int(config["seed"])] if "seed" in config else []
-        return task(int(folder.rpartition("/")[2].partition("-")[0]), float(config["x"]), *seed)
+        method = [config["method"]] if "method" in config else []
+        return task(int(folder.rpartition("/")[2].partition("-")[0]), float(config["x"]), *seed, *method)
 
     with fake_sweep(sweep_dir, numbered, **(launcher or {})) as sweep, warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         settings, mean_over = read_settings(**values), list(sweep.settings.mean_over or ())
         goal = {"directions": settings.direction, "metrics": settings.metric, "objective": settings.objective}
+        goal["for_each"] = [line.partition("=")[0] for line in cells[0]]
         sweep.folder.info = continue_goal(SweepInfo(**goal, mean_over=mean_over), sweep.folder.earlier)
         sweep.configs.on_compose = on_compose or sweep.configs.on_compose
-        space = SearchSpace([*settings.params, *([space] if isinstance(space, str) else space)], mean_over, note_draw)
-        final = FinalRound(settings, space, {"seed": 0}.get)
-        running = Search(sweep, settings, space, final, sweep.planner.plan, sweep.configs.compose)
+        lines, setups = [*settings.params, *([space] if isinstance(space, str) else space)], []
+        for cell in cells:
+            settings, its_space = read_settings(**values), SearchSpace([*lines, *cell], mean_over, note_draw)
+            setups.append(CellSetup(cell, settings, its_space, FinalRound(settings, its_space, {"seed": 0}.get), own))
+        running = Searches(sweep, setups, sweep.planner.plan, sweep.configs.compose)
         running.run()
         running.save_results()
         running.raise_if_failed()

@@ -33,18 +33,21 @@ class Runner:
         self._named_ports: Counter[int] = Counter()
 
     @contextlib.contextmanager
-    def batch(self, count: int, labels: JobLabels, at_once: int | None = None) -> Iterator[None]:
+    def batch(
+        self, count: int, labels: JobLabels, at_once: int | None = None, *, is_estimate: bool = False
+    ) -> Iterator[None]:
         """Submit up to `count` jobs inside this context. An error leaves it only once those jobs have ended."""
         sweep, progress = self.sweep, self.sweep.settings.progress
-        check_size(count, sweep.settings.max_jobs)
-        log.info(f"Launching {count} job{'s' * (count != 1)} in {sweep.folder.dir}")
+        check_size(0 if is_estimate else count, sweep.settings.max_jobs)
+        jobs = "jobs" if is_estimate else f"{count} job{'s' * (count != 1)}"
+        log.info(f"Launching {jobs} in {sweep.folder.dir}")
         # Ranks on other nodes have no use for this node's terminal.
         self._terminal = None if self._is_on_cluster else self._console.terminal(progress, count)
         self.is_in_batch, self._labels, self._expected = True, labels, (count, at_once)
         if not self.planner.earlier.resumable():  # else there may be nothing to run, and no fork server is needed
             self.composer.on_first_job = self._expect
         try:
-            with self._console.showing(sweep.records, count, progress):
+            with self._console.showing(sweep.records, None if is_estimate else count, progress):
                 try:
                     yield
                 except BaseException as error:

@@ -78,7 +78,9 @@ class SweepToSubmit:
             if sweepers.is_basic(self._sweeper) and not rerun:
                 sweep(arguments)
             else:
-                for num, given in (rerun.given_jobs() if rerun else {0: _one_job_of(self._sweeper, arguments)}).items():
+                for num, given in (
+                    rerun.given_jobs().items() if rerun else enumerate(_some_jobs_of(self._sweeper, arguments))
+                ):
                     composer.compose(given, num)
             planner.expect(self._grid)
             plans = [planner.plan(given, num) for num, given in self._grid.items()]
@@ -94,8 +96,8 @@ class SweepToSubmit:
             )
 
 
-def _one_job_of(sweeper: Any, arguments: list[str]) -> list[str]:
-    if draw := getattr(sweeper, "draw_example", None):  # ddp_optuna, which checks its own settings too
+def _some_jobs_of(sweeper: Any, arguments: list[str]) -> list[list[str]]:
+    if draw := getattr(sweeper, "draw_examples", None):  # ddp_optuna, which checks its own settings too
         return list(draw(arguments))
     overrides = OverridesParser.create().parse_overrides(arguments)
-    return [str(override.input_line) for override in overrides if not override.is_sweep_override()]
+    return [[str(override.input_line) for override in overrides if not override.is_sweep_override()]]

@@ -105,7 +105,7 @@ class Console:
         return Terminal(size, stdin) if size or stdin else None
 
     @contextlib.contextmanager
-    def showing(self, records: Sequence[JobRecord], count: int, progress: str) -> Iterator[None]:
+    def showing(self, records: Sequence[JobRecord], count: int | None, progress: str) -> Iterator[None]:
         """Shows the live view, if the terminal allows it, while a batch of up to `count` jobs runs."""
         with contextlib.ExitStack() as outer:
             outer.callback(self._flush)

@@ -10,6 +10,7 @@ from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.program.configs import as_override_value
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import name_jobs, ranges
+from ddp_launcher.results.gain import find_gain
 from ddp_launcher.results.objective import Candidate, Winner, objective_of, saved_curves
 from ddp_launcher.results.packing import suggest_packing
 from ddp_launcher.results.rows import Results, Row, SweepJobs
@@ -32,7 +33,21 @@ def best_note(winner: Winner, sweep: SweepJobs, results: Results, shared: list[s
     if winner.tied:
         note += f" (tied with {_jobs(winner.tied)})"
     overrides = pasteable_overrides(best[0].records, shared)
-    return [f"{note}: {overrides}" if overrides else note, *edge_note(winner)]
+    return [f"{note}: {overrides}" if overrides else note, *gain_note(winner), *edge_note(winner)]
+
+
+def gain_note(winner: Winner) -> list[str]:
+    if (gain := find_gain(winner)) is None:
+        return []
+    cell = f"{' '.join(winner.cell)}: " if winner.cell else ""
+    own = f"the config's own values ({_jobs([gain.own])}, with {text.cell(gain.own.values[0], 6)})"
+    if not gain.amount:
+        return [f"{cell}Tuning found nothing better than {own}."]
+    certainty = "" if winner.is_final else " Part of that is luck, which a final round would take out."
+    if gain.bounds:
+        certainty = " Its 95% interval is {:.3g} to {:.3g}".format(*gain.bounds)
+        certainty += "." if gain.bounds[0] > 0 else ", so it may be luck."
+    return [f"{cell}Tuning gained {gain.amount:.3g} over {own}.{certainty}"]
 
 
 def edge_note(winner: Winner) -> list[str]:

@@ -6,6 +6,9 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
+_EDGE = 0.05  # the share of a range that counts as its end
+_FEWEST_WITH_EDGES = 3  # of two values, each is at an end
+
 
 class Range:
     def __init__(self, distribution: Any) -> None:
@@ -34,6 +37,18 @@ class Range:
 
     def distance(self, one: Any, other: Any) -> float:
         return abs(self._place(one) - self._place(other))
+
+    @property
+    def size(self) -> float:
+        """How many values it has."""
+        if self._step or self._low == self._high:
+            return float(1 + round((self._high - self._low) / (self._step or 1)))
+        return math.inf
+
+    def edge(self, value: Any) -> str:
+        """Empty unless the value is at an end, or close to it."""
+        place = 0 if value == self._low else 1 if value == self._high else self._place(value)
+        return "" if self.size < _FEWEST_WITH_EDGES else "lower" * (place < _EDGE) + "upper" * (place > 1 - _EDGE)
 
     def _scaled(self, value: float) -> float:
         return math.log(value) if self._is_log else value
@@ -82,6 +97,15 @@ class Choices:
         if not self._is_ordered:
             return float(one != other)
         return abs(self._choices.index(one) - self._choices.index(other)) / len(self._choices)
+
+    @property
+    def size(self) -> float:
+        return len(set(map(repr, self._choices)))
+
+    def edge(self, value: Any) -> str:
+        if not self._is_ordered or self.size < _FEWEST_WITH_EDGES:
+            return ""
+        return {self._choices[0]: "lower", self._choices[-1]: "upper"}.get(value, "")
 
 
 Axis = Range | Choices

@@ -2,6 +2,7 @@
 
 import secrets
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ddp_launcher.errors import LauncherError
@@ -17,18 +18,32 @@ class EarlierTrial:
     records: list[JobRecord]  # a repeat that never started has none
 
 
+class JobNumbers:
+    """What all cells of a sweep share: the id of the search, and the numbers of new jobs."""
+
+    def __init__(self, runs: EarlierRuns) -> None:
+        infos = [record.trial for record in runs.resumable_search() if record.trial]
+        self.search_id = infos[0].search if infos else secrets.token_hex(4)
+        self.next = max((info.first_job + info.repeats for info in infos), default=0)
+
+    def take(self, count: int) -> range:
+        self.next += count
+        return range(self.next - count, self.next)
+
+
 class EarlierSearch:
-    def __init__(self, runs: EarlierRuns, space: SearchSpace) -> None:
+    """Of one cell."""
+
+    def __init__(self, runs: EarlierRuns, space: SearchSpace, cell: Sequence[str] = ()) -> None:
         self._space = space
-        self.records = runs.resumable_search()
+        self.records = [record for record in runs.resumable_search() if record.cell == tuple(cell)]
         infos = [record.trial for record in self.records if record.trial]
         if infos and infos[0].space != space.lines:
+            of_cell = f"of {' '.join(cell)} " if cell else ""
             raise LauncherError(
-                f"hydra.launcher.resume=true continues a search over {' '.join(infos[0].space)}, and this one is "
-                f"over {' '.join(space.lines)}. Use the same space, or another hydra.sweep.dir."
+                f"hydra.launcher.resume=true continues a search {of_cell}over {' '.join(infos[0].space)}, and this one "
+                f"is over {' '.join(space.lines)}. Use the same space, or another hydra.sweep.dir."
             )
-        self.search_id = infos[0].search if infos else secrets.token_hex(4)
-        self.next_job = max((info.first_job + info.repeats for info in infos), default=0)
         self.final_runs = [record for record in self.records if record.is_final_run]
         groups = defaultdict(list)
         for record, info in zip(self.records, infos, strict=True):

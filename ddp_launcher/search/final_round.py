@@ -4,29 +4,25 @@ The best of many noisy trials owes part of its score to luck. New runs, which pl
 unbiased score.
 """
 
-import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hydra.core.override_parser.types import Override
 
 from ddp_launcher.errors import LauncherError
-from ddp_launcher.history.plan import PlanJob
+from ddp_launcher.history.earlier import EarlierRuns
 from ddp_launcher.history.replacing import is_rerun
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.objective import Candidate, Winner
-from ddp_launcher.search.earlier import EarlierSearch
+from ddp_launcher.search.earlier import EarlierSearch, JobNumbers
 from ddp_launcher.search.overrides import each_value, grid, merged
 from ddp_launcher.search.settings import SearchSettings
 from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.trial import Trial
 from ddp_launcher.settings.keys import key_of
 from ddp_launcher.store.record import JobRecord, TrialInfo
-from ddp_launcher.sweep.sweep import Sweep
-
-log = logging.getLogger(__name__)
 
 
 class FinalRound:
@@ -61,7 +57,7 @@ class FinalRound:
         return merged(self._space.overrides(drawn), self.runs[run] if self.runs else ())
 
     def choose(self, winner: Winner, trials: Mapping[int, Trial]) -> list[Trial]:
-        """The best finished trial, and then the most promising of all others."""
+        """The best finished trial, and then the most promising of all others. The user's own config joins them."""
         if not winner.best:
             return []
         sign = -1 if self._settings.direction == ["maximize"] else 1
@@ -79,56 +75,38 @@ class FinalRound:
 
         finalists: dict[tuple[str, ...], Trial] = {}
         for candidate in [*winner.best, *sorted(winner.ranked, key=expected_loss)]:
-            if len(finalists) < self._settings.finalists:
-                trial = trials[candidate.jobs[0]]
-                finalists.setdefault(tuple(self.overrides(trial.drawn)), trial)  # a config may have been drawn twice
+            trial = trials[candidate.jobs[0]]
+            if len(finalists) < self._settings.finalists or trial.info.is_own_config:
+                finalists.setdefault(tuple(self.overrides(trial.drawn)), trial)  # `final_params` may level two
         return list(finalists.values())
 
-    def run(
-        self,
-        sweep: Sweep,
-        plan: PlanJob,
-        finalists: list[Trial],
-        earlier: EarlierSearch,
-        next_job: int,
-        superseded: str,
-    ) -> None:
-        """After a resume, the final jobs that have finished are kept, and a finalist keeps its job numbers.
+    def jobs(
+        self, finalists: list[Trial], earlier: EarlierSearch, numbers: JobNumbers, superseded: str
+    ) -> Iterator[tuple[list[str], int, TrialInfo]]:
+        """Each job's overrides, number and info. After a resume, a finalist keeps its job numbers.
 
         `superseded` is for `TrialInfo.superseded_trials`.
         """
-        chosen = [trial.jobs[0] for trial in finalists]
-        runs = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)}"
-        log.info(f"Final round: {runs} of each finalist. They have the configs of jobs {', '.join(map(str, chosen))}.")
         infos = (record.trial for record in earlier.final_runs if record.trial)
-        numbers = {info.finalist: info.first_job for info in infos if info.final_runs == self.runs}
-        failed = {record.job for record in earlier.final_runs if record.status is JobStatus.FAILED}
-        retried = set() if sweep.folder.earlier.is_requeued else failed
-        for record in runs_before_their_trial(earlier):
-            sweep.folder.amend(record, outdated_in=sweep.folder.earlier.run)
-            retried.add(record.job)
-        most_at_once = (self._settings.n_jobs or math.inf) * len(self._space.repeats)
+        firsts = {info.finalist: info.first_job for info in infos if info.final_runs == self.runs}
         for trial in finalists:
-            if (first := numbers.get(trial.jobs[0], next_job)) == next_job:
-                next_job += len(self.runs)
+            first = firsts[trial.jobs[0]] if trial.jobs[0] in firsts else numbers.take(len(self.runs))[0]
             info = TrialInfo(
                 trial.info.search,
                 trial.info.space,
                 self._params(trial),
                 first,
                 len(self.runs),
+                cell=trial.info.cell,
+                edges={name: end for name, end in trial.info.edges.items() if key_of(name) not in self._overridden},
+                is_own_config=trial.info.is_own_config,
                 finalist=trial.jobs[0],
                 final_runs=self.runs,
-                finalists=chosen,
+                finalists=[each.jobs[0] for each in finalists],
                 superseded_trials=superseded,
             )
-            for run, num in enumerate(range(first, first + len(self.runs))):
-                while sweep.unfinished >= most_at_once and not sweep.is_resized:
-                    sweep.next_event()
-                if not sweep.is_ending:
-                    sweep.submit(plan(self.overrides(trial.drawn, run), num, info, must_run=num in retried))
-        while sweep.next_event():
-            pass
+            for run in range(len(self.runs)):
+                yield self.overrides(trial.drawn, run), first + run, info
 
     def _params(self, trial: Trial) -> dict[str, Any]:
         """The drawn values as the final round runs them. `final_params` may fix one of them, or vary it."""
@@ -158,6 +136,12 @@ class FinalRound:
                 f"The final round has {' '.join(used[0])}, which the search's own trials use. A finalist's luck with "
                 "it would count again. Give hydra.sweeper.final_params fresh seeds, such as range(100,105)."
             )
+
+
+def runs_to_repeat(runs: EarlierRuns, earlier: EarlierSearch) -> set[int]:
+    """The numbers of the final runs that have ended, and must run again all the same."""
+    failed = (record for record in earlier.final_runs if record.status is JobStatus.FAILED and not runs.is_requeued)
+    return {record.job for record in (*failed, *runs_before_their_trial(earlier))}
 
 
 def runs_before_their_trial(earlier: EarlierSearch) -> list[JobRecord]:

@@ -14,6 +14,7 @@ def continue_goal(info: SweepInfo, runs: EarlierRuns) -> SweepInfo:
     if not (earlier and before.directions):
         return info
     _refuse_change("launcher.mean_over", before.mean_over, info.mean_over)
+    _refuse_change("sweeper.for_each", before.for_each, info.for_each)
     # Without a result, nothing has steered the sampler or the pruner, and a misspelt metric may be put right.
     ended = (record for record in earlier if record.has_result)
     if any(objective_of(record, before, saved_curves(runs.dir)).values for record in ended):

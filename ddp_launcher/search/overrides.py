@@ -35,8 +35,11 @@ def grid(axes: Iterable[Sequence[str]]) -> list[list[str]]:
     return [list(lines) for lines in itertools.product(*axes)]
 
 
-def as_text(value: object) -> str:
-    """Written so that the job's config gets exactly this value, with its type. A tuple becomes a list."""
+def as_text(value: object, *, strict: bool = True) -> str:
+    """Written so that the job's config gets exactly this value, with its type. A tuple becomes a list.
+
+    Unless `strict`, what no override can hold is written as Python prints it.
+    """
     match value:
         case None:
             return "null"
@@ -47,9 +50,11 @@ def as_text(value: object) -> str:
         case str():
             return value if _PLAIN_TEXT.fullmatch(value) else as_override_value(value)
         case list() | tuple():
-            return f"[{','.join(map(as_text, value))}]"
+            return f"[{','.join(as_text(item, strict=strict) for item in value)}]"
         case dict() if all(isinstance(key, int) or _PLAIN_TEXT.fullmatch(str(key)) for key in value):
-            return f"{{{','.join(f'{key}:{as_text(item)}' for key, item in value.items())}}}"
+            return f"{{{','.join(f'{key}:{as_text(item, strict=strict)}' for key, item in value.items())}}}"
+    if not strict:
+        return str(value)
     raise LauncherError(
         f"hydra.sweeper.custom_search_space drew {value!r}, which no override can hold. "
         "Use numbers, text, booleans, None, or lists and dicts of them."

@@ -1,43 +1,63 @@
-"""The jobs of a search, for `hydra.launcher.dry_run`. New trials get example values, and no storage is opened."""
+"""Jobs of a search that are only checked or listed. New trials get example values, and no storage is opened."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ddp_launcher.history.plan import Planned, Planner
-from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.search.earlier import EarlierSearch
-from ddp_launcher.search.final_round import FinalRound, runs_before_their_trial
+from ddp_launcher.search.budget import Budget
+from ddp_launcher.search.cells import CellSetup
+from ddp_launcher.search.earlier import EarlierSearch, JobNumbers
+from ddp_launcher.search.final_round import runs_to_repeat
 from ddp_launcher.search.resume import jobs_to_retry
-from ddp_launcher.search.settings import SearchSettings
-from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.search.study import Study
 from ddp_launcher.store.sweep_info import read_info
 
 
-def preview(planner: Planner, settings: SearchSettings, space: SearchSpace, final: FinalRound) -> Iterator[Planned]:
-    earlier, count = EarlierSearch(planner.earlier, space), len(space.repeats)
+def draw_example(cell: CellSetup) -> list[str]:
+    """The overrides of one drawn trial. If the search has a final round, they include `final_params`."""
+    draw = _study(cell, "example").draw(0)
+    return cell.final.overrides(draw[1] if draw else [])
+
+
+def preview(planner: Planner, cells: Sequence[CellSetup]) -> list[Planned]:
+    """For `hydra.launcher.dry_run`."""
+    numbers = JobNumbers(planner.earlier)
+    searches = [(cell, EarlierSearch(planner.earlier, cell.space, cell.name)) for cell in cells]
+    earlier = [planned for each in searches for planned in _earlier_jobs(planner, *each)]
+    new = [planned for each in searches for planned in _new_jobs(planner, numbers, *each)]
+    return sorted(earlier, key=lambda planned: planned.job.num) + new
+
+
+def _earlier_jobs(planner: Planner, cell: CellSetup, earlier: EarlierSearch) -> Iterator[Planned]:
     retried = jobs_to_retry(planner.earlier, earlier, read_info(planner.earlier.dir))
+    retried |= runs_to_repeat(planner.earlier, earlier)
     trials = {each.trial.jobs[0]: each.trial for each in earlier.trials}
     for trial in trials.values():
         for repeat, num in enumerate(trial.jobs):
-            yield planner.plan(space.overrides(trial.drawn, repeat), num, trial.info, must_run=num in retried)
-    stale = runs_before_their_trial(earlier)
+            yield planner.plan(cell.space.overrides(trial.drawn, repeat), num, trial.info, must_run=num in retried)
     for record in earlier.final_runs:
-        if (info := record.trial) and info.final_runs == final.runs and info.finalist in trials:
-            overrides = final.overrides(trials[info.finalist].drawn, record.job - info.first_job)
-            yield planner.plan(
-                overrides, record.job, info, must_run=record in stale or record.status is JobStatus.FAILED
-            )
-    study = Study(replace(settings, storage=None), space, earlier.search_id)
-    new_trials = max(0, settings.n_trials - len(trials))
-    new_finalists = 0 if earlier.final_runs else min(settings.finalists, settings.n_trials)
-    num = earlier.next_job
-    for is_finalist in [False] * new_trials + [True] * new_finalists:
-        if (draw := study.draw(num)) is None:
-            return
-        _, drawn, info = draw
-        for index in range(len(final.runs) if is_finalist else count):
-            overrides = final.overrides(drawn, index) if is_finalist else space.overrides(drawn, index)
-            planned = planner.plan(overrides, num, info).with_job(overrides=[])
-            yield replace(planned, remark="is a finalist" if is_finalist else "is a new trial")
-            num += 1
+        if (info := record.trial) and info.final_runs == cell.final.runs and info.finalist in trials:
+            overrides = cell.final.overrides(trials[info.finalist].drawn, record.job - info.first_job)
+            yield planner.plan(overrides, record.job, info, must_run=record.job in retried)
+
+
+def _new_jobs(planner: Planner, numbers: JobNumbers, cell: CellSetup, earlier: EarlierSearch) -> Iterator[Planned]:
+    study, drawn_before = _study(cell, numbers.search_id), len(earlier.trials)
+    examples = []
+    for _ in range(Budget(cell.settings, drawn_before, earlier.records).draws_left(())):
+        if (draw := study.draw(numbers.next)) is None or (drawn_before and not cell.space.has_draws):
+            break
+        examples.append(draw)
+        for repeat, num in enumerate(numbers.take(len(cell.space.repeats))):
+            planned = planner.plan(cell.space.overrides(draw[1], repeat), num, draw[2])
+            yield replace(planned.with_job(overrides=list(cell.name)), remark="is a new trial")
+    finalists = [(drawn, info) for _, drawn, info in examples]
+    finalists += [(each.trial.drawn, each.trial.info) for each in earlier.trials]
+    for drawn, info in [] if earlier.final_runs else finalists[: cell.settings.finalists]:
+        for run, num in enumerate(numbers.take(len(cell.final.runs))):
+            planned = planner.plan(cell.final.overrides(drawn, run), num, info)
+            yield replace(planned.with_job(overrides=list(cell.name)), remark="is a finalist")
+
+
+def _study(cell: CellSetup, search_id: str) -> Study:
+    return Study(replace(cell.settings, storage=None), cell.space, search_id, cell.name, cell.own_values)

@@ -72,9 +72,9 @@ class Progress:
             values = as_numbers(outcome.value, len(self._settings.direction))
             reason = outcome.failure.summary if outcome.failure else outcome.record.failure
             text = f"{job.title} failed: {reason}"
-            result = (
-                JobResult(outcome.status, values, ignored_failure=text) if values else replace(result, problem=text)
-            )
+            result = replace(result, problem=text, lost_node=outcome.record.lost_node)
+            if values and not result.lost_node:
+                result = JobResult(outcome.status, values, ignored_failure=text)
         trial.results[job.num] = result
         trial.is_rejected |= outcome.status is JobStatus.PRUNED
 
@@ -86,6 +86,8 @@ class Progress:
             for step, value in self.take_curve(trial).items():
                 self._study.report(trial.number, step, value)
             self._study.tell(trial.number, state, values)
+            if trial.has_failed_config:
+                self._study.note_failed_config(trial.number)
 
     def _result_of_done(self, trial: Trial, outcome: Outcome, curves: Curves) -> JobResult:
         job, objective = outcome.job, objective_of(outcome.record, self.info, lambda _: curves)

@@ -20,7 +20,8 @@ class Pruning:
             # needs those, but only the pruner's answer for the current step counts.
             for each, value in trial.take_unreported().items():
                 trial.is_rejected |= self._study.report(trial.number, each, value) and each == step
-        if not trial.is_rejected:
+        # The user's own config is what tuning has to beat, so its result must be a whole one.
+        if not trial.is_rejected or trial.info.is_own_config:
             return False
         # Stopping at the last step would save nothing, and skip the task's final save. Jobs may differ in length,
         # so a job is spared once at any step where another job has ended, and always at the highest such step.

@@ -1,6 +1,7 @@
 """Announcing a search's winner: in the log, and in `optimization_results.yaml`."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from omegaconf import OmegaConf
 
 from ddp_launcher.history.aside import EARLIER
 from ddp_launcher.program.configs import as_literal
+from ddp_launcher.results.gain import find_gain
 from ddp_launcher.results.objective import Candidate, Winner
 from ddp_launcher.results.rows import SweepJobs
 from ddp_launcher.results.verdict import interval
@@ -30,10 +32,19 @@ def describe(winner: Winner) -> dict[str, Any]:
         results["tied_jobs"] = [job for each in winner.tied for job in each.jobs]
     if winner.is_final and (bounds := interval([score for (score,) in best.scores], among=len(winner.ranked))):
         results["interval"] = list(map(float, bounds))
+    if (trial := best.records[0].trial) and trial.edges:
+        results["at_edge"] = trial.edges
+    if gain := find_gain(winner):
+        results.update(own_jobs=gain.own.jobs, gain=gain.amount)
+        results.update({"gain_interval": list(map(float, gain.bounds))} if gain.bounds else {})
     return results
 
 
-def announce(results: dict[str, Any], sweep_dir: Path) -> None:
+def announce(winners: Sequence[Winner], sweep_dir: Path) -> None:
+    """Takes each cell's, of which one at least has a best candidate."""
+    results: dict[str, Any] = (
+        {"name": "optuna", "cells": list(map(_of_cell, winners))} if winners[0].cell else describe(winners[0])
+    )
     if jobs := results.get("best_jobs"):
         who = f"job {jobs[0]}, with" if len(jobs) == 1 else f"jobs {jobs[0]}-{jobs[-1]}, with a mean of"
         bounds = " (95% interval {:g} to {:g})".format(*results["interval"]) if "interval" in results else ""
@@ -47,8 +58,8 @@ def refresh(sweep_dir: Path) -> None:
     """Rewrites the results file from the records on disk, if a search's results have changed since it ended."""
     sweep = SweepJobs.read(sweep_dir, is_live=False)
     is_search = any(record.trial for record in sweep.table.contenders)
-    if is_search and sweep.winners[0].best:
-        announce(describe(sweep.winners[0]), sweep_dir)
+    if is_search and any(winner.best for winner in sweep.winners):
+        announce(sweep.winners, sweep_dir)
     elif is_search:
         move_aside(sweep_dir, (sweep.table.deciding_run or 0) + 1)
 
@@ -57,6 +68,12 @@ def move_aside(sweep_dir: Path, run: int) -> None:
     if (old := sweep_dir / _RESULTS_FILE).exists():
         (sweep_dir / EARLIER).mkdir(exist_ok=True)
         old.rename(sweep_dir / EARLIER / f"before-run-{run}-{_RESULTS_FILE}")
+
+
+def _of_cell(winner: Winner) -> dict[str, Any]:
+    """A cell without a winner has only its overrides."""
+    results = describe(winner) if winner.best else {}
+    return {"cell": list(winner.cell), **{key: value for key, value in results.items() if key != "name"}}
 
 
 def _params(candidate: Candidate) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Putting an earlier run's trials back into the sweep and the study, in the order in which they were drawn."""
 
-import logging
 from typing import Protocol
 
 from optuna.trial import TrialState
@@ -18,8 +17,6 @@ from ddp_launcher.search.trial import Trial
 from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.sweep_info import SweepInfo
 from ddp_launcher.sweep.sweep import Sweep
-
-log = logging.getLogger(__name__)
 
 
 class PlanRepeat(Protocol):
@@ -59,9 +56,7 @@ class Resume:
                     each.trial.planned[record.job] = planned
             self._restore(each.trial)
         self._study.is_exhausted = False  # a trial may run again, so let the next draw check this anew
-        unfinished = [each.trial for each in earlier.trials if not each.trial.has_ended]
-        log.info(f"Resuming: {len(earlier.trials) - len(unfinished)} trials are finished already")
-        return unfinished
+        return [each.trial for each in earlier.trials if not each.trial.has_ended]
 
     def _refuse_stale_result(self, earlier: EarlierTrial, changed: set[int]) -> None:
         """Refuses to resume if a result in `storage` is out of date, since Optuna cannot change a finished trial."""
@@ -93,8 +88,12 @@ class Resume:
         elif not stored or (stored.state == TrialState.FAIL and not stays_failed):
             curve = self._progress.take_curve(trial) if trial.has_ended else {}
             trial.number = self._study.restore(trial.info, curve)
+        number = self._study.stored[trial.jobs[0]].number if trial.number is None else trial.number
+        self._study.note_tried(number)
         if trial.has_ended:
             self._progress.finish(trial)
+            if trial.has_failed_config:
+                self._study.note_failed_config(number)
 
 
 def jobs_to_retry(runs: EarlierRuns, earlier: EarlierSearch, info: SweepInfo) -> set[int]:

@@ -35,11 +35,8 @@ class SearchSpace:
         self.repeats = grid(self.repeated.values())  # the overrides that tell a trial's jobs apart
         self._texts: dict[str, dict[str, str]] = {}  # key -> a choice's repr -> how to write it
         self._suggestions = {key: self._suggestion(each) for key, each in swept.items() if key not in mean_over}
-        if not (self._suggestions or suggest_more):
-            raise LauncherError(
-                "The search has nothing to vary. Give a range such as 'lr=interval(0.001,0.1)' on the command line, "
-                "or in hydra.sweeper.params."
-            )
+        self.tuned = list(self._suggestions)
+        self.has_draws = bool(self._suggestions or suggest_more)  # a method of a comparison may have nothing to tune
 
     @property
     def choices(self) -> list[str]:

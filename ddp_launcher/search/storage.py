@@ -1,5 +1,6 @@
 """Opening the study, in memory or in `hydra.sweeper.storage`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import optuna
@@ -7,15 +8,21 @@ from optuna.storages import BaseStorage
 from optuna.trial import TrialState
 
 from ddp_launcher.errors import LauncherError
+from ddp_launcher.search.failed_trials import FailuresAsWorst
 from ddp_launcher.search.settings import SearchSettings, build_sampler, seed_of
 
 
-def open_study(settings: SearchSettings, search_id: str) -> tuple[BaseStorage, optuna.Study]:
+def open_study(settings: SearchSettings, search_id: str, cell: Sequence[str]) -> tuple[FailuresAsWorst, optuna.Study]:
     directions: Any = settings.direction
     sampler = build_sampler(settings, 0)
     try:
-        storage = optuna.storages.get_storage(settings.storage)
-        name = settings.study_name or _default_name(storage, search_id, seed_of(settings))
+        storage: Any = FailuresAsWorst(optuna.storages.get_storage(settings.storage), directions)
+        end = f" {' '.join(cell)}" if cell else ""  # each cell has a study of its own
+        name = (
+            settings.study_name + end
+            if settings.study_name
+            else _default_name(storage, search_id, seed_of(settings), end)
+        )
         study = optuna.create_study(
             storage=storage,
             study_name=name,
@@ -48,7 +55,7 @@ def open_study(settings: SearchSettings, search_id: str) -> tuple[BaseStorage, o
     return storage, study
 
 
-def _default_name(storage: BaseStorage, search_id: str, seed: int | None) -> str:
+def _default_name(storage: BaseStorage, search_id: str, seed: int | None, end: str) -> str:
     """Hyperband chooses a trial's bracket from the study's name, so a seeded search needs a fixed name to repeat."""
 
     def searches_in(name: str) -> set[str | None]:
@@ -58,5 +65,5 @@ def _default_name(storage: BaseStorage, search_id: str, seed: int | None) -> str
             return set()
         return {trial.user_attrs.get("search") for trial in trials}
 
-    own, seeded = f"search-{search_id}", f"search-seed-{seed}"
+    own, seeded = f"search-{search_id}{end}", f"search-seed-{seed}{end}"
     return own if seed is None or searches_in(own) or searches_in(seeded) - {search_id, None} else seeded

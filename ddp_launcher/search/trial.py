@@ -17,6 +17,7 @@ class JobResult:
     values: tuple[float, ...] | None = None  # its objective, or `failure_value`
     problem: str = ""  # why it has neither, if it is done or has failed
     ignored_failure: str = ""  # why it has `failure_value`
+    lost_node: bool = False
 
 
 @dataclass(eq=False)
@@ -48,6 +49,11 @@ class Trial:
         return self.problem or next(
             (each.ignored_failure for each in self.results.values() if each.ignored_failure), ""
         )
+
+    @property
+    def has_failed_config(self) -> bool:
+        """Whether it has no result for a reason that its config may be the cause of, unlike a lost node or a cancel."""
+        return any(result.problem and not result.lost_node for result in self.results.values())
 
     def add_point(self, job: int, attempt: int | None, step: int, value: float) -> None:
         """`attempt` is None for a point that an earlier run has saved."""

@@ -4,6 +4,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from ddp_launcher.settings import parsers
+
 
 def objectives(config: DictConfig) -> tuple[list[str], list[str]]:
     """The directions and the metrics. Both are empty for a sweeper without such settings."""
@@ -15,6 +17,12 @@ def objectives(config: DictConfig) -> tuple[list[str], list[str]]:
         return [str(getattr(item, "name", item)) for item in items]  # Hydra's Optuna sweeper has an enum
 
     return listed("direction"), listed("metric")
+
+
+def for_each(config: DictConfig) -> list[str]:
+    """`hydra.sweeper.for_each`, which only `ddp_optuna` has."""
+    keys = OmegaConf.select(config, "hydra.sweeper.for_each")
+    return list(dict.fromkeys(parsers.KEYS.check("hydra.sweeper.for_each", keys))) if keys else []
 
 
 def objective_rule(config: DictConfig) -> str | None:

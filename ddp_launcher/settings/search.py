@@ -7,6 +7,8 @@ from typing import Any
 from ddp_launcher.settings import parsers as p
 from ddp_launcher.settings.schema import setting
 
+DEFAULT_TRIALS = 20
+
 
 @dataclass(frozen=True)
 class SearchSettings:
@@ -14,7 +16,9 @@ class SearchSettings:
 
     params: list[str] = setting(p.ANYTHING)  # a mapping in the config, and overrides once it is read
     search_space: Any = setting(p.ANYTHING)  # an older form of `params`
-    n_trials: int = setting(p.whole(1), 20)
+    for_each: Any = setting(p.ANYTHING)
+    n_trials: int | None = setting(p.whole(1))  # None only with a `budget_s`, once it is read
+    budget_s: float | None = setting(p.seconds(zero=False))
     direction: list[str] = setting(p.ANYTHING, "minimize")
     metric: list[str] = setting(p.ANYTHING)
     objective: str = setting(p.word("auto", "returned", "last", "best"), "auto")

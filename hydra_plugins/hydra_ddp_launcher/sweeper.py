@@ -31,11 +31,11 @@ class DDPOptunaSweeper(Sweeper):
 
         run_search(self._launcher.sweep.runner, self._context, self._config, arguments)
 
-    def draw_example(self, arguments: list[str]) -> list[str]:
-        """For `hydra/launcher=ddp_slurm`, which checks one trial before it submits the search."""
-        from ddp_launcher.app.search import draw_example
+    def draw_examples(self, arguments: list[str]) -> list[list[str]]:
+        """For `hydra/launcher=ddp_slurm`, which checks a trial of each cell before it submits the search."""
+        from ddp_launcher.app.search import draw_examples
 
-        return draw_example(self._context, self._config, arguments)
+        return draw_examples(self._context, self._config, arguments)
 
     def preview(self, planner: Any, arguments: list[str]) -> list[Any]:
         """For `hydra.launcher.dry_run`."""

@@ -29,8 +29,9 @@ from ddp_launcher.lifecycle import StopReason
 from ddp_launcher.results.means import average, own_keys
 from ddp_launcher.results.rows import SweepJobs, tabulate
 from ddp_launcher.search import results_file
+from ddp_launcher.search.cells import CellSetup
 from ddp_launcher.search.final_round import FinalRound
-from ddp_launcher.search.search import Search
+from ddp_launcher.search.searches import Searches
 from ddp_launcher.search.space import SearchSpace
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.store.records import read_stored
@@ -123,9 +124,8 @@ class Folder(RuleBasedStateMachine):
     def search(self, sweep, n_trials):
         chosen = read_settings(n_trials=n_trials, n_jobs=1, seed=self.draws, finalists=2, final_params={"seed": "8,9"})
         space = SearchSpace(["+x=interval(0,4)", "+seed=0"])
-        search = Search(
-            sweep, chosen, space, FinalRound(chosen, space, {}.get), sweep.planner.plan, sweep.configs.compose
-        )
+        cell = CellSetup((), chosen, space, FinalRound(chosen, space, {}.get))
+        search = Searches(sweep, [cell], sweep.planner.plan, sweep.configs.compose)
         search.run()
         search.save_results()
 

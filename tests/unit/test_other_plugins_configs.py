@@ -128,7 +128,7 @@ def test_search_space_as_overrides(entry, sweep):
 def test_a_search_draws_both_ends_of_a_search_space(tmp_path):
     space = {"+x": {"type": "float", "low": 0.7, "high": 0.8, "step": 0.1}}
     study = search(tmp_path, returns_x, [], search_space=space, n_trials=8, seed=0)
-    assert {round(trial.value, 9) for trial in study.trials} == {0.7, 0.8}
+    assert sorted(round(trial.value, 9) for trial in study.trials if trial.value) == [0.7, 0.8]
 
 
 @pytest.mark.parametrize("entry", ["3", "{type: categorical}", "{type: int, low: 1, high: 4, steps: 2}"])

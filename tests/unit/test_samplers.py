@@ -44,7 +44,8 @@ def drawn(sweep_dir):
 
 
 def generations(study):
-    return [value for trial in study.trials for name, value in trial.system_attrs.items() if "generation" in name]
+    ran = (trial for trial in study.trials if "job" in trial.user_attrs)  # a child may be a copy of its parent
+    return [value for trial in ran for name, value in trial.system_attrs.items() if "generation" in name]
 
 
 @pytest.mark.parametrize("name, options", [("NSGAIISampler", {"population_size": 4}), ("CmaEsSampler", {})])

@@ -117,7 +117,7 @@ def test_the_search_ends_at_whichever_look_its_deadline_passes(tmp_path, monkeyp
     class Clock:
         monotonic = itertools.chain([time.monotonic()] * looks, itertools.repeat(float("inf"))).__next__
 
-    monkeypatch.setattr("ddp_launcher.search.search.time", Clock)
+    monkeypatch.setattr("ddp_launcher.search.searches.time", Clock)
     study = search(tmp_path, returns_x, n_trials=100, timeout_s=1000)
     assert set(states(study)) == {"COMPLETE"} and len(study.trials) < looks
 
@@ -341,7 +341,7 @@ def test_a_trial_that_the_pruner_rejects_at_its_last_step_finishes(tmp_path):
         ({"sampler": "tpee"}, "hydra.sweeper.sampler=tpee is not valid. Use tpe"),
         ({"direction": "max"}, "direction=max is not valid"),
         ({"n_trials": 0}, "n_trials=0 is not valid"),
-        ({"n_trials": None}, "n_trials=None is not valid"),
+        ({"n_trials": 0}, "n_trials=0 is not valid"),
         ({"trials": 5}, "The closest is n_trials"),
         ({"sampler": {"seed": 1}}, "names no class"),
         ({"storage": "study.db"}, "such as sqlite:///study.db"),

@@ -17,8 +17,10 @@ from typing import Any
 import hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_loader import ConfigLoader
+from hydra.errors import ConfigCompositionException
 from hydra.plugins.config_source import ConfigSource
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, flag_override
 
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra.config_copy import quick_copies
@@ -65,7 +67,17 @@ class SweepLoader:
         )
 
     def _load_plainly(self, overrides: Sequence[str]) -> DictConfig:
-        return self._loader.load_sweep_config(self._master, list(overrides))
+        try:
+            return self._loader.load_sweep_config(self._master, list(overrides))
+        except ConfigCompositionException:
+            if not OmegaConf.select(self._master, "hydra.sweeper.for_each"):
+                raise
+        # Hydra 1.4 lets no job change the sweeper's settings, and a cell's config group may bring its own space.
+        master, own = copy.deepcopy(self._master), load_before_sweep(self._loader, self._master, overrides)
+        with flag_override(master.hydra, ["readonly", "struct"], False):
+            del master.hydra["sweeper"]
+            master.hydra.sweeper = own.hydra.sweeper
+        return self._loader.load_sweep_config(master, list(overrides))
 
     def _load_quickly(self, overrides: Sequence[str]) -> DictConfig:
         # Hydra makes new source objects for each job if `hydra.searchpath` is set, so their classes are patched.
@@ -114,6 +126,16 @@ class SweepLoader:
             return resolver(*args)
 
         return resolve
+
+
+def load_before_sweep(
+    loader: ConfigLoader, master: DictConfig, overrides: Sequence[str], without: Callable[[str], bool] = lambda _: False
+) -> DictConfig:
+    """The sweep's config if the command had these overrides, and of its `hydra.` ones none that `without` picks."""
+    lines = [line for line in master.hydra.overrides.hydra if not without(line)]
+    config = loader.load_configuration(master.hydra.job.config_name, [*lines, *overrides], RunMode.MULTIRUN)
+    OmegaConf.copy_cache(from_config=master, to_config=config)
+    return config
 
 
 def _around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import layout, text
 from ddp_launcher.report.means_table import verdicts
-from ddp_launcher.report.notes import best_title, edge_note, pasteable_overrides, unranked_note
+from ddp_launcher.report.notes import best_title, edge_note, gain_note, pasteable_overrides, unranked_note
 from ddp_launcher.results.means import Group, Means
 from ddp_launcher.results.objective import saved_curves, winner_among
 from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides
@@ -32,7 +32,9 @@ def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict
         title, winners = _both_ends(results, means, shared)
     is_comparison = bool(winners) and not sweep.info.for_each and max(len(winners), len(sweep.winners[0].ranked)) > 1
     sentences = verdicts(means, View()) if means else [_lead(sweep) + _NO_NOISE] * is_comparison
-    sentences += [note.removeprefix("! ") for winner in sweep.winners for note in edge_note(winner)]
+    sentences += [
+        note.removeprefix("! ") for winner in sweep.winners for note in (*gain_note(winner), *edge_note(winner))
+    ]
     sentences += unranked_note(results.unranked())
     return {
         "title": title + ", so far" * sweep.is_live,
