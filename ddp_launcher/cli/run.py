@@ -7,12 +7,15 @@ import pkgutil
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 
+from ddp_launcher.cli import short_names
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.program.capture import whole_script
 from ddp_launcher.program.configs import as_override_value
 from ddp_launcher.protocol.program import Script
+from ddp_launcher.search.overrides import as_text
 from ddp_launcher.settings import parsers, schema
 from ddp_launcher.whole_script.launcher_pass import LauncherPass
 
@@ -49,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Further settings are overrides. To list them: hydra-ddp run SCRIPT --cfg hydra -p hydra.launcher"
     for name, text in _OPTIONS.items():
         parser.add_argument(*_spellings(name), metavar="VALUE", help=text)
+    _add_output(parser)
     parser.add_argument("--dry-run", action="store_true", help="list what would run, stay or be moved")
     parser.add_argument("--standalone", action="store_true", help="work alone, whatever the scheduler says")
     parser.add_argument(*_spellings("local_ranks_filter"), metavar="0,1", help="show only these local ranks' output")
@@ -62,19 +66,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="...", help="its arguments and Hydra's overrides")
 
 
-def execute(arguments: argparse.Namespace) -> None:
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="DIR", help="the sweep's folder (hydra.sweep.dir)")
+
+
+def execute(arguments: argparse.Namespace, more_options: Sequence[str] = ()) -> None:
+    """`more_options` are those of a command that builds on this one."""
     for name in _REFUSED:
         if getattr(arguments, name) is not None:
             raise LauncherError(f"hydra-ddp run lacks torchrun's option {_spellings(name)[0]}. Leave it out.")
     for name, reason in _IGNORED.items():
         if getattr(arguments, name) is not None:
             print(f"Ignoring torchrun's option {_spellings(name)[0]}: {reason}.", file=sys.stderr)
-    overrides = _as_overrides(arguments)
+    overrides = [override for _, override in meanings(arguments)]
+    if arguments.output is not None:
+        if not arguments.output.strip():
+            raise LauncherError("-o needs a folder, such as -o runs/lr.")
+        folder = f"hydra.sweep.dir={as_text(os.path.expanduser(arguments.output))}"
+        short_names.refuse_contradiction(f"-o {arguments.output}", folder, arguments.words)
+        short_names.spell_out(arguments, [folder], _add_output)
     _check_nested_sweeps(arguments.words)
     try:
         LauncherPass(_find_script(arguments.script, arguments.module, arguments.words), overrides).run()
     except SystemExit as leaving:
-        ours = {spelling for name in (*_OPTIONS, "dry_run") for spelling in _spellings(name)}
+        ours = {"-o", *more_options, *(each for name in (*_OPTIONS, "dry_run") for each in _spellings(name))}
         late = [word for word in arguments.words if word.partition("=")[0] in ours]
         if late and leaving.code == 2:  # the script's own parser, or Hydra's, has refused its arguments
             print(f"Put {late[0]} before {arguments.script}: words after it go to the script.", file=sys.stderr)
@@ -92,17 +107,18 @@ def _spellings(name: str) -> list[str]:
     return list(dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]))
 
 
-def _as_overrides(arguments: argparse.Namespace) -> list[str]:
-    overrides = ["hydra.launcher.standalone=true"] * arguments.standalone
-    overrides += ["hydra.launcher.dry_run=true"] * arguments.dry_run
+def meanings(arguments: argparse.Namespace) -> list[tuple[str, str]]:
+    """Each of torchrun's options as it was typed, with the override that it stands for."""
+    overrides = [("--standalone", "hydra.launcher.standalone=true")] * arguments.standalone
+    overrides += [("--dry-run", "hydra.launcher.dry_run=true")] * arguments.dry_run
     for name in _OPTIONS:
         if text := getattr(arguments, name):  # as in torchrun, an empty value counts as not given
             schema.parser_of(name).check(_spellings(name)[0], text)
             value = text if text.isascii() and text.isalnum() else as_override_value(text)
-            overrides.append(f"hydra.launcher.{name}={value}")
+            overrides.append((f"{_spellings(name)[0]} {text}", f"hydra.launcher.{name}={value}"))
     if text := arguments.local_ranks_filter:
         ranks = [parsers.whole(0).check("--local-ranks-filter", rank) for rank in text.split(",")]
-        overrides.append(f"hydra.launcher.console_ranks={{local:{ranks}}}")
+        overrides.append((f"--local-ranks-filter {text}", f"hydra.launcher.console_ranks={{local:{ranks}}}"))
     return overrides
 
 

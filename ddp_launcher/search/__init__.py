@@ -1,6 +1,6 @@
 """`hydra/sweeper=ddp_optuna`: Optuna's ask and tell, and a final round.
 
-Only `goal` and `results_file` may be imported where Optuna is not installed.
+Only `goal`, `overrides` and `results_file` may be imported where Optuna is not installed.
 """
 
 import logging
