@@ -4,18 +4,25 @@ import re
 import textwrap
 
 # A way is a generator of the job's place in its pair. The two jobs take turns, and change over at each `yield`.
+# Two jobs' reports reach the launcher on separate ways, and on a busy machine the later one may arrive first. So a
+# turn ends with a file of its own, and the next begins only when the launcher has heard of that.
 _TURNS = """
+from ddp_launcher.coordinator.shared_files import SharedFiles
+
+def note_turn(self, by, node, used, note=SharedFiles.note):
+    return touch(Path(used.path).stem) if used.path.endswith(".turn") else note(self, by, node, used)
+
+SharedFiles.note = note_turn
+
 def take_turns(way, me):
     steps, turn, is_over = way(me), me, False
     while not is_over:
         if turn:
-            wait_for(f"turn-{way.__name__}-{turn - 1}")
+            wait_for(*(f"{way.__name__}-{turn - 1}-{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))))
         try:
             is_over = next(steps, "over") == "over"
         finally:
-            if dist.is_initialized():
-                dist.barrier()
-            touch(f"turn-{way.__name__}-{turn}")
+            (HERE / f"{way.__name__}-{turn}-{os.environ['RANK']}.turn").write_text("")
         turn += 2
 """
 

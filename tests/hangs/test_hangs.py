@@ -87,7 +87,7 @@ def test_a_hang_that_cannot_be_proven_is_marked_and_left_running(sweep, case):
     assert all(f"for rank {rank}, which" in shown for rank in case.awaited)
     assert lines_by_rank(shown, case.file) == case.lines
     logs = "".join(log.read_text() for log in (sweep.folder / case.name / "console").iterdir())
-    assert all(f"at {case.file}:{line}:" in logs for line in case.lines.values())
+    assert all(re.search(rf"at {case.file}:{line}( with .*)?:", logs) for line in case.lines.values())
 
 
 @each(HEALTHY)
