@@ -72,6 +72,14 @@ def slots():
         print(f"{len(results)} trials on {SLOTS} slots, {sweeper}: {busy:.1%} busy until the last one starts")
 
 
+def cells():
+    """Each cell has a final round, and the trials of one take up to three times as long as those of another."""
+    options = ["+method=a,b,c", "+slowness=0.5,1,1.5", "hydra.sweeper.for_each=[method,slowness]", "+seed=0"]
+    options += ["hydra.sweeper.finalists=1", "+hydra.sweeper.final_params={seed:'1,2'}"]
+    _, results = timed([sys.executable, *sleeping_search("ddp_optuna", 6), *options])
+    print(f"{len(results)} jobs of 9 cells on {SLOTS} slots: {busy_share(results):.1%} busy until the last one starts")
+
+
 def repeats():
     _, results = timed(
         [sys.executable, *sleeping_search("ddp_optuna", 40), "+seed=0,1,2", "hydra.launcher.mean_over=seed"]
@@ -179,5 +187,5 @@ def ray():
 
 WORKLOADS = {
     workload.__name__: workload
-    for workload in (tiny, lightning, one_job, slots, repeats, long_resume, final_round, search, ray)
+    for workload in (tiny, lightning, one_job, slots, cells, repeats, long_resume, final_round, search, ray)
 }

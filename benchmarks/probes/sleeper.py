@@ -10,7 +10,7 @@ import hydra
 @hydra.main(version_base="1.3")
 def main(cfg):
     start = time.time()
-    time.sleep(cfg.seconds * (1 + cfg.get("seed", 0) / 4))
+    time.sleep(cfg.seconds * cfg.get("slowness", 1) * (1 + cfg.get("seed", 0) / 4))
     Path(os.environ["RESULTS"], os.environ["DDP_JOB_NUM"]).write_text(f"{start} {time.time()}")
     return cfg.seconds
 

@@ -40,7 +40,7 @@ class FinalRound:
                 f"hydra.sweeper.finalists={settings.finalists} needs fresh seeds in final_params, "
                 "such as '+hydra.sweeper.final_params={seed:\"range(100,105)\"}'."
             )
-        # If the search has `+seed`, the final round needs the `+` too, which a dict's key in an override cannot have.
+        # If the search has `+seed`, the final round needs the `+` too.
         typed = (line.partition("=") for line in settings.final_params)
         parsed = space.parse([f"{space.keys.get(key, key)}={text}" for key, _, text in typed])
         self._overridden = {key_of(str(each.input_line)): each for each in parsed}

@@ -14,7 +14,9 @@ from ddp_launcher.search.settings import SearchSettings, build_sampler, seed_of
 
 def open_study(settings: SearchSettings, search_id: str, cell: Sequence[str]) -> tuple[FailuresAsWorst, optuna.Study]:
     directions: Any = settings.direction
-    sampler = build_sampler(settings, 0)
+    sampler, verbosity = build_sampler(settings, 0), optuna.logging.get_verbosity()
+    if not settings.storage:  # Optuna would log the name of each study, which nobody can look up
+        optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
     try:
         storage: Any = FailuresAsWorst(optuna.storages.get_storage(settings.storage), directions)
         end = f" {' '.join(cell)}" if cell else ""  # each cell has a study of its own
@@ -40,6 +42,8 @@ def open_study(settings: SearchSettings, search_id: str, cell: Sequence[str]) ->
         raise LauncherError(
             f"hydra.sweeper.storage cannot be opened: {error}. Use a database's URL, such as sqlite:///study.db."
         ) from None
+    finally:
+        optuna.logging.set_verbosity(verbosity)
     if (stored := [direction.name.lower() for direction in study.directions]) != settings.direction:
         raise LauncherError(
             f"The study {name} in hydra.sweeper.storage has the direction {','.join(stored)}. "
