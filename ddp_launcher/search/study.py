@@ -21,7 +21,7 @@ from ddp_launcher.search.storage import open_study
 from ddp_launcher.store.record import TrialInfo
 
 _MOST_SKIPPED = 1000  # draws in a row that `custom_search_space` may reject
-_MOST_REPEATED = 3  # draws in a row that repeat a trial, before we draw among the untried configs ourselves
+_MOST_REPEATED = 10  # draws in a row that repeat a trial, before we draw among the untried configs ourselves
 _EXHAUSTIVE = ("GridSampler", "BruteForceSampler")  # they repeat a draw only when they have no other left
 _REPEATS = "repeats_job"  # the user attribute of such a draw
 
