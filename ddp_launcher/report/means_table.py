@@ -47,8 +47,7 @@ def render_means(means: Means, view: View) -> str:
 
     noun = "finalist" if means.is_final and not view.every_job else "config"
     notes = [f"{len(groups)} {noun}{'s' * (len(groups) != 1)}, each a mean over {', '.join(means.over)}"]
-    folders = shlex.join(str(sweep.dir) for sweep in results.sweeps)
-    command = f"hydra-ddp status {folders} --mean-over {shlex.quote(','.join(means.over))}"
+    command = _status_command(means)
     notes += [note for sweep in results.sweeps for note in sweep.damage]
     if results.code in means.keys:
         notes.append(f"Jobs of other code have rows of their own. To join them: {command},{results.code}")
@@ -60,7 +59,7 @@ def render_means(means: Means, view: View) -> str:
 
 
 def verdicts(means: Means, view: View) -> list[str]:
-    """One sentence, or one for each objective, or without a direction one for each end of the first result."""
+    """One sentence, or one for each objective. A result whose direction nobody gave may be a counter, and gets none."""
     results = means.results
     if results.withheld:
         return [f"No config leads, since {results.withheld}."]
@@ -75,14 +74,13 @@ def verdicts(means: Means, view: View) -> list[str]:
         return [_verdict(means, sort, sort, "maximize" if view.descending else "minimize")]
     if not means.own_outputs:
         return ["No finished job has returned or logged a number, so no config leads."]
-    column = means.own_outputs[0]
-    lower, higher = (_verdict(means, column, column, direction) for direction in ("minimize", "maximize"))
-    if lower == higher:
-        return [lower]
-    return [
-        f"If {end} is better: {sentence[0].lower()}{sentence[1:]}"
-        for end, sentence in (("lower", lower), ("higher", higher))
-    ]
+    command = f"{_status_command(means)} --sort RESULT"
+    return [f"For a verdict, name the result, and add --descending if higher is better: {command}"]
+
+
+def _status_command(means: Means) -> str:
+    folders = shlex.join(str(sweep.dir) for sweep in means.results.sweeps)
+    return f"hydra-ddp status {folders} --mean-over {shlex.quote(','.join(means.over))}"
 
 
 def _verdict(means: Means, column: str, title: str, direction: str) -> str:

@@ -18,6 +18,8 @@ _UNBOUNDED = (-math.inf, math.inf)
 # A metric such as accuracy has few possible values, so on two seeds a difference is often the same by chance.
 _FEWEST_TO_TRUST_NO_SPREAD = 3
 _MOST_NAMED = 5
+_RISK_OF_DIVERGED = 0.001
+_STAKE = 0.1  # see `_has_diverged`. So small that only runs of many times the leader's loss count.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +38,7 @@ class Sample:
 class Comparison:
     ranked: list[Sample]  # from the leader down
     lead: float  # over the runner-up
-    bounds: Bounds  # the lead's 95% interval
+    bounds: Bounds  # the lead's 95% interval. An end is infinite if the runs do not give one.
     tied: list[Sample]  # those that are not shown to be behind the leader. If there are none, the lead is real.
 
 
@@ -44,17 +46,18 @@ class Comparison:
 class _Test:
     """Of the leader against one rival."""
 
-    pvalue: float
+    pvalue: float  # two-sided
     bounds: Callable[[float], Bounds]  # the lead's interval, from the risk that it misses
 
 
 def interval(values: Sequence[float], among: int = 1) -> Bounds | None:
-    """The 95% interval of the mean, widened for a config that was picked as the best of `among`."""
-    if len(values) < 2 or not all(map(math.isfinite, values)):
-        return None
-    from scipy import stats
+    """The 95% interval of the mean, widened for a config that was picked as the best of `among`.
 
-    half = float(stats.t.isf(_RISK / among / 2, len(values) - 1)) * statistics.stdev(values) / math.sqrt(len(values))
+    Identical results have none, since they have not measured the noise.
+    """
+    if len(set(values)) < 2 or not all(map(math.isfinite, values)):
+        return None
+    half = _margin(values, _RISK / among / 2)
     return statistics.mean(values) - half, statistics.mean(values) + half
 
 
@@ -63,15 +66,23 @@ def compare(samples: Sequence[Sample], direction: str) -> Comparison:
     sign = 1 if direction == "maximize" else -1
     leader, *rivals = ranked = sorted(samples, key=lambda sample: -sign * sample.mean)
     tests = _test_leads(leader, rivals, sign)
-    # Holm's method: the clearest difference has to pass the strictest level.
-    clearest_first = sorted(rivals, key=lambda rival: tests[rival].pvalue)
-    risks = {rival: _RISK / (len(rivals) - place) for place, rival in enumerate(clearest_first)}
-    if not all(tests[rival].pvalue < risks[rival] for rival in rivals):
-        # Now the sentence calls some rivals behind and not others, and luck could have picked any pair for that.
-        risks = dict.fromkeys(rivals, _RISK / math.comb(len(ranked), 2))
-    tied = [rival for rival in rivals if not tests[rival].pvalue < risks[rival]]
-    runner_up = rivals[0]
-    return Comparison(ranked, abs(leader.mean - runner_up.mean), tests[runner_up].bounds(risks[runner_up]), tied)
+    # That the leader is the best needs no correction for having picked it, if it passes every two-sided test
+    # (Goldwasser, Fithian and Hooker, arXiv 2501.14142).
+    risk = _RISK
+    if not all(test.pvalue < risk for test in tests.values()):
+        # Gupta's subset: the truly best config is lost only if a rival beats it, so the rivals share a one-sided risk.
+        risk = min(_RISK, 2 * _RISK / len(rivals))
+    tied = [rival for rival in rivals if not tests[rival].pvalue < risk]
+    return Comparison(ranked, abs(leader.mean - rivals[0].mean), tests[rivals[0]].bounds(risk), tied)
+
+
+def why_unmeasured(samples: Sequence[Sample]) -> str:
+    """Empty if some of the samples show how large the noise is."""
+    if all(len(sample.by_seed) == 1 for sample in samples):
+        return "with one run a config, noise was not measured"
+    if all(len(set(sample.by_seed.values())) == 1 for sample in samples):
+        return "each config's repeats gave identical results, so noise was not measured"
+    return ""
 
 
 def verdict(samples: Sequence[Sample], result: str, direction: str, among: str, *, is_final: bool = False) -> str:
@@ -91,11 +102,10 @@ def verdict(samples: Sequence[Sample], result: str, direction: str, among: str, 
     lead = f"leads {found.ranked[1].name} by {found.lead:.3g}"
     if not found.lead > 0:
         lead = f"is level with {found.ranked[1].name}"
-    if all(len(sample.by_seed) == 1 for sample in samples):
-        return f"{opening}, and {lead}, but with one run a config, noise was not measured."
-    if all(len(set(sample.by_seed.values())) == 1 for sample in samples):
-        return f"{opening}, and {lead}, but each config's repeats gave identical results, so noise was not measured."
-    lead += _describe_bounds(found.bounds) or " (the noise in this lead was not measured)"
+    if why := why_unmeasured(samples):
+        return f"{opening}, and {lead}, but {why}."
+    lead += _describe_bounds(found.bounds)
+    lead += " (the noise in this lead was not measured)" * (found.bounds == _UNBOUNDED)
     if not found.tied:
         return f"{opening}, and {lead}: the lead is real."
     names = [sample.name for sample in found.tied[:_MOST_NAMED]]
@@ -135,7 +145,29 @@ def _test_leads(leader: Sample, rivals: Sequence[Sample], sign: int) -> dict[Sam
                 tests[rival] = _Test(float(found.pvalue[index]), functools.partial(_bounds_in, found, index))
             elif min(count, len(leader.by_seed)) >= _FEWEST_TO_TRUST_NO_SPREAD:
                 tests[rival] = _certain(abs(leader.mean - rival.mean))
+    losses = {sample: [-sign * value for value in sample.by_seed.values()] for sample in (leader, *rivals)}
+    if len(leader.by_seed) > 1 and math.isfinite(leader.mean) and min(map(min, losses.values())) >= 0:
+        ceiling = abs(leader.mean) + _margin(losses[leader], _RISK_OF_DIVERGED)
+        for rival in rivals:
+            if ceiling and not tests[rival].pvalue < _RISK / len(rivals) and _has_diverged(losses[rival], ceiling):
+                tests[rival] = _Test(0, lambda risk: (0, math.inf))
     return tests
+
+
+def _has_diverged(losses: Sequence[float], ceiling: float) -> bool:
+    """Whether the true mean of these losses is above `ceiling`, where their huge spread blinds a t-test.
+
+    If it is not, each factor has a mean of at most 1, and so has the product. By Markov's inequality, the product
+    then seldom is large. That holds for any kind of noise, but only for a loss that cannot be negative.
+    """
+    return math.prod(1 - _STAKE + _STAKE * loss / ceiling for loss in losses) > 1 / _RISK_OF_DIVERGED
+
+
+def _margin(values: Sequence[float], risk: float) -> float:
+    """How far the true mean may be above that of the values."""
+    from scipy import stats
+
+    return float(stats.t.isf(risk, len(values) - 1)) * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def _certain(lead: float) -> _Test:

@@ -36,12 +36,10 @@ def test_the_winners_overrides_are_copied_whole_and_find_it_again(tmp_path, read
 def test_the_verdict_is_that_of_status(tmp_path, read, second, conclusion):
     values = {1: [1, 2, 3], 2: second}
     jobs = [{"overrides": [f"lr={lr}", f"seed={n}"], "value": values[lr][n]} for lr in values for n in range(3)]
-    write_sweep(tmp_path, jobs, mean_over=["seed"])
+    write_sweep(tmp_path, jobs, ["minimize"], mean_over=["seed"])
     reader = read(tmp_path, height=500)
-    assert reader.texts("#verdict p") == render_table(read_sweep(tmp_path), tmp_path, is_live=False).splitlines()[-2:]
-    assert reader.texts("#verdict b") == [conclusion] * 2
-    assert reader.texts(".overrides code") == ["lr=1", "lr=2"]
-    assert reader.texts(".scores")[0] == "2 lowest mean value" + "jobs 0-2"
+    assert reader.texts("#verdict p") == render_table(read_sweep(tmp_path), tmp_path, is_live=False).splitlines()[-1:]
+    assert reader.texts("#verdict b") == [conclusion]
 
 
 def test_with_repeats_the_best_mean_wins_and_not_the_luckiest_job(tmp_path, read):

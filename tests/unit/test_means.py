@@ -116,7 +116,7 @@ def test_an_edited_config_file_gives_a_column_and_rows_of_its_own(tmp_path, stat
     assert "1 more that later runs have superseded: hydra-ddp status --all " in status(tmp_path)
     assert len(json.loads(status(tmp_path, "--json"))["jobs"]) == 3
     assert status(tmp_path, "--csv", "--where", "path=/a/b", "--columns", "name")[0] == {"name": "s${seed}"}
-    assert "optimizer.lr=1e-05 has the lowest" in status(tmp_path, "--mean-over", "seed")
+    assert "optimizer.lr=1e-05 has the lowest" in status(tmp_path, "--mean-over", "seed", "--sort", "value")
 
 
 @pytest.mark.parametrize(
@@ -149,19 +149,15 @@ def test_a_mean_over_a_config_group_covers_the_values_that_it_sets(tmp_path):
     assert means(tmp_path, "override.n", "n", over="fold") == [(7, 2), (8, 2)]
 
 
-def test_without_a_direction_the_verdict_is_given_for_both_and_sort_picks_one(tmp_path, status):
+def test_without_a_direction_there_is_no_verdict_until_sort_gives_one(tmp_path, status):
     write_sweep(tmp_path, repeats(1, [1, 2, 3]) + repeats(2, [5, 6, 7.1]), mean_over=["seed"])
     table = status(tmp_path)
     assert table == render_table(read_sweep(tmp_path), tmp_path, is_live=False)
     assert table.endswith(status(tmp_path, "--mean-over", "seed")) and "*" not in table
-    lower, higher = table.splitlines()[-2:]
-    assert lower.startswith(
-        "If lower is better: among the 2 configs, lr=1 has the lowest mean value, 2, and leads lr=2"
-    )
-    assert higher.startswith("If higher is better: among the 2 configs, lr=2 has the highest")
-    assert collect(tmp_path, False)["answer"]["verdicts"] == [lower, higher]
+    assert table.splitlines()[-1].endswith(f"is better: hydra-ddp status {tmp_path} --mean-over seed --sort RESULT")
+    assert "lead" not in table
     chosen = status(tmp_path, "--mean-over", "seed", "--sort", "value", "--descending")
-    assert "If " not in chosen and chosen.splitlines()[-1].startswith("Among the 2 configs, lr=2 has the highest")
+    assert chosen.splitlines()[-1].startswith("Among the 2 configs, lr=2 has the highest")
     assert order(tmp_path, 2, sort="value", descending=True) == [[3, 4, 5], [0, 1, 2]]
     with pytest.raises(LauncherError, match=r"has no direction.*Its results are: value, seconds"):
         order(tmp_path, 1)

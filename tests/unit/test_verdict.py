@@ -20,7 +20,7 @@ def sentence(**values):
 def test_the_interval_of_a_mean_widens_with_the_number_of_configs():
     assert interval([1, 2, 3]) == pytest.approx((2 - 2.48414, 2 + 2.48414), abs=1e-5)
     assert interval([1, 2, 3], among=5) == pytest.approx((2 - 5.73011, 2 + 5.73011), abs=1e-5)
-    assert interval([1]) is interval([1, math.inf]) is None
+    assert interval([1]) is interval([1, math.inf]) is interval([0.40625] * 3) is None
 
 
 def test_matching_seeds_are_paired_whatever_their_order_and_others_get_welchs_test():
@@ -32,14 +32,34 @@ def test_matching_seeds_are_paired_whatever_their_order_and_others_get_welchs_te
     assert [each.name for each in unpaired.tied] == ["b"]
 
 
-def test_a_lead_that_is_real_among_two_configs_may_be_luck_among_many():
+def test_a_lead_over_all_needs_no_correction_but_calling_only_some_behind_does():
     close = {"a": [1.0, 5.1, 9.0], "b": [1.5, 5.5, 9.6]}
     assert sentence(**close) == (
         "Among these, a has the lowest mean loss, 5.03333, and leads b by 0.5 (95% interval 0.252 to 0.748): "
         "the lead is real."
     )
-    as_close = {f"c{n}": close["b"] for n in range(6)}
-    assert sentence(**close, **as_close).endswith("on these runs, it is tied with b; c0; c1; c2; c3 and 2 more.")
+    as_close = {f"c{n}": close["b"] for n in range(8)}
+    assert sentence(**close, **as_close).endswith("(95% interval 0.252 to 0.748): the lead is real.")
+    level = {"d": [1.1, 5.0, 9.1]}  # b's two-sided p is 0.013, which passes with 7 rivals and not with 10
+    assert sentence(**close, **level, **dict(list(as_close.items())[:5])).endswith("it is tied with d.")
+    assert sentence(**close, **level, **as_close).endswith("it is tied with d; b; c0; c1; c2 and 5 more.")
+
+
+@pytest.mark.parametrize(
+    "rival, is_behind",
+    [
+        ([30, 850_000, 900, 12, 4000], True),
+        ([0.2, 850_000, 0.21, 0.19, 0.2], True),
+        ([5, 30, 200, 12, 60], True),
+        ([0.2, 2.3, 0.21, 0.19, 0.2], False),
+        ([-30, 850_000, 900, 12, 4000], False),  # a result that can be negative may be far below its mean too
+    ],
+)
+def test_a_diverged_config_is_behind_despite_its_spread(rival, is_behind):
+    leader = [0.2, 0.21, 0.19, 0.2, 0.22]
+    assert sentence(a=leader, b=rival).endswith("the lead is real.") == is_behind
+    mirrored = samples(a=[-each for each in leader], b=[-each for each in rival])
+    assert bool(compare(mirrored, "maximize").tied) != is_behind
 
 
 @pytest.mark.parametrize(
