@@ -9,6 +9,7 @@ from ddp_launcher.errors import LauncherError
 _COMMANDS = {
     "run": "run a Hydra script in place of torchrun: one job, or a sweep",
     "status": "show the jobs of a running, finished or killed sweep",
+    "table": "print a paper's table: methods by data sets, as mean and deviation over seeds",
     "report": "write a sweep's table, curves and timeline into one HTML file",
     "stacks": "show where each rank of the running jobs is, and what it waits for",
     "cancel": "stop some jobs of a running sweep, or all of it",

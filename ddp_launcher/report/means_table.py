@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some, units_of
+from ddp_launcher.report.notes import tuning_luck_note
 from ddp_launcher.results.means import Group, Means, average, choose_groups, own_keys
-from ddp_launcher.results.rows import Results, as_float, is_number
+from ddp_launcher.results.rows import Results, Search, as_float, is_number
 from ddp_launcher.results.selection import View
 from ddp_launcher.results.verdict import Sample, verdict
 
@@ -59,10 +60,27 @@ def render_means(means: Means, view: View) -> str:
 
 
 def verdicts(means: Means, view: View) -> list[str]:
+    """Each search has its own: what differs between two searches, such as their data, is no merit of a config."""
+    results, parts = means.results, means.by_search()
+    sentences = [
+        results.title_of(search) + sentence
+        for search, part in parts.items()
+        for sentence in _verdicts_within(search, part, view)
+    ]
+    # With `for_each`, a search's finalists share their method, and the table of winners has this note.
+    finals = [search[0].info for search, part in parts.items() if search and part.is_final and len(part.groups) > 1]
+    if finals and not finals[0].for_each and not any(map(results.withheld, parts)):
+        sentences[-1] += " " + tuning_luck_note(["METHOD"], means.over, has_final_round=True)
+    return sentences
+
+
+def _verdicts_within(search: Search | None, means: Means, view: View) -> list[str]:
     """One sentence, or one for each objective. A result whose direction nobody gave may be a counter, and gets none."""
     results = means.results
-    if results.withheld:
-        return [f"No config leads, since {results.withheld}."]
+    if withheld := results.withheld(search):
+        return [f"No config leads, since {withheld}."]
+    if search and not results.goal.directions:
+        return ["No config leads here, since the folders differ in their objectives."]
     sort = next((name for name in means.outputs if means.name_of(name) == view.sort), None)
     objectives = list(zip(results.objectives, results.objective_names, results.goal.directions, strict=True))
     if len(objectives) > 1:
