@@ -13,8 +13,8 @@ from pathlib import Path
 from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
-from ddp_launcher.report.means_table import render_means, render_own_means
-from ddp_launcher.report.paper.own import render_own_sheet
+from ddp_launcher.report.means_table import render_means
+from ddp_launcher.report.paper.own import render_ending
 from ddp_launcher.report.table import render_jobs
 from ddp_launcher.report.writer import discard, is_terminal
 from ddp_launcher.results.means import average, choose_groups
@@ -89,7 +89,7 @@ def _as_table(results: Results, view: View, over: list[str] | None) -> str:
     if over:
         return render_means(average(results, over, view.where, every_job=view.every_job), view)
     is_plain = not (view.where or view.sort or view.columns or view.every_job) and len(results.sweeps) == 1
-    return render_jobs(results, view) + (render_own_means(results) + render_own_sheet(results) if is_plain else "")
+    return render_jobs(results, view) + (render_ending(results) if is_plain else "")
 
 
 def _as_json(results: Results, view: View) -> str:

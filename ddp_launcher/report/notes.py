@@ -63,9 +63,10 @@ def tuning_luck_note(methods: Sequence[str], seeds: Sequence[str], *, has_final_
     seed = seeds[0] if seeds else "seed"
     for_each = ",".join(dict.fromkeys([*methods, seed]))
     overrides = [f"{seed}=0,1,2,3,4", f"hydra.sweeper.for_each=[{for_each}]", f"hydra.launcher.mean_over={seed}"]
+    overrides += ["hydra.sweeper.finalists=0"] * has_final_round
     return (
-        "This compares these tuned configs, and another search may find others. To compare methods, give each seed "
-        f"a search of its own{', in place of the final round' * has_final_round}: {shlex.join(overrides)}"
+        "This compares these tuned configs, and another search may find others. "
+        f"To compare methods, give each seed a search of its own: {shlex.join(overrides)}"
     )
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import MOST_ROWS, Layout, name_jobs, some, units_of
-from ddp_launcher.report.means_table import render_own_means
 from ddp_launcher.report.notes import best_note, other_code, other_code_note, packing_note, suspect_note, unranked_note
-from ddp_launcher.report.paper.own import render_own_sheet
+from ddp_launcher.report.paper.own import render_ending
 from ddp_launcher.results.rows import Results, Row, SweepJobs, shared_overrides, tabulate
 from ddp_launcher.results.selection import View, choose_jobs, parse_conditions
 from ddp_launcher.store.record import JobRecord
@@ -23,7 +22,7 @@ _BY_URGENCY = (*_URGENT, JobStatus.DONE, JobStatus.PRUNED, JobStatus.CANCELLED, 
 def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, damaged: Sequence[Path] = ()) -> str:
     """What a sweep ends with. It takes the records of all the folder's runs."""
     results = tabulate([SweepJobs(sweep_dir, is_live, make_table(records, is_live=is_live), damaged)])
-    return render_jobs(results, View()) + render_own_means(results) + render_own_sheet(results)
+    return render_jobs(results, View()) + render_ending(results)
 
 
 def render_jobs(results: Results, view: View) -> str:

@@ -61,6 +61,12 @@ def interval(values: Sequence[float], among: int = 1) -> Bounds | None:
     return statistics.mean(values) - half, statistics.mean(values) + half
 
 
+def deviation(values: Sequence[float]) -> float:
+    """Of two or more finite values. `statistics.stdev` overflows on a diverged loss in Python 3.10."""
+    mean = statistics.mean(values)
+    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
+
+
 def compare(samples: Sequence[Sample], direction: str) -> Comparison:
     """Of two or more configs. Among equal means, the first leads."""
     sign = 1 if direction == "maximize" else -1
@@ -167,7 +173,7 @@ def _margin(values: Sequence[float], risk: float) -> float:
     """How far the true mean may be above that of the values."""
     from scipy import stats
 
-    return float(stats.t.isf(risk, len(values) - 1)) * statistics.stdev(values) / math.sqrt(len(values))
+    return float(stats.t.isf(risk, len(values) - 1)) * deviation(values) / math.sqrt(len(values))
 
 
 def _certain(lead: float) -> _Test:

@@ -22,6 +22,7 @@ def objectives(config: DictConfig) -> tuple[list[str], list[str]]:
 def for_each(config: DictConfig) -> list[str]:
     """`hydra.sweeper.for_each`, which only `ddp_optuna` has."""
     keys = OmegaConf.select(config, "hydra.sweeper.for_each")
+    keys = list(keys) if OmegaConf.is_list(keys) else keys
     return list(dict.fromkeys(parsers.KEYS.check("hydra.sweeper.for_each", keys))) if keys else []
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 
 import pytest
@@ -31,3 +32,13 @@ def test_digits_trains_as_under_torchrun(app):
     assert f"validation accuracy {app.values()[1]:.4f}" in output
     swept, reference = (torch.load(app.folder / name / "model.pt") for name in ("sweep/1", "reference"))
     torch.testing.assert_close(swept, reference, rtol=0, atol=0)
+
+
+def test_optimizers_end_in_a_table(app):
+    app.script = ROOT / "examples/optimizers/train.py"
+    small = ["epochs=2", "hydra.sweeper.n_trials=1", "hydra.sweeper.final_params.seed='100,101'"]
+    output = app.run("optimizer=sgd,adam,adagrad", "dataset=wine", *small, launcher=None)
+    options = ["--rows", "optimizer", "--cols", "dataset", "--show", "test_acc:max"]
+    assert f"hydra-ddp table {app.sweep_dir} {' '.join(options[:-1])}" in output
+    table = app.spawn([sys.executable, "-m", "ddp_launcher", "table", app.sweep_dir, *options]).wait().output
+    assert re.findall(r"^(\w+) +[\d.]+ ± ", table, re.MULTILINE) == ["sgd", "adam", "adagrad"]

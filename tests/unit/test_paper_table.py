@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import math
+import random
 
 import pytest
 
@@ -195,3 +196,11 @@ def test_users_text_stays_text(tmp_path, table, entries):
     assert r"={[}a{]}\_\textless{}b\textgreater{}\textbar{}\textbackslash{}x\{\%\}-{}-\textbackslash{}x1b &" in latex
     assert r"b & \textbf{2.000} \\" in latex and "merely the best value" in latex
     assert entries(columns="method")[0] == "'" + name
+
+
+def test_any_numbers_give_a_table(tmp_path, table):
+    draw, odd = random.Random(0), [0, 1, 1, -1.7e308, 1.7e308, 5e-324, 1e200, 10**400, math.inf, math.nan, "failed"]
+    places = [f"method={method} data={data}" for method in "ab" for data in range(40)]
+    write_sweep(tmp_path, [each for place in places for each in seeds(place, *draw.choices(odd, k=2))])
+    lines = table(f"{USUAL} --cols data --baseline method=a").splitlines()
+    assert [line[0] for line in lines[2:4]] == ["a", "b"] and "nan" not in "".join(lines[2:4])

@@ -123,7 +123,7 @@ def _fill_from_searches(entry: Entry, searches: list[Search], request: Request) 
             seeds = [_values([row], entry.seed_keys) for row in runs]
             entry.by_seed = {seed: scores[row] for seed, row in zip(seeds, runs, strict=True) if row in scores}
         elif scores:  # the runs of one winner share its luck in the search, so together they count once
-            entry.by_seed[_values(search.trials, entry.seed_keys)] = statistics.fmean(scores.values())
+            entry.by_seed[_values(search.trials, entry.seed_keys)] = statistics.mean(scores.values())
         if not runs:
             entry.is_whole = False
             entry.remarks.append(f"A search has no winner, since {winner.withheld or 'no trial has a result'}.")

@@ -4,6 +4,7 @@ import shlex
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
+from ddp_launcher.report.means_table import render_own_means
 from ddp_launcher.report.paper.formats import as_text
 from ddp_launcher.report.paper.request import make_request
 from ddp_launcher.report.paper.sheet import Sheet, make_sheet
@@ -28,6 +29,8 @@ def own_sheet(results: Results, mean_over: list[str] | None = None) -> tuple[She
         return None, f"There is no table of the winners. {error}"
 
 
-def render_own_sheet(results: Results) -> str:
+def render_ending(results: Results) -> str:
+    """What follows the table of jobs: this table, or else the means of a sweep with repeats."""
     sheet, sentence = own_sheet(results)
-    return f"\n{as_text(sheet) if sheet else ''}{text.escape(sentence)}\n" if sentence else ""
+    table = f"\n{as_text(sheet)}" if sheet else render_own_means(results)
+    return table + f"{text.escape(sentence)}\n" * bool(sentence)

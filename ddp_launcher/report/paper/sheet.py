@@ -15,7 +15,7 @@ from ddp_launcher.report.paper.caption import write_caption
 from ddp_launcher.report.paper.entries import Entry, find_entries
 from ddp_launcher.report.paper.request import Request
 from ddp_launcher.results.configs import comparable
-from ddp_launcher.results.verdict import Sample, compare, why_unmeasured
+from ddp_launcher.results.verdict import Sample, compare, deviation, why_unmeasured
 
 NO_NUMBER = "\N{EN DASH}"
 _MOST_DIGITS, _USUAL_DIGITS = 6, 4
@@ -90,7 +90,7 @@ def labels(entry: Entry, keys: Sequence[str]) -> list[str]:
 
 def mean_and_deviation(entry: Entry) -> tuple[float | None, float | None]:
     values = list(entry.by_seed.values())
-    return statistics.mean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+    return statistics.mean(values) if values else None, deviation(values) if len(values) > 1 else None
 
 
 def _split(entries: Sequence[Entry], keys: Sequence[str]) -> list[list[Entry]]:
@@ -156,7 +156,7 @@ def _number_writer(column: Sequence[Entry]) -> Callable[..., str]:
     means, deviations = zip(*map(mean_and_deviation, column), strict=True)
 
     def magnitude(values: Sequence[Any]) -> int | None:
-        sizes = [abs(value) for value in values if value]
+        sizes = [abs(value) for value in values if value and math.isfinite(value)]
         return math.floor(math.log10(statistics.median_low(sizes))) if sizes else None
 
     size, noise = magnitude(means) or 0, magnitude([each / 0.35 for each in deviations if each])
@@ -164,7 +164,7 @@ def _number_writer(column: Sequence[Entry]) -> Callable[..., str]:
     decimals = max(0, digits - 1 - size)
 
     def write(value: float, sign: str = "") -> str:
-        if decimals > 7 or abs(value) >= 10**_MOST_DIGITS or abs(value) >= 10.0 ** (size + 4) > 10:
+        if decimals > 7 or abs(value) >= 10**_MOST_DIGITS:
             return f"{value:{sign}.{digits - 1}e}"
         return f"{value:{sign}.{decimals}f}"
 
