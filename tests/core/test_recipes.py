@@ -49,7 +49,7 @@ def test_compare_methods_over_seeds_and_free_the_disk(app, reader):
 @pytest.mark.quick
 def test_search_then_confirm_the_winner(app, reader):
     # What Optuna draws depends on its version, and on the order in which jobs end.
-    reader.varying = ["optimizer=.*? lr=", "lr=", "the lead is real|on these runs, it is tied.*[^.]"]
+    reader.varying = ["optimizer=.*? lr=", "lr=", "the lead is real|on these runs, it is tied.*(?=[.] This)"]
     reader.follow("Search, then confirm the winner")
     jobs = load_results(app.folder / "search")
     assert {job["status"] for job in jobs[:12]} == {"done", "pruned"} and len(jobs) == 22
