@@ -5,7 +5,7 @@ BIN := .venv/bin
 FULL := .venv-full/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo demo-search test test-core lint test-differential test-frameworks test-hangs test-report test-versions test-matrix test-install test-clusters test-gpu \
+.PHONY: demo demo-search demo-table test test-core lint test-differential test-frameworks test-hangs test-report test-versions test-matrix test-install test-clusters test-gpu \
 	soak faults simulate histories bench bench-scale bench-resume bench-hangs bench-verdict
 
 demo: .venv/ready
@@ -15,6 +15,12 @@ SEARCH_DIR := multirun/search-$(shell date +%Y-%m-%d-%H-%M-%S)
 demo-search: .venv/ready
 	$(BIN)/python examples/digits/train.py -m -cn search hydra.sweep.dir=$(SEARCH_DIR)
 	$(BIN)/hydra-ddp report $(SEARCH_DIR)
+
+TABLE_DIR := multirun/table-$(shell date +%Y-%m-%d-%H-%M-%S)
+demo-table: .venv/ready
+	$(BIN)/hydra-ddp run examples/optimizers/train.py optimizer=sgd,adam,adagrad dataset=digits,wine,breast_cancer \
+		hydra.sweep.dir=$(TABLE_DIR)
+	$(BIN)/hydra-ddp table $(TABLE_DIR) --rows optimizer --cols dataset --show test_acc:max
 
 test: .venv/ready
 	$(BIN)/python $(PYTEST) -m quick
