@@ -115,7 +115,7 @@ def as_exception(outcome: Outcome) -> Exception:
 
 
 def for_the_terminal(error: Exception) -> Exception:
-    """Hydra would print a rank's exception below thirty lines of its own frames and ours."""
+    """Hydra would print a rank's exception below thirty lines of frames, and the job's report has shown it."""
     if isinstance(error.__cause__, RankTraceback) and hydra_state.prints_errors():
-        return JobError(str(error.__cause__))
+        return JobError(str(error.__cause__).partition("\n")[0])
     return error

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
+from ddp_launcher.report.columns import main_outputs, shown_outputs, shown_settings
 from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some, units_of
 from ddp_launcher.report.notes import tuning_luck_note
 from ddp_launcher.results.means import Group, Means, average, choose_groups, own_keys
@@ -28,21 +29,20 @@ def render_own_means(results: Results) -> str:
 def render_means(means: Means, view: View) -> str:
     results, groups = means.results, choose_groups(means, view)
     shown = groups if view.every_job else groups[:MOST_ROWS]
-    outputs = list(map(means.name_of, means.own_outputs))
     keys = [
-        means.name_of(key) for key in means.keys if key in (*results.swept, *results.also_differing, *results.places)
+        means.name_of(key) for key in means.keys if key in (*results.swept, *shown_settings(results), *results.places)
     ]
     swept = [means.name_of(key) for key in means.keys if key in results.swept]
-    with_spread = [f"{name}{part}" for name in outputs for part in ("", ".std")]
-    names = ["jobs", *(view.columns or [*keys, "status", "n", "seconds", *with_spread, *filter(None, [view.sort])])]
-    needed = {
-        "jobs",
-        "status",
-        "n",
-        view.sort or "",
-        *view.columns,
-        *with_spread[: 2 * max(1, len(results.objectives))],
-    }
+
+    def with_spread(outputs: list[str]) -> list[str]:
+        """A result that is the same in all repeats, such as the last epoch, needs no column of zeros."""
+        names = [means.name_of(name) for name in outputs if name in means.outputs]
+        varied = {name for name in names if any(group.cells.get(f"{name}.std", 0) != 0 for group in shown)}
+        return [column for name in names for column in (name, *[f"{name}.std"] * (name in varied))]
+
+    outputs = with_spread(shown_outputs(results))
+    names = ["jobs", *(view.columns or [*keys, "status", "n", "seconds", *outputs, *filter(None, [view.sort])])]
+    needed = {"jobs", "status", "n", view.sort or "", *view.columns, *with_spread(main_outputs(results))}
     rows = [{name: group.get(name) for name in view.columns} | group.cells | {"jobs": _jobs(group)} for group in shown]
     layout = Layout(rows, names, needed, keys=swept, minor=results.columns_from("config"), units=units_of(results))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
+from ddp_launcher.report.columns import main_outputs, shown_outputs, shown_settings
 from ddp_launcher.report.layout import MOST_ROWS, Layout, name_jobs, some, units_of
 from ddp_launcher.report.notes import best_note, other_code, other_code_note, packing_note, suspect_note, unranked_note
 from ddp_launcher.report.paper.own import render_ending
@@ -64,9 +65,9 @@ def _most_important(rows: list[Row], results: Results, most: int) -> list[Row]:
 
 
 def _lay_out(results: Results, rows: list[Row], view: View) -> Layout:
-    outputs, minor = results.objectives_first, [*results.columns_from("config"), *results.usage]
+    outputs, minor = shown_outputs(results), [*results.columns_from("config"), *results.usage]
     progress = results.progress_figures(rows)
-    names = ["job", *results.swept, *results.also_differing, *results.places, "status", "seconds", *progress]
+    names = ["job", *results.swept, *shown_settings(results), *results.places, "status", "seconds", *progress]
     names += [*outputs, *results.usage]
     names += [view.sort] if view.sort and view.sort not in ("best", "failure") else []
     needed = {
@@ -76,8 +77,7 @@ def _lay_out(results: Results, rows: list[Row], view: View) -> Layout:
         "seconds",
         *progress,
         view.sort or "",
-        *results.objectives,
-        *outputs[:1],
+        *main_outputs(results),
     }
     if view.columns:
         names = ["job", *view.columns]

@@ -1,4 +1,4 @@
-"""Announcing a search's winner: in the log, and in `optimization_results.yaml`."""
+"""`optimization_results.yaml`, which holds a search's winner."""
 
 import logging
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ from omegaconf import OmegaConf
 
 from ddp_launcher.history.aside import EARLIER
 from ddp_launcher.program.configs import as_literal
+from ddp_launcher.report.notes import best_note
 from ddp_launcher.results.gain import find_gain
 from ddp_launcher.results.objective import Candidate, Winner
-from ddp_launcher.results.rows import SweepJobs
+from ddp_launcher.results.rows import SweepJobs, tabulate
 from ddp_launcher.results.verdict import interval
 from ddp_launcher.system.files import write_atomically
 
@@ -40,17 +41,9 @@ def describe(winner: Winner) -> dict[str, Any]:
     return results
 
 
-def announce(winners: Sequence[Winner], sweep_dir: Path) -> None:
+def write(winners: Sequence[Winner], sweep_dir: Path) -> None:
     """Takes each cell's, of which one at least has a best candidate."""
-    results: dict[str, Any] = (
-        {"name": "optuna", "cells": list(map(_of_cell, winners))} if winners[0].cell else describe(winners[0])
-    )
-    if jobs := results.get("best_jobs"):
-        who = f"job {jobs[0]}, with" if len(jobs) == 1 else f"jobs {jobs[0]}-{jobs[-1]}, with a mean of"
-        bounds = " (95% interval {:g} to {:g})".format(*results["interval"]) if "interval" in results else ""
-        tie = f", tied with job {', '.join(map(str, results['tied_jobs'][:20]))}" if "tied_jobs" in results else ""
-        params = " ".join(f"{key}={value}" for key, value in results["best_params"].items())
-        log.info(f"Best among {results['among']}: {who} {results['best_value']:g}{bounds}{tie}: {params}")
+    results = {"name": "optuna", "cells": list(map(_of_cell, winners))} if winners[0].cell else describe(winners[0])
     write_atomically(sweep_dir / _RESULTS_FILE, OmegaConf.to_yaml(OmegaConf.create(_literal(results))).encode())
 
 
@@ -59,7 +52,11 @@ def refresh(sweep_dir: Path) -> None:
     sweep = SweepJobs.read(sweep_dir, is_live=False)
     is_search = any(record.trial for record in sweep.table.contenders)
     if is_search and any(winner.best for winner in sweep.winners):
-        announce(sweep.winners, sweep_dir)
+        write(sweep.winners, sweep_dir)
+        results = tabulate([sweep])
+        for winner in sweep.winners:
+            for note in best_note(winner, sweep, results, shared=[]):
+                log.info(note.removeprefix("* "))
     elif is_search:
         move_aside(sweep_dir, (sweep.table.deciding_run or 0) + 1)
 

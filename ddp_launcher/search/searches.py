@@ -56,7 +56,7 @@ class Searches:
         info = folder.info or read_info(folder.dir)
         winners = {cell.overrides: find_winner(cell, info, self._sweep.curves_of) for cell in make_table(records).cells}
         if any(winner.best for winner in winners.values()):
-            results_file.announce(list(winners.values()), folder.dir)
+            results_file.write(list(winners.values()), folder.dir)
         elif self._has_result:
             results_file.move_aside(folder.dir, folder.earlier.run)
         for search in self._searches:

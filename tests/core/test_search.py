@@ -163,7 +163,7 @@ def test_repeats_a_final_round_and_an_edit_to_one_config_group(app):
     app.file(f"model/{loser}.yaml", "size: 0")
     output = app.run(*search, final, mean_over="seed", resume=True)
     assert len(app.notes()) == 10 and results(app)["best_params"]["model"] == loser
-    assert "jobs 6-7, with a mean of 10.5 (95% interval" in output
+    assert "jobs 6-7, with the lowest mean value, 10.5" in output
 
 
 def test_a_search_with_nothing_to_vary_or_no_result_fails(app):

@@ -171,10 +171,10 @@ def test_the_log_the_file_and_the_study_name_one_winner_with_or_without_a_pruner
     found = results(tmp_path)
     assert (found.best_value, found.best_jobs, found.tied_jobs) == (0.1, [1], [3])
     assert study.best_trial.params == found.best_params and study.user_attrs["winner"]["best_jobs"] == [1]
-    assert "Best among the 4 jobs that ran to their end: job 1, with 0.1, tied with job 3" in caplog.text
     (tmp_path / "optimization_results.yaml").unlink()
     results_file.refresh(tmp_path)
     assert results(tmp_path) == found
+    assert "that ran to their end: job 1, with the lowest loss, 0.1 (tied with job 3)" in caplog.text
 
 
 @pytest.mark.parametrize("has_storage", [False, pytest.param(True, marks=needs_storage)])

@@ -33,6 +33,35 @@ def test_overrides_that_differ_returned_values_and_metrics_have_columns(tmp_path
     ]
 
 
+def test_a_table_that_lacks_room_keeps_the_keys_the_objective_and_the_scores(tmp_path):
+    speeds = [f"{part}_{name}" for part in ("train", "eval", "test") for name in ("runtime", "samples_per_second")]
+    names = ["epoch", *speeds, *(f"layer_{n}_norm" for n in range(20)), "eval_loss", "eval_f1", "test_loss", "test_f1"]
+    metrics = [{name: job + 1 / (3 + at) for at, name in enumerate(names)} for job in range(3)]
+    jobs = [{"overrides": [f"lr={job}"], "metrics": each} for job, each in enumerate(metrics)]
+    write_sweep(tmp_path, jobs, ["minimize"], ["eval_loss"])
+    table = table_of(tmp_path)
+    head = table.partition("─")[0].split()
+    assert {"lr", "eval_loss", "eval_f1", "test_loss", "test_f1"} <= set(head) and "No room for layer_" in table
+    assert not {"epoch", *speeds} & set(head)
+
+
+def test_no_column_repeats_another_but_an_edit_of_the_config_has_one(tmp_path):
+    def job(name, score, **more):
+        config = {"optimizer": {"_target_": name.upper()}, "decay": more.get("run", 1)}
+        metrics = {"acc": score, "acc_epoch": score, "top5": 1, "top9": 1}
+        return {
+            "overrides": [f"optimizer={name}", f"+x={score}"],
+            "config": config,
+            "value": score,
+            "metrics": metrics,
+            **more,
+        }
+
+    write_sweep(tmp_path, [job("sgd", 0.1), job("adam", 0.2), job("adam", 0.3, run=2)])
+    head = table_of(tmp_path).splitlines()[0].split()
+    assert head == ["job", "optimizer", "x", "decay", "run", "status", "time", "acc", "top5", "top9"]
+
+
 @pytest.mark.parametrize("is_live, statuses", [(True, ["running", "waiting"]), (False, ["killed", "not run"])])
 def test_unfinished_jobs_show_whether_their_sweep_lives(tmp_path, is_live, statuses):
     write_sweep(tmp_path, [{"status": "running", "curves": {"loss": [9, 0.5]}}, {"status": "waiting", "attempts": 0}])
