@@ -99,6 +99,21 @@ def test_resizing_pruning_cancelling_and_the_report(app, backend, start):
     assert '"counts":[["done",1],["pruned",1],["cancelled",1]]' in (app.sweep_dir / "report.html").read_text()
 
 
+def test_a_search_for_each_method_and_a_resume_that_adds_one(app, backend, start):
+    app.write("note(method=cfg.name); return cfg.x + cfg.seed", config="{defaults: [_self_, method: a], x: 2, seed: 0}")
+    for name, space in {"a": "1,2", "b": "2,3"}.items():
+        app.file(
+            f"method/{name}.yaml",
+            f"# @package _global_\nname: {name}\nhydra: {{sweeper: {{params: {{x: '{space}'}}}}}}",
+        )
+    search = ["for_each=method", "sampler=prior", "budget_s=1000", "finalists=1", "final_params={seed:10}"]
+    start("hydra/sweeper=ddp_optuna", *(f"++hydra.sweeper.{each}" for each in search), "method=a").wait()
+    assert set(app.facts("method")) == {"a"} and len(app.records()) == 2 + 2
+    app.forget_notes()
+    output = app.spawn([*backend[0], *HYDRA_DDP, "resume", app.sweep_dir, "method=a,b"]).wait().output
+    assert set(app.facts("method")) == {"b"} and re.search(r"^a +11\b.*\nb +12\b", output, re.MULTILINE), output
+
+
 def test_a_deadlock_fails_and_a_slow_job_shows_its_stacks(app, backend, start):
     task = """
         dist.init_process_group("gloo")
