@@ -94,7 +94,7 @@ bench-hangs: .venv-full/ready
 bench-verdict: .venv/ready
 	$(BIN)/python benchmarks/verdict.py
 
-FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper wandb mlflow coverage
+FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper tensorboard tensorboardX wandb mlflow coverage
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
 .venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd 'ray[default,tune,train]' $(FRAMEWORKS) $(PEERS)
 .venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'

@@ -12,7 +12,11 @@ setup(
     package_dir={"": "."},
     packages=find_namespace_packages(include=["hydra_plugins.*", "ddp_launcher", "ddp_launcher.*"]),
     package_data={"ddp_launcher": ["py.typed", "report/html/*", "report/html/scripts/*"]},
-    entry_points={"console_scripts": ["hydra-ddp = ddp_launcher.cli.main:main"]},
+    entry_points={
+        "console_scripts": ["hydra-ddp = ddp_launcher.cli.main:main"],
+        "lightning.pytorch.callbacks_factory": ["ddp_launcher = ddp_launcher.integrations:for_lightning"],
+        "pytorch_lightning.callbacks_factory": ["ddp_launcher = ddp_launcher.integrations:for_pytorch_lightning"],
+    },
     python_requires=">=3.10",
     install_requires=[
         "hydra-core>=1.3.2,<1.5; python_version < '3.14'",

@@ -169,6 +169,8 @@ class Composer:
             backend=settings.backend,
             devices_per_rank=settings.devices_per_rank,
             max_restarts=settings.max_restarts,
+            collect_metrics=settings.collect_metrics,
+            objectives=tuple(self._info.metrics),
             original=(original.original_folder, original.found_files) if original else None,
         )
         job = Job(

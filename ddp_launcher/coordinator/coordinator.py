@@ -217,6 +217,8 @@ class Coordinator:
                 self._publish(event)
             case m.Metrics():
                 self._publish(events.MetricsLogged(attempt.state.job, attempt.id, event))
+            case m.Collected():
+                self._publish(events.MetricsCollected(attempt.state.job, event))
             case m.Imported(files):
                 self._publish(events.CodeImported(attempt.state.job, files))
             case m.Usage():

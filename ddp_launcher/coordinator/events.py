@@ -9,7 +9,7 @@ from ddp_launcher.coordinator.job import Job
 from ddp_launcher.coordinator.placement import Capacity
 from ddp_launcher.coordinator.shared_files import Suspicion
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.protocol.node import Metrics, Printed, Returned, Usage
+from ddp_launcher.protocol.node import Collected, Metrics, Printed, Returned, Usage
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,12 @@ class MetricsLogged:
 
 
 @dataclass(frozen=True)
+class MetricsCollected:
+    job: Job
+    collected: Collected
+
+
+@dataclass(frozen=True)
 class UsageMeasured:
     job: Job
     node: str
@@ -150,6 +156,7 @@ JobEvent = (
     | JobHeld
     | JobEnded
     | MetricsLogged
+    | MetricsCollected
     | UsageMeasured
     | JobWatched
 )

@@ -50,6 +50,8 @@ class JobSpec:
     max_restarts: int
     terminal: Terminal | None = None
     watched_metric: str | None = None  # the pruner's metric: `log_metrics` waits for an answer to each value
+    collect_metrics: bool = True
+    objectives: tuple[str, ...] = ()  # the metrics that a search ranks by
     original: tuple[str, list[str]] | None = None  # in a rerun: the original job's folder, and its `found_files`
 
     def console_log(self, rank: int, restart_count: int) -> str:
@@ -221,6 +223,17 @@ class Metrics:
     values: dict[str, float]
     line: bytes | None  # on a cluster, the line that the leader appends to the metrics file
     question: int | None  # if the rank waits for the pruner: the number of this call among such calls, from 1
+    is_repeat: bool = False  # for the search alone: an earlier message has brought these values to the record
+
+
+@dataclass(frozen=True)
+class Collected:
+    """From a rank's framework or tracker. Without values, it tells the supervisor that the training goes on."""
+
+    step: int | None
+    values: dict[str, float]  # the last of each name
+    lines: bytes | None  # as `Metrics.line`
+    best_by: dict[str, str]  # see `JobRecord.best_by`
 
 
 @dataclass(frozen=True)
@@ -358,7 +371,7 @@ AttemptEvent = (
     | Exited
     | Ended
 )
-Event = AttemptEvent | RankWarning | ExtraOff | FileUsed | Imported | Metrics | Usage | Printed
+Event = AttemptEvent | RankWarning | ExtraOff | FileUsed | Imported | Metrics | Collected | Usage | Printed
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ FromRank = (
     | m.Joining
     | m.Resolved
     | m.Metrics
+    | m.Collected
     | m.CallingCallbacks
     | m.RankWarning
     | m.Imported

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from ddp_launcher.protocol.metrics import Batch
+from ddp_launcher.system.extras import ExtraOff
+
 
 @dataclass(frozen=True)
 class Log:
@@ -11,6 +14,14 @@ class Log:
     values: dict[str, float]
     step: int | None
     question: int | None  # as in `node.Metrics`, but counted in this worker
+
+
+@dataclass(frozen=True)
+class Collect:
+    """From a worker's collector."""
+
+    pid: int
+    batch: Batch | ExtraOff
 
 
 @dataclass(frozen=True)
@@ -37,4 +48,4 @@ class Answer:
     is_late: bool = False  # worker 0 has not come to the same call in time
 
 
-FromWorker = Log | AskPruner | AwaitAnswer
+FromWorker = Log | Collect | AskPruner | AwaitAnswer

@@ -18,6 +18,7 @@ from ddp_launcher.protocol.node import Imported, Joining
 from ddp_launcher.protocol.rank import Assignment, GotSignal, RankChannel
 from ddp_launcher.rank import lease
 from ddp_launcher.rank.children import Inheritance
+from ddp_launcher.rank.collect import sources as collected
 from ddp_launcher.rank.listener import Listener
 from ddp_launcher.rank.metrics import log as metrics
 from ddp_launcher.rank.metrics.pruning import Pruning
@@ -54,8 +55,8 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     pruning = Pruning(assignment.rank, listener, reporter.send, groups.disconnect)
     observer = Observer(assignment.rank, assignment.world_size, groups, reporter.send)
     listener.on_look = lambda look: reporter.send(observer.look(look))
-    job = HydraJob(assignment, reporter, groups, pruning)
     metrics.current = metrics_log = metrics.MetricsLog(assignment, reporter, listener, pruning)
+    job = HydraJob(assignment, reporter, groups, pruning, after_task=metrics_log.collector.flush)
 
     def on_loaded() -> None:
         check_loaded()
@@ -73,9 +74,12 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
         sys.meta_path.insert(0, CapturedSources(program.sources, reporter.warn))
         after_import("torch.distributed", stores.patch)
         after_import("torch.distributed", groups.patch)
-        (inheritance := Inheritance(stores, program.sources)).pass_on()
+        install_collectors = collected.install if assignment.job.collect_metrics else None
+        (inheritance := Inheritance(stores, program.sources, install_collectors)).pass_on()
+        if install_collectors:
+            install_collectors()
         if assignment.world_size == 1:
-            SpawnedRelay(assignment.job, metrics_log, inheritance).install()
+            SpawnedRelay(metrics_log, inheritance).install()
         with off_on_error(Extra.FILE_CHECKS, reporter.send):
             FileWatch(start.stamp, assignment.job.output_dir, reporter.send).install()
         if assignment.job.original:
@@ -93,6 +97,7 @@ def run(assignment: Assignment, channel: RankChannel, check_loaded: Callable[[],
     pruning.has_script_ended = True
     if os.getpid() != pid:  # a child that the task forked, on its way out
         os._exit(shutdown.exit_code(ending))
+    metrics_log.finish()
     # The fork server has imported some of the user's own files only if `preload` names them.
     reporter.send(Imported(imported_of(program.sources, "" if program.libraries.requested else last_inherited)))
     ending = job.finish(ending)

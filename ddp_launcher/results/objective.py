@@ -180,7 +180,13 @@ def _metric_value(record: JobRecord, info: SweepInfo, index: int, returned: Any,
     if last is None:
         verb = "never logged" if rule in ("last", "best") else "has neither returned nor logged"
         raise _NoValue(f"it {verb} {_lack(record, name)}")
-    return best() if rule == "best" else last
+    # The framework keeps its best model, so the last value may be that of a model which nobody will use.
+    best_by = record.best_by.get(name) if rule == "auto" else None
+    if best_by not in (None, name) and record.status == JobStatus.DONE and not math.isnan(best()) and best() != last:
+        raise _Ambiguous(
+            f"it keeps the model with the best {best_by}, but logged {name} last as {last:g}, and at best as {best():g}"
+        )
+    return best() if rule == "best" or best_by == name else last
 
 
 def _last_logged(record: JobRecord, name: str, curves_of: CurvesOf) -> float | None:

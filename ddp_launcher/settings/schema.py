@@ -39,6 +39,7 @@ class JobSettings:
     timeout_s: float | None = setting(p.seconds(zero=False), before="grace_s")
     stall_s: float | None = setting(p.seconds(zero=False), 300, before="grace_s")
     on_stall: str = setting(p.word("notice", "fail"), "notice", before="grace_s")
+    collect_metrics: bool = setting(p.FLAG, True, before="progress")
     nodes_per_job: int | None = setting(p.COUNT_OR_ALL, "all", before="node_rank")
 
 

@@ -1,4 +1,4 @@
-"""`metrics.jsonl` in a job's folder: one line for each call of `log_metrics` on rank 0, over all attempts."""
+"""`metrics.jsonl` in a job's folder: the values that rank 0 has logged or collected, over all attempts."""
 
 import contextlib
 import json
@@ -13,13 +13,24 @@ Curve = list[tuple[int, float]]  # steps and values
 
 
 class Curves(dict[str, Curve]):
-    """By metric. A later attempt takes the place of the earlier ones from the step at which it begins."""
+    """By metric. A later attempt takes the place of the earlier ones from the step at which it begins.
+
+    Once the script has logged a name itself, no collected value of that name counts, whether earlier or later.
+    """
 
     def __init__(self) -> None:
         self._attempts: dict[str, object] = {}  # that of each metric's latest point
+        self.collected: set[str] = set()
 
-    def add(self, step: int, attempt: object, values: Mapping[str, float]) -> None:
+    def add(self, step: int, attempt: object, values: Mapping[str, float], is_collected: bool = False) -> None:
         for name, value in values.items():
+            if is_collected and name not in self:
+                self.collected.add(name)
+            elif is_collected and name not in self.collected:
+                continue
+            elif not is_collected and name in self.collected:
+                self.collected.remove(name)
+                self[name] = []
             if self._attempts.setdefault(name, attempt) != attempt:
                 self._attempts[name], self[name] = attempt, [point for point in self[name] if point[0] < step]
             self.setdefault(name, []).append((step, value))
@@ -48,8 +59,8 @@ def for_record(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
 
 
-def _read_lines(path: Path) -> Iterator[tuple[int, object, dict[str, float]]]:
-    """The step, attempt and values of each line that `log_metrics` has written whole."""
+def _read_lines(path: Path) -> Iterator[tuple[int, object, dict[str, float], bool]]:
+    """The arguments of `Curves.add`, for each of our lines that was written whole."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         for text in file:
             try:
@@ -58,7 +69,8 @@ def _read_lines(path: Path) -> Iterator[tuple[int, object, dict[str, float]]]:
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 continue  # torn by a full disk, or a line that the script has written to a file of the same name
             if type(step) is int:
-                yield step, attempt, {name: value for name, value in line.items() if isinstance(value, int | float)}
+                values = {name: value for name, value in line.items() if isinstance(value, int | float)}
+                yield step, attempt, values, "_source" in line
 
 
 def _parse_int(text: str) -> float:

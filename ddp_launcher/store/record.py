@@ -74,6 +74,9 @@ class JobRecord:
     versions: dict[str, str] = field(default_factory=dict)
     plain_value: str | None = None  # JSON text, which may contain NaN
     metrics: dict[str, float | str] = field(default_factory=dict)  # "nan", "inf" and "-inf" are text
+    collected: list[str] = field(default_factory=list)  # those of `metrics` that the script has not logged itself
+    # For each metric of a model that the framework keeps for being the best: the metric by which it is the best.
+    best_by: dict[str, str] = field(default_factory=dict)
     trial: TrialInfo | None = None
     first_started_at: float | None = None
     variables: str | None = None  # see `Job.variables`
@@ -87,7 +90,7 @@ class JobRecord:
     found_files: list[str] = field(default_factory=list)  # what its folder held before its first start
     unmoved: list[str] = field(default_factory=list)  # files that are on their way to `folder`; see history/aside.py
     earlier_metrics: str | None = None  # in .ddp/jobs, once a later job logs into its folder
-    step: int | None = None  # of the last `log_metrics` call
+    step: int | None = None  # of the last logged value
     progress_at: float | None = None  # when the running job last printed, logged a metric or finished a collective
     stall: str | None = None  # where the ranks are, while the job has shown no progress for `stall_s`
     # What the latest attempt has used; None for what could not be measured. A MB is 2**20 bytes.

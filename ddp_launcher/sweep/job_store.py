@@ -21,7 +21,7 @@ from ddp_launcher.history.plan import Planned
 from ddp_launcher.history.sweep_folder import SweepFolder
 from ddp_launcher.lifecycle import JobStatus, Step, next_status
 from ddp_launcher.protocol import assert_never
-from ddp_launcher.protocol.node import METRICS_FILE, Metrics, Stamp, Usage, Value
+from ddp_launcher.protocol.node import METRICS_FILE, Collected, Metrics, Stamp, Usage, Value
 from ddp_launcher.store.metrics import append_line, for_record, has_lines, read_curves
 from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.records import record_file
@@ -76,6 +76,8 @@ class JobStore:
                 self._on_starting(record, event)
             case events.MetricsLogged(job, _, metrics):
                 self._on_metrics(record, job, metrics)
+            case events.MetricsCollected(job, collected):
+                self._on_collected(record, job, collected)
             case events.UsageMeasured(job, node, usage):
                 self._usage[job.num][node] = usage
                 set_usage(record, self._usage[job.num].values())
@@ -116,7 +118,9 @@ class JobStore:
                 if has_lines(metrics_file):  # from an earlier run of the same config
                     _archive(metrics_file, "earlier_metrics.jsonl")
             else:  # a launcher that was killed has not put the last values into the record
-                last = {name: for_record(curve[-1][1]) for name, curve in read_curves(metrics_file).items()}
+                curves = read_curves(metrics_file)
+                last = {name: for_record(curve[-1][1]) for name, curve in curves.items()}
+                record.collected = started.collected = sorted({*record.collected} - curves.keys() | curves.collected)
                 record.metrics = started.metrics = {**record.metrics, **last}
             _archive(_report_file(event.job), "earlier_failures.txt")
             self.folder.save(started)
@@ -125,11 +129,28 @@ class JobStore:
         self._lanes.add(record, write_start)
 
     def _on_metrics(self, record: JobRecord, job: Job, metrics: Metrics) -> None:
+        if not metrics.is_repeat:
+            record.collected = [name for name in record.collected if name not in metrics.values]
+            record.best_by = {name: by for name, by in record.best_by.items() if name not in metrics.values}
+            self._add_values(record, job, metrics.step, metrics.values, metrics.line)
+
+    def _on_collected(self, record: JobRecord, job: Job, collected: Collected) -> None:
+        own = (
+            record.metrics.keys() - record.collected
+        )  # perhaps from an earlier attempt, of which the rank knows nothing
+        if values := {name: value for name, value in collected.values.items() if name not in own}:
+            record.collected = sorted({*record.collected, *values})
+            self._add_values(record, job, collected.step, values, collected.lines)
+        record.best_by = record.best_by | collected.best_by
+
+    def _add_values(
+        self, record: JobRecord, job: Job, step: int | None, values: dict[str, float], lines: bytes | None
+    ) -> None:
         # A new dict, since the live view reads the old one on its own thread.
-        record.metrics = {**record.metrics, **{name: for_record(value) for name, value in metrics.values.items()}}
-        record.step, record.progress_at, record.stall = metrics.step, time.time(), None
-        if metrics.line:
-            self._lanes.add(record, functools.partial(append_line, job.spec.output_dir, metrics.line))
+        record.metrics = {**record.metrics, **{name: for_record(value) for name, value in values.items()}}
+        record.step, record.progress_at, record.stall = step, time.time(), None
+        if lines:
+            self._lanes.add(record, functools.partial(append_line, job.spec.output_dir, lines))
 
     def _on_watched(self, record: JobRecord, event: events.JobWatched) -> None:
         """Lets the record on disk follow a running job, for `status`. A new or ended stall is written at once."""

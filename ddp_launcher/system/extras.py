@@ -13,6 +13,7 @@ class Extra(Enum):
     STACKS = "stacks"
     HANG_WATCH = "hang watch"
     FILE_CHECKS = "file checks"
+    COLLECTED_METRICS = "collected metrics"
     MEMORY = "memory figures"
     GPU_FIGURES = "GPU figures"
 

@@ -5,7 +5,9 @@ from collections import defaultdict
 
 import pytest
 
+from ddp_launcher.protocol.metrics import Batch, CollectionPlan
 from ddp_launcher.rank.metrics import log as metrics
+from ddp_launcher.rank.metrics.collector import Collector
 
 
 class Recorder:
@@ -13,6 +15,16 @@ class Recorder:
 
     def __init__(self):
         self.pid, self.curves, self.asked = os.getpid(), defaultdict(list), defaultdict(list)
+        self.batches = []
+        self.collector = Collector(
+            CollectionPlan(is_on=True), lambda: True, lambda: True, self.collect, self.ask_pruner
+        )
+
+    def collect(self, batch):
+        assert isinstance(batch, Batch), batch
+        self.batches.append(batch)
+        for _, step, values in batch.rows:
+            self.log(values, step, asks_pruner=False)
 
     def log(self, values, step, asks_pruner):
         assert not asks_pruner and type(step) is int

@@ -217,8 +217,13 @@ class Supervisor:
         """A rank's children may be the ones that train, so in a stop they get the rest of the grace period."""
         stop = self._stopping.stop
         is_asked_by_signal = stop is not None and stop.reason is not StopReason.PRUNE
-        if not self._childless.wait(0.01 if is_asked_by_signal or self._stopping.has_killed else _LEFTOVER_WAIT_S):
-            process.signal_descendants(os.getpid(), signal.SIGTERM, spared=_SHM_MANAGER)
+        is_forced = is_asked_by_signal or self._stopping.has_killed
+        if not self._childless.wait(0.01 if is_forced else _LEFTOVER_WAIT_S):
+            if process.signal_descendants(os.getpid(), signal.SIGTERM, spared=_SHM_MANAGER) and not is_forced:
+                text = (
+                    f"Job {self._job.num} left a child process running, which was stopped after {_LEFTOVER_WAIT_S} s."
+                )
+                self._worker.send(m.RankWarning(f"{text} If its work matters, make the script wait for it."))
             while self._commands.qsize():  # if a signal from outside has ended the ranks, the `Stop` came after them
                 self._step()
             while self._stopping.stop and not self._stopping.has_killed and not self._childless.is_set():
@@ -262,7 +267,9 @@ class Supervisor:
                     self._decide(functools.partial(self._stopping.on_signal, rank.number, signum))
                 case RankView():
                     self._lookout.on_answer(message)
-                case m.Metrics():
+                case m.Collected() if not (message.values or message.best_by):
+                    self._lookout.note_progress(rank.number)
+                case m.Metrics() | m.Collected():
                     self._lookout.note_progress(rank.number)
                     self._worker.send(message)
                 case m.TaskEnded():

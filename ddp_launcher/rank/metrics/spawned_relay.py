@@ -17,7 +17,6 @@ from ddp_launcher.compat.import_hook import after_import
 from ddp_launcher.compat.torch import spawn
 from ddp_launcher.protocol import assert_never
 from ddp_launcher.protocol import spawned as m
-from ddp_launcher.protocol.node import JobSpec
 from ddp_launcher.rank.children import Inheritance, WayToRank
 from ddp_launcher.rank.listener import start_hidden_thread
 from ddp_launcher.rank.metrics.log import MetricsLog
@@ -30,8 +29,8 @@ _UNTOLD_WAIT_S = 2  # for workers that never log to end by themselves, once the 
 
 
 class SpawnedRelay:
-    def __init__(self, job: JobSpec, log: MetricsLog, inheritance: Inheritance) -> None:
-        self._job, self._log, self._inheritance = job, log, inheritance
+    def __init__(self, log: MetricsLog, inheritance: Inheritance) -> None:
+        self._log, self._inheritance = log, inheritance
         self._pid, self._opening = os.getpid(), threading.Lock()
         self._news = threading.Condition()
         self._worker_0: int | None = None  # its process id
@@ -52,7 +51,7 @@ class SpawnedRelay:
                 for end in (inside, rank_socket):
                     end.setblocking(True)  # whatever the script has given to `socket.setdefaulttimeout`
                 os.register_at_fork(after_in_child=inside.close)  # so a worker's call fails if this rank has ended
-                self._inheritance.way_to_rank = WayToRank(rank_socket, self._job.watched_metric)
+                self._inheritance.way_to_rank = WayToRank(rank_socket, self._log.plan, self._log.may_prune())
                 after_import(spawn.MODULE, lambda module: spawn.after_each_join(module, self._leave_if_pruned))
                 start_hidden_thread(self._accept, inside)
             if self._worker_0 and not exists(self._worker_0):  # the next workers count their questions from 1 again
@@ -76,6 +75,9 @@ class SpawnedRelay:
         match message:
             case m.Log(pid, values, step, question):
                 return self._for_worker_0(pid, question, lambda: self._log.log(values, step, question is not None))
+            case m.Collect(_, batch):
+                self._log.collect(batch)
+                return m.Answer(is_pruned=False)
             case m.AskPruner(pid, values, asked_step, question):
                 return self._for_worker_0(pid, question, lambda: self._log.ask_pruner(values, asked_step))
             case m.AwaitAnswer(_, awaited):

@@ -7,17 +7,17 @@ from typing import Any
 
 from ddp_launcher.rank.task.values import fitting_float, printable, short_repr
 
-_OWN_KEYS = ("step", "_attempt", "_time")  # of a line in the metrics file
+_OWN_KEYS = ("step", "_attempt", "_time", "_source")  # of a line in the metrics file
 _LARGEST_STEP = 2**53  # beyond it, neither a float nor the report page tells steps apart
 
 
 def checked(metrics: Mapping[str, Any]) -> dict[str, float]:
     if not isinstance(metrics, Mapping):
         raise TypeError(f"log_metrics takes a dict such as {{'loss': 0.3}}, and got a {type(metrics).__name__}.")
-    return {_name(name): number(name, value) for name, value in metrics.items()}
+    return {name_of(name): number(name, value) for name, value in metrics.items()}
 
 
-def _name(key: object) -> str:
+def name_of(key: object) -> str:
     name = printable(str(key))
     return f"{name}_" if name in _OWN_KEYS else name
 

@@ -6,6 +6,7 @@ import functools
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -35,8 +36,15 @@ from ddp_launcher.rank.task.variable_reads import VariableReads
 
 
 class HydraJob:
-    def __init__(self, assignment: Assignment, reporter: Reporter, groups: GroupHooks, pruning: Pruning) -> None:
-        self._pruning = pruning
+    def __init__(
+        self,
+        assignment: Assignment,
+        reporter: Reporter,
+        groups: GroupHooks,
+        pruning: Pruning,
+        after_task: Callable[[], None],
+    ) -> None:
+        self._pruning, self._after_task = pruning, after_task
         self._assignment, self._reporter, self._groups = assignment, reporter, groups
         self._is_whole_script = bool(assignment.program.script and assignment.program.script.is_whole)
         self._callbacks: CallbacksOfRank0 | None = None
@@ -65,6 +73,8 @@ class HydraJob:
                 raise
             self._reporter.raised(error)
             self._ending = error if self._ending is None else self._ending
+        if os.getpid() == pid:
+            self._after_task()  # the script may leave by os._exit
         if self._returned and self._is_whole_script:
             self._reporter.send(ProvisionalResult(replace(self._returned, formed_group=self._groups.were_formed)))
         if isinstance(self._ending, Exception) and not hydra_state.lets_errors_through():

@@ -1,0 +1,1 @@
+"""Recording what a script logs through its framework or tracker, with no edit of the script."""
