@@ -17,6 +17,11 @@ SLURM_ONLY = frozenset(each.name for each in fields(SlurmSettings)) - _LOCAL
 _INSTEAD = {"tasks_per_node": "nproc_per_node", "timeout_min": "timeout_s", "gpus_per_node": "devices_per_rank"}
 
 
+def ignored_by(target: str) -> frozenset[str]:
+    """The settings that the launcher with this `_target_` accepts, and never reads."""
+    return frozenset({"submitit_folder", "stderr_to_stdout"}) if target.endswith(".DDPSlurmLauncher") else SLURM_ONLY
+
+
 def local_names(config: DictConfig, *, is_run_command: bool) -> list[str]:
     """The keys of `hydra.launcher`, without Slurm's.
 

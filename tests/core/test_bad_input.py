@@ -15,6 +15,8 @@ import pytest
         (["+a=range(1000)", "+b=range(1000)"], ["more jobs than hydra.launcher.max_jobs=100000"]),
         (["+a=range(1000000000000)", "hydra.launcher.max_jobs=9"], ["hydra.launcher.max_jobs=9"]),
         (["+a=tag(log,interval(1,2))"], ["+a=tag(log,interval(1,2)) needs a search", "hydra/sweeper=ddp_optuna"]),
+        (["+a=glob(pre/*/last.pt)"], ["+a=glob(pre/*/last.pt) has no values", "does not match files"]),
+        (["hydra.launcher.n_jobs=${gone}"], ["hydra.launcher.n_jobs has no value", "'gone' not found"]),
         (["hydra.launcher.preload=[nowhere]"], ["preload names nowhere"]),
         (["hydra.launcher.nodes_per_job=2"], ["nodes_per_job=2", "the sweep has 1."]),
         (["+env=fine,copying"], ["Job 1 (+env=copying)", "env_copy names NOT_SET, which is not set"]),

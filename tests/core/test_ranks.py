@@ -176,6 +176,11 @@ def test_a_child_that_the_task_forks_does_not_speak_for_it(app):
     assert app.values() == [4]
 
 
+def test_a_child_that_outlives_its_job_is_stopped_and_named_in_the_log(app):
+    output = app.write("if JOB == 1 and os.fork() == 0: wait_for('never')").run("+x=0,1")
+    assert output.count("left a child process running") == output.count("Job 1 left a child") == 1
+
+
 def test_every_rank_leaves_the_launchers_group_and_groups_outlive_their_destruction(app):
     """Keeping the groups avoids gloo's deadlock at exit. tests/soak runs 200 such jobs under load."""
     app.write(

@@ -253,3 +253,9 @@ def test_a_path_object_in_sys_path_is_ignored_as_python_ignores_it(app, form):
     app.write(f"{add}; import parts.late; return parts.late.WORD", top=add)
     app.spawn(app.run_command("") if form == "command" else app.command()).wait()
     assert app.values() == ["found"]
+
+
+def test_an_ignored_setting_of_submitits_may_have_a_dead_reference(app):
+    app.write("return 1", config="hydra: {launcher: {submitit_folder: '${paths.gone}/%j'}}")
+    app.spawn(app.run_command("")).wait()
+    assert app.values() == [1]

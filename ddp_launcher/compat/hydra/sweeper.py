@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import hydra
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Glob, Override
 from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig
 
@@ -83,6 +83,12 @@ def adapt_if_basic(sweeper: Any, max_jobs: int, check_size: Callable[[int, int],
                 raise LauncherError(
                     f"{interval.input_line} needs a search. Add hydra/sweeper=ddp_optuna, or list the values."
                 )
+            for each in overrides:
+                if each.is_discrete_sweep() and not list(itertools.islice(each.sweep_iterator(), 1)):
+                    hint = " glob(...) chooses among a config group's options, and does not match files." * isinstance(
+                        each.value(), Glob
+                    )
+                    raise LauncherError(f"{each.input_line} has no values, so the sweep has no jobs.{hint}")
             check_size(_count_jobs(overrides, max_jobs + 1), max_jobs)
             return split_arguments(overrides, *args, **kwargs)
 
