@@ -67,6 +67,8 @@ def main(commit, *workloads):
         ).returncode:
             raise SystemExit(f"BASE={commit} is no commit of this repository.")
         subprocess.run(["tar", "xf", "base.tar"], cwd=folder, check=True)
+        # Each checkout needs its own entry points: Lightning loads them, and this environment has today's.
+        subprocess.run([sys.executable, "setup.py", "-q", "egg_info"], cwd=folder / "base", check=True)
         pythons = {
             commit: python_for(folder / "base", folder / "base-env"),
             "this checkout": python_for(HERE.parent, folder / "our-env"),

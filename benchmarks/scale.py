@@ -72,9 +72,9 @@ def memory():
     print(f"PSS of 8 ranks with their helpers: warm {warm / MB:.0f} MB, cold {cold / MB:.0f} MB, {warm / cold:.2f}")
 
 
-def train_under_ddp():
+def train_under_ddp(*overrides):
     """Rank 0's step times, and the share of a core that the launcher, fork server and supervisor took meanwhile."""
-    options = ["hydra.launcher.nproc_per_node=2", f"+seconds={TRAINING_S}", "+hold=true"]
+    options = ["hydra.launcher.nproc_per_node=2", f"+seconds={TRAINING_S}", "+hold=true", *overrides]
     with started(sweep("probes/train_and_hold.py", "ddp", 1, *options)) as (process, folder):
         wait_until(process, (folder / "results/started").exists)
         launcher = psutil.Process(process.pid)
@@ -88,24 +88,30 @@ def train_under_ddp():
         return json.loads(results_in(folder)["rank0"]), percent
 
 
-def train_under_torchrun():
-    _, results = timed([*TORCHRUN, HERE / "probes/train_and_hold.py", f"+seconds={TRAINING_S}", "+hold=false"])
+def train_under_torchrun(*overrides):
+    options = [f"+seconds={TRAINING_S}", "+hold=false", *overrides]
+    _, results = timed([*TORCHRUN, HERE / "probes/train_and_hold.py", *options])
     return json.loads(results["rank0"])
 
 
-def steps():
+def steps(*overrides):
     """Only the mean includes the few steps that a look at the ranks, or a sample of their memory, has delayed."""
     runs, percents = {"ddp": [], "torchrun": []}, []
     for _ in range(ROUNDS):
-        times, percent = train_under_ddp()
+        times, percent = train_under_ddp(*overrides)
         runs["ddp"].append(times)
         percents.append(percent)
-        runs["torchrun"].append(train_under_torchrun())
+        runs["torchrun"].append(train_under_torchrun(*overrides))
     for title, summarize in (("mean", mean), ("median", median), ("longest", max)):
         figures = {name: [summarize(times) * 1000 for times in runs[name]] for name in runs}
         cells = [f"{name} {median(ms):.2f} ms ({min(ms):.2f} to {max(ms):.2f})" for name, ms in figures.items()]
         print(f"The {title} step: {', '.join(cells)}, {median(figures['ddp']) / median(figures['torchrun']):.3f}")
     print(f"The launcher, fork server and supervisor meanwhile: at most {max(percents):.1f}% of a core")
+
+
+def scalars():
+    """As `steps`, with ten scalars for TensorBoard in each step."""
+    steps("+scalars=10")
 
 
 def neighbours():
@@ -141,7 +147,7 @@ def discovery():
 
 
 if __name__ == "__main__":
-    usual = [growth, first_job, memory, steps, neighbours, cluster, discovery]
+    usual = [growth, first_job, memory, steps, scalars, neighbours, cluster, discovery]
     by_name = {measurement.__name__: measurement for measurement in [*usual, ten_thousand]}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         raise SystemExit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(by_name)}.")

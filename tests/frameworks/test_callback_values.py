@@ -1,6 +1,8 @@
 """What the `LogMetrics` callbacks record and ask the pruner about, with real Trainers in this process."""
 
+import importlib
 import os
+import pickle
 from collections import defaultdict
 
 import pytest
@@ -71,7 +73,7 @@ def lightning_parts(step="auto", batch_size=1, callbacks=(), **options):
             return torch.optim.SGD(self.parameters(), 0.1)
 
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=[LogMetrics(step), *callbacks], **quiet, **options)
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[LogMetrics(step), *callbacks], **quiet | options)
     return trainer, Model(), torch.utils.data.DataLoader(torch.ones(8, 1), batch_size)
 
 
@@ -129,6 +131,38 @@ def test_lightning_goes_on_from_a_checkpoint(seen):
     assert (seen.curves["loss"], seen.asked["loss"]) == ([(0, 8), (1, 16), (2, 24)], [1])
 
 
+@pytest.mark.parametrize("monitor, best_by", [("loss", {"loss": "loss"}), ("step", {}), (None, {})])
+def test_lightning_says_by_what_it_keeps_its_best_model(seen, monitor, best_by):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    callbacks = [ModelCheckpoint(monitor=monitor)]
+    trainer, model, data = lightning_parts(max_epochs=1, callbacks=callbacks, enable_checkpointing=True)
+    trainer.fit(model, data, data)
+    assert {name: by for batch in seen.batches for name, by in batch.best_by.items()} == best_by
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_lightning_finds_our_callback_only_in_a_sweep_and_counts_a_value_once(seen, monkeypatch, package):
+    import torch
+
+    lightning = importlib.import_module(package)
+
+    class Model(lightning.LightningModule):
+        def test_step(self, batch):
+            self.log("test_acc", 0.5)
+
+    options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    outside = len(lightning.Trainer(**options).callbacks)
+    monkeypatch.setenv("DDP_JOB_NUM", "0")
+    assert len(pickle.loads(pickle.dumps(lightning.Trainer(**options))).callbacks) == outside + 1
+    shared = [lightning.Callback()]  # to which each Trainer appends
+    for _ in range(2):
+        trainer = lightning.Trainer(callbacks=shared, **options)
+    trainer.test(Model(), torch.utils.data.DataLoader(torch.ones(1, 1)))
+    assert seen.curves == {"test_acc": [(0, 0.5)]}
+    assert Batch() in seen.batches  # a sign of life
+
+
 def transformers_trainer(step="auto", batch_size=4, **options):
     """Its evaluation's loss is the rows' label: 1 in the validation set. An epoch has 8 rows."""
     import torch
@@ -169,6 +203,7 @@ def test_transformers_keeps_values_from_outside_training_apart(seen):
         "test_loss": [(200, 8)],
     }
     assert seen.asked["eval_loss"] == [1]
+    assert {batch.best_by.get("eval_runtime") for batch in seen.batches} == {None, "eval_loss"}
 
 
 @pytest.mark.parametrize(

@@ -2,53 +2,20 @@
 
 import contextlib
 import sqlite3
-import struct
 import sys
 from pathlib import Path
 
 import pytest
-from wandb.proto.wandb_internal_pb2 import Record
 
 from harness import App
+from tracking import go_offline, wandb_runs
 
 BIN = Path(sys.executable).parent
 OPTIONS = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-OFFLINE = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "DO_NOT_TRACK": "true",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_MODEL_CATALOG_URI": "",
-    "WANDB_MODE": "offline",
-    "WANDB_ERROR_REPORTING": "false",
-    # The system monitor can ask a cloud's metadata service.
-    "WANDB_X_DISABLE_STATS": "true",
-    "WANDB_X_DISABLE_META": "true",
-    "WANDB_X_DISABLE_MACHINE_INFO": "true",
-}
 END = """
 if RANK == 0 and cfg.name == "bad":
     raise ValueError("diverged")
 """
-
-
-def wandb_records(path):
-    """A run file is a LevelDB log. These runs fit into its first block, so no record is split."""
-    data, position = path.read_bytes(), 7
-    assert data.startswith(b":W&B") and len(data) < 32768
-    while position < len(data):
-        _checksum, length, _kind = struct.unpack_from("<IHB", data, position)
-        position += 7 + length
-        yield Record.FromString(data[position - length : position])
-
-
-def wandb_runs(folder):
-    """Each run's name and exit code."""
-    runs = []
-    for path in folder.glob("wandb/offline-run-*/*.wandb"):
-        records = list(wandb_records(path))
-        *_, name = (record.run.display_name for record in records if record.HasField("run"))
-        runs.append((name, *(record.exit.exit_code for record in records if record.HasField("exit"))))
-    return sorted(runs)
 
 
 def mlflow_runs(folder):
@@ -83,10 +50,7 @@ READERS = {"wandb": wandb_runs, "mlflow": mlflow_runs}
 
 
 def prepare(app, library, task, guard=""):
-    app.env = {name: text for name, text in app.env.items() if not name.startswith(("WANDB_", "MLFLOW_"))}
-    app.env.update(OFFLINE, MLFLOW_TRACKING_URI=f"sqlite:///{app.folder}/mlflow.db")
-    app.env.update({f"WANDB_{name}DIR": str(app.folder) for name in ("", "CACHE_", "CONFIG_", "DATA_")})
-    return app.write(task + END, top=f"import {library}", config="name: good", guard=guard)
+    return go_offline(app).write(task + END, top=f"import {library}", config="name: good", guard=guard)
 
 
 def under_torchrun(folder, library, task, guard=""):

@@ -67,6 +67,23 @@ def test_any_other_number_is_ambiguous(returned, curve):
     assert found.is_ambiguous and found.values is None
 
 
+@pytest.mark.parametrize(
+    "rule, returned, best_by, status, expected",
+    [
+        ("auto", None, "loss", JobStatus.DONE, (0.123456,)),
+        ("auto", 0.812345, "loss", JobStatus.DONE, (0.812345,)),
+        ("last", None, "loss", JobStatus.DONE, (0.812345,)),
+        ("auto", None, "accuracy", JobStatus.DONE, None),
+        ("auto", None, "accuracy", JobStatus.PRUNED, (0.812345,)),
+    ],
+)
+def test_a_framework_that_keeps_its_best_model(rule, returned, best_by, status, expected):
+    job = record(0, returned, status, metrics={"loss": CURVE[-1]}, best_by={"loss": best_by})
+    info = SweepInfo(directions=["minimize"], metrics=["loss"], objective=rule)
+    found = objective_of(job, info, lambda _: {"loss": list(enumerate(CURVE))})
+    assert (found.values, found.is_ambiguous) == (expected, expected is None)
+
+
 def test_jobs_without_an_objective_have_a_reason():
     assert "hydra.sweeper.metric=loss (it has: other)" in objective("auto", None, curve=[]).problem
     assert "objective=returned needs" in objective("returned", None).problem

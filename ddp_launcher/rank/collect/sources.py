@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -17,7 +16,7 @@ from ddp_launcher.rank.metrics.pruning import JobPruned
 def install() -> None:
     """Imports none of these libraries."""
     hooks: dict[str, Callable[[ModuleType], None]] = {
-        "torch.optim.optimizer": _count_optimizer_steps,
+        "torch": _count_optimizer_steps,
         "transformers.trainer": _add_transformers_callback,
         **{name: functools.partial(patch, on_logged=_on_logged) for name, patch in trackers.PATCHES.items()},
     }
@@ -33,15 +32,17 @@ def _try_hook(hook: Callable[[ModuleType], None], module: ModuleType) -> None:
             collector.report(error)
 
 
-def _count_optimizer_steps(optimizer: ModuleType) -> None:
-    is_compiling = sys.modules["torch"].compiler.is_compiling
+def _count_optimizer_steps(torch: ModuleType) -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    is_compiling = torch.compiler.is_compiling
 
     def after_step(*_: object) -> None:
         # torch.compile would break its graph here, or fail.
         if not is_compiling() and (collector := metrics.collector()):
             collector.note_progress()
 
-    optimizer.register_optimizer_step_post_hook(after_step)
+    register_optimizer_step_post_hook(after_step)
 
 
 def _add_transformers_callback(trainer: ModuleType) -> None:
