@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType, ModuleType
@@ -49,7 +50,8 @@ def _patch_tensorboard(module: ModuleType, on_logged: OnLogged) -> None:
 
 def _patch_wandb(module: ModuleType, on_logged: OnLogged) -> None:
     def log(run: Any, data: Any, step: Any = None, *_: Any, **__: Any) -> Logged:
-        return [(dict(_flattened(data)), step)]
+        # Lightning's logger adds its counter to every call.
+        return [({name: value for name, value in _flattened(data) if name != "trainer/global_step"}, step)]
 
     _wrap(module.Run, [log], "wandb", on_logged)
 
@@ -85,8 +87,8 @@ def _wrap(owner: type, readers: list[Callable[..., Logged]], source: str, on_log
         @functools.wraps(method)
         def log_and_tell(*args: Any, **kwargs: Any) -> Any:
             result = method(*args, **kwargs)
-            if not _is_handed_on(inspect.currentframe()):
-                on_logged(source, lambda: reader(*args, **kwargs))
+            if sys.modules.keys().isdisjoint(_HANDING_ON) or not _is_handed_on(inspect.currentframe()):
+                on_logged(source, functools.partial(reader, *args, **kwargs))
             return result
 
         return log_and_tell

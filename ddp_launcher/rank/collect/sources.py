@@ -4,12 +4,10 @@ import contextlib
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from ddp_launcher.compat import trackers
 from ddp_launcher.compat.import_hook import after_import
 from ddp_launcher.rank.metrics import log as metrics
-from ddp_launcher.rank.metrics import values as metric_values
 from ddp_launcher.rank.metrics.pruning import JobPruned
 
 
@@ -57,7 +55,7 @@ def _on_logged(source: str, read: trackers.Read) -> None:
         return
     try:
         for values, step in read():
-            collector.add(source, values, _step_or_none(step))
+            collector.add(source, values, step)
         if not collector.is_in_trainer:
             collector.ask_pruner()
     except JobPruned:
@@ -66,11 +64,3 @@ def _on_logged(source: str, read: trackers.Read) -> None:
         raise
     except Exception as error:
         collector.switch_off(error)
-
-
-def _step_or_none(step: Any) -> int | None:
-    """TensorBoard cuts a step such as 2.5 down to a whole number, and takes negative ones too."""
-    try:
-        return None if step is None else metric_values.checked_step(int(step))
-    except (TypeError, ValueError, OverflowError):
-        return None

@@ -33,7 +33,7 @@ class Collector:
         self._lock = threading.RLock()  # re-entrant, since a signal handler may log in the middle of another call
         self._sources: dict[str, str] = {}  # by name
         self._next_steps: dict[str, int] = {}
-        self._rows: list[Row] = []
+        self._points: list[tuple[str, str, float, int | None, bool]] = []
         self._due: dict[str, float] = {}  # by name, from when on a value is passed on at once
         self._pause_s, self._next_sign_of_life = _BATCH_EVERY_S, 0.0
         self._to_judge: tuple[Mapping[str, Any], int] | None = None
@@ -42,35 +42,25 @@ class Collector:
         """The script logs these names itself, so no source may."""
         self._sources.update(dict.fromkeys(map(metric_values.name_of, metrics), _OWN))
 
-    def add(self, source: str, values: Mapping[str, Any], step: int | None, *, may_prune: bool = True) -> None:
-        """A name belongs to the first source that logs it. Without a `step`, each name counts its own."""
-        is_rank_0, now, is_due = self._is_rank_0(), time.monotonic(), False
-        with self._lock:
-            for key, value in values.items():
-                name = metric_values.name_of(key)
-                if not (is_rank_0 or name == self._plan.watched_metric):
-                    continue
-                try:
-                    number = value if type(value) is float else metric_values.number(name, value)
-                except TypeError:  # an image, a table or text
-                    continue
-                if self._sources.setdefault(name, source) != source:
-                    continue
-                at = self._next_steps.get(name, 0) if step is None else step
-                self._next_steps[name] = at + 1
-                if may_prune and name == self._plan.watched_metric:
-                    self._to_judge = {name: number}, at
-                if is_rank_0:
-                    self._buffer(source, at, name, number)
-                    is_due = is_due or now >= self._due.get(name, 0) or name in self._plan.objectives
-            if is_due:
-                self.flush()
+    def add(self, source: str, values: Mapping[str, Any], step: Any, *, may_prune: bool = True) -> None:
+        """It may run many times in each training step, so it leaves what it can to `flush`."""
+        now, is_due = time.monotonic(), False
+        step = step if step is None or type(step) is int else _whole(step)
+        for name, value in values.items():
+            try:
+                number = value if type(value) is float else metric_values.number(name, value)
+            except TypeError:  # an image, a table or text
+                continue
+            self._points.append((source, name, number, step, may_prune))
+            is_due = is_due or now >= self._due.get(name, 0)
+        if is_due:
+            self.flush()
 
     def note_best(self, source: str | None, best_by: Mapping[str, str]) -> None:
         """`source` is None for a `LogMetrics` callback."""
+        self.flush()
         own = {name: by for name, by in best_by.items() if self._sources.get(name) == (source or _OWN)}
         if own and self._is_rank_0():
-            self.flush()
             self._send(Batch(best_by=own))
 
     def note_progress(self) -> None:
@@ -93,10 +83,25 @@ class Collector:
 
     def flush(self) -> None:
         with self._lock:
-            rows, self._rows = self._rows, []
-            if rows:
-                names = set[str]().union(*(row.values for row in rows))
-                self._due.update(dict.fromkeys(names, time.monotonic() + self._pause_s))
+            rows: list[Row] = []
+            due = time.monotonic() + self._pause_s
+            points, self._points = self._points, []
+            for source, key, number, step, may_prune in points:
+                name = metric_values.name_of(key)
+                is_ranked = name in self._plan.objectives
+                self._due[key] = 0 if is_ranked else due
+                if self._sources.setdefault(name, source) != source:  # a name belongs to the first that logs it
+                    continue
+                if step is None or not 0 <= step <= metric_values.LARGEST_STEP:
+                    step = self._next_steps.get(name, 0)
+                self._next_steps[name] = step + 1
+                if may_prune and name == self._plan.watched_metric:
+                    self._to_judge = {name: number}, step
+                if rows and (last := rows[-1]).step == step and last.source == source and name not in last.values:
+                    last.values[name] = number
+                else:
+                    rows.append(Row(source, step, {name: number}))
+            if rows and self._is_rank_0():
                 self._send(Batch(rows))
 
     def finish(self) -> None:
@@ -112,9 +117,10 @@ class Collector:
     def report(self, error: Exception) -> None:
         self._send(ExtraOff.after(Extra.COLLECTED_METRICS, error))
 
-    def _buffer(self, source: str, step: int, name: str, number: float) -> None:
-        last = self._rows[-1] if self._rows else None
-        if last and last.step == step and last.source == source and name not in last.values:
-            last.values[name] = number
-        else:
-            self._rows.append(Row(source, step, {name: number}))
+
+def _whole(step: Any) -> int | None:
+    """TensorBoard takes a tensor as a step, and cuts 2.5 down to 2."""
+    try:
+        return int(step)
+    except (TypeError, ValueError, OverflowError):
+        return None

@@ -1,5 +1,6 @@
 """Checking the arguments of `log_metrics`, and turning them into plain numbers."""
 
+import functools
 import math
 import operator
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 from ddp_launcher.rank.task.values import fitting_float, printable, short_repr
 
 _OWN_KEYS = ("step", "_attempt", "_time", "_source")  # of a line in the metrics file
-_LARGEST_STEP = 2**53  # beyond it, neither a float nor the report page tells steps apart
+LARGEST_STEP = 2**53  # beyond it, neither a float nor the report page tells steps apart
 
 
 def checked(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -17,6 +18,7 @@ def checked(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {name_of(name): number(name, value) for name, value in metrics.items()}
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def name_of(key: object) -> str:
     name = printable(str(key))
     return f"{name}_" if name in _OWN_KEYS else name
@@ -43,6 +45,6 @@ def checked_step(step: Any) -> int | None:
         whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
     except TypeError:
         whole = -1
-    if not 0 <= whole <= _LARGEST_STEP:
+    if not 0 <= whole <= LARGEST_STEP:
         raise ValueError(f"log_metrics: step={short_repr(step)} is not valid. Use a whole number from 0 to 2**53.")
     return whole
