@@ -28,7 +28,7 @@ from ddp_launcher.coordinator.events import JobStarting
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.inputs import PrunerAnswer, StartRecorded, TakeStacks
 from ddp_launcher.coordinator.job import JobState
-from ddp_launcher.coordinator.placement import Place, Places, places_of
+from ddp_launcher.coordinator.placement import Place, Places, Room, places_of
 from ddp_launcher.coordinator.ranks import Ranks
 from ddp_launcher.coordinator.watch import Watch
 from ddp_launcher.lifecycle import JobStatus, Step, StopReason, next_status
@@ -110,14 +110,14 @@ class Attempt:
         taken = [(node, self._prepared[node].devices) for node in self._layout.shares if node in self._prepared]
         return [Place(node, device).name(self._layout.is_on_cluster) for node, devices in taken for device in devices]
 
-    def admit(self) -> JobStarting:
+    def admit(self, room: Room) -> JobStarting:
         """From here on, the attempt counts as started."""
         self.status, self.has_started = next_status(self.status, Step.START), True
         self.state.starts += 1
         hosts, is_on_cluster = list(self._layout.shares), self._layout.is_on_cluster
         job, size, first = self.state.job, self.ranks.world_size, self._prepared[hosts[0]]
         return JobStarting(
-            job, self.id, size, first.port, hosts, self.devices, first.threads, first.versions, is_on_cluster
+            job, self.id, size, first.port, hosts, self.devices, first.threads, first.versions, is_on_cluster, room
         )
 
     def handle(self, event: AttemptInput) -> list[Effect]:

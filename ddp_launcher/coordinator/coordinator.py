@@ -194,7 +194,7 @@ class Coordinator:
             if attempt.status is JobStatus.WAITING:
                 self._is_staggering = self._settings.stagger_s > 0
                 self._health.note_start(attempt.state.job.num, attempt.places, self._now)
-                self._publish(attempt.admit())
+                self._publish(attempt.admit(self._placer.room(attempt.state.job.demand)))
 
     def _end_stagger(self) -> None:
         self._is_staggering = False

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.grants import Grant, Shape
 from ddp_launcher.coordinator.job import Job
-from ddp_launcher.coordinator.placement import Capacity
+from ddp_launcher.coordinator.placement import Capacity, Room
 from ddp_launcher.coordinator.shared_files import Suspicion
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.protocol.node import Metrics, Printed, Returned, Usage
@@ -32,6 +32,7 @@ class JobStarting:
     threads: int | None  # this and `versions` are rank 0's
     versions: dict[str, str]
     is_on_cluster: bool
+    room: Room
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ddp_launcher.coordinator.placement import LOOK_AHEAD, Capacity, Demand, Lease, Placer, Places, Ticket, places_of
+from ddp_launcher.coordinator.placement import (
+    LOOK_AHEAD,
+    Capacity,
+    Demand,
+    Lease,
+    Placer,
+    Places,
+    Room,
+    Ticket,
+    places_of,
+)
 from ddp_launcher.protocol.node import NodeInfo
 
 _KEPT_IDLE_S = 2  # how long an idle grant is kept for the sweeper's next job
@@ -79,6 +89,9 @@ class GrantPlacer(Placer[Ticket]):
 
     def capacity(self, demand: Demand) -> Capacity | None:
         return None
+
+    def room(self, demand: Demand) -> Room:
+        return Room()  # what is not granted belongs to the engine
 
     def threads(self, demand: Demand, node: NodeInfo, jobs: int) -> int:
         return self._threads

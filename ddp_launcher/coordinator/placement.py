@@ -82,6 +82,13 @@ class Capacity:
     reason: str  # why it is not more, in words for the user
 
 
+class Room(NamedTuple):
+    """What a sweep may use beside its running jobs. The timeline counts it as idle."""
+
+    free_devices: tuple[str, ...] = ()  # as users see them
+    n_jobs: int | None = None
+
+
 class Placer(Generic[Ticket]):
     """First come, first served, except that a few small jobs may start ahead of a large one."""
 
@@ -145,6 +152,13 @@ class Placer(Generic[Ticket]):
         if any(map(demand.devices_on, nodes)):
             return Capacity(fitting, f"the devices hold no more with jobs_per_device={self._jobs_per_device}")
         return Capacity(fitting, "the nodes hold no more")
+
+    def room(self, demand: Demand) -> Room:
+        """For further jobs like this one."""
+        nodes = [node for node in self.nodes.values() if demand.devices is None and demand.devices_on(node)]
+        places = ((node.name, device) for node in nodes for device in node.devices)
+        free = (Place(*each).name(self.is_cluster) for each in places if not self._device_load[each])
+        return Room(tuple(free), self._n_jobs)
 
     def threads(self, demand: Demand, node: NodeInfo, jobs: int) -> int:
         """A rank's fair share of the cores, in a sweep of this many such jobs."""

@@ -73,6 +73,8 @@ def _last_attempt(data: dict[str, Any]) -> LoggedAttempt:
         failure=data["failure"],
         devices=data["devices"],
         hosts=data.get("hosts", []),
+        free_devices=[],
+        n_jobs=None,
     )
 
 

@@ -18,6 +18,8 @@ class LoggedAttempt(TypedDict):
     failure: str | None
     devices: list[str]
     hosts: list[str]
+    free_devices: list[str]  # those of its launcher that no job held at its start
+    n_jobs: int | None  # the launcher's limit at that time
 
 
 @dataclass(frozen=True)

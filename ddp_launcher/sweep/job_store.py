@@ -104,7 +104,7 @@ class JobStore:
         record.first_started_at = record.first_started_at or record.started_at
         self._usage[record.job] = {}
         set_usage(record, [])
-        attempts.note_start(record, self._launched_at)
+        attempts.note_start(record, self._launched_at, event.room)
         stamp = Stamp(str(record_file(self.folder.dir, record.id)), record.started_at, record.attempts)
         self.folder.code.stamp(record, wait=False)
         started, metrics_file = replace(record), Path(event.job.spec.output_dir, METRICS_FILE)

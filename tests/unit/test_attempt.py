@@ -21,7 +21,7 @@ from ddp_launcher.coordinator.effects import (
 from ddp_launcher.coordinator.failure import Failure
 from ddp_launcher.coordinator.inputs import PrunerAnswer, StartRecorded
 from ddp_launcher.coordinator.job import Job, JobState
-from ddp_launcher.coordinator.placement import Demand
+from ddp_launcher.coordinator.placement import Demand, Room
 from ddp_launcher.coordinator.ranks import Ranks
 from ddp_launcher.lifecycle import JobStatus, StopReason
 from ddp_launcher.protocol import node as m
@@ -41,7 +41,7 @@ def new_attempt(job=JOB, **state):
 
 def admitted(attempt):
     tell(attempt, NodeReport("a", m.Prepared(0)), NodeReport("b", m.Prepared(29500)))
-    attempt.admit()
+    attempt.admit(Room())
     return attempt
 
 
@@ -90,7 +90,7 @@ def test_ranks_start_once_all_nodes_are_prepared_and_the_start_is_recorded():
     assert tell(attempt, NodeReport("a", m.Locked())) == [Send("b", m.Locked())]  # by name, not by rank
     assert tell(attempt, NodeReport("b", m.Locked()), NodeReport("a", m.Prepared(0))) == []
     assert tell(attempt, NodeReport("b", m.Prepared(29500))) == [ReadyToStart()]
-    assert attempt.admit().hosts == ["b", "a"]
+    assert attempt.admit(Room()).hosts == ["b", "a"]
     start = m.Start("b", 29500, 0, datetime.fromtimestamp(100), None, RECORDED.stamp, True)
     timers = [SetTimer(Timer.LOOK, 5), SetTimer(Timer.TIMEOUT, 60)]
     assert tell(attempt, RECORDED) == [Send("b", start), Send("a", start), *timers]

@@ -71,4 +71,4 @@ def test_a_record_without_a_log_keeps_its_last_attempt(tmp_path):
     (failed,) = run(tmp_path, KeyError("a"))
     edit_record(tmp_path, lambda record: (record.pop("attempt_log"), record.update(format=1)))
     old, new = run(tmp_path, "done")
-    assert old == failed | {"launched_at": None} and new["status"] == "done"
+    assert old == failed | {"launched_at": None, "n_jobs": None} and new["status"] == "done"
