@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -19,6 +20,8 @@ class HasCells(Protocol):
 
 
 AnyRow = TypeVar("AnyRow", bound=HasCells)
+
+_WHOLE_NUMBER = re.compile(r"(?<!\d)(?<!\d\.)\d+")  # digits after a decimal point are in order as they are
 
 
 @dataclass(frozen=True)
@@ -98,5 +101,14 @@ def sorted_by(rows: Sequence[AnyRow], column: str, descending: bool) -> list[Any
         else:
             words.append(row)
     numbers.sort(key=lambda row: row.get(column), reverse=descending)
-    words.sort(key=lambda row: str(row.get(column)), reverse=descending)
+    words.sort(key=lambda row: natural_order(row.get(column)), reverse=descending)
     return numbers + words + empty
+
+
+def natural_order(cell: object) -> tuple[int, Any]:
+    """A sort key by which numbers count by their size within lists and texts: [5, 9] before [25], vit8 before vit16."""
+    if is_number(cell) and cell == cell:
+        return 0, cell
+    if isinstance(cell, list):
+        return 1, list(map(natural_order, cell))
+    return 2, _WHOLE_NUMBER.sub(lambda digits: digits[0].zfill(20), str(cell))
