@@ -1,5 +1,6 @@
-"""The system's Chromium, driven by playwright. No browser is downloaded, and this one can reach no network."""
+"""The system's Chromium and Firefox, driven by playwright. No browser is downloaded, and these reach no network."""
 
+import os
 import shutil
 
 import pytest
@@ -10,7 +11,20 @@ from harness import DEADLINE_S
 from report.reader import Reader
 
 # Playwright itself switches off background networking, updates, sync and crash reports.
-OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--no-pings"]
+OFFLINE_CHROMIUM = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--no-pings"]
+OFFLINE_FIREFOX = {
+    "network.dns.disabled": True,
+    "network.trr.mode": 5,  # no DNS over HTTPS
+    "network.proxy.type": 0,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+    "app.update.disabledForTesting": True,
+    "app.normandy.enabled": False,
+    "toolkit.telemetry.enabled": False,
+    "datareporting.policy.dataSubmissionEnabled": False,
+    "dom.push.connection.enabled": False,
+    "services.settings.server": "data:,#remote-settings-dummy/v1",  # it counts only with MOZ_REMOTE_SETTINGS_DEVTOOLS
+}
 # Handy features that Firefox 92 or Safari 15.4 lack. Every page is read without them.
 AS_AN_OLD_BROWSER = """
     for (const name of ["toSorted", "toReversed", "toSpliced", "with", "findLast"]) delete Array.prototype[name];
@@ -20,19 +34,29 @@ AS_AN_OLD_BROWSER = """
 """
 
 
-@pytest.fixture(scope="session")
-def chromium():
-    program = shutil.which("chromium")
-    assert program, "These tests need Chromium: apt-get install chromium"
+@pytest.fixture(scope="session", params=["chromium", "firefox-esr"])
+def browser(request):
+    program = shutil.which(request.param)
+    assert program, f"These tests need a browser: apt-get install {request.param}"
     expect.set_options(timeout=1000 * DEADLINE_S)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=OFFLINE) as browser:
-        yield browser
+    with sync_playwright() as playwright:
+        if request.param == "chromium":
+            browser = playwright.chromium.launch(executable_path=program, args=OFFLINE_CHROMIUM)
+        else:  # This channel speaks WebDriver BiDi. The usual one needs playwright's own, patched Firefox.
+            browser = playwright.firefox.launch(
+                executable_path=program,
+                channel="moz-firefox",
+                firefox_user_prefs=OFFLINE_FIREFOX,
+                env=os.environ | {"MOZ_CRASHREPORTER_DISABLE": "1", "MOZ_REMOTE_SETTINGS_DEVTOOLS": "1"},
+            )
+        with browser:
+            yield browser
 
 
 @pytest.fixture
-def read(chromium, tmp_path_factory):
+def read(browser, tmp_path_factory):
     """Opens a sweep's page. Afterwards it checks that the page had no error, and asked for no file but itself."""
-    page, errors, requests = chromium.new_page(), [], []
+    page, errors, requests = browser.new_page(), [], []
     page.set_default_timeout(1000 * DEADLINE_S)
     page.add_init_script(AS_AN_OLD_BROWSER)
     page.on("pageerror", lambda error: errors.append(error.stack))

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import layout, text
 from ddp_launcher.report.means_table import verdicts
 from ddp_launcher.report.notes import best_title, pasteable_overrides, unranked_note
-from ddp_launcher.results.means import Group, Means
+from ddp_launcher.results.means import Means
 from ddp_launcher.results.objective import saved_curves, winner_among
-from ddp_launcher.results.rows import Results, Row, SweepJobs, is_number, shared_overrides
-from ddp_launcher.results.selection import View, sorted_by
+from ddp_launcher.results.rows import Results, SweepJobs, shared_overrides
+from ddp_launcher.results.selection import View
 from ddp_launcher.store.record import JobRecord
 
-_NO_NOISE = (
+NO_NOISE = (
     "Single runs are compared, so noise was not measured. "
     "To measure it, sweep over seeds, and add hydra.launcher.mean_over=seed to the sweep "
     "or --mean-over seed to hydra-ddp report."
@@ -24,15 +23,16 @@ _NO_NOISE = (
 
 def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict[str, Any]:
     shared = shared_overrides(sweep.table.jobs)
-    if sweep.info.directions:
+    title, sentences = "No winner: no config has finished with a number that it returned or logged", []
+    winners: list[dict[str, Any]] = []
+    if sweep.info.directions:  # else the reader chooses: see choices.py
         title, winners = _best(sweep, results, means, shared)
-    else:
-        title, winners = _both_ends(results, means, shared)
-    is_comparison = bool(winners) and max(len(winners), len(sweep.winner.ranked)) > 1
-    sentences = verdicts(means, View()) if means else [_lead(sweep) + _NO_NOISE] * is_comparison
+        is_comparison = bool(winners) and max(len(winners), len(sweep.winner.ranked)) > 1
+        sentences = verdicts(means, View()) if means else [_lead(sweep) + NO_NOISE] * is_comparison
     sentences += unranked_note(results.unranked())
     return {
-        "title": title + ", so far" * sweep.is_live,
+        "title": title,
+        "hasObjective": bool(sweep.info.directions),
         "winners": winners,
         "shared": shlex.join(shared),
         "verdicts": [sentence.removeprefix("* ") for sentence in sentences],  # the star is the terminal's legend
@@ -40,7 +40,14 @@ def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict
 
 
 def name_jobs(records: Sequence[JobRecord]) -> str:
-    return layout.name_jobs([record.job for record in records])
+    return f"job{'s' * (len(records) > 1)} {job_numbers(records)}"
+
+
+def job_numbers(records: Sequence[JobRecord]) -> str:
+    """Short also where a config's jobs lie far apart, as when the seed is swept first."""
+    numbers = sorted(record.job for record in records)
+    listed = layout.ranges(numbers)
+    return listed if listed.count(",") < 3 else f"{numbers[0]}, {numbers[1]}, … {numbers[-1]}"
 
 
 def _best(
@@ -51,7 +58,7 @@ def _best(
     if winner.withheld:
         return f"No winner is named, since {winner.withheld}", []
     if means:
-        contenders = [_records(group) for group in means.groups if group.competes and group.is_complete]
+        contenders = [[row.record for row in each.rows] for each in means.groups if each.competes and each.is_complete]
         winner = winner_among(contenders, sweep.info, saved_curves(sweep.dir))
         if means.is_final:
             winner = replace(winner, among=winner.among.replace("config", "finalist"))
@@ -59,7 +66,7 @@ def _best(
         return "No winner: no config has run to its end with an objective", []
     title, names = best_title(winner, sweep, results), results.objective_names
     winners = [
-        _winner(each.records, dict(zip(names, each.values, strict=True)), shared, tied=[])
+        describe_winner(each.records, dict(zip(names, each.values, strict=True)), shared, tied=[])
         for each in sorted(winner.best, key=lambda each: each.loss)
     ]
     if len(sweep.info.directions) > 1:
@@ -68,33 +75,7 @@ def _best(
     return title, [winners[0] | {"name": f"tied with {name_jobs(tied)}" if tied else ""}]  # the title has its jobs
 
 
-def _both_ends(results: Results, means: Means | None, shared: list[str]) -> tuple[str, list[dict[str, Any]]]:
-    """A grid does not say whether lower or higher is better, so both ends of its first result are given."""
-    finished: Sequence[Row | Group] = [row for row in results.rows if row.record.status == JobStatus.DONE]
-    names = [name for name in results.outputs if any(is_number(row.get(name)) for row in finished)]
-    if means:
-        finished = [group for group in means.groups if group.is_complete and group.competes]
-        names = list(map(means.name_of, means.own_outputs))
-    scored = [each for each in finished if names and is_number(value := each.get(names[0])) and value == value]
-    if not scored:
-        return "No winner: no config has finished with a number that it returned or logged", []
-    name, label = names[0], "mean " * bool(means) + names[0]
-
-    def at_end(end: str) -> dict[str, Any]:
-        first, *others = sorted_by(scored, name, descending=end == "highest")
-        tied = [record for each in others if each.get(name) == first.get(name) for record in _records(each)]
-        return _winner(_records(first), {f"{end} {label}".strip(): first.get(name)}, shared, tied)
-
-    if len(scored) == 1:
-        return "The only config that has finished with a result", [at_end("")]
-    return f"Both ends of {name}, since the sweep does not say which is better", [at_end("lowest"), at_end("highest")]
-
-
-def _records(each: Row | Group) -> list[JobRecord]:
-    return [row.record for row in each.rows] if isinstance(each, Group) else [each.record]
-
-
-def _winner(
+def describe_winner(
     records: Sequence[JobRecord], scores: dict[str, float], shared: list[str], tied: Sequence[JobRecord]
 ) -> dict[str, Any]:
     return {

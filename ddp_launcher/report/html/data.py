@@ -13,8 +13,9 @@ from typing import Any
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
 from ddp_launcher.report.html.answer import make_answer
+from ddp_launcher.report.html.choices import make_choices
 from ddp_launcher.report.html.curves import collect_curves
-from ddp_launcher.report.html.problems import collect_problems
+from ddp_launcher.report.html.problems import collect_problems, not_finite
 from ddp_launcher.report.html.scales import declared_scales
 from ddp_launcher.report.html.secrets import find_secrets, hide
 from ddp_launcher.report.html.tables import configs_table, jobs_table, shared_config
@@ -37,6 +38,8 @@ def collect(sweep_dir: Path, is_live: bool, mean_over: Sequence[str] = ()) -> di
         "counts": [(status, counts[status]) for status in text.STYLES if counts[status]],
         "superseded": len(sweep.table.superseded),
         "answer": make_answer(sweep, results, means),
+        "choices": make_choices(results, means),
+        "notFinite": not_finite(results),
         "warnings": [
             *sweep.damage,
             *(note.removeprefix("! ") for note in other_code_note(sweep, results)),

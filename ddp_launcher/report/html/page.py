@@ -13,7 +13,9 @@ from ddp_launcher.report.html.data import collect
 
 # They share one scope, since a page that is opened as a file cannot import modules. Each uses only those before it.
 # Clusters have old browsers, so they use nothing newer than plotly does: Firefox 92 and Safari 15.4.
-_SCRIPTS = "dom labels filter state problems answer table comparison charts curves parameters timeline main"
+_SCRIPTS = (
+    "dom labels filter state goal problems answer table comparison charts pointer curves parameters timeline main"
+)
 
 
 def render_page(sweep_dir: Path, *, is_live: bool, mean_over: Sequence[str] = ()) -> str:

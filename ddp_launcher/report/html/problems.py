@@ -1,5 +1,6 @@
 """Why jobs have failed, were retried or are stalled. Jobs with one cause and the same frames make one entry."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.results.rows import SweepJobs
+from ddp_launcher.results.rows import Results, SweepJobs
 from ddp_launcher.store.record import JobRecord
 
 _KINDS = ("stalled", "failed", "interrupted", "retried")  # in the order in which they are listed
@@ -41,6 +42,19 @@ def collect_problems(sweep: SweepJobs) -> dict[str, Any]:
         report = [pieces.setdefault(piece, len(pieces)) for piece in _pieces(problem.report, most)]
         entries.append(problem._asdict() | {"report": report, "jobs": list(jobs[found])})
     return {"entries": entries, "pieces": list(pieces)}
+
+
+def not_finite(results: Results) -> list[dict[str, Any]]:
+    """The results that have ended as NaN or infinite, and in which rows. Such a job is `done` like any other."""
+    rows, outputs = defaultdict(list), results.outputs
+    for number, row in enumerate(results.rows):
+        for name in outputs:
+            if isinstance(value := row.cells.get(name), float) and not math.isfinite(value):
+                rows[name, "NaN" if math.isnan(value) else "infinite"].append(number)
+    names = defaultdict(list)  # once the loss is NaN, so is much else
+    for (name, kind), numbers in rows.items():
+        names[kind, tuple(numbers)].append(name)
+    return [{"names": each, "kind": kind, "jobs": numbers} for (kind, numbers), each in names.items()]
 
 
 def _problems_of(record: JobRecord, sweep_dir: Path) -> Iterator[_Problem]:

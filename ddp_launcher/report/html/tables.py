@@ -6,9 +6,9 @@ from typing import Any
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
-from ddp_launcher.report.html.answer import name_jobs
+from ddp_launcher.report.html.answer import job_numbers, name_jobs
 from ddp_launcher.report.html.secrets import is_secret_name
-from ddp_launcher.report.layout import MOST_ROWS, ranges
+from ddp_launcher.report.layout import MOST_ROWS
 from ddp_launcher.report.notes import pasteable_overrides
 from ddp_launcher.results.means import Group, Means, choose_groups
 from ddp_launcher.results.rows import Results, Row, is_number, shared_overrides
@@ -88,7 +88,7 @@ def _row(jobs: list[Row], status: str, is_best: bool, index: dict[Row, int], sha
     records = [row.record for row in jobs]
     return {
         "name": name_jobs(records),
-        "label": ranges(record.job for record in records),
+        "label": job_numbers(records),
         "jobs": [index[row] for row in jobs],
         "status": status,
         "isBest": is_best,

@@ -1,4 +1,4 @@
-// What all charts share: when plotly draws them, their look, and the label under the pointer.
+// What all charts share: when plotly draws them, their look, and their keys.
 
 const REDRAW_DELAY_MS = 150; // so that typing, or clicking several rows, is not held up by drawing
 const charts = new Map();
@@ -26,10 +26,11 @@ const watcher = new IntersectionObserver(
 );
 
 // `make` gives plotly's traces and layout, `describe` a point's label, and `rowOf` the row that a click chooses.
-function addChart(section, caption, { make, describe, rowOf = (point) => point.customdata }) {
+// `listen` is one of pointer.js.
+function addChart(section, caption, { make, describe, listen, rowOf = (point) => point.customdata }) {
   const target = element("div", { className: "chart", "aria-busy": true });
   find(`${section} .charts`).append(element("figure", {}, element("figcaption", {}, caption), target));
-  charts.set(target, { section, make, describe, rowOf, isNear: false, isDrawn: false });
+  charts.set(target, { section, make, describe, listen, rowOf, view: 0, isNear: false, isDrawn: false });
   watcher.observe(target);
 }
 
@@ -67,55 +68,32 @@ function drawNext() {
     doubleClick: "autosize", // not the range of the first drawing, which had other rows
   };
   target.style.height = `${layout.height}px`;
-  // The reader's zoom is kept until the vertical axis changes its meaning.
-  const uirevision = JSON.stringify([layout.yaxis.type, layout.yaxis.title]);
+  // The reader's zoom is kept until the rows change, or the vertical axis changes its meaning.
+  const uirevision = JSON.stringify([chart.view, layout.yaxis.type, layout.yaxis.title]);
   Plotly.react(
     target,
     traces.map((trace) => ({ hoverinfo: "none", ...trace })),
     { ...layout, uirevision },
     config,
   );
-  if (!chart.isDrawn) listenToPointer(target, chart);
+  if (!chart.isDrawn) chart.listen(target, chart);
   chart.isDrawn = true;
 }
 
-function listenToPointer(target, chart) {
-  target.on("plotly_hover", ({ points, event }) => showTip(chart.describe(points[0]), event));
-  target.on("plotly_unhover", hideTip);
-  target.on("plotly_click", ({ points }) => {
-    const row = chart.rowOf(points[0]);
-    if (row !== null) toggleChosen(row);
+// Other rows may lie outside a zoom. A row that was clicked in a chart does not, so that chart keeps its zoom.
+onChange(["table", "rows", "choice"], () => {
+  for (const chart of charts.values()) if (!chart.isClicked) chart.view++;
+});
+
+// Each entry is a sign, its colour and what it means.
+function showKey(section, entries) {
+  const views = [...new Map(entries.map((entry) => [String(entry), entry])).values()].map(([sign, color, text]) => {
+    const mark = element("b", { "aria-hidden": true }, sign);
+    mark.style.color = color;
+    return element("span", {}, mark, text);
   });
+  find(`${section} .key`).replaceChildren(...views);
 }
-
-// Plotly cuts its own label off, or leaves it out, where it does not fit into the chart. Ours may use the window.
-function showTip(lines, { clientX, clientY }) {
-  const tip = find("#tip");
-  const gap = 12;
-  tip.replaceChildren(...lines.filter(Boolean).map((line) => element("div", {}, line)));
-  tip.hidden = false;
-  const place = (pointer, size, room) =>
-    Math.max(0, pointer + gap + size <= room ? pointer + gap : pointer - gap - size);
-  tip.style.left = `${place(clientX, tip.offsetWidth, document.documentElement.clientWidth)}px`;
-  tip.style.top = `${place(clientY, tip.offsetHeight, document.documentElement.clientHeight)}px`;
-}
-
-const hideTip = () => (find("#tip").hidden = true);
-addEventListener("scroll", hideTip);
-
-function describeSettings(table, row) {
-  const names = table.swept.filter((name) => name !== "job" && table.cell(row, name) !== null);
-  return names.map((name) => `${name} = ${roundedText(table.cell(row, name))}`);
-}
-
-function describeRow(table, row) {
-  const results = table.results
-    .slice(0, Math.max(2, table.objectives.length))
-    .filter((name) => table.cell(row, name) !== null);
-  return [...describeSettings(table, row), ...results.map((name) => `${name}: ${resultText(table, row, name)}`)];
-}
-
-const rowTitle = (row) => `${state.table.rows[row].name}, ${state.table.cell(row, "status")}`;
 
 // The rows that have no colour of their own, in groups from the bottom layer up: by status, and the best on top.
 function backgroundGroups(rows, labelled) {
@@ -135,9 +113,11 @@ function backgroundGroups(rows, labelled) {
 
 function layoutWith(xaxis, yaxis, more) {
   const axis = { gridcolor: "#eef0f3", zeroline: false, automargin: true, exponentformat: "e" };
+  // Between the powers of ten, plotly would write a tick's first digit alone. Whole labels need fewer ticks.
+  const logTicks = ({ type }) => (type === "log" ? { tickformat: ".6~g", nticks: 3 } : {});
   return {
-    xaxis: { ...axis, ...xaxis },
-    yaxis: { ...axis, ...yaxis },
+    xaxis: { ...axis, ...logTicks(xaxis), ...xaxis },
+    yaxis: { ...axis, ...logTicks(yaxis), ...yaxis },
     margin: { l: 44, r: 8, t: 6, b: 40 },
     font: { family: "system-ui, sans-serif", size: 11, color: "#4b5563" },
     showlegend: false,

@@ -15,12 +15,49 @@ function settingViews(rows, name) {
   });
 }
 
+// `status` judges the jobs that it is given, by the objective if there is one.
+function pairCommand(rows) {
+  const numbers = rows.flatMap((row) => configs.rows[row].jobs.map((job) => jobs.rows[job].label));
+  const quoted = (text) => (/^[\w./,-]+$/.test(text) ? text : `'${text.replaceAll("'", String.raw`'\''`)}'`);
+  const order = `--sort ${quoted(goalColumn())}${goal.direction === "maximize" ? " --descending" : ""}`;
+  return `hydra-ddp status . --mean-over ${quoted(configs.over.join())} --where job=${numbers} ${order}`;
+}
+
+// Which of two rows is ahead, by how much, and how sure that is.
+function pairViews(rows) {
+  const { table } = state;
+  if (!goal.direction) return [note("To see which is ahead, choose a result and its direction.")];
+  const sentence = goal.choice.answers[goal.direction].pairs?.[[...rows].sort((a, b) => a - b)];
+  const caveat = "This tests the two alone. If you picked them for their results, a lead is less sure than it says.";
+  if (table === configs && sentence) return [verdictView(sentence), note(caveat)];
+  const valueOf = (row) => table.cell(row, goalColumn());
+  const lacking = rows.find((row) => table.rows[row].status !== "done" || !isNumber(valueOf(row)));
+  if (lacking !== undefined) {
+    return [element("p", {}, `No verdict: ${table.rows[lacking].name} did not finish with a finite ${goalColumn()}.`)];
+  }
+  const sign = goal.direction === "minimize" ? 1 : -1;
+  const [first, second] = [...rows].sort((a, b) => sign * (valueOf(a) - valueOf(b)));
+  const lead = roundedText(Number(Math.abs(valueOf(first) - valueOf(second)).toPrecision(3)));
+  const [name, other] = [first, second].map((row) => table.rows[row].name);
+  const opening = `In ${goalColumn()}, ${lead === "0" ? `${name} and ${other} are level` : `the lead of ${name} over ${other} is ${lead}`}`;
+  if (table === jobs) return [verdictView(`${opening}. These are single runs, so noise was not measured.`)];
+  const tooMany = `${opening}. The sweep has too many pairs for the page to hold a test of each.`;
+  if (data.answer.hasObjective && !jobs.objectives.includes(goal.choice.name)) return [verdictView(tooMany)];
+  const command = pairCommand(rows);
+  return [
+    verdictView(`${tooMany} In the sweep's folder, this tests these two:`),
+    element("div", { className: "overrides" }, element("code", {}, command), copyButton(command)),
+  ];
+}
+
 function showComparison() {
   const { table } = state;
   const labelled = labelledRows();
   const rows = [...labelled.keys()];
   find("#comparison").hidden = !(table.chosen.size || (table.filter.trim() && rows.length > 1));
   if (find("#comparison").hidden) return;
+  find("#pair").hidden = rows.length !== 2 || !data.choices.length;
+  find("#pair > div").replaceChildren(...(find("#pair").hidden ? [] : pairViews(rows)));
   const line = (className, name, views) =>
     element(
       "tr",
@@ -64,9 +101,10 @@ function showComparison() {
 }
 
 function setUpComparison() {
-  find("#clear").onclick = () => {
+  find("#clear").onclick = ({ detail: clicks }) => {
     clearChosen();
-    find("#filter").focus({ preventScroll: true }); // the button itself is gone
+    // The button itself is gone. Who has used the keyboard needs to see where the focus went.
+    find("#filter").focus({ preventScroll: clicks > 0 });
   };
-  onChange(["table", "rows", "choice"], showComparison);
+  onChange(["table", "rows", "choice", "goal"], showComparison);
 }

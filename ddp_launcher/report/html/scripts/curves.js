@@ -1,10 +1,11 @@
 // The learning curves: a chart for each metric. A config's curve is its mean, in a band of one standard deviation.
 
 const MOST_CURVES = 200;
+const MOST_LEGEND_LINES = 4; // of one name
 const PIXELS_PER_LETTER = 7.5; // of the legend, with room for its lines
 
-// Each row's name, with the swept values that tell the rows apart if those are short enough.
-function legendNames(rows) {
+// The lines of each row's name, with the swept values that tell the rows apart if those take few enough.
+function legendLines(rows, width) {
   const { table } = state;
   const keys = differingSettings(rows).filter((name) => table.swept.includes(name));
   const pairs = keys.map((name) => {
@@ -12,11 +13,17 @@ function legendNames(rows) {
     const labels = shortLabels(texts, 20);
     return texts.map((text) => `${name}=${labels.get(text)}`);
   });
-  const long = rows.map((row, at) => `${table.rows[row].name}: ${pairs.map((each) => each[at]).join(" ")}`);
-  const longest = find("#curves .chart").clientWidth / PIXELS_PER_LETTER;
-  const fits = keys.length && long.every((name) => name.length <= longest);
+  const longest = width / PIXELS_PER_LETTER;
+  const addWord = (lines, word) =>
+    `${lines.at(-1)} ${word}`.length <= longest ? [...lines.slice(0, -1), `${lines.at(-1)} ${word}`] : [...lines, word];
+  const long = rows.map((row, at) => pairs.map((each) => each[at]).reduce(addWord, [`${table.rows[row].name}:`]));
+  const fit = (lines) => lines.length <= MOST_LEGEND_LINES && lines.every((line) => line.length <= longest);
+  const fits = keys.length && long.every(fit);
   return new Map(
-    rows.map((row, at) => [row, (fits ? long[at] : table.rows[row].name) + (table.rows[row].isBest ? " ★" : "")]),
+    rows.map((row, at) => {
+      const lines = fits ? long[at] : [table.rows[row].name];
+      return [row, table.rows[row].isBest ? [...lines.slice(0, -1), `${lines.at(-1)} ★`] : lines];
+    }),
   );
 }
 
@@ -41,7 +48,7 @@ function curveTraces(curves, line, legend) {
     add(ends, row, ...endOf([steps, values]));
   }
   return [
-    { ...lines, mode: "lines", line, name: plain(legend ?? ""), showlegend: Boolean(legend) },
+    { ...lines, mode: "lines", line, name: legend?.map(plain).join("<br>") ?? "", showlegend: Boolean(legend) },
     { ...ends, mode: "markers", marker: { color: line.color, size: 2 + 2 * line.width }, showlegend: false },
   ];
 }
@@ -79,7 +86,7 @@ function rangeOf(traces, isLog) {
 function curvesChart(metric) {
   const { table } = state;
   const labelled = labelledRows();
-  const names = legendNames([...labelled.keys()]);
+  const names = legendLines([...labelled.keys()], find("#curves .chart").clientWidth);
   const withCurves = (rows) => rows.filter((row) => row in metric.rows).map((row) => [row, metric.rows[row]]);
   const drawn = table.matching
     .filter((row) => row in metric.rows)
@@ -88,7 +95,7 @@ function curvesChart(metric) {
     const standsOut = isBest && !labelled.size;
     const line = { color: standsOut ? color : faint(color), width: standsOut ? 1.5 + 1 / members.length : 1 };
     const bands = standsOut && table === configs ? members.map((row) => bandTrace(metric.rows[row], color)) : [];
-    return [...bands, ...curveTraces(withCurves(members), line, labelled.size ? null : name)];
+    return [...bands, ...curveTraces(withCurves(members), line, labelled.size ? null : [name])];
   });
   const own = [];
   for (const [row, { color, dash }] of labelled) {
@@ -115,7 +122,8 @@ function curvesChart(metric) {
   const xaxis = { title: axisTitle("step"), dtick: wholeTick(traces.flatMap(({ x }) => x.filter(isNumber))) };
   const range = rangeOf(own, isLog);
   const yaxis = { type: isLog ? "log" : "linear", ...(range ? { range } : { autorange: true }) };
-  return [traces, layoutWith(xaxis, yaxis, { showlegend: true, legend, height: 280 + 14 * labelled.size })];
+  const height = 280 + 16 * [...names.values()].flat().length;
+  return [traces, layoutWith(xaxis, yaxis, { showlegend: true, legend, height, hovermode: false })];
 }
 
 function showCurves() {
@@ -131,6 +139,7 @@ function showCurves() {
   for (const metric of table.curves) {
     addChart("#curves", metric.name, {
       make: () => curvesChart(metric),
+      listen: listenToLines,
       describe: ({ customdata: row, x, y }) => [
         rowTitle(row),
         `${metric.name} at step ${x}: ${roundedText(y)}`,

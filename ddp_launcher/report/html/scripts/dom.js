@@ -11,6 +11,7 @@ const STATUS_COLORS = new Map(
     killed: "#b59a3c",
     interrupted: "#b59a3c",
     pruned: "#a78bda",
+    suspect: "#c2258f",
     failed: "#dc4545",
     running: "#2b9fd8",
     done: "#2a9d6f",
@@ -46,6 +47,16 @@ function withDot(color, ...children) {
   const label = element("span", { className: "dotted" }, ...children);
   label.style.setProperty("--color", color);
   return label;
+}
+
+// A browser scrolls to the focus only if that is outside the box, and not if the pinned first column covers it.
+function keepFocusUncovered(box) {
+  box.addEventListener("focusin", ({ target }) => {
+    if (!target.matches(":focus-visible")) return;
+    const pinned = target.closest("tr")?.firstChild;
+    box.style.scrollPaddingLeft = `${!pinned || pinned.contains(target) ? 0 : pinned.offsetWidth + 4}px`;
+    target.scrollIntoView({ block: "nearest", inline: "nearest" });
+  });
 }
 
 function copyButton(text, label = "Copy") {

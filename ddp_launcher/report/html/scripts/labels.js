@@ -1,5 +1,7 @@
 // Cells as text. A cell is null, a number, a text, or the `spelling` of another value: see tables.py.
 
+const LONGEST_CELL = 40;
+
 const isNumber = (cell) => typeof cell === "number";
 const percent = (share) => `${Math.round(100 * share)}%`;
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -45,4 +47,12 @@ function shortLabels(allTexts, longest) {
     if (new Set(shorter).size === texts.length && !shorter.includes("…")) labels = shorter;
   }
   return new Map(texts.map((text, at) => [text, labels[at]]));
+}
+
+// A cell as the table prints it.
+function printedText(column, row) {
+  const cell = column.cells[row];
+  if (isNumber(cell)) return roundedText(cell);
+  column.labels ??= shortLabels(column.cells.filter((each) => !isNumber(each)).map(exactText), LONGEST_CELL);
+  return column.labels.get(exactText(cell));
 }

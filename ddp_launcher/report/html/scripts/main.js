@@ -1,6 +1,6 @@
 // Builds the page from the top down.
 
-showAnswer();
+setUpAnswer();
 showTotals();
 setUpTable();
 setUpComparison();
@@ -8,4 +8,6 @@ setUpCurves();
 setUpParameters();
 showTimeline();
 showProblems();
+document.querySelectorAll(".scroll").forEach(keepFocusUncovered);
 showTable(state.table);
+setUpGoal();

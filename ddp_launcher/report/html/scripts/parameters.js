@@ -95,6 +95,25 @@ function noteRowsLeftOut() {
   find("#left-out").textContent = sentences.join(" ");
 }
 
+function showParametersKey() {
+  const { table } = state;
+  const labelled = labelledRows();
+  const result = find("#parameters select").value;
+  const isDrawn = (row) => table.columns.has(result) && canBeDrawn(table.cell(row, result));
+  const own = [...labelled.keys()].filter(isDrawn);
+  const names = legendLines([...labelled.keys()], find("#parameters").clientWidth);
+  const groups = backgroundGroups(table.matching.filter(isDrawn), labelled);
+  const signOf = ({ isBest, status }) => (isBest ? "★" : status === "done" ? "●" : "✕");
+  const textOf = (row) => names.get(row).join(" ").replace(/ ★$/, ", best");
+  const entries = [
+    ...own.map((row) => [signOf(table.rows[row]), labelled.get(row).color, textOf(row)]),
+    ...groups.map(({ name, color, isBest }) => [isBest ? "★" : "●", color, labelled.size && !isBest ? "others" : name]),
+    own.some((row) => table.rows[row].status !== "done") && ["✕", "inherit", "not done"],
+    table.spreads.has(result) && ["│", "inherit", "± one standard deviation"],
+  ];
+  showKey("#parameters", entries.filter(Boolean));
+}
+
 function showParameters() {
   const { table } = state;
   const menu = find("#parameters select");
@@ -107,22 +126,29 @@ function showParameters() {
   menu.replaceChildren(...results.map((name) => element("option", { value: name, selected: name === before }, name)));
   if (!results.length) return;
   const describe = ({ customdata: row }) => [rowTitle(row), ...describeRow(table, row)];
+  const add = (caption, make) => addChart("#parameters", caption, { make, describe, listen: listenToPoints });
   table.objectives.forEach((x, at) => {
     for (const y of table.objectives.slice(at + 1)) {
-      addChart("#parameters", "Pareto front ★", { make: () => scatterChart(x, numberAxis(x), y), describe });
+      add("Pareto front ★", () => scatterChart(x, numberAxis(x), y));
     }
   });
   for (const key of table.swept.filter((name) => !configs?.over.includes(name))) {
-    addChart("#parameters", "", { make: () => scatterChart(key, axisOfKey(key), menu.value), describe });
+    add("", () => scatterChart(key, axisOfKey(key), menu.value));
   }
 }
 
 function setUpParameters() {
   const update = () => {
     noteRowsLeftOut();
+    showParametersKey();
     redraw("#parameters");
   };
   find("#parameters select").onchange = find("#parameters input").onchange = update;
   onChange(["table"], showParameters);
+  onChange(["goal"], () => {
+    const menu = find("#parameters select");
+    if ([...menu.options].some(({ value }) => value === goalColumn())) menu.value = goalColumn();
+    update();
+  });
   onChange(["table", "rows", "choice"], update);
 }

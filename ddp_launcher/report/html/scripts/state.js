@@ -24,7 +24,7 @@ function openTable(stored) {
     cell: (row, name) => columns.get(name).cells[row],
     sort: null,
     filter: "",
-    unknownKeys: [],
+    hint: "",
     matching: stored.order,
     chosen: new Map(), // each chosen row's place in the palette, which it keeps while other rows come and go
   };
@@ -35,7 +35,8 @@ const configs = data.configs && openTable(data.configs);
 // After a final round, the configs are only the finalists, and the search itself is seen in the jobs.
 const state = { table: configs?.noun === "config" ? configs : jobs };
 
-// `table` is announced when another table is shown, `rows` after a sort or filter, and `choice` for the chosen rows.
+// `table` is announced when another table is shown, `rows` after a sort or filter, `choice` for the chosen rows, and
+// `goal` for the result that verdicts are about.
 const changes = new EventTarget();
 const announce = (kind) => changes.dispatchEvent(new Event(kind));
 const onChange = (kinds, listener) => kinds.forEach((kind) => changes.addEventListener(kind, listener));
@@ -47,16 +48,16 @@ function showTable(table) {
 
 function arrange(settings) {
   const table = Object.assign(state.table, settings);
-  const { matches, unknown } = parseFilter(table, table.filter);
+  const { matches, hint } = parseFilter(table, table.filter);
   const order = table.sort ? table.columns.get(table.sort.name)[table.sort.direction] : table.order;
-  Object.assign(table, { matching: order.filter(matches), unknownKeys: unknown });
+  Object.assign(table, { matching: order.filter(matches), hint });
   announce("rows");
 }
 
 // A filter on a key that only the other table has, such as the seed among means, moves to that table.
 function filterBy(text) {
   const other = state.table === jobs ? configs : jobs;
-  const hasKeys = (table) => !parseFilter(table, text).unknown.length;
+  const hasKeys = (table) => parseFilter(table, text).hasKeys;
   if (other && !hasKeys(state.table) && hasKeys(other)) {
     arrange({ filter: "" });
     showTable(Object.assign(other, { filter: text }));

@@ -1,9 +1,8 @@
 // The table, a page of rows at a time, with its filter box and its keys.
 
 const PAGE_ROWS = 100;
-const LONGEST_CELL = 40;
 const ROW_KEYS = { ArrowDown: 1, ArrowUp: -1, PageDown: 10, PageUp: -10, End: Infinity, Home: -Infinity };
-let firstRowOfPage = 0;
+const PAGE_STEPS = { "#previous": -PAGE_ROWS, "#next": PAGE_ROWS };
 
 const alignment = (name) => (state.table.columns.get(name).cells.some(isNumber) ? "number" : "");
 
@@ -29,15 +28,13 @@ function cellView(row, name, className) {
   const cell = column.cells[row];
   if (name === table.shown[0]) {
     const box = element("input", { type: "checkbox", "aria-label": `Compare ${table.rows[row].name}` });
-    return element("td", {}, box, table.rows[row].label);
+    return element("td", { title: exactText(cell) }, box, table.rows[row].label);
   }
   if (name === "status") {
     const { status, jobs: jobRows } = table.rows[row];
     return element("td", {}, withDot(STATUS_COLORS.get(status), cell), ...problemLinks(jobRows));
   }
-  if (isNumber(cell)) return element("td", { className, title: cell }, roundedText(cell));
-  column.labels ??= shortLabels(column.cells.filter((each) => !isNumber(each)).map(exactText), LONGEST_CELL);
-  const label = column.labels.get(exactText(cell));
+  const label = printedText(column, row);
   return element("td", { className: label.length > LONGEST_CELL ? "long" : className, title: exactText(cell) }, label);
 }
 
@@ -58,7 +55,6 @@ function turnTo(first) {
   const { table } = state;
   const rows = table.matching.slice(first, first + PAGE_ROWS);
   const alignments = table.shown.map(alignment);
-  firstRowOfPage = first;
   find("#rows tbody").replaceChildren(...rows.map((row) => rowView(row, alignments)));
   for (const [at, name] of table.shown.entries()) {
     const direction = table.sort?.name === name ? table.sort.direction : "none";
@@ -66,11 +62,12 @@ function turnTo(first) {
   }
   const hasPages = table.matching.length > PAGE_ROWS;
   const range = hasPages ? `${first + 1}–${first + rows.length} of ` : "";
-  find("#range").textContent = table.unknownKeys.length
-    ? `${table.unknownKeys[0]} is no column of the ${table.noun}s`
-    : range + plural(table.matching.length, table.noun);
-  Object.assign(find("#previous"), { hidden: !hasPages, disabled: first === 0 });
-  Object.assign(find("#next"), { hidden: !hasPages, disabled: first + PAGE_ROWS >= table.matching.length });
+  find("#range").textContent = table.hint || range + plural(table.matching.length, table.noun);
+  for (const [selector, step] of Object.entries(PAGE_STEPS)) {
+    const hasPage = first + step >= 0 && first + step < table.matching.length;
+    Object.assign(find(selector), { hidden: !hasPages, onclick: () => hasPage && turnTo(first + step) });
+    find(selector).setAttribute("aria-disabled", !hasPage); // a button that is really disabled would lose the focus
+  }
   find("#rows .scroll").scrollTop = 0;
   makeTabStop(find("#rows tbody tr"));
   markChosen();
@@ -109,8 +106,6 @@ function setUpTable() {
     find("#tables").append(element("label", {}, radio, plural(table.rows.length, table.noun)));
   }
   find("#filter").oninput = ({ target }) => filterBy(target.value);
-  find("#previous").onclick = () => turnTo(firstRowOfPage - PAGE_ROWS);
-  find("#next").onclick = () => turnTo(firstRowOfPage + PAGE_ROWS);
   find("#rows tbody").onkeydown = onRowKey;
   find("#rows tbody").addEventListener("focusin", ({ target }) => makeTabStop(target.closest("tr")));
   onChange(["table"], () => {
