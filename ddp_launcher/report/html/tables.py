@@ -90,6 +90,7 @@ def _row(jobs: list[Row], status: str, is_best: bool, index: dict[Row, int], sha
         "name": name_jobs(records),
         "label": job_numbers(records),
         "jobs": [index[row] for row in jobs],
+        "cell": " ".join(records[0].cell),
         "status": status,
         "isBest": is_best,
         "hasConfig": bool(jobs[0].config),

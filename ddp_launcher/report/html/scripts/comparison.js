@@ -26,6 +26,9 @@ function pairCommand(rows) {
 // Which of two rows is ahead, by how much, and how sure that is.
 function pairViews(rows) {
   const { table } = state;
+  if (table.rows[rows[0]].cell !== table.rows[rows[1]].cell) {
+    return [note("No verdict: they belong to two searches, and what sets those apart is no merit of a config.")];
+  }
   if (!goal.direction) return [note("To see which is ahead, choose a result and its direction.")];
   const sentence = goal.choice.answers[goal.direction].pairs?.[[...rows].sort((a, b) => a - b)];
   const caveat = "This tests the two alone. If you picked them for their results, a lead is less sure than it says.";

@@ -68,7 +68,7 @@ function showTip(lines, { clientX, clientY }) {
   tip.replaceChildren(...lines.filter(Boolean).map((line) => element("div", {}, line)));
   tip.hidden = false;
   const place = (pointer, size, room) =>
-    Math.max(0, pointer + gap + size <= room ? pointer + gap : pointer - gap - size);
+    Math.max(0, pointer + gap + size < room ? pointer + gap : pointer - gap - size); // sizes are rounded
   tip.style.left = `${place(clientX, tip.offsetWidth, document.documentElement.clientWidth)}px`;
   tip.style.top = `${place(clientY, tip.offsetHeight, document.documentElement.clientHeight)}px`;
 }
