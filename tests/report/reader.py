@@ -40,6 +40,46 @@ class Reader:
         lines = self.page.locator("#comparison tbody tr").all()
         return {line.locator("th").text_content(): line.locator("td").all_text_contents() for line in lines}
 
+    def judge_by(self, result=None, direction=None, within="#answer"):
+        if result:
+            self.page.locator(within).get_by_label("Result", exact=True).select_option(label=result)
+        if direction:
+            self.page.locator(within).get_by_label("Direction").select_option(label=f"{direction} is better")
+
+    def focus(self):
+        """The label of what has the focus, which must be on the screen and under nothing else."""
+        expect(focused := self.page.locator(":focus")).to_be_in_viewport()
+        assert focused.evaluate("""(it) => {
+            const { left, right, top, bottom } = it.getBoundingClientRect();
+            return [left + 2, right - 2].every((x) => it.contains(document.elementFromPoint(x, (top + bottom) / 2)));
+        }""")
+        return focused.get_attribute("aria-label") or focused.text_content()
+
+    def key(self, section):
+        self.charts(section)
+        return self.texts(f"{section} .key span")
+
+    def lanes(self):
+        return self.charts("#timeline").locator(".ytick").all_text_contents()
+
+    def position(self, section, x, y):
+        """Where in the window these values are, in the section's first chart."""
+        chart = self.charts(section).first
+        box = chart.locator(".nsewdrag").bounding_box()
+        (left, right), (low, high) = self.ranges(section)
+        across, down = (x - left) / (right - left), (high - y) / (high - low)
+        return round(box["x"] + across * box["width"]), round(box["y"] + down * box["height"])
+
+    def ranges(self, section):
+        return self.charts(section).first.evaluate("({ layout }) => [layout.xaxis.range, layout.yaxis.range]")
+
+    def zoom(self, section, corner, other_corner):
+        start, end = self.position(section, *corner), self.position(section, *other_corner)
+        self.page.mouse.move(*start)
+        self.page.mouse.down()
+        self.page.mouse.move(*end, steps=3)
+        self.page.mouse.up()
+
     def charts(self, section):
         expect(self.page.locator(f"{section} .chart[aria-busy=true]")).to_have_count(0)
         return self.page.locator(f"{section} .chart")

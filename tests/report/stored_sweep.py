@@ -1,6 +1,7 @@
 """Writing a sweep's records directly, for sweeps that would be slow or hard to run."""
 
 import json
+import operator
 
 from omegaconf import OmegaConf
 
@@ -11,6 +12,22 @@ from ddp_launcher.results.selection import View
 from ddp_launcher.store.metrics import for_record
 from ddp_launcher.store.record import JobRecord, TrialInfo, jobs_dir
 from ddp_launcher.store.sweep_info import SweepInfo, write_info
+
+START = 1e9
+
+
+def job(*attempts, hosts=("host",), free_devices=(), n_jobs=None, **fields):
+    """Each attempt is its start, its seconds, its status and its devices, and perhaps its launcher's start."""
+    log = [
+        {"started_at": START + start, "seconds": seconds, "status": status, "devices": list(devices)}
+        | {"failure": "it broke" if status == "failed" else None, "hosts": list(hosts)}
+        for start, seconds, status, devices, *_ in attempts
+    ]
+    launchers = [
+        {"launched_at": START + sum(each[4:]), "free_devices": list(free_devices), "n_jobs": n_jobs}
+        for each in attempts
+    ]
+    return {**log[-1], "attempts": len(log), "attempt_log": list(map(operator.or_, log, launchers)), **fields}
 
 
 def write_sweep(sweep_dir, jobs, directions=(), metrics=(), **info):

@@ -133,13 +133,59 @@ def test_a_narrow_window_shows_whole_labels_and_does_not_scroll_sideways(tmp_pat
     assert reader.page.evaluate("document.documentElement.scrollWidth") == 375
 
 
-def test_idle_time_at_the_end_is_told_apart(tmp_path, read):
-    write_sweep(
-        tmp_path, [{"started_at": 1e9 + start, "seconds": seconds} for start, seconds in [(0, 8), (0, 1), (1, 1)]]
+def test_the_pointer_finds_a_curve_between_its_steps(tmp_path, read):
+    # Other curves have points all along the way of job 0, which has logged two steps.
+    jobs = [{"curves": {"loss": [0, 10]}}] + [{"curves": {"loss": [n + 0.1] * 11}} for n in range(11)]
+    write_sweep(tmp_path, jobs)
+    (tmp_path / "0/metrics.jsonl").write_text(
+        "".join(f'{{"step": {n}, "_attempt": 1, "loss": {n}}}\n' for n in (0, 10))
     )
-    reader = read(tmp_path, height=500)
-    assert reader.texts(".card:last-child > *") == ["Duration", "8.0s", "63% busy"]
-    assert "100% busy until the last attempt started, and 63% overall" in reader.texts("#timeline .note")[0]
+    reader = read(tmp_path)
+    reader.choose(0)
+    for step in (1, 2.5, 4, 6, 9):
+        reader.page.mouse.move(*reader.position("#curves", step, step))
+        end = 0 if step < 5 else 10
+        assert reader.texts("#tip div")[:2] == ["job 0, done", f"loss at step {end}: {end}"]
+    reader.page.mouse.click(*reader.position("#curves", 8.5, 2.1))
+    expect(reader.page.locator("tr.chosen td:first-child")).to_have_text(["0", "3"])
+
+
+def test_a_zoom_ends_when_other_jobs_are_chosen(tmp_path, read):
+    write_sweep(tmp_path, [{"overrides": [f"x={n}"], "curves": {"loss": [n + 1, n + 0.5, n]}} for n in range(12)])
+    reader = read(tmp_path)
+    reader.choose(0, 1)
+    reader.zoom("#curves", (0.2, 1.9), (0.9, 0.4))
+    reader.zoom("#parameters", (-0.4, 3), (3, 0))
+    assert reader.ranges("#curves")[0][1] < 1 and reader.ranges("#parameters")[1][1] < 4
+    assert reader.texts("tr.chosen td:first-child") == ["0", "1"]  # a drag chooses nothing
+    reader.page.mouse.click(*reader.position("#curves", 0.5, 0.75))
+    expect(reader.page.locator("tr.chosen td:first-child")).to_have_text(["1"])
+    assert reader.ranges("#curves")[0][1] < 1  # what was clicked there is in view
+    reader.page.click("#clear")
+    reader.choose(10, 11)
+    (first, last), (low, high) = reader.ranges("#curves")
+    assert first <= 0 and last >= 2 and low < 10 and high > 12 and reader.ranges("#parameters")[1][1] > 11
+
+
+def test_colours_and_marks_have_a_key_and_log_ticks_are_whole(tmp_path, read):
+    jobs = [
+        {"overrides": [f"lr={0.02 + n * 0.025:.3f}"], "curves": {"loss": [0.3, 0.02 + n * 0.025]}}
+        | {"trial": {"search": "s", "space": ["lr=tag(log,interval(0.02,0.3))"]}}
+        for n in range(12)
+    ]
+    jobs[5]["status"] = "pruned"
+    write_sweep(tmp_path, jobs, ["minimize"], ["loss"])
+    reader = read(tmp_path)
+    assert reader.key("#parameters") == ["●pruned", "●done", "★best"]
+    assert reader.key("#timeline") == ["■best", "■done", "■pruned"]
+    reader.page.check("#curves input")
+    reader.page.check("#parameters input")
+    for section, axis in [("#curves", "y"), ("#parameters", "y"), ("#parameters", "x")]:
+        ticks = reader.charts(section).first.locator(f".{axis}tick").all_text_contents()
+        assert ticks == ["0.02", "0.05", "0.1", "0.2"]
+    reader.choose(1, 5)
+    assert reader.key("#parameters") == ["●job 1: lr=0.045", "✕job 5: lr=0.145", "●others", "★best", "✕not done"]
+    assert reader.key("#timeline") == ["■others", "■job 1", "■pruned"]
 
 
 def test_a_long_curve_is_thinned_and_keeps_its_spike(tmp_path, read):

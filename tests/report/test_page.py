@@ -64,7 +64,7 @@ def test_empty_and_released_sweeps_open(tmp_path, read, kind):
         shutil.copytree(ROOT / "tests/core" / kind, target, dirs_exist_ok=True)
     reader = read(tmp_path)
     count = 0 if kind == "no jobs" else 3
-    assert reader.jobs() == list(range(count)) and reader.charts("#timeline").locator(".point").count() == count
+    assert reader.jobs() == list(range(count)) and reader.charts("#timeline").locator(".bars .point").count() == count
     assert reader.texts("#answer h2")[0].startswith("Best among") == (kind == "format_1_search")
     assert len(reader.points("#curves")) == (kind == "format_1_search")
 
@@ -124,4 +124,4 @@ def test_5000_jobs(tmp_path, read):
     reader.page.set_viewport_size({"width": 1300, "height": 2400})
     measure("draw all other charts", lambda: reader.charts("main"))
     assert reader.charts("#parameters").first.locator(".point").count() == 5000
-    assert reader.charts("#timeline").locator(".point").count() == 5000
+    assert reader.charts("#timeline").locator(".bars .point").count() == 5000

@@ -57,7 +57,7 @@ def test_a_running_sweep_with_failures_and_retries(app, read):
     expect(reader.row(4).get_by_role("link")).to_be_focused()
 
     reader.page.locator("#timeline").scroll_into_view_if_needed()
-    bars = reader.charts("#timeline").locator(".point")
+    bars = reader.charts("#timeline").locator(".bars .point")
     assert bars.count() == 11 and reader.texts("#timeline .ytick")[0].startswith("slot 0 · ")
     assert sorted(reader.texts("#timeline .bartext")) == list("00112233445")
     title, cause, *_ = reader.hover(bars.nth(8))

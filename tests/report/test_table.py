@@ -57,6 +57,84 @@ def test_filters_and_orders_are_those_of_status(tmp_path, read):
         assert reader.jobs() == jobs_in_status(tmp_path, where=where, sort="x", descending=descending)
 
 
+def test_the_filter_takes_what_the_page_prints_and_says_why_it_finds_nothing(tmp_path, read):
+    paths = [f"/datasets/imagenet/processed/2024/{part}/shards/train/index.json" for part in ("v1", "v2")]
+    jobs = [
+        {"overrides": [f"lr={(job + 1) / 3e6}", f"path={paths[job // 59]}"], "value": {"accuracy": job / 60}}
+        for job in range(60)
+    ]
+    write_sweep(tmp_path, jobs)
+    reader = read(tmp_path, height=500)
+    lr, accuracy, path = (reader.column(name)[-1 if name == "path" else 1] for name in ("lr", "accuracy", "path"))
+    assert (lr, accuracy, path) == ("6.66667e-7", "0.0166667", "…v2/…")
+    filters = {
+        (1,): [f"lr={lr}", "lr=6.66667e-07", f"lr = {lr}", f"accuracy={accuracy}", accuracy, "job 1"],
+        (50, 51, 52, 53, 54): ["job=50-54", "jobs 50-54", "50-54", "job=50, 51-54", "job>=50 job<55"],
+        (58, 59): ["accuracy>0.95", "accuracy > 0.95", "accuracy>=0.95 job!=57"],
+        (59,): [f"path={path}", path, "job==59"],
+    }
+    for wanted, texts in filters.items():
+        for text in texts:
+            reader.filter(text)
+            assert tuple(reader.jobs()) == wanted, text
+    for text, hint in {
+        "accuracy>95": "0 jobs: accuracy goes from 0 to 0.983333",
+        "status=finished": "0 jobs: status has done",
+        "acc>0.9": "acc is no column of the jobs",
+        "job=1 accuracy>0.5": "0 jobs: none meets all these conditions",
+        "adam": "0 jobs: no cell has adam. Try KEY=VALUE, KEY>NUMBER or a word",
+    }.items():
+        reader.filter(text)
+        assert reader.texts("#range") == [hint]
+
+
+def test_configs_sort_and_filter_by_the_numbers_of_their_jobs(app, read):
+    jobs = [{"overrides": [f"lr={job // 5}", f"seed={job % 5}"], "value": job} for job in range(30)]
+    jobs[29]["status"] = "failed"
+    write_sweep(app.sweep_dir, jobs, mean_over=["seed"])
+    reader = read(app.sweep_dir, height=700)
+    reader.sort("jobs")
+    in_status = [line.split()[0] for line in app.status("--mean-over", "seed", "--sort", "jobs").splitlines()[2:8]]
+    assert reader.column("jobs") == in_status == ["0-4", "5-9", "10-14", "15-19", "20-24", "25-29"]
+    for text in ("jobs=25-29", "jobs=27", "25-29", "status=4 done, 1 failed"):
+        reader.filter(text)
+        assert reader.column("jobs") == ["25-29"], text
+
+
+def test_a_narrow_window_shows_the_configs_of_seeds_that_were_swept_first(tmp_path, read):
+    jobs = [
+        {"overrides": [f"seed={seed}", f"optimizer={name}", f"learning_rate={lr}"], "curves": {"loss": [2, lr + seed]}}
+        for seed, name, lr in itertools.product(range(20), ["adam", "sgd"], [0.001, 0.01])
+    ]
+    write_sweep(tmp_path, jobs, mean_over=["seed"])
+    reader = read(tmp_path, width=375)
+    assert (
+        reader.column("jobs")[1] == "1, 5, … 77" and reader.page.locator("#rows td").first.bounding_box()["width"] < 150
+    )
+    assert "optimizer=adam" in reader.legend()[1] and "learning_rate=0.01" in reader.legend()[1]
+    assert all(each.bounding_box()["width"] < 300 for each in reader.page.locator("#curves .legendtext").all())
+    reader.filter("jobs=1, 5, … 77")
+    assert reader.column("jobs") == ["1, 5, … 77"]
+
+
+def test_the_focus_stays_in_sight(tmp_path, read):
+    jobs = [{"overrides": [f"key_number_{key}={job}" for key in range(5)], "curves": {"x": [1]}} for job in range(101)]
+    write_sweep(tmp_path, jobs)
+    reader = read(tmp_path, width=375, height=500)
+    page = reader.page
+    page.focus("#next")
+    for _ in range(2):
+        page.keyboard.press("Enter")
+        assert reader.focus() == "Next page" and reader.jobs() == [100]
+    page.locator("#rows th button").last.focus()
+    for heading in reversed(reader.texts("#rows th")[:-1]):
+        page.keyboard.press("Shift+Tab")
+        assert reader.focus() == heading
+    reader.choose(100)
+    page.press("#clear", "Enter")
+    assert reader.focus().startswith("Filter")
+
+
 def test_a_long_table_begins_with_the_best_and_configs_sort_as_in_status(tmp_path, read):
     jobs = [
         {"overrides": [f"lr={job // 2}", f"seed={job % 2}"], "value": job * 7 % 32, "peak_memory_mb": 100 + job}

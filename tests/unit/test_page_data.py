@@ -6,21 +6,9 @@ import optuna
 import pytest
 
 from ddp_launcher.report.html.data import collect
+from ddp_launcher.results.selection import sorted_by
 from ddp_launcher.search import draws
-from report.stored_sweep import write_sweep
-
-START = 1e9
-
-
-def job(*attempts, **fields):
-    """Each attempt is its start, its seconds, its status and its devices, and perhaps its launcher's start."""
-    log = [
-        {"launched_at": START + sum(launched), "started_at": START + start, "seconds": seconds, "status": status}
-        | {"failure": "it broke" if status == "failed" else None, "devices": list(devices), "hosts": ["host"]}
-        for start, seconds, status, devices, *launched in attempts
-    ]
-    last = {name: value for name, value in log[-1].items() if name != "launched_at"}
-    return {**last, "attempts": len(log), "attempt_log": log, **fields}
+from report.stored_sweep import START, job, write_sweep
 
 
 def timeline(sweep_dir, jobs, is_live=False):
@@ -69,6 +57,30 @@ def test_a_superseded_job_has_held_its_device_too(tmp_path):
 def test_a_killed_attempt_ends_at_its_last_progress(tmp_path):
     (attempt,) = timeline(tmp_path, [job((0, None, "running", ""), progress_at=START + 6)])["attempts"]
     assert (attempt["status"], attempt["seconds"]) == ("killed", 6)
+
+
+def test_a_silent_attempt_ran_until_its_launcher_was_killed(tmp_path):
+    found = timeline(tmp_path, [job((1, None, "running", "0"), (90, 1, "done", "0", 89)), job((0, 6, "done", "1"))])
+    assert [(each["status"], each["seconds"]) for each in found["attempts"]][1] == ("killed", 5)
+
+
+def test_each_launcher_has_slots_of_its_own_only_while_it_runs_beside_another(tmp_path):
+    beside = [job((0, 4, "done", ""), n_jobs=2), job((2, 4, "done", "", 1), n_jobs=1)]
+    found = timeline(tmp_path, [*beside, job((50, 4, "done", "", 49), n_jobs=2)])
+    assert lanes(found) == {"slot 0": (2, 1), "slot 1": (0, 0), "slot 2": (1, 1)} and found["busy"] == 0.6
+
+
+def test_unused_slots_count_also_without_a_lane(tmp_path):
+    found = timeline(tmp_path, [job((0, 4, "done", ""), n_jobs=100)])
+    assert (len(found["lanes"]), found["moreUnused"], found["busy"]) == (17, 83, 0.01)
+
+
+@pytest.mark.parametrize(
+    "ordered",
+    [[[5, 9], [25], [100, 1]], [[-2], [-1], [1e-5], [0.25], [0.5]], ["9", "10"], ["vit8", "vit16"], ["p0.25", "p0.5"]],
+)
+def test_numbers_within_a_cell_sort_by_their_size(ordered):
+    assert [row["x"] for row in sorted_by([{"x": x} for x in reversed(ordered)], "x", False)] == ordered
 
 
 def test_a_record_without_a_log_shows_its_last_attempt(tmp_path):

@@ -29,7 +29,9 @@ function winnerView({ name, scores, overrides }, shared) {
 function currentAnswer() {
   if (!isOwnGoal()) return goal.choice.answers[goal.direction];
   const isOpen = data.choices.length && !data.answer.hasObjective;
-  return isOpen ? { ...data.answer, title: "The sweep has no objective. Choose a result to see which is best" } : data.answer;
+  return isOpen
+    ? { ...data.answer, title: "The sweep has no objective. Choose a result to see which is best" }
+    : data.answer;
 }
 
 function showAnswer() {

@@ -129,14 +129,16 @@ function describeValues(table, key, column) {
 
 // A term's `test` of a row, and the `hint` for when it finds none.
 function parseTerm(table, term) {
-  const columnOf = (key) => table.columns.get(key === "jobs" && !table.columns.has(key) ? "job" : key) ?? sharedColumn(table, key);
+  const columnOf = (key) =>
+    table.columns.get(key === "jobs" && !table.columns.has(key) ? "job" : key) ?? sharedColumn(table, key);
   // The override ~key, which deletes a key, has a column of that name. A key itself may have a < in it.
   const patterns = [/^\+*([^=]+)(=)(.*)$/s, /^\+*([^=<>!]+?)\s*([<>]=?|!=|==?)\s*(.*)$/s, /^(~.+)$/];
   const readings = patterns.map((pattern) => term.match(pattern)).filter(Boolean);
   const known = readings.find(([, key, , written]) => columnOf(key) && !written?.startsWith("="));
   const [, key, operator = "=", written = "true"] = known ?? readings.at(-1) ?? [];
   const asWord = () => testOfWord(table, term.toLowerCase());
-  if (key === undefined) return { test: asWord(), hint: () => `no cell has ${term}. Try KEY=VALUE, KEY>NUMBER or a word` };
+  if (key === undefined)
+    return { test: asWord(), hint: () => `no cell has ${term}. Try KEY=VALUE, KEY>NUMBER or a word` };
   if (!known) return { test: term.includes("=") ? () => false : asWord(), unknown: key };
   const column = columnOf(key);
   const hint = () => describeValues(table, key, column);

@@ -25,7 +25,11 @@ function addGoalMenus(place, hasDefault) {
   direction.onchange = () => setGoal(goal.choice, direction.value);
   onChange(["goal"], () => {
     result.value = data.choices.indexOf(goal.choice);
-    Object.assign(direction, { value: goal.direction, hidden: !goal.choice, disabled: Boolean(goal.choice?.direction) });
+    Object.assign(direction, {
+      value: goal.direction,
+      hidden: !goal.choice,
+      disabled: Boolean(goal.choice?.direction),
+    });
   });
   place.append(element("label", {}, "Judge by ", result), direction);
 }

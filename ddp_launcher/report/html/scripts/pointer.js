@@ -28,7 +28,8 @@ function listenToLines(target, chart) {
   target.addEventListener("pointerdown", (event) => (pressed = event), true);
   // Plotly hands a click on, but not the end of a drag. The browser may send the same click as well.
   target.onclick = (event) => {
-    const isStill = pressed && Math.hypot(event.clientX - pressed.clientX, event.clientY - pressed.clientY) < OWN_REACH_PX;
+    const isStill =
+      pressed && Math.hypot(event.clientX - pressed.clientX, event.clientY - pressed.clientY) < OWN_REACH_PX;
     const point = isStill && pointOnLine(target, pressed);
     pressed = null;
     if (point) chooseIn(chart, point);
@@ -39,8 +40,12 @@ function listenToLines(target, chart) {
 function pointOnLine(target, { clientX, clientY }) {
   const area = target.querySelector(".nsewdrag").getBoundingClientRect();
   if (clientX < area.left || clientX > area.right || clientY < area.top || clientY > area.bottom) return null;
-  const scale = ({ type, range: [low, high] }, start, end) => (value) =>
-    isNumber(value) ? start + (((type === "log" ? Math.log10(value) : value) - low) / (high - low)) * (end - start) : NaN;
+  const scale =
+    ({ type, range: [low, high] }, start, end) =>
+    (value) =>
+      isNumber(value)
+        ? start + (((type === "log" ? Math.log10(value) : value) - low) / (high - low)) * (end - start)
+        : NaN;
   // In pixels from the pointer.
   const xOf = scale(target.layout.xaxis, area.left - clientX, area.right - clientX);
   const yOf = scale(target.layout.yaxis, area.bottom - clientY, area.top - clientY);

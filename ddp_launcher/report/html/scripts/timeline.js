@@ -50,17 +50,30 @@ function timelineChart() {
   }));
   // A bar of a pixel or less would vanish, so a mark of a fixed width stands on it. The rarer colours are on top.
   const shortest = (seconds * THINNEST_PX) / (find("#timeline .chart").clientWidth / 2); // labels take up to half
-  const marks = [...groupBy(allBars.filter(({ at }) => attempts[at].seconds <= shortest), ({ at }) => looks[at][0])]
+  const marks = [
+    ...groupBy(
+      allBars.filter(({ at }) => attempts[at].seconds <= shortest),
+      ({ at }) => looks[at][0],
+    ),
+  ]
     .sort(([, some], [, others]) => others.length - some.length)
     .map(([color, bars]) => ({
       mode: "markers",
       customdata: bars.map(({ at }) => at),
       x: bars.map(({ at }) => (attempts[at].start + attempts[at].seconds / 2) / unitSeconds),
       y: bars.map(({ y }) => y),
-      marker: { symbol: "line-ns", size: bars.map(({ width }) => 0.7 * width * laneHeight), opacity: 1, line: { color, width: THINNEST_PX } },
+      marker: {
+        symbol: "line-ns",
+        size: bars.map(({ width }) => 0.7 * width * laneHeight),
+        opacity: 1,
+        line: { color, width: THINNEST_PX },
+      },
       cliponaxis: false,
     }));
-  showKey("#timeline", looks.map(([color, text]) => ["■", color, text]));
+  showKey(
+    "#timeline",
+    looks.map(([color, text]) => ["■", color, text]),
+  );
   const names = shortLabels(
     lanes.map(({ name }) => name),
     24,
