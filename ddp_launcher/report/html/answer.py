@@ -7,7 +7,7 @@ from typing import Any
 
 from ddp_launcher.report import layout, text
 from ddp_launcher.report.means_table import verdicts
-from ddp_launcher.report.notes import best_title, edge_note, pasteable_overrides, unranked_note
+from ddp_launcher.report.notes import best_title, edge_note, gain_note, pasteable_overrides, unranked_note
 from ddp_launcher.results.means import Means
 from ddp_launcher.results.objective import saved_curves, winner_among
 from ddp_launcher.results.rows import Results, SweepJobs, shared_overrides
@@ -33,7 +33,9 @@ def make_answer(sweep: SweepJobs, results: Results, means: Means | None) -> dict
     sentences = [_lead(sweep) + NO_NOISE] if is_comparison else []
     if means and sweep.info.directions:
         sentences = verdicts(means, View())
-    sentences += [note.removeprefix("! ") for winner in sweep.winners for note in edge_note(winner)]
+    sentences += [
+        note.removeprefix("! ") for winner in sweep.winners for note in (*gain_note(winner), *edge_note(winner))
+    ]
     sentences += unranked_note(results.unranked())
     return {
         "title": title,
