@@ -102,7 +102,7 @@ def test_a_search_opens_with_its_objective_and_a_pair_without_a_test_gets_its_co
 def test_cells_are_judged_apart(tmp_path, read):
     jobs = [
         {"overrides": [f"data={'ab'[n // 2]}", f"x={n % 2}"], "value": {"loss": n, "score": n}}
-        | {"trial": {"search": "ab"[n // 2], "cell": [f"data={'ab'[n // 2]}"]}}
+        | {"trial": {"search": "s", "cell": [f"data={'ab'[n // 2]}"]}}
         for n in range(4)
     ]
     write_sweep(tmp_path, jobs, ["minimize"], ["loss"], for_each=["data"])

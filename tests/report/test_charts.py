@@ -57,7 +57,7 @@ def test_chosen_jobs_get_distinct_curves_and_their_differences(tmp_path, read):
     assert reader.legend() == ["job 3: lr=3 net=a", "job 5: lr=5 net=a", "job 7: lr=7 net=b"]
     assert reader.comparison()["depth"] == ["0", "0", "1"] and len(reader.points("#parameters")[0]) == 3
     reader.page.set_viewport_size({"width": 150, "height": 2400})
-    expect(reader.page.locator("#curves .legendtext")).to_have_text(["job 3", "job 5", "job 7"])
+    expect(reader.page.locator("#curves .legendtext").first.locator("tspan")).to_have_text(["job 3: lr=3", "net=a"])
 
 
 def test_a_config_is_a_mean_curve_with_a_band(tmp_path, read):

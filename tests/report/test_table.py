@@ -71,6 +71,7 @@ def test_the_filter_takes_what_the_page_prints_and_says_why_it_finds_nothing(tmp
         (1,): [f"lr={lr}", "lr=6.66667e-07", f"lr = {lr}", f"accuracy={accuracy}", accuracy, "job 1"],
         (50, 51, 52, 53, 54): ["job=50-54", "jobs 50-54", "50-54", "job=50, 51-54", "job>=50 job<55"],
         (58, 59): ["accuracy>0.95", "accuracy > 0.95", "accuracy>=0.95 job!=57"],
+        (1, 30): [f"accuracy={accuracy},0.5"],
         (59,): [f"path={path}", path, "job==59"],
     }
     for wanted, texts in filters.items():

@@ -53,6 +53,6 @@ def test_short_and_killed_attempts_can_be_seen(tmp_path, read):
     marks = reader.charts("#timeline").locator(".scatterlayer .point").all()
     assert [mark.evaluate("(it) => getComputedStyle(it).strokeWidth") for mark in marks] == ["3px"] * 2
     for second, lane, title in [(0.25, 0, "job 0, attempt 1 of 2, failed, 0.5 s"), (9000.5, 1, "job 1, killed")]:
-        x, y = reader.position("#timeline", second, lane)
+        x, y = reader.position("#timeline", second / 3600, lane)
         reader.page.mouse.move(x + (1 if lane == 0 else -1), y)
         expect(reader.page.locator("#tip")).to_contain_text(title)

@@ -71,12 +71,13 @@ function testOfCondition(column, written) {
 // The first of these tests that finds a row.
 const firstThatFinds = (table, ...tests) => tests.find((test) => table.order.some(test)) ?? (() => false);
 
-function testOfPrinted(column, written) {
-  const wanted = new Set([written, ...written.split(",")].map((each) => each.trim()));
-  const numbers = new Set([...wanted].filter(Boolean).map(Number));
+function testOfPrinted(table, column, written) {
+  const pieces = [written, ...written.split(",")].map((each) => each.trim());
+  const wanted = new Set(pieces.filter((each) => each && !table.order.some(testOfCondition(column, each))));
+  const numbers = new Set([...wanted].map(Number));
   return (row) => {
     const text = printedText(column, row);
-    return isNumber(column.cells[row]) ? numbers.has(Number(text)) : Boolean(text) && wanted.has(text);
+    return isNumber(column.cells[row]) ? numbers.has(Number(text)) : wanted.has(text);
   };
 }
 
@@ -89,8 +90,9 @@ function testOfJobs(table, written) {
 }
 
 function testOfEquality(table, column, written) {
-  const printed = column.name === table.shown[0] ? testOfJobs(table, written) : testOfPrinted(column, written);
-  return firstThatFinds(table, testOfCondition(column, written), printed);
+  const printed = column.name === table.shown[0] ? testOfJobs(table, written) : testOfPrinted(table, column, written);
+  const exact = testOfCondition(column, written);
+  return (row) => exact(row) || printed(row);
 }
 
 function testOfOrder(column, operator, written) {
