@@ -10,6 +10,7 @@ _COMMANDS = {
     "run": "run a Hydra script in place of torchrun: one job, or a sweep",
     "search": "tune a script's config: `run`, with short names for a search's settings",
     "status": "show the jobs of a running, finished or killed sweep",
+    "table": "print a paper's table: methods by data sets, as mean and deviation over seeds",
     "report": "write a sweep's table, curves and timeline into one HTML file",
     "stacks": "show where each rank of the running jobs is, and what it waits for",
     "cancel": "stop some jobs of a running sweep, or all of it",

@@ -13,7 +13,8 @@ from pathlib import Path
 from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
-from ddp_launcher.report.means_table import render_means, render_own_means
+from ddp_launcher.report.means_table import render_means
+from ddp_launcher.report.paper.own import render_ending
 from ddp_launcher.report.table import render_jobs
 from ddp_launcher.report.writer import discard, is_terminal
 from ddp_launcher.results.means import average, choose_groups
@@ -88,7 +89,7 @@ def _as_table(results: Results, view: View, over: list[str] | None) -> str:
     if over:
         return render_means(average(results, over, view.where, every_job=view.every_job), view)
     is_plain = not (view.where or view.sort or view.columns or view.every_job) and len(results.sweeps) == 1
-    return render_jobs(results, view) + (render_own_means(results) if is_plain else "")
+    return render_jobs(results, view) + (render_ending(results) if is_plain else "")
 
 
 def _as_json(results: Results, view: View) -> str:
@@ -111,12 +112,5 @@ def _as_csv(results: Results, view: View, over: list[str] | None) -> str:
         rows, columns = choose_jobs(results, view), view.columns or results.columns
     on_terminal, file = is_terminal(sys.stdout), io.StringIO()
     lines: list[Sequence[object]] = [columns, *([row.get(name) for name in columns] for row in rows)]
-    csv.writer(file).writerows([_csv_cell(value, on_terminal) for value in line] for line in lines)
+    csv.writer(file).writerows([text.csv_cell(value, on_terminal) for value in line] for line in lines)
     return file.getvalue()
-
-
-def _csv_cell(value: object, on_terminal: bool) -> str:
-    cell = "" if value is None else text.cell(value)
-    if isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))):
-        cell = "'" + cell  # or a spreadsheet would run it as a formula
-    return text.escape(cell) if on_terminal else cell

@@ -5,7 +5,9 @@ from collections import Counter, defaultdict
 
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
+from ddp_launcher.report.columns import main_outputs, shown_outputs, shown_settings
 from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some, units_of
+from ddp_launcher.report.notes import tuning_luck_note
 from ddp_launcher.results.means import Group, Means, average, choose_groups, own_keys
 from ddp_launcher.results.rows import Results, Search, as_float, is_number
 from ddp_launcher.results.selection import View
@@ -27,28 +29,26 @@ def render_own_means(results: Results) -> str:
 def render_means(means: Means, view: View) -> str:
     results, groups = means.results, choose_groups(means, view)
     shown = groups if view.every_job else groups[:MOST_ROWS]
-    outputs = list(map(means.name_of, means.own_outputs))
     keys = [
-        means.name_of(key) for key in means.keys if key in (*results.swept, *results.also_differing, *results.places)
+        means.name_of(key) for key in means.keys if key in (*results.swept, *shown_settings(results), *results.places)
     ]
     swept = [means.name_of(key) for key in means.keys if key in results.swept]
-    with_spread = [f"{name}{part}" for name in outputs for part in ("", ".std")]
-    names = ["jobs", *(view.columns or [*keys, "status", "n", "seconds", *with_spread, *filter(None, [view.sort])])]
-    needed = {
-        "jobs",
-        "status",
-        "n",
-        view.sort or "",
-        *view.columns,
-        *with_spread[: 2 * max(1, len(results.objectives))],
-    }
+
+    def with_spread(outputs: list[str]) -> list[str]:
+        """A result that is the same in all repeats, such as the last epoch, needs no column of zeros."""
+        names = [means.name_of(name) for name in outputs if name in means.outputs]
+        varied = {name for name in names if any(group.cells.get(f"{name}.std", 0) != 0 for group in shown)}
+        return [column for name in names for column in (name, *[f"{name}.std"] * (name in varied))]
+
+    outputs = with_spread(shown_outputs(results))
+    names = ["jobs", *(view.columns or [*keys, "status", "n", "seconds", *outputs, *filter(None, [view.sort])])]
+    needed = {"jobs", "status", "n", view.sort or "", *view.columns, *with_spread(main_outputs(results))}
     rows = [{name: group.get(name) for name in view.columns} | group.cells | {"jobs": _jobs(group)} for group in shown]
     layout = Layout(rows, names, needed, keys=swept, minor=results.columns_from("config"), units=units_of(results))
 
     noun = "finalist" if means.is_final and not view.every_job else "config"
     notes = [f"{len(groups)} {noun}{'s' * (len(groups) != 1)}, each a mean over {', '.join(means.over)}"]
-    folders = shlex.join(str(sweep.dir) for sweep in results.sweeps)
-    command = f"hydra-ddp status {folders} --mean-over {shlex.quote(','.join(means.over))}"
+    command = _status_command(means)
     notes += [note for sweep in results.sweeps for note in sweep.damage]
     if results.code in means.keys:
         notes.append(f"Jobs of other code have rows of their own. To join them: {command},{results.code}")
@@ -61,16 +61,21 @@ def render_means(means: Means, view: View) -> str:
 
 def verdicts(means: Means, view: View) -> list[str]:
     """Each search has its own: what differs between two searches, such as their data, is no merit of a config."""
-    results = means.results
-    return [
+    results, parts = means.results, means.by_search()
+    sentences = [
         results.title_of(search) + sentence
-        for search, part in means.by_search().items()
+        for search, part in parts.items()
         for sentence in _verdicts_within(search, part, view)
     ]
+    # With `for_each`, a search's finalists share their method, and the table of winners has this note.
+    finals = [search[0].info for search, part in parts.items() if search and part.is_final and len(part.groups) > 1]
+    if finals and not finals[0].for_each and not any(map(results.withheld, parts)):
+        sentences[-1] += " " + tuning_luck_note(["METHOD"], means.over, has_final_round=True)
+    return sentences
 
 
 def _verdicts_within(search: Search | None, means: Means, view: View) -> list[str]:
-    """One sentence, or one for each objective, or without a direction one for each end of the first result."""
+    """One sentence, or one for each objective. A result whose direction nobody gave may be a counter, and gets none."""
     results = means.results
     if withheld := results.withheld(search):
         return [f"No config leads, since {withheld}."]
@@ -87,14 +92,13 @@ def _verdicts_within(search: Search | None, means: Means, view: View) -> list[st
         return [_verdict(means, sort, sort, "maximize" if view.descending else "minimize")]
     if not means.own_outputs:
         return ["No finished job has returned or logged a number, so no config leads."]
-    column = means.own_outputs[0]
-    lower, higher = (_verdict(means, column, column, direction) for direction in ("minimize", "maximize"))
-    if lower == higher:
-        return [lower]
-    return [
-        f"If {end} is better: {sentence[0].lower()}{sentence[1:]}"
-        for end, sentence in (("lower", lower), ("higher", higher))
-    ]
+    command = f"{_status_command(means)} --sort RESULT"
+    return [f"For a verdict, name the result, and add --descending if higher is better: {command}"]
+
+
+def _status_command(means: Means) -> str:
+    folders = shlex.join(str(sweep.dir) for sweep in means.results.sweeps)
+    return f"hydra-ddp status {folders} --mean-over {shlex.quote(','.join(means.over))}"
 
 
 def _verdict(means: Means, column: str, title: str, direction: str) -> str:

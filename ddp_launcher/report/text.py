@@ -72,3 +72,10 @@ def cell(value: object, digits: int | None = None) -> str:
     if isinstance(value, float):
         return f"{value:.{digits}g}" if digits else repr(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def csv_cell(value: object, on_terminal: bool) -> str:
+    written = "" if value is None else cell(value)
+    if isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))):
+        written = "'" + written  # or a spreadsheet would run it as a formula
+    return escape(written) if on_terminal else written

@@ -1,5 +1,7 @@
 """The system's Chromium and Firefox, driven by playwright. No browser is downloaded, and these reach no network."""
 
+import contextlib
+import functools
 import os
 import shutil
 
@@ -34,29 +36,41 @@ AS_AN_OLD_BROWSER = """
 """
 
 
-@pytest.fixture(scope="session", params=["chromium", "firefox-esr"])
-def browser(request):
-    program = shutil.which(request.param)
-    assert program, f"These tests need a browser: apt-get install {request.param}"
+@pytest.fixture(scope="session")
+def start_browser():
+    """Each browser starts once, when a test first needs it."""
     expect.set_options(timeout=1000 * DEADLINE_S)
-    with sync_playwright() as playwright:
-        if request.param == "chromium":
-            browser = playwright.chromium.launch(executable_path=program, args=OFFLINE_CHROMIUM)
-        else:  # This channel speaks WebDriver BiDi. The usual one needs playwright's own, patched Firefox.
-            browser = playwright.firefox.launch(
+    with sync_playwright() as playwright, contextlib.ExitStack() as browsers:
+
+        @functools.cache
+        def start(name):
+            program = shutil.which(name)
+            assert program, f"These tests need a browser: apt-get install {name}"
+            if name == "chromium":
+                return browsers.enter_context(
+                    playwright.chromium.launch(executable_path=program, args=OFFLINE_CHROMIUM)
+                )
+            firefox = playwright.firefox.launch(
                 executable_path=program,
-                channel="moz-firefox",
+                channel="moz-firefox",  # WebDriver BiDi. The usual channel needs playwright's own, patched Firefox.
                 firefox_user_prefs=OFFLINE_FIREFOX,
                 env=os.environ | {"MOZ_CRASHREPORTER_DISABLE": "1", "MOZ_REMOTE_SETTINGS_DEVTOOLS": "1"},
             )
-        with browser:
-            yield browser
+            return browsers.enter_context(firefox)
+
+        yield start
 
 
 @pytest.fixture
-def read(browser, tmp_path_factory):
+def browser_name():
+    """Unless a test runs `in_both_browsers`."""
+    return os.environ.get("TEST_BROWSER", "chromium")
+
+
+@pytest.fixture
+def read(start_browser, browser_name, tmp_path_factory):
     """Opens a sweep's page. Afterwards it checks that the page had no error, and asked for no file but itself."""
-    page, errors, requests = browser.new_page(), [], []
+    page, errors, requests = start_browser(browser_name).new_page(), [], []
     page.set_default_timeout(1000 * DEADLINE_S)
     page.add_init_script(AS_AN_OLD_BROWSER)
     page.on("pageerror", lambda error: errors.append(error.stack))

@@ -1,6 +1,10 @@
 """What a reader does with the page and sees on it. Clicks, keys and hovers are the browser's real ones."""
 
+import pytest
 from playwright.sync_api import expect
+
+# For tests of what browsers do in ways of their own: layout, the pointer, the focus and the clipboard.
+in_both_browsers = pytest.mark.parametrize("browser_name", ["chromium", "firefox-esr"])
 
 
 class Reader:

@@ -10,6 +10,7 @@ from ddp_launcher.report.means_table import verdicts
 from ddp_launcher.results.means import average
 from ddp_launcher.results.rows import SweepJobs, tabulate
 from ddp_launcher.results.selection import View
+from report.reader import in_both_browsers
 from report.stored_sweep import table_of, write_sweep
 
 
@@ -27,6 +28,7 @@ def status_verdicts(sweep_dir, where=(), **options):
     return verdicts(average(tabulate([SweepJobs.read(sweep_dir, is_live=False)]), ["seed"], where), View(**options))
 
 
+@in_both_browsers
 def test_the_winners_overrides_are_copied_whole_and_find_it_again(tmp_path, read):
     path = "/data/" + "long/" * 40 + "train.bin"
     own = ["+warmup=200", "note='c, d'", f"path={path}", "lr=0.0012345678901234"]
@@ -63,6 +65,7 @@ def test_the_verdict_is_that_of_status(tmp_path, read, second, conclusion):
         assert reader.texts("#verdict b") == [conclusion] and reader.texts("#winners code") == [winner]
 
 
+@in_both_browsers
 def test_the_reader_chooses_the_result_and_two_configs_get_a_verdict(tmp_path, read):
     write_sweep(tmp_path, three_nets(), mean_over=["seed"])
     reader = read(tmp_path)
@@ -122,8 +125,8 @@ def test_the_top_names_jobs_whose_results_are_not_finite(tmp_path, read):
     reader = read(tmp_path)
     assert reader.texts("#totals .dotted") == ["2 done", "3 done, but NaN or infinite", "1 suspect"]
     assert reader.texts("#warnings p") == [
-        "loss, norm ended as NaN in 2 jobs: 1, 3.",
-        "loss, norm ended as infinite in 1 job: 4.",
+        "Jobs 1, 3 ended with NaN in loss, norm.",
+        "Job 4 ended with an infinite value in loss, norm.",
     ]
     reader.choose(0)
     assert reader.points("#parameters")[0] and (1, 3) in reader.points("#curves")[0]  # the suspect job is drawn too

@@ -5,6 +5,7 @@ import math
 import pytest
 from playwright.sync_api import expect
 
+from report.reader import in_both_browsers
 from report.stored_sweep import write_sweep
 
 
@@ -119,6 +120,7 @@ def test_axes_have_the_scales_of_the_space_and_count_what_they_leave_out(tmp_pat
     assert reader.comparison()["path"] == paths and reader.texts("#comparison mark") == ["v1/", "v2/"]
 
 
+@in_both_browsers
 def test_a_narrow_window_shows_whole_labels_and_does_not_scroll_sideways(tmp_path, read):
     keys = [f"model.encoder.block_{number}.attention_dropout_probability" for number in range(10)]
     jobs = [{"overrides": [f"{key}={job}" for key in keys], "curves": {"loss": [2, job]}} for job in range(3)]
@@ -133,6 +135,7 @@ def test_a_narrow_window_shows_whole_labels_and_does_not_scroll_sideways(tmp_pat
     assert reader.page.evaluate("document.documentElement.scrollWidth") == 375
 
 
+@in_both_browsers
 def test_the_pointer_finds_a_curve_between_its_steps(tmp_path, read):
     # Other curves have points all along the way of job 0, which has logged two steps.
     jobs = [{"curves": {"loss": [0, 10]}}] + [{"curves": {"loss": [n + 0.1] * 11}} for n in range(11)]
@@ -150,6 +153,7 @@ def test_the_pointer_finds_a_curve_between_its_steps(tmp_path, read):
     expect(reader.page.locator("tr.chosen td:first-child")).to_have_text(["0", "3"])
 
 
+@in_both_browsers
 def test_a_zoom_ends_when_other_jobs_are_chosen(tmp_path, read):
     write_sweep(tmp_path, [{"overrides": [f"x={n}"], "curves": {"loss": [n + 1, n + 0.5, n]}} for n in range(12)])
     reader = read(tmp_path)
@@ -167,6 +171,7 @@ def test_a_zoom_ends_when_other_jobs_are_chosen(tmp_path, read):
     assert first <= 0 and last >= 2 and low < 10 and high > 12 and reader.ranges("#parameters")[1][1] > 11
 
 
+@in_both_browsers
 def test_colours_and_marks_have_a_key_and_log_ticks_are_whole(tmp_path, read):
     jobs = [
         {"overrides": [f"lr={0.02 + n * 0.025:.3f}"], "curves": {"loss": [0.3, 0.02 + n * 0.025]}}

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from harness import HYDRA_DDP, ROOT
+from report.reader import in_both_browsers
 from report.stored_sweep import write_sweep
 
 
@@ -35,6 +36,7 @@ def test_no_script_has_a_lookbehind():
     assert scripts and "(?<=" not in scripts and "(?<!" not in scripts
 
 
+@in_both_browsers
 def test_users_text_stays_text(tmp_path, read):
     texts = ["</script><script>ran=1", "<img src=x onerror=ran=1>", "<b>&amp;</b>", "<!--", "$data %{x}"]
     jobs = [

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from ddp_launcher.results.means import average, choose_groups
 from ddp_launcher.results.rows import SweepJobs, tabulate
 from ddp_launcher.results.selection import View, choose_jobs
+from report.reader import in_both_browsers
 from report.stored_sweep import table_of, write_sweep
 
 # As a user may write them in an override, with several spellings of some values.
@@ -102,6 +103,7 @@ def test_configs_sort_and_filter_by_the_numbers_of_their_jobs(app, read):
         assert reader.column("jobs") == ["25-29"], text
 
 
+@in_both_browsers
 def test_a_narrow_window_shows_the_configs_of_seeds_that_were_swept_first(tmp_path, read):
     jobs = [
         {"overrides": [f"seed={seed}", f"optimizer={name}", f"learning_rate={lr}"], "curves": {"loss": [2, lr + seed]}}
@@ -118,6 +120,7 @@ def test_a_narrow_window_shows_the_configs_of_seeds_that_were_swept_first(tmp_pa
     assert reader.column("jobs") == ["1, 5, … 77"]
 
 
+@in_both_browsers
 def test_the_focus_stays_in_sight(tmp_path, read):
     jobs = [{"overrides": [f"key_number_{key}={job}" for key in range(5)], "curves": {"x": [1]}} for job in range(101)]
     write_sweep(tmp_path, jobs)
@@ -171,6 +174,7 @@ def test_a_filter_moves_to_the_table_that_has_its_key(tmp_path, read):
     assert reader.texts("#range") == ["sed is no column of the configs"]
 
 
+@in_both_browsers
 def test_rows_work_by_keyboard_and_their_text_can_be_selected(tmp_path, read):
     jobs = [{"overrides": [f"net=name{job}"], "value": job} for job in range(4)]
     jobs[2] |= {"status": "failed", "failure": "it broke"}

@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from report.reader import in_both_browsers
 from report.stored_sweep import job, write_sweep
 
 
@@ -22,6 +23,7 @@ def test_two_jobs_keep_half_of_four_places_busy(app, read, setting, lane):
     assert 25 <= int(reader.texts("#totals a")[0].removesuffix("% busy")) <= 50
 
 
+@in_both_browsers
 def test_a_requeue_onto_other_hosts(tmp_path, read):
     first, second = ["n9:0", "n10:0"], ["n10:0", "n11:0"]
     requeued = job((0, 60, "interrupted", first), (3660, 40, "done", second, 3650))
@@ -46,6 +48,7 @@ def test_cpu_jobs_on_several_hosts(tmp_path, read):
     assert read(tmp_path).lanes() == ["a slot 0 · 100%", "b slot 0 · 50%", "b slot 1 · 100%", "spare slot 0 · 0%"]
 
 
+@in_both_browsers
 def test_short_and_killed_attempts_can_be_seen(tmp_path, read):
     retried = job((0, 0.5, "failed", "0"), (0.5, 9000, "done", "0"))
     write_sweep(tmp_path, [retried, job((9999, None, "running", "1", 9998))])

@@ -49,7 +49,8 @@ function showAnswer() {
 
 function notFiniteNote({ names, kind, jobs: rows }) {
   const labels = listSome(rows.map((row) => jobs.rows[row].label));
-  return `${listSome(names, 4)} ended as ${kind} in ${plural(rows.length, "job")}: ${labels}.`;
+  const what = kind === "NaN" ? kind : "an infinite value";
+  return `Job${rows.length > 1 ? "s" : ""} ${labels} ended with ${what} in ${listSome(names, 4)}.`;
 }
 
 function setUpAnswer() {
