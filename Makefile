@@ -53,7 +53,7 @@ test-versions: .venv-hydra14/ready
 test-matrix:
 	PYTHONPATH=tests $(PYTHON) -m matrix $(ONLY)
 
-# Needs Chromium.
+# Needs Debian's chromium and firefox-esr.
 test-report: .venv/ready
 	$(BIN)/python -m pytest tests/report
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from harness import HYDRA_DDP, ROOT
+from report.reader import in_both_browsers
 from report.stored_sweep import write_sweep
 
 
@@ -35,6 +36,7 @@ def test_no_script_has_a_lookbehind():
     assert scripts and "(?<=" not in scripts and "(?<!" not in scripts
 
 
+@in_both_browsers
 def test_users_text_stays_text(tmp_path, read):
     texts = ["</script><script>ran=1", "<img src=x onerror=ran=1>", "<b>&amp;</b>", "<!--", "$data %{x}"]
     jobs = [
@@ -64,7 +66,7 @@ def test_empty_and_released_sweeps_open(tmp_path, read, kind):
         shutil.copytree(ROOT / "tests/core" / kind, target, dirs_exist_ok=True)
     reader = read(tmp_path)
     count = 0 if kind == "no jobs" else 3
-    assert reader.jobs() == list(range(count)) and reader.charts("#timeline").locator(".point").count() == count
+    assert reader.jobs() == list(range(count)) and reader.charts("#timeline").locator(".bars .point").count() == count
     assert reader.texts("#answer h2")[0].startswith("Best among") == (kind == "format_1_search")
     assert len(reader.points("#curves")) == (kind == "format_1_search")
 
@@ -124,4 +126,4 @@ def test_5000_jobs(tmp_path, read):
     reader.page.set_viewport_size({"width": 1300, "height": 2400})
     measure("draw all other charts", lambda: reader.charts("main"))
     assert reader.charts("#parameters").first.locator(".point").count() == 5000
-    assert reader.charts("#timeline").locator(".point").count() == 5000
+    assert reader.charts("#timeline").locator(".bars .point").count() == 5000
