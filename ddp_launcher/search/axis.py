@@ -33,10 +33,10 @@ class Range:
         return self._at(rng.random())
 
     def near(self, value: Any, deviation: float, rng: random.Random) -> Any:
-        return self._at(_moved(self._place(value), deviation, rng))
+        return self._at(_moved(self.place(value), deviation, rng))
 
-    def distance(self, one: Any, other: Any) -> float:
-        return abs(self._place(one) - self._place(other))
+    def place(self, value: float) -> float:
+        return (self._scaled(value) - self._start) / self._width
 
     @property
     def size(self) -> float:
@@ -47,16 +47,15 @@ class Range:
 
     def edge(self, value: Any) -> str:
         """Empty unless the value is at an end, or close to it."""
-        place = 0 if value == self._low else 1 if value == self._high else self._place(value)
+        place = 0 if value == self._low else 1 if value == self._high else self.place(value)
         return "" if self.size < _FEWEST_WITH_EDGES else "lower" * (place < _EDGE) + "upper" * (place > 1 - _EDGE)
 
     def _scaled(self, value: float) -> float:
         return math.log(value) if self._is_log else value
 
-    def _place(self, value: float) -> float:
-        return (self._scaled(value) - self._start) / self._width
-
     def _at(self, place: float) -> Any:
+        if not 0 < place < 1:  # the end itself, without the logarithm's rounding error
+            return self._nearest(self._high if place else self._low)
         scaled = self._start + place * self._width
         return self._nearest(math.exp(scaled) if self._is_log else scaled)
 
@@ -90,13 +89,12 @@ class Choices:
         if not self._is_ordered:
             return self.anywhere(rng) if rng.random() < 2 * deviation else value
         count = len(self._choices)
-        place = _moved((self._choices.index(value) + 0.5) / count, deviation, rng)
-        return self._choices[min(int(place * count), count - 1)]
+        return self._choices[min(int(_moved(self.place(value), deviation, rng) * count), count - 1)]
 
-    def distance(self, one: Any, other: Any) -> float:
-        if not self._is_ordered:
-            return float(one != other)
-        return abs(self._choices.index(one) - self._choices.index(other)) / len(self._choices)
+    def place(self, value: Any) -> float:
+        """Choices without an order are a whole range apart."""
+        index = self._choices.index(value)
+        return (index + 0.5) / len(self._choices) if self._is_ordered else index
 
     @property
     def size(self) -> float:
@@ -120,5 +118,5 @@ def _is_number(value: object) -> bool:
 
 
 def _moved(place: float, deviation: float, rng: random.Random) -> float:
-    """Noise that leads past an end is mirrored there. Clipping it would draw the end itself again and again."""
-    return 1 - abs(1 - rng.gauss(place, deviation) % 2)
+    """Noise that leads past an end gives that end, since the best value is often there, such as no dropout."""
+    return min(max(rng.gauss(place, deviation), 0), 1)

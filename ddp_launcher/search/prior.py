@@ -5,11 +5,12 @@ The mix follows PriorBand (arXiv 2306.12370). All that the sampler knows is in t
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
@@ -19,10 +20,11 @@ from optuna.trial import FrozenTrial, TrialState
 from ddp_launcher.search.axis import Axis, axis_of
 
 # Chosen with `make bench-search`. Distances are in units of a key's whole range.
-_ANYWHERE = 1 / 3  # the share of draws from the whole space
-_NEAR_CONFIG = 1 / 6  # the share of draws near the config; the rest are near the best trial
-_DEVIATION = 0.25
-_MOVED_KEYS = 0.5  # the share of the best trial's keys that a draw moves
+_ANYWHERE = 0.2  # the share of draws from the whole space
+_NEAR_CONFIG = 0.1  # the share of draws near the config; the rest are near the best trial, once there is one
+_CONFIG_DEVIATION = 0.2  # of the noise that moves each of the config's keys
+_BEST_DEVIATION = 0.3
+_MOVED_KEYS = 0.4  # the share of the best trial's keys that a draw moves
 _CANDIDATES = 16  # for each trial, of which the one that is drawn is likely new and unlikely to fail
 _FAILURE_REACH = 0.1  # how far along a key a trial says something about failures
 
@@ -32,7 +34,8 @@ class _Candidate:
     """A whole draw. A custom space may ask for any key at any time, so a key's value is drawn when first needed."""
 
     centre: Mapping[str, Any]  # a key that it lacks is drawn from anywhere
-    moved_keys: float = 0.0
+    deviation: float = 0.0
+    kept: Collection[str] = ()  # keys that get no noise
     values: dict[str, Any] = field(default_factory=dict)
 
     def value(self, name: str, axis: Axis, rng: random.Random) -> Any:
@@ -42,7 +45,7 @@ class _Candidate:
             value = axis.find(self.centre[name])
         except (KeyError, ValueError):
             return axis.anywhere(rng)
-        return axis.near(value, _DEVIATION, rng) if rng.random() < self.moved_keys else value
+        return axis.near(value, self.deviation, rng) if self.deviation and name not in self.kept else value
 
 
 class PriorSampler(BaseSampler):
@@ -82,30 +85,36 @@ class PriorSampler(BaseSampler):
         trials = [each for each in study.get_trials(deepcopy=False) if each.params and not _is_lost(each)]
         distributions = {name: each for trial in trials for name, each in trial.distributions.items()}
         axes = {name: axis_of(each) for name, each in distributions.items()}
-        failed = {each.number for each in trials if _has_failed(each, study.directions)}
-        complete = [each for each in trials if each.state == TrialState.COMPLETE and each.number not in failed]
-        front = _pareto_front(complete, study.directions)
-        # A trial that was pruned without a value is one that the custom space has rejected. It never ran.
-        worked = complete + [each for each in trials if each.state == TrialState.PRUNED and each.intermediate_values]
-        broke = [each for each in trials if each.number in failed]
-        seen = {name: (_values(broke, name, axis), _values(worked, name, axis)) for name, axis in axes.items() if broke}
+        failed = [each for each in trials if _has_failed(each, study.directions)]
+        worked = [each for each in trials if _has_run(each) and not _has_failed(each, study.directions)]
+        front = _pareto_front([each for each in worked if each.state == TrialState.COMPLETE], study.directions)
 
         candidates: list[_Candidate] = []
-        weights: list[float] = []
-        while len(candidates) < (_CANDIDATES if broke else 1) or (not any(weights) and len(candidates) < _CANDIDATES):
-            candidates.append(candidate := self._candidate(front))
-            candidate.values = values = {name: candidate.value(name, axis, self._rng) for name, axis in axes.items()}
-            is_new = not any(each.params.items() <= values.items() for each in trials)
-            weights.append(is_new * math.prod(_safety(values[name], axes[name], *seen[name]) for name in seen))
-        return self._rng.choices(candidates, weights)[0] if any(weights) else _Candidate({})
+        for _ in range(_CANDIDATES):
+            candidate = self._candidate(front, len(trials))
+            candidate.values = {name: candidate.value(name, axis, self._rng) for name, axis in axes.items()}
+            if not any(each.params.items() <= candidate.values.items() for each in trials):
+                if not failed:
+                    return candidate
+                candidates.append(candidate)
+        if not candidates:
+            return _Candidate({})
+        log_weights = np.zeros(len(candidates))
+        for name, axis in axes.items():
+            places = [axis.place(each.values[name]) for each in candidates]
+            log_weights += _log_safety(places, _places(failed, name, axis), _places(worked, name, axis))
+        return self._rng.choices(candidates, np.exp(log_weights - log_weights.max()).tolist())[0]
 
-    def _candidate(self, front: Sequence[FrozenTrial]) -> _Candidate:
+    def _candidate(self, front: Sequence[FrozenTrial], trials: int) -> _Candidate:
         kind = self._rng.random()
         if kind < _ANYWHERE:
             return _Candidate({})
         if kind < _ANYWHERE + _NEAR_CONFIG or not front:
-            return _Candidate(self._prior, 1.0)
-        return _Candidate(self._rng.choice(front).params, _MOVED_KEYS)
+            return _Candidate(self._prior, _CONFIG_DEVIATION)
+        best = self._rng.choice(front).params
+        moved = [name for name in best if self._rng.random() < _MOVED_KEYS] or [self._rng.choice(list(best))]
+        spacing = trials ** (-1 / len(best))  # with few keys, the trials soon lie so close that only small steps gain
+        return _Candidate(best, min(_BEST_DEVIATION, spacing), best.keys() - moved)
 
 
 def _losses(trial: FrozenTrial, directions: Sequence[StudyDirection]) -> list[float]:
@@ -116,7 +125,14 @@ def _losses(trial: FrozenTrial, directions: Sequence[StudyDirection]) -> list[fl
 def _has_failed(trial: FrozenTrial, directions: Sequence[StudyDirection]) -> bool:
     if trial.state == TrialState.COMPLETE:
         return math.inf in _losses(trial, directions)
+    if trial.state == TrialState.PRUNED and trial.last_step is not None:
+        return math.isnan(trial.intermediate_values[trial.last_step])
     return trial.state == TrialState.FAIL and not _is_lost(trial)
+
+
+def _has_run(trial: FrozenTrial) -> bool:
+    """A trial that was pruned without a value is one that a custom space has rejected."""
+    return trial.state == TrialState.COMPLETE or (trial.state == TrialState.PRUNED and bool(trial.intermediate_values))
 
 
 def _is_lost(trial: FrozenTrial) -> bool:
@@ -134,23 +150,23 @@ def _pareto_front(trials: Sequence[FrozenTrial], directions: Sequence[StudyDirec
     return [trial for _, trial in front]
 
 
-def _values(trials: Sequence[FrozenTrial], name: str, axis: Axis) -> list[Any]:
-    values = []
+def _places(trials: Sequence[FrozenTrial], name: str, axis: Axis) -> list[float]:
+    places = []
     for trial in trials:
         with suppress(KeyError, ValueError):
-            values.append(axis.find(trial.params[name]))
-    return values
+            places.append(axis.place(axis.find(trial.params[name])))
+    return places
 
 
-def _safety(value: Any, axis: Axis, broke: Sequence[Any], worked: Sequence[Any]) -> float:
-    """From 0 to 1, by the share of trials that worked among those with about this value of one key.
+def _log_safety(places: Sequence[float], failed: Sequence[float], worked: Sequence[float]) -> Any:
+    """For each of these places on one key, from the share of the trials around it that have worked.
 
     Keys are judged one by one, since a failure mostly comes from one or two, such as the batch size. A distance over
     all keys would hide those among the others.
     """
 
-    def count(others: Sequence[Any]) -> float:
-        return sum(math.exp(-0.5 * (axis.distance(value, other) / _FAILURE_REACH) ** 2) for other in others)
+    def count(others: Sequence[float]) -> Any:
+        return np.exp(-0.5 * (np.subtract.outer(places, others) / _FAILURE_REACH) ** 2).sum(axis=1)
 
     good = count(worked) + 0.5  # so that no failure rules a value out for good
-    return (good / (good + count(broke))) ** 2
+    return 2 * np.log(good / (good + count(failed)))

@@ -76,7 +76,7 @@ def test_draws_stay_in_the_space_reach_all_of_it_and_repeat_with_the_seed():
     assert set(drawn(study, "layers")) == {2, 4, 6, 8, 10}
     assert set(drawn(study, "batch")) == {16, 32, 64, 128}
     assert set(drawn(study, "model")) == {"cnn", "mlp", "linear"}
-    assert all(1e-5 <= lr <= 1e-1 for lr in drawn(study, "lr"))
+    assert 1e-5 <= min(drawn(study, "lr")) < 1e-4 and 1e-2 < max(drawn(study, "lr")) <= 1e-1
     assert all(type(width) is int and 1 <= width <= 1024 for width in drawn(study, "width"))
 
 
@@ -113,6 +113,13 @@ def test_draws_leave_a_bad_config_for_the_best_trial(direction, sign):
     assert statistics.median(drawn(study, "x")) > 0.6 and abs(study.best_value) < 0.01
 
 
+@pytest.mark.parametrize("direction, end", [("minimize", 1e-5), ("maximize", 1e-1)])
+def test_the_end_of_a_range_is_found_exactly_and_drawn_once(direction, end):
+    study = make({"lr": 1e-3}, directions=[direction])
+    study.optimize(lambda trial: trial.suggest_float("lr", 1e-5, 1e-1, log=True), n_trials=40)
+    assert drawn(study, "lr").count(end) == 1
+
+
 def test_pruned_trials_are_never_the_best():
     study = make({"x": 0.05})
     for _ in range(100):
@@ -129,7 +136,8 @@ def test_several_objectives_draw_near_the_whole_front():
 
     study = make({}, directions=["minimize", "maximize"])
     study.optimize(objectives, n_trials=150)
-    assert statistics.median(drawn(study, "y")) < 0.35 < statistics.median(drawn(study, "x")) < 0.65
+    xs = [trial.params["x"] for trial in study.trials if trial.params["y"] < 0.1]  # the front is y = 0
+    assert len(xs) > 50 and min(xs) < 0.2 and max(xs) > 0.8  # uniform draws would put 15 there
 
 
 def test_a_conditional_space_with_changing_ranges():
@@ -170,10 +178,16 @@ def mark_failed(study, trial):
     study.tell(trial, state=TrialState.FAIL)
 
 
+def prune_at_nan(study, trial):
+    trial.report(math.nan, 1)
+    study.tell(trial, state=TrialState.PRUNED)
+
+
 @pytest.mark.parametrize("seed, batch", [(0, 32), (1, 128), (2, 256)])
 def test_draws_avoid_what_fails_however_it_is_told(seed, batch):
     marked = too_large(seed, mark_failed, batch=batch)
     assert marked.count(256) <= 4
+    assert marked == too_large(seed, prune_at_nan, batch=batch)
     assert marked == too_large(seed, lambda study, trial: study.tell(trial, math.inf), batch=batch)
     assert marked == too_large(seed, lambda study, trial: study.tell(trial, -math.inf), "maximize", batch)
 
