@@ -6,7 +6,7 @@ FULL := .venv-full/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 
 .PHONY: demo demo-search demo-table test test-core lint test-differential test-frameworks test-hangs test-report test-versions test-matrix test-install test-clusters test-gpu \
-	soak faults simulate histories bench bench-scale bench-resume bench-hangs bench-verdict
+	soak faults simulate histories bench bench-scale bench-resume bench-hangs bench-verdict bench-search
 
 demo: .venv/ready
 	$(BIN)/python examples/digits/train.py -m model=linear,mlp optimizer=sgd,adam
@@ -99,6 +99,11 @@ bench-hangs: .venv-full/ready
 
 bench-verdict: .venv/ready
 	$(BIN)/python benchmarks/verdict.py
+
+# docs/performance.md says what DATA holds. `DECIDING=1` replays the half of the tasks that is for choosing constants.
+bench-search: .venv/ready
+	$(BIN)/python -m pip install -q onnxruntime
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/search '$(DATA)' $(if $(DECIDING),--deciding)
 
 FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper wandb mlflow coverage
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
