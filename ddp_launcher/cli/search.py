@@ -11,7 +11,7 @@ from ddp_launcher.search.overrides import as_text
 from ddp_launcher.settings import parsers
 from ddp_launcher.settings.keys import key_of
 
-_PRUNER = "hydra.sweeper.pruner=successive_halving"
+_PRUNER = "hydra.sweeper.pruner=halving"
 _FINALISTS = 3
 _UNITS_S = {"s|secs?|seconds?": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600, "d|days?": 86400}
 _PART = r"(\d+(?:\.\d*)?|\.\d+) *([a-z]+) *"

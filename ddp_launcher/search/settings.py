@@ -23,7 +23,7 @@ from ddp_launcher.settings.schema import refuse_others
 from ddp_launcher.settings.search import DEFAULT_TRIALS
 from ddp_launcher.settings.search import SearchSettings as SearchSettings
 
-_OPTUNA_MODULES = ("optuna.samplers", "optuna.pruners", "optuna.storages")
+_ALLOWED_MODULES = ("optuna.samplers", "optuna.pruners", "optuna.storages", "ddp_launcher.search.halving")
 _PRIOR = f"{PriorSampler.__module__}.{PriorSampler.__name__}"
 _SAMPLERS = {
     "tpe": "optuna.samplers.TPESampler",
@@ -34,6 +34,7 @@ _SAMPLERS = {
 }
 _PRUNERS = {
     "none": "optuna.pruners.NopPruner",
+    "halving": "ddp_launcher.search.halving.HalvingPruner",
     "median": "optuna.pruners.MedianPruner",
     "successive_halving": "optuna.pruners.SuccessiveHalvingPruner",
     "hyperband": "optuna.pruners.HyperbandPruner",
@@ -66,7 +67,7 @@ def read_search_settings(config: DictConfig, compose_without: ComposeWithout | N
         values["params"] = search_space.as_overrides(node.search_space)
     values["custom_search_space"] = node.custom_search_space and get_method(node.custom_search_space)
     storage = node.storage
-    values["storage"] = instantiate_allowing(_OPTUNA_MODULES, storage) if OmegaConf.is_dict(storage) else storage
+    values["storage"] = instantiate_allowing(_ALLOWED_MODULES, storage) if OmegaConf.is_dict(storage) else storage
     values["pruner"] = _build("pruner", _as_mapping(config, "pruner", _PRUNERS, "median", compose_without))
     if isinstance(values["pruner"], optuna.pruners.NopPruner):
         values["pruner"] = None
@@ -151,7 +152,7 @@ def _as_mapping(
 
 def _build(setting: str, options: dict[str, Any]) -> Any:
     try:
-        built = instantiate_allowing(_OPTUNA_MODULES, options, _convert_="all")
+        built = instantiate_allowing(_ALLOWED_MODULES, options, _convert_="all")
     except Exception as error:
         raise LauncherError(f"hydra.sweeper.{setting} cannot be made: {error}") from None
     if not isinstance(built, optuna.samplers.BaseSampler | optuna.pruners.BasePruner):

@@ -10,7 +10,8 @@ hydra:
     n_trials: 40
     direction: maximize
     metric: accuracy
-    pruner: successive_halving
+    sampler: prior # begins at the values of config.yaml
+    pruner: halving
     params:
       optimizer: choice(sgd, adam)
       optimizer.lr: tag(log, interval(0.00001, 1))
