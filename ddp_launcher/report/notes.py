@@ -58,6 +58,18 @@ def edge_note(winner: Winner) -> list[str]:
     return [f"! The winner{cell} has {' and '.join(ends)} of its range, so a wider range may do better."]
 
 
+def tuning_luck_note(methods: Sequence[str], seeds: Sequence[str], *, has_final_round: bool) -> str:
+    """Seeds alone do not measure the luck of a search: two identical methods, tuned once each, often differ."""
+    seed = seeds[0] if seeds else "seed"
+    for_each = ",".join(dict.fromkeys([*methods, seed]))
+    overrides = [f"{seed}=0,1,2,3,4", f"hydra.sweeper.for_each=[{for_each}]", f"hydra.launcher.mean_over={seed}"]
+    overrides += ["hydra.sweeper.finalists=0"] * has_final_round
+    return (
+        "This compares these tuned configs, and another search may find others. "
+        f"To compare methods, give each seed a search of its own: {shlex.join(overrides)}"
+    )
+
+
 def pasteable_overrides(records: Sequence[JobRecord], shared: Sequence[str]) -> str:
     """The overrides that all these records have, apart from the `shared` ones. Quoted for a shell, and never cut."""
     of_all = (override for override in records[0].overrides if all(override in each.overrides for each in records))

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
+from ddp_launcher.report.columns import main_outputs, shown_outputs, shown_settings
 from ddp_launcher.report.layout import MOST_ROWS, Layout, name_jobs, some, units_of
-from ddp_launcher.report.means_table import render_own_means
 from ddp_launcher.report.notes import best_note, other_code, other_code_note, packing_note, suspect_note, unranked_note
+from ddp_launcher.report.paper.own import render_ending
 from ddp_launcher.results.rows import Results, Row, SweepJobs, shared_overrides, tabulate
 from ddp_launcher.results.selection import View, choose_jobs, parse_conditions
 from ddp_launcher.store.record import JobRecord
@@ -22,7 +23,7 @@ _BY_URGENCY = (*_URGENT, JobStatus.DONE, JobStatus.PRUNED, JobStatus.CANCELLED, 
 def render_table(records: Sequence[JobRecord], sweep_dir: Path, *, is_live: bool, damaged: Sequence[Path] = ()) -> str:
     """What a sweep ends with. It takes the records of all the folder's runs."""
     results = tabulate([SweepJobs(sweep_dir, is_live, make_table(records, is_live=is_live), damaged)])
-    return render_jobs(results, View()) + render_own_means(results)
+    return render_jobs(results, View()) + render_ending(results)
 
 
 def render_jobs(results: Results, view: View) -> str:
@@ -64,9 +65,9 @@ def _most_important(rows: list[Row], results: Results, most: int) -> list[Row]:
 
 
 def _lay_out(results: Results, rows: list[Row], view: View) -> Layout:
-    outputs, minor = results.objectives_first, [*results.columns_from("config"), *results.usage]
+    outputs, minor = shown_outputs(results), [*results.columns_from("config"), *results.usage]
     progress = results.progress_figures(rows)
-    names = ["job", *results.swept, *results.also_differing, *results.places, "status", "seconds", *progress]
+    names = ["job", *results.swept, *shown_settings(results), *results.places, "status", "seconds", *progress]
     names += [*outputs, *results.usage]
     names += [view.sort] if view.sort and view.sort not in ("best", "failure") else []
     needed = {
@@ -76,8 +77,7 @@ def _lay_out(results: Results, rows: list[Row], view: View) -> Layout:
         "seconds",
         *progress,
         view.sort or "",
-        *results.objectives,
-        *outputs[:1],
+        *main_outputs(results),
     }
     if view.columns:
         names = ["job", *view.columns]

@@ -14,6 +14,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
 from ddp_launcher.report.html.answer import make_answer
 from ddp_launcher.report.html.curves import collect_curves
+from ddp_launcher.report.html.paper import paper_table
 from ddp_launcher.report.html.problems import collect_problems
 from ddp_launcher.report.html.scales import declared_scales
 from ddp_launcher.report.html.secrets import find_secrets, hide
@@ -36,6 +37,7 @@ def collect(sweep_dir: Path, is_live: bool, mean_over: Sequence[str] = ()) -> di
         "isLive": is_live,
         "counts": [(status, counts[status]) for status in text.STYLES if counts[status]],
         "superseded": len(sweep.table.superseded),
+        "paper": paper_table(results, mean_over),
         "answer": make_answer(sweep, results, means),
         "warnings": [
             *sweep.damage,
