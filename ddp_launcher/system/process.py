@@ -119,8 +119,8 @@ def signal_descendants(pid: int, signum: int, spared: str | None = None) -> int:
         for child in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if child.name() != spared:
+                    count += child.status() != psutil.STATUS_ZOMBIE  # first, since the signal may end it at once
                     child.send_signal(signum)
-                    count += child.status() != psutil.STATUS_ZOMBIE
     return count
 
 
