@@ -132,7 +132,7 @@ def test_a_narrow_window_shows_whole_labels_and_does_not_scroll_sideways(tmp_pat
         reader.charts(section)
     label = reader.hover(reader.page.locator("#timeline .point").nth(1))
     assert label == ["job 1, done, 1 s", *(f"{key} = 1" for key in keys), "loss: 1", "seconds: 1"]
-    assert reader.page.evaluate("document.documentElement.scrollWidth") == 375
+    assert reader.page.locator("html").evaluate("(it) => it.scrollWidth === it.clientWidth")
 
 
 @in_both_browsers

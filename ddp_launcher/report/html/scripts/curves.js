@@ -135,7 +135,7 @@ function showCurves() {
     table.rows.length > MOST_CURVES && `Of the table's first ${MOST_CURVES} rows: sort or filter it to see others.`,
     table.curves.some((metric) => metric.isThinned) && "Long curves are thinned, and keep their highs and lows.",
   );
-  find("#curves .note").textContent = table.curves.length ? about : "No job has called ddp_launcher.log_metrics.";
+  find("#curves .note").textContent = table.curves.length ? about : "No job has logged a metric.";
   for (const metric of table.curves) {
     addChart("#curves", metric.name, {
       make: () => curvesChart(metric),
