@@ -25,7 +25,7 @@ from ddp_launcher.node.environment import OWN_HASH_SEED
 from ddp_launcher.protocol.program import Program
 from ddp_launcher.restart import surroundings
 from ddp_launcher.search.goal import continue_goal
-from ddp_launcher.settings.objectives import for_each, objective_rule, objectives
+from ddp_launcher.settings.objectives import budget, for_each, objective_rule, objectives
 from ddp_launcher.settings.schema import SweepSettings
 from ddp_launcher.settings.variables import HASH_SEED
 from ddp_launcher.store import requests
@@ -114,7 +114,7 @@ def manifest_of(setup: Setup, program: Program) -> Manifest:
 def _read_goal(setup: Setup) -> SweepInfo:
     with hydra_state.current_job(setup.config):
         (directions, metrics), rule = objectives(setup.config), objective_rule(setup.config)
-        keys = for_each(setup.config)
+        keys, budget_s = for_each(setup.config), budget(setup.config)
     mean_over = list(setup.settings.mean_over or ())
     if mean_over and directions and not rule:
         raise LauncherError(
@@ -122,4 +122,6 @@ def _read_goal(setup: Setup) -> SweepInfo:
         )
     if setup.invocation.rerun:  # it has only some of a sweep's jobs, so none of them may be shown as the best
         return SweepInfo(mean_over=mean_over)
-    return SweepInfo(directions=directions, metrics=metrics, objective=rule, mean_over=mean_over, for_each=keys)
+    return SweepInfo(
+        directions=directions, metrics=metrics, objective=rule, mean_over=mean_over, for_each=keys, budget_s=budget_s
+    )

@@ -55,7 +55,14 @@ def choose_jobs_to_keep(sweep: SweepJobs, keep: int, sort: str | None, descendin
             # These have no place in the ranking, and are behind any job that has one.
             lost = [rows for rows in own_configs if candidates and any(_has_lost(row, sort) for row in rows)]
             behind = (*candidates[count:], *own_ranked[last_kept + 1 :], *lost)
-            outranked |= {row.record for rows in behind for row in rows}
+            # An earlier search's final round may have trained longer, and has no luck in it. A trial cannot beat that.
+            is_confirmed = all(rows[0].record.is_final_run for rows in candidates[:count])
+            outranked |= {
+                row.record
+                for rows in behind
+                for row in rows
+                if is_confirmed or row.competes or not row.record.is_final_run
+            }
     if max(finished) < keep:
         place = f"any cell of {sweep.dir}" if sweep.info.for_each else sweep.dir
         raise LauncherError(

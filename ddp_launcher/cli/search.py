@@ -24,13 +24,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
     goal = parser.add_mutually_exclusive_group()
-    goal.add_argument("--minimize", metavar="METRIC", help="a logged or returned name; `value` for a returned number")
-    goal.add_argument("--maximize", metavar="METRIC", help="the same, if higher is better")
+    goal.add_argument(
+        "--minimize", metavar="METRIC", action="append", help="a logged or returned name; `value` for a returned number"
+    )
+    goal.add_argument("--maximize", metavar="METRIC", action="append", help="the same, if higher is better")
     parser.add_argument("--trials", metavar="N", help="the most trials (20, unless there is a budget)")
     parser.add_argument("--budget", metavar="8h", help="the summed run time of the trials")
     parser.add_argument("--prune", action="store_true", help="stop trials early that fall behind")
-    parser.add_argument("--for-each", metavar="A,B", help="keys whose combinations each get a search of their own")
-    parser.add_argument("--mean-over", metavar="KEY", help="a key such as seed, over which results are averaged")
+    parser.add_argument(
+        "--for-each", metavar="A,B", action="append", help="keys whose combinations each get a search of their own"
+    )
+    parser.add_argument(
+        "--mean-over", metavar="KEY", action="append", help="a key such as seed, over which results are averaged"
+    )
     parser.add_argument(
         "--confirm", metavar="OVERRIDE", action="append", help="run the finalists again, as with 'seed=range(100,105)'"
     )
@@ -51,7 +57,10 @@ def execute(arguments: argparse.Namespace) -> None:
 def _meanings(arguments: argparse.Namespace) -> list[tuple[str, str]]:
     """Each option as it was typed, with an override that it stands for."""
     direction = "maximize" if arguments.maximize else "minimize"
-    if not (metric := getattr(arguments, direction)):
+    metric, *others = getattr(arguments, direction) or [""]
+    if others:
+        raise LauncherError(f"--{direction} takes one metric. For several, see hydra.sweeper.metric and direction.")
+    if not metric:
         raise LauncherError(
             f"hydra-ddp search needs --minimize METRIC or --maximize METRIC, before {arguments.script}. "
             "For a number that the task returns, the name is `value`."
@@ -74,12 +83,13 @@ def _meanings(arguments: argparse.Namespace) -> list[tuple[str, str]]:
         found.append((f"--budget {arguments.budget}", f"hydra.sweeper.budget_s={seconds_in(arguments.budget):.12g}"))
     if arguments.prune:
         found.append(("--prune", _PRUNER))
-    for option, setting, text in (
+    for option, setting, texts in (
         ("--for-each", "sweeper.for_each", arguments.for_each),
         ("--mean-over", "launcher.mean_over", arguments.mean_over),
     ):
-        if text is not None:
-            keys = parsers.KEYS.check(option, re.split(r" *, *| +", text.strip("[], ")))
+        if texts:
+            text = ",".join(each.strip("[], ") for each in texts)
+            keys = parsers.KEYS.check(option, re.split(r" *, *| +", text))
             found.append((f"{option} {text}", f"hydra.{setting}=[{','.join(map(as_text, keys))}]"))
     if arguments.confirm:
         entries = ",".join(map(_final_param, arguments.confirm))

@@ -39,7 +39,7 @@ def execute(arguments: argparse.Namespace) -> None:
     sheet = make_sheet(request)
     if arguments.format == "csv":
         output = formats.as_csv(sheet, request, on_terminal=is_terminal(sys.stdout))
-        print(text.escape(sheet.caption), file=sys.stderr)
+        print(text.escape(sheet.caption_and_advice), file=sys.stderr)
     else:
         output = _FORMATS[arguments.format](sheet)
     # A reader such as `head` may leave early. Any other error, as from a full disk, fails the command.

@@ -14,12 +14,14 @@ from ddp_launcher.results.gain import find_gain
 from ddp_launcher.results.objective import Candidate, Winner, objective_of, saved_curves
 from ddp_launcher.results.packing import suggest_packing
 from ddp_launcher.results.rows import Results, Row, SweepJobs
-from ddp_launcher.settings.keys import key_of
+from ddp_launcher.settings.keys import is_seed, key_of
 from ddp_launcher.store.code_versions import redo_command
 from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.table import of_last_run
 
 _MOST_PATHS = 20
+# Seeds alone do not measure the luck of a search: two identical methods, tuned once each, often differ.
+TUNING_LUCK = "This compares these tuned configs, and another search may find others."
 
 
 def best_note(winner: Winner, sweep: SweepJobs, results: Results, shared: list[str]) -> list[str]:
@@ -51,23 +53,23 @@ def gain_note(winner: Winner) -> list[str]:
 
 
 def edge_note(winner: Winner) -> list[str]:
-    if len(winner.best) != 1 or not (trial := winner.best[0].records[0].trial) or not trial.edges:
+    if len(winner.best) != 1 or not (trial := winner.best[0].records[0].trial):
+        return []
+    if seed := next(filter(is_seed, map(key_of, trial.params)), None):
+        return [f"! The search has tuned {seed}, so its winner is a lucky one. See hydra.launcher.mean_over."]
+    if not trial.edges:
         return []
     cell = f" of {' '.join(winner.cell)}" if winner.cell else ""
     ends = (f"{key_of(key)}={text.cell(trial.params[key], 6)} at the {end} end" for key, end in trial.edges.items())
     return [f"! The winner{cell} has {' and '.join(ends)} of its range, so a wider range may do better."]
 
 
-def tuning_luck_note(methods: Sequence[str], seeds: Sequence[str], *, has_final_round: bool) -> str:
-    """Seeds alone do not measure the luck of a search: two identical methods, tuned once each, often differ."""
+def how_to_compare_methods(methods: Sequence[str], seeds: Sequence[str], *, has_final_round: bool) -> str:
     seed = seeds[0] if seeds else "seed"
-    for_each = ",".join(dict.fromkeys([*methods, seed]))
-    overrides = [f"{seed}=0,1,2,3,4", f"hydra.sweeper.for_each=[{for_each}]", f"hydra.launcher.mean_over={seed}"]
-    overrides += ["hydra.sweeper.finalists=0"] * has_final_round
-    return (
-        "This compares these tuned configs, and another search may find others. "
-        f"To compare methods, give each seed a search of its own: {shlex.join(overrides)}"
-    )
+    options = shlex.join(["--for-each", ",".join(dict.fromkeys([*methods, seed])), "--mean-over", seed])
+    overrides = shlex.join([f"{seed}=0,1,2,3,4", *["hydra.sweeper.finalists=0"] * has_final_round])
+    command = f"hydra-ddp search {options} ... {overrides}"
+    return f"To compare methods, give each seed a search of its own, in a new folder: {command}"
 
 
 def pasteable_overrides(records: Sequence[JobRecord], shared: Sequence[str]) -> str:

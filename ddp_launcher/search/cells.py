@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from ddp_launcher.search.overrides import as_text, each_value, merged
 from ddp_launcher.search.own_config import OwnValues
 from ddp_launcher.search.settings import SearchSettings, as_overrides, read_search_settings
 from ddp_launcher.search.space import SearchSpace
-from ddp_launcher.settings.keys import key_of
+from ddp_launcher.settings.keys import is_seed, key_of
 from ddp_launcher.settings.objectives import for_each
 
 log = logging.getLogger(__name__)
@@ -48,12 +48,17 @@ def read_cells(
     loader: ConfigLoader,
     mean_over: Sequence[str],
     check_count: Callable[[int], None],
+    earlier: Iterable[Sequence[str]] = (),
 ) -> list[CellSetup]:
-    """`check_count` gets the number of cells before any is composed."""
+    """`check_count` gets the number of cells before any is composed.
+
+    The values of the `earlier` cells join those that are typed, or an edit or a larger budget would miss those cells.
+    """
     with hydra_state.current_job(config):
         keys = for_each(config)
         typed = merged(as_overrides(config.hydra.sweeper, "params", only=keys), arguments) if keys else []
-    axes = [_values_of(key, typed, loader) for key in keys]
+    parts = list(dict.fromkeys(part for cell in earlier for part in cell))
+    axes = [_values_of(key, typed, parts, loader) for key in keys]
     check_count(math.prod(map(len, axes)))
     cells = [_read_cell(config, arguments, dict(each), loader, mean_over) for each in itertools.product(*axes)]
     if not any(cell.space.has_draws for cell in cells):
@@ -61,7 +66,7 @@ def read_cells(
             "The search has nothing to vary. Give a range such as 'lr=interval(0.001,0.1)' on the command line, "
             "or in hydra.sweeper.params."
         )
-    for key in dict.fromkeys(key for cell in cells for key in cell.space.tuned if key.rpartition(".")[2] == "seed"):
+    for key in dict.fromkeys(key for cell in cells for key in cell.space.tuned if is_seed(key)):
         log.warning(
             f"The search tunes {key}, so its winner will be a lucky one. "
             f"To average each trial over these values instead, add hydra.launcher.mean_over={key}."
@@ -69,7 +74,7 @@ def read_cells(
     return cells
 
 
-def _values_of(key: str, lines: Sequence[str], loader: ConfigLoader) -> list[tuple[str, str]]:
+def _values_of(key: str, lines: Sequence[str], earlier: Sequence[str], loader: ConfigLoader) -> list[tuple[str, str]]:
     """Each value as a part of a cell's name, which does not depend on how it was typed, and as an override."""
     parse = OverridesParser.create(config_loader=loader).parse_override
     if (line := next((line for line in lines if key_of(line) == key and "=" in line), None)) is None:
@@ -78,7 +83,8 @@ def _values_of(key: str, lines: Sequence[str], loader: ConfigLoader) -> list[tup
             f"Give some, such as {key}=a,b, on the command line or in hydra.sweeper.params."
         )
     values = each_value(parse(line), "hydra.sweeper.for_each")
-    return list({f"{key}={as_text(parse(each).value(), strict=False)}": each for each in values}.items())
+    kept = {part: line[: line.index(key)] + part for part in earlier if key_of(part) == key}  # with any leading +
+    return list((kept | {f"{key}={as_text(parse(each).value(), strict=False)}": each for each in values}).items())
 
 
 def _read_cell(

@@ -49,15 +49,18 @@ class _Candidate:
 
 
 class PriorSampler(BaseSampler):
-    def __init__(self, prior: Mapping[str, Any], seed: int | None = None) -> None:
-        """`prior[name]` gives the config's value for one of Optuna's parameter names, or raises KeyError."""
-        self._prior, self._rng = prior, random.Random(seed)
+    def __init__(self, prior: Mapping[str, Any], seed: int | None = None, foreign: Collection[int] = ()) -> None:
+        """`prior[name]` gives the config's value for one of Optuna's parameter names, or raises KeyError.
+
+        `foreign` are the numbers of the trials that other searches have left in a stored study.
+        """
+        self._prior, self._rng, self._foreign = prior, random.Random(seed), foreign
         self._drawing: tuple[int, _Candidate] | None = None  # for the trial with this number
 
     def is_prior(self, study: Study, trial: FrozenTrial) -> bool:
-        """Whether this is the trial of the config's own values: it is, unless an earlier trial has had them."""
+        """Whether this is the trial of the config's own values: it is, unless this search has had them before."""
         earlier = (each for each in study.get_trials(deepcopy=False) if each.number < trial.number)
-        return not any(map(self._has_the_configs_values, earlier))
+        return not any(self._has_the_configs_values(each) for each in earlier if each.number not in self._foreign)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}
@@ -82,7 +85,7 @@ class PriorSampler(BaseSampler):
         return bool(trial.params)
 
     def _pick(self, study: Study) -> _Candidate:
-        trials = [each for each in study.get_trials(deepcopy=False) if each.params and not _is_lost(each)]
+        trials = [each for each in study.get_trials(deepcopy=False) if each.params and each.state != TrialState.FAIL]
         distributions = {name: each for trial in trials for name, each in trial.distributions.items()}
         axes = {name: axis_of(each) for name, each in distributions.items()}
         failed = [each for each in trials if _has_failed(each, study.directions)]
@@ -123,21 +126,17 @@ def _losses(trial: FrozenTrial, directions: Sequence[StudyDirection]) -> list[fl
 
 
 def _has_failed(trial: FrozenTrial, directions: Sequence[StudyDirection]) -> bool:
+    """See failed_trials.py. A trial that is still `FAIL` here has ended for a reason other than its config."""
     if trial.state == TrialState.COMPLETE:
         return math.inf in _losses(trial, directions)
     if trial.state == TrialState.PRUNED and trial.last_step is not None:
         return math.isnan(trial.intermediate_values[trial.last_step])
-    return trial.state == TrialState.FAIL and not _is_lost(trial)
+    return False
 
 
 def _has_run(trial: FrozenTrial) -> bool:
     """A trial that was pruned without a value is one that a custom space has rejected."""
     return trial.state == TrialState.COMPLETE or (trial.state == TrialState.PRUNED and bool(trial.intermediate_values))
-
-
-def _is_lost(trial: FrozenTrial) -> bool:
-    """It ended for a reason that says nothing about its config, such as a lost node or a cancel."""
-    return trial.state == TrialState.FAIL and not trial.user_attrs.get("failed")
 
 
 def _pareto_front(trials: Sequence[FrozenTrial], directions: Sequence[StudyDirection]) -> list[FrozenTrial]:

@@ -50,7 +50,6 @@ class Searches:
             self._on_event(event)
 
     def save_results(self) -> None:
-        """Also those of earlier cells that this run has not named."""
         folder = self._sweep.folder
         records = of_search(dict.fromkeys([*folder.earlier.started, *self._sweep.records]), self._numbers.search_id)
         info = folder.info or read_info(folder.dir)

@@ -89,8 +89,13 @@ def has_prior(settings: SearchSettings) -> bool:
 
 
 def build_sampler(
-    settings: SearchSettings, trials_before: int, cell: Collection[str] = (), own_values: Any = None
+    settings: SearchSettings,
+    trials_before: int,
+    cell: Collection[str] = (),
+    own_values: Any = None,
+    foreign: Collection[int] = (),
 ) -> Any:
+    """The last two are for `PriorSampler`."""
     options = {name: value for name, value in settings.sampler.items() if name != "seed"}
     if (seed := seed_of(settings)) is not None:
         # Cells that drew alike would share their luck, and a search for each seed is there to measure that luck.
@@ -106,7 +111,7 @@ def build_sampler(
     if has_prior(settings):
         if others := options.keys() - {"_target_", "seed"}:
             raise LauncherError(f"hydra.sweeper.sampler=prior has no option {min(others)}. Leave it out.")
-        return PriorSampler({} if own_values is None else own_values, options.get("seed"))
+        return PriorSampler({} if own_values is None else own_values, options.get("seed"), foreign)
     return _build("sampler", options)
 
 

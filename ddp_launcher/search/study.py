@@ -44,6 +44,7 @@ class Study:
         stored = self._study.get_trials(deepcopy=False)
         # What `storage` holds of this search: the latest Optuna trial, by the number of the trial's first job.
         self.stored = {each.user_attrs["job"]: each for each in stored if each.user_attrs.get("search") == search_id}
+        self._foreign = {each.number for each in stored if each.user_attrs.get("search") != search_id}
         self.is_exhausted = self._has_drawn = False
         self._count = len(stored)  # of the trials that this run has not drawn
         self._saved_attrs: dict[str, Any] = {}  # the study's own `system_attrs`, as far as records hold them
@@ -53,7 +54,9 @@ class Study:
         """The trial's number, its overrides, and what its records keep of it. None if the space has no new trial."""
         if not self._has_drawn:  # its seed depends on the number of earlier trials, which are all there only now
             self._has_drawn = True
-            self._study.sampler = build_sampler(self._settings, self._count, self._cell, self._own_values)
+            self._study.sampler = build_sampler(
+                self._settings, self._count, self._cell, self._own_values, self._foreign
+            )
         skipped: list[FrozenTrial] = []
         while not self.is_exhausted:
             if len(skipped) == _MOST_SKIPPED:

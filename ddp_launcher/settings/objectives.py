@@ -26,6 +26,11 @@ def for_each(config: DictConfig) -> list[str]:
     return list(dict.fromkeys(parsers.KEYS.check("hydra.sweeper.for_each", keys))) if keys else []
 
 
+def budget(config: DictConfig) -> float | None:
+    seconds = OmegaConf.select(config, "hydra.sweeper.budget_s")
+    return None if seconds is None else float(parsers.seconds(zero=False).check("hydra.sweeper.budget_s", seconds))
+
+
 def objective_rule(config: DictConfig) -> str | None:
     """`hydra.sweeper.objective`, which only `ddp_optuna` has."""
     sweeper: Any = config.hydra.sweeper

@@ -23,6 +23,7 @@ class SweepInfo:
     objective: str | None = None
     mean_over: list[str] = field(default_factory=list)  # keys without a leading +, such as seed
     for_each: list[str] = field(default_factory=list)  # the keys whose combinations each have a search of their own
+    budget_s: float | None = None  # of each of those searches
     ignore_keys: list[str] = field(default_factory=list)
     sweep_dir: str = ""  # where the folder was at the time
     former_dirs: list[str] = field(default_factory=list)  # where it was in earlier runs, if elsewhere

@@ -47,13 +47,13 @@ def test_each_method_tunes_its_own_keys_and_resume_rerun_and_clean_work(app, pap
     assert "method=low_rank data=a: Tuning gained 1 over the config's own values" in output
 
     app.forget_notes()
-    assert "is a new trial" in paper("resume", app.sweep_dir, "method=low_rank", "data='a',b", "--dry-run")
-    paper("resume", app.sweep_dir, "method=low_rank", "data='a',b")
-    assert app.facts("data") == ["b"] * 6
+    assert "is a new trial" in paper("resume", app.sweep_dir, "data='a',b", "--dry-run")
+    paper("resume", app.sweep_dir, "method=low_rank", "data=b")  # the folder's other values stay in
+    assert set(app.facts("data")) == {"b"} and set(app.facts("method")) == {"full", "low_rank", "frozen"}
     best = [row for row in load_results(app.sweep_dir) if row["best"]]
-    assert len(best) == 4 * 2
+    assert len(best) == 6 * 2
     paper("rerun", app.sweep_dir, best[-1]["job"], "--replace")
-    assert len(OmegaConf.load(app.sweep_dir / "optimization_results.yaml").cells) == 4
+    assert len(OmegaConf.load(app.sweep_dir / "optimization_results.yaml").cells) == 6
     assert ", ".join(f"job {row['job']}" for row in best) in paper("clean", app.sweep_dir, "--keep", 1)
 
 

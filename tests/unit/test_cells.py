@@ -120,6 +120,13 @@ def test_clean_keeps_the_best_of_each_cell_and_all_of_a_cell_with_too_few(tmp_pa
         choose_jobs_to_keep(sweep, 4, None, False)
 
 
+def test_clean_spares_a_final_round_while_a_new_search_has_only_trials(tmp_path):
+    search(tmp_path, task, [X, "+seed=0"], cells=[B], n_trials=2, **FINAL)
+    search(tmp_path, lambda num, x, seed, method: task(num, x, "a"), [X, "+seed=0"], cells=[B], n_trials=1)
+    choice = choose_jobs_to_keep(SweepJobs.read(tmp_path, is_live=False), 1, None, False)
+    assert [record.is_final_run for record in choice.spared] == [True] * 4
+
+
 @pytest.mark.parametrize(
     "space, best, edge",
     [

@@ -53,6 +53,14 @@ def test_a_gain_is_named_only_over_a_config_that_has_run(tmp_path, own, note):
     assert "gain_interval" not in results(tmp_path)
 
 
+@needs_storage
+def test_a_second_search_in_a_stored_study_runs_the_own_config_too(tmp_path):
+    options = {"storage": f"sqlite:///{tmp_path}/s.db", "study_name": "s", "sampler": "prior", "own": {"+x": 0.5}}
+    for name in "ab":
+        search(tmp_path / name, returns_x, n_trials=2, **options)
+        assert [each.trial.is_own_config for each in read_sweep(tmp_path / name)] == [True, False]
+
+
 @pytest.mark.parametrize("sampler", ["tpe", "random", "prior"])
 def test_no_config_runs_twice_and_a_finite_space_ends_the_search(tmp_path, sampler):
     space, options = ["+x=range(0,0.35,0.1)", "+y=a,b"], {"sampler": sampler, "seed": 0}

@@ -149,7 +149,7 @@ def test_a_search_shows_its_winners_final_runs_and_speaks_of_tuned_configs(tmp_p
     assert entries() == ["final 11.0 2", "single 20.0 1", "suspect  0", "failed  0"]
     text = table()
     assert "job 8 is suspect" in text and "2 of 2 trial runs of a search failed" in text and "pruned" not in text
-    assert "these tuned configs" in text and "'hydra.sweeper.for_each=[method,seed]'" in text
+    assert "these tuned configs" in text and "--for-each method,seed --mean-over seed" in text
     for options, message in {"--cols lr": "lr varies within the search", "--select acc:max": "by loss:min"}.items():
         with pytest.raises(LauncherError, match=message):
             table(f"{USUAL} {options}")
@@ -204,3 +204,28 @@ def test_any_numbers_give_a_table(tmp_path, table):
     write_sweep(tmp_path, [each for place in places for each in seeds(place, *draw.choices(odd, k=2))])
     lines = table(f"{USUAL} --cols data --baseline method=a").splitlines()
     assert [line[0] for line in lines[2:4]] == ["a", "b"] and "nan" not in "".join(lines[2:4])
+
+
+def test_a_trial_that_stands_in_for_a_final_round_is_marked_and_never_bold(tmp_path, table, entries):
+    confirmed = [[(1, 50), (2, 40)], (1, 51), (1, 52), (1, 50)]
+    cells = {"method=a": confirmed, "method=b": confirmed, "method=c": [[(1, 99)], "interrupted", "waiting"]}
+    write_search(tmp_path, cells, for_each=["method"])
+    assert entries(columns="method acc bold") == ["a 51.0 true", "b 51.0 true", "c 99.0 false"]
+    assert "final round has no result yet" in table() and "Trials: 1, where others had 2." in table()
+    for options, message in (
+        ("--cols seed --show acc:max", "seed varies among"),
+        ("--show loss:max", "told to minimize"),
+    ):
+        with pytest.raises(LauncherError, match=message):
+            table(f"--rows method {options}")
+
+
+def test_settings_that_differ_between_runs_and_that_no_key_explains_are_named(tmp_path, table):
+    def method(name, epochs):
+        return seeds(f"method={name}", 1, 2, config={"method": {"name": name}, "epochs": epochs})
+
+    write_sweep(tmp_path / "ab", method("a", 4) + method("b", 4))
+    for epochs in (4, 40):
+        write_sweep(folder := tmp_path / str(epochs), method("c", epochs))
+        text = table(dirs=[tmp_path / "ab", folder])
+        assert ("did not all use the same epochs." in text) == ("did not all" in text) == (epochs == 40)

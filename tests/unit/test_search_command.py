@@ -31,12 +31,17 @@ def command(monkeypatch):
 
 
 def test_each_option_becomes_an_override(command):
-    line = "search --nproc-per-node 2 --maximize val/acc --budget 8h --trials=9 --for-each 'method, dataset' -o 'a b=1'"
+    line = "search --nproc-per-node 2 --maximize val/acc --budget 8h --trials=9 --for-each 'method, dataset' --for-each [fold]"
+    line += " -o 'a b=1'"
     line += " --confirm 'seed=range(100,105)' --confirm +epochs=9 --mean-over seed train.py 'lr=interval(0,1)' -cn x"
     assert command(line) == [
         *("run", "--nproc-per-node", "2", "train.py", "lr=interval(0,1)", "hydra/sweeper=ddp_optuna"),
         *("hydra.sweeper.direction=maximize", "hydra.sweeper.metric=val/acc", "hydra.sweeper.n_trials=9"),
-        *("hydra.sweeper.budget_s=28800", "hydra.sweeper.for_each=[method,dataset]", "hydra.launcher.mean_over=[seed]"),
+        *(
+            "hydra.sweeper.budget_s=28800",
+            "hydra.sweeper.for_each=[method,dataset,fold]",
+            "hydra.launcher.mean_over=[seed]",
+        ),
         "++hydra.sweeper.final_params={seed:'range(100,105)',+epochs:'9'}",
         *("hydra.sweeper.finalists=3", "hydra.sweeper.sampler=prior", "hydra.sweep.dir='a b=1'", "-cn", "x"),
     ]
@@ -66,6 +71,7 @@ def test_an_override_may_repeat_an_option_or_replace_a_default(command):
         ("search --minimize a --prune train.py hydra.sweeper.pruner=none", "--prune means"),
         ("search --minimize a --nproc-per-node 2 train.py hydra.launcher.nproc_per_node=4", "--nproc-per-node 2 means"),
         ("search --minimize a train.py hydra/sweeper=optuna", "hydra-ddp search means hydra/sweeper=ddp_optuna"),
+        ("search --minimize a --minimize b train.py", "--minimize takes one metric"),
         ("search --minimize a --trials many train.py", "--trials"),
         ("search --minimize a --confirm seed train.py", "--confirm seed is not valid"),
         ("run -o a train.py hydra.sweep.dir=b", "-o a means hydra.sweep.dir=a"),

@@ -15,5 +15,5 @@ def paper_table(results: Results, mean_over: Sequence[str]) -> dict[str, Any] | 
         "head": sheet.head,
         "labels": sheet.labels,
         "boxes": [[(box.text, box.is_bold, box.marks) for box in line] for line in sheet.boxes],
-        "notes": [sheet.caption, *(f"({mark}) {note}" for mark, note in sheet.notes.items()), sentence],
+        "notes": [sheet.caption_and_advice, *(f"({mark}) {note}" for mark, note in sheet.notes.items()), sentence],
     }

@@ -25,6 +25,7 @@ class Entry:
     by_seed: dict[Hashable, float] = field(default_factory=dict)
     seed_keys: list[str] = field(default_factory=list)
     is_whole: bool = True  # no seed lacks its number. A mean of only some would favour what crashes on hard seeds.
+    is_confirmed: bool = True  # False for a trial, with its luck, that stands in for a final round
     remarks: list[str] = field(default_factory=list)
     rules: list[str] = field(default_factory=list)  # see `Score.rule`
     # What it was chosen from, for the caption.
@@ -44,6 +45,15 @@ class Search:
         best = {record for candidate in self.winner.best for record in candidate.records}
         return [row for row in (*self.trials, *self.final_runs) if row.record in best]
 
+    @property
+    def count(self) -> int:
+        """Of its trials."""
+        return len({row.record.first_job for row in self.trials})
+
+    def rows_for(self, key: str) -> list[Row]:
+        """Those whose value for this key labels the entry. A final round may change a value, such as the epochs."""
+        return self.trials if key in self.trials[0].sweep.info.for_each else self.runs or self.trials
+
     def is_fixed(self, key: str) -> bool:
         rows = [row for row in self.trials if key in row.cells or key in (row.config or {})]
         drawn = {name.lstrip("+") for row in self.trials if row.record.trial for name in row.record.trial.params}
@@ -57,10 +67,10 @@ def find_entries(request: Request) -> list[Entry]:
     order = {row: (results.sweeps.index(row.sweep), row.record.job) for row in results.rows}
     everything: list[Search | Group] = [*_searches(request), *_configs(request)]
     for each in sorted(everything, key=lambda each: min(order[row] for row in _rows(each))):
-        places[_values(_rows(each), keys)].append(each)
+        places[comparable([_setting(each, key) for key in keys])].append(each)
     entries = []
     for found in places.values():
-        entry = Entry({key: setting_of(_rows(found[0]), key) for key in keys})
+        entry = Entry({key: _setting(found[0], key) for key in keys})
         searches, configs = [x for x in found if isinstance(x, Search)], [x for x in found if isinstance(x, Group)]
         if searches and configs:
             raise _rivals_error(entry, found, "both a search and a grid")
@@ -94,6 +104,11 @@ def _searches(request: Request) -> Iterable[Search]:
                     f"{tuned[0]} varies within the search in {sweep.dir}, which has one winner. "
                     f"To tune each of its values alike, run a search with {tuned[0]} in hydra.sweeper.for_each."
                 )
+            for key in (*request.rows, *request.cols):
+                if _differing(([row] for row in search.rows_for(key)), [key]):
+                    raise LauncherError(
+                        f"{key} varies among a winner's final runs, so it cannot be in --rows or --cols."
+                    )
             yield search
 
 
@@ -126,7 +141,11 @@ def _fill_from_searches(entry: Entry, searches: list[Search], request: Request) 
             entry.by_seed[_values(search.trials, entry.seed_keys)] = statistics.mean(scores.values())
         if not runs:
             entry.is_whole = False
-            entry.remarks.append(f"A search has no winner, since {winner.withheld or 'no trial has a result'}.")
+            lack = "no finalist has a result from all its runs" if winner.is_final else "no trial has a result"
+            entry.remarks.append(f"A search has no winner, since {winner.withheld or lack}.")
+        elif not winner.is_final and any(row.record.is_final_run for row in results.rows if row.sweep is runs[0].sweep):
+            entry.remarks.append("A search's final round has no result yet, so its best trial stands here.")
+            entry.is_confirmed = False
         for noun, rows in (("trial runs", search.trials), ("final runs", search.final_runs)):
             troubles = (_trouble(row) for row in rows if row.record.status != JobStatus.PRUNED)
             entry.remarks += _count(troubles, len(rows), f"{noun} of a search")
@@ -221,7 +240,7 @@ def _read(entry: Entry, runs: Sequence[Row], request: Request) -> dict[Row, floa
 def _trouble(row: Row) -> str:
     if row.record.status == JobStatus.DONE:
         return "" if row.scores else "gave no objective"
-    return "failed" if row.record.status == JobStatus.FAILED else f"did not finish well ({row.cells['status']})"
+    return "failed" if row.record.status == JobStatus.FAILED else f"are not done ({row.cells['status']})"
 
 
 def _count(troubles: Iterable[str], total: int, noun: str) -> list[str]:
@@ -230,6 +249,31 @@ def _count(troubles: Iterable[str], total: int, noun: str) -> list[str]:
 
 def _rows(each: Search | Group) -> list[Row]:
     return each.trials if isinstance(each, Search) else each.rows
+
+
+def _setting(each: Search | Group, key: str) -> Any:
+    return setting_of(each.rows_for(key) if isinstance(each, Search) else each.rows, key)
+
+
+def unexplained_keys(entries: Sequence[Entry], request: Request) -> list[str]:
+    """The settings in which the entries of different runs differ, although the table neither names nor selects them.
+
+    One run reads one version of the config files. So what differs within it comes from the keys that it sweeps.
+    """
+    results, by_run = request.results, defaultdict(list)
+    named = {*request.rows, *request.cols, *request.over}
+    named |= {key for entry in entries for key in (*entry.selected_keys, *entry.seed_keys)}
+    named |= {column_of(key, results) for sweep in results.sweeps for key in sweep.info.ignore_keys}
+    for row in (row for entry in entries for row in entry.runs):
+        by_run[row.sweep, row.record.run].append(row)
+        named |= {column_of(key, results) for key in row.record.trial.params} if row.record.trial else set()
+    keys = [key for key in results.columns_from("override", "config") if key not in named]
+    shared = [key for key in keys if not any(_differing(([row] for row in rows), [key]) for rows in by_run.values())]
+    return [
+        key
+        for key in shared
+        if _differing((rows for rows in by_run.values() if setting_of(rows, key) is not ...), [key])
+    ]
 
 
 def _values(rows: Sequence[Row], keys: Iterable[str]) -> Hashable:

@@ -39,7 +39,7 @@ def as_text(sheet: Sheet) -> str:
         "  ".join(each + " " * (width - cell_len(each)) for each, width in zip(line, widths, strict=True)).rstrip()
         for line in lines
     )
-    caption = sheet.caption.replace("Bold: ", "* marks ")
+    caption = sheet.caption_and_advice.replace("Bold: ", "* marks ")
     notes = [caption, *(f"({mark}) {note}" for mark, note in sheet.notes.items())]
     return "\n".join([head, "─" * (sum(widths) + 2 * len(widths) - 2), *body, *map(text.escape, notes), ""])
 
@@ -55,7 +55,10 @@ def as_markdown(sheet: Sheet) -> str:
     lines += [
         [*map(escape, names), *map(number, boxes)] for names, boxes in zip(sheet.labels, sheet.boxes, strict=True)
     ]
-    notes = [escape(sheet.caption), *(f"<sup>{mark}</sup> {escape(note)}" for mark, note in sheet.notes.items())]
+    notes = [
+        escape(sheet.caption_and_advice),
+        *(f"<sup>{mark}</sup> {escape(note)}" for mark, note in sheet.notes.items()),
+    ]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "".join(f"\n{note}\n" for note in notes)
 
 
@@ -75,6 +78,7 @@ def as_latex(sheet: Sheet) -> str:
     caption = [escape(sheet.caption), *(mark(letter) + escape(note) for letter, note in sheet.notes.items())]
     lines = [
         r"% Needs \usepackage{booktabs}",
+        *[f"% {text.escape(sheet.advice)}"] * bool(sheet.advice),
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{' '.join(caption)}}}",

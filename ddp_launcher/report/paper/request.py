@@ -109,6 +109,8 @@ def _goal(option: str, written: str, results: Results) -> Goal:
     check_names(option, [name], known, [])
     if not direction:
         raise LauncherError(f"{option} {written}: say which is better, with {name}:max or {name}:min.")
+    if objectives.get(name, direction) != direction:
+        raise LauncherError(f"{option} {written}: the search was told to {objectives[name]} it. Write {option} {name}.")
     return Goal(name, direction)
 
 

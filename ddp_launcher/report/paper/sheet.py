@@ -42,17 +42,29 @@ class Sheet:
     labels: list[list[str]]  # for each row, its first columns
     boxes: list[list[Box]]  # and its others
     caption: str
+    advice: str  # for the author, and not for the paper's readers
     notes: dict[str, str]  # by mark
     entries: list[Entry] = field(repr=False)
     bold: set[Entry] = field(repr=False)
     differences: dict[Entry, Difference] = field(repr=False)
+
+    @property
+    def caption_and_advice(self) -> str:
+        return f"{self.caption} {self.advice}".strip()
 
 
 def make_sheet(request: Request) -> Sheet:
     entries = find_entries(request)
     rows, columns = _split(entries, request.rows), _split(entries, request.cols)
     most = max(len(entry.by_seed) for entry in entries)
+    counted = {entry: min(each.count for each in entry.searches) for entry in entries if entry.searches}
     for entry in entries:
+        if (
+            entry in counted
+            and not entry.searches[0].trials[0].sweep.info.budget_s
+            and counted[entry] < max(counted.values())
+        ):
+            entry.remarks.append(f"Trials: {counted[entry]}, where others had {max(counted.values())}.")
         if entry.is_whole and len(entry.by_seed) < most:
             entry.remarks.append(f"n={len(entry.by_seed)}, where others have n={most}.")
         if entry.by_seed and not entry.is_whole:
@@ -78,9 +90,9 @@ def make_sheet(request: Request) -> Sheet:
         boxes.append(line)
     titles = [" / ".join(labels(column[0], request.cols)) or request.show.name for column in columns]
     head = [*request.rows, *(each for title in titles for each in [title, *["Diff."] * bool(request.baseline)])]
-    caption, notes = write_caption(entries, request, legend), {mark: remark for remark, mark in marks.items()}
+    (caption, advice), notes = write_caption(entries, request, legend), {mark: remark for remark, mark in marks.items()}
     return Sheet(
-        head, [labels(row[0], request.rows) for row in rows], boxes, caption, notes, entries, bold, differences
+        head, [labels(row[0], request.rows) for row in rows], boxes, caption, advice, notes, entries, bold, differences
     )
 
 
@@ -104,7 +116,7 @@ def _find_bold(columns: list[list[Entry]], request: Request) -> tuple[set[Entry]
     bold: set[Entry] = set()
     legend = []
     for column in columns:
-        entry_of = {Sample("", entry.by_seed): entry for entry in column if entry.is_whole}
+        entry_of = {Sample("", entry.by_seed): entry for entry in column if entry.is_whole and entry.is_confirmed}
         if len(samples := list(entry_of)) < 2:
             continue
         found = compare(samples, request.show.direction)
@@ -135,7 +147,7 @@ def _differences(entries: Sequence[Entry], request: Request) -> dict[Entry, Diff
         raise LauncherError(f"--baseline {asked}: no row has that. The rows have: {', '.join(known)}.")
     differences: dict[Entry, Difference] = {}
     for part in _split(entries, [key for key in (*request.rows, *request.cols) if key not in named]):
-        whole = [entry for entry in part if entry.is_whole]
+        whole = [entry for entry in part if entry.is_whole and entry.is_confirmed]
         if base := next(filter(is_baseline, whole), None):
             differences |= {entry: _subtract(entry, base) for entry in whole if entry is not base}
     return differences
