@@ -31,8 +31,8 @@ def command(monkeypatch):
 
 
 def test_each_option_becomes_an_override(command):
-    line = "search --nproc-per-node 2 --maximize val/acc --budget 8h --trials=9 --for-each 'method, dataset' --for-each [fold]"
-    line += " -o 'a b=1'"
+    line = "search --nproc-per-node 2 --maximize val/acc --budget 8h --trials=9 --for-each 'method, dataset'"
+    line += " --for-each [fold] -o 'a b=1'"
     line += " --confirm 'seed=range(100,105)' --confirm +epochs=9 --mean-over seed train.py 'lr=interval(0,1)' -cn x"
     assert command(line) == [
         *("run", "--nproc-per-node", "2", "train.py", "lr=interval(0,1)", "hydra/sweeper=ddp_optuna"),
