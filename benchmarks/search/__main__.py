@@ -16,7 +16,7 @@ BUDGET = 20  # in mean trainings
 BASELINE = {"sampler": "tpe", "budget_s": 90}
 GRID = np.arange(1, BASELINE["budget_s"] + 1)
 FAMILIES = {"LCBench": (tasks.lcbench, 3), "DeBERTa": (tasks.deberta, 90), "ImageNet": (tasks.imagenet, 30)}  # seeds
-PRUNE = {"sampler": "prior", "pruner": {"_target_": "ddp_launcher.search.halving.HalvingPruner"}}
+PRUNE = {"sampler": "prior", "pruner": "halving"}
 GP = {"sampler": {"_target_": "optuna.samplers.GPSampler"}}
 METHODS = {
     "prior, pruned, good config": PRUNE,
