@@ -94,7 +94,7 @@ def test_a_scripts_own_values_alone_rank_and_prune(app):
     assert app.statuses() == ["done", "pruned"] and "pruner is not asked" not in output
     assert [curves_of(app, job)["val"] for job in (0, 1)] == [[(0, 10), (1, 11), (2, 12)], [(0, 10), (1, 11)]]
     assert [(each["metrics"]["val"], each["collected"]) for each in app.records()] == [(12, ["other"]), (11, ["other"])]
-    assert "job 0, with 10:" in output
+    assert "job 0, with the lowest val, 10:" in output
 
 
 def test_a_script_with_calls_of_its_own_is_ranked_by_a_collected_value_but_not_pruned(app):
@@ -107,7 +107,7 @@ def test_a_script_with_calls_of_its_own_is_ranked_by_a_collected_value_but_not_p
     """
     app.write(task, top=PRUNER + TRACKERS, torch=True)
     output = app.run(*SEARCH, "hydra.sweeper.metric=val", "hydra.sweeper.objective=best")
-    assert app.statuses() == ["done", "done"] and "job 0, with 1:" in output
+    assert app.statuses() == ["done", "done"] and "job 0, with the lowest val, 1:" in output
     assert output.count("The pruner is not asked about val") == 1
 
 
@@ -126,8 +126,8 @@ def test_a_resume_goes_on_with_the_curve_and_the_setting_turns_collecting_off(ap
     assert [curves_of(app, job) for job in (0, 1)] == [{"val": [(0, 0), (1, 1), (2, 12), (3, 13)]}, {}]
 
 
-@pytest.mark.parametrize("start", ["spawn", "fork"])
-def test_the_workers_of_mp_spawn(app, start):
+@pytest.mark.parametrize("start, workers", [("spawn", 1), ("fork", 2)])
+def test_the_workers_of_mp_spawn(app, start, workers):
     top = """
     def work(index, folder):
         from torch.utils.tensorboard import SummaryWriter
@@ -136,7 +136,7 @@ def test_the_workers_of_mp_spawn(app, start):
             writer.add_scalar("val", 10 * index + step, step)
             writer.add_scalar("other", step, step)
     """
-    task = f"torch.multiprocessing.start_processes(work, (str(HERE / str(JOB)),), 2, start_method={start!r})"
+    task = f"torch.multiprocessing.start_processes(work, (str(HERE / str(JOB)),), {workers}, start_method={start!r})"
     is_search = start == "fork"  # new interpreters are slow to start, and ask the pruner in the same way
     app.write(task, top=PRUNER + top, torch=True).run(*[*SEARCH, "hydra.sweeper.metric=val"] * is_search)
     if is_search:
