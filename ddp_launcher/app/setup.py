@@ -19,6 +19,7 @@ from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.capture import capture_program, capture_script
 from ddp_launcher.program.libraries import choose_libraries
 from ddp_launcher.protocol.program import Program
+from ddp_launcher.report.console import keep_warnings
 from ddp_launcher.restart.invocation import Invocation, unwrap
 from ddp_launcher.restart.restart import MoveSweepDir, Restart
 from ddp_launcher.settings import schema, submitit
@@ -73,6 +74,7 @@ def read_setup(
     hydra_state.check_support()
     shutdown.check_support()
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    keep_warnings()
     if sweeper := sweepers.find_sweeper():
         sweepers.allow_hydra_resolver(sweeper, config)
     task, invocation = unwrap(task)

@@ -23,6 +23,18 @@ if TYPE_CHECKING:
 _PLAIN_PROGRESS_EVERY_S = 5
 _MOST_BACKLOG = 64 << 20
 _STALLED_S = 10  # at the sweep's end, a reader that takes nothing for this long is given up
+_OUR_LOG = logging.getLogger("ddp_launcher")
+
+
+def keep_warnings() -> None:
+    """Many projects set `hydra/hydra_logging=disabled`. That should quiet a sweep, but not hide that a job stalls."""
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] == _OUR_LOG.name:
+            logging.getLogger(name).disabled = False
+    if _OUR_LOG.level == logging.NOTSET and logging.root.level > logging.WARNING:
+        _OUR_LOG.setLevel(logging.WARNING)
+    if not _OUR_LOG.hasHandlers():
+        _OUR_LOG.addHandler(logging.StreamHandler())
 
 
 class Console:
@@ -42,7 +54,9 @@ class Console:
     def __enter__(self) -> "Console":
         """Route log records through our writers. Hydra's handler writes directly, and would block on a full pipe."""
         self._flush()
-        handlers: list[Any] = [h for h in logging.getLogger().handlers if isinstance(h, logging.StreamHandler)]
+        handlers: list[Any] = [
+            h for h in logging.root.handlers + _OUR_LOG.handlers if isinstance(h, logging.StreamHandler)
+        ]
         self._streams = {h: h.stream for h in handlers if h.stream in (sys.stdout, sys.stderr)}
         for handler, stream in self._streams.items():
             handler.stream = _Stream(stream, functools.partial(self.write, is_stderr=stream is sys.stderr))

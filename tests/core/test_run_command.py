@@ -186,6 +186,13 @@ def test_one_job_goes_to_the_run_folder_that_the_user_chose(app):
     assert (app.folder / "many/1/.hydra").exists() and "hydra.run.dir has no effect in a sweep" in output
 
 
+def test_warnings_are_shown_although_hydra_logging_is_disabled(app):
+    app.write("pass", config="x: 0")
+    overrides = ["x=1,2", "hydra.run.dir=other", "hydra/hydra_logging=disabled"]
+    output = app.spawn([*HYDRA_DDP, "run", app.script, *overrides]).wait().output
+    assert output.count("hydra.run.dir has no effect in a sweep") == 1 and "Launching" not in output
+
+
 def test_variables_that_a_script_sets_around_its_imports_keep_it_warm_if_they_can(app):
     app.write(
         "note(seen=[warm, sympy.IMPORTED_WITH])",
