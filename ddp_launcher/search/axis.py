@@ -48,7 +48,8 @@ class Range:
     def edge(self, value: Any) -> str:
         """Empty unless the value is at an end, or close to it."""
         place = 0 if value == self._low else 1 if value == self._high else self._place(value)
-        return "" if self.size < _FEWEST_WITH_EDGES else "lower" * (place < _EDGE) + "upper" * (place > 1 - _EDGE)
+        is_low = place < _EDGE and self._low != 0  # nothing lies below no weight decay, or no dropout
+        return "" if self.size < _FEWEST_WITH_EDGES else "lower" * is_low + "upper" * (place > 1 - _EDGE)
 
     def _scaled(self, value: float) -> float:
         return math.log(value) if self._is_log else value
@@ -105,7 +106,7 @@ class Choices:
     def edge(self, value: Any) -> str:
         if not self._is_ordered or self.size < _FEWEST_WITH_EDGES:
             return ""
-        return {self._choices[0]: "lower", self._choices[-1]: "upper"}.get(value, "")
+        return {self._choices[0]: "lower" * (value != 0), self._choices[-1]: "upper"}.get(value, "")
 
 
 Axis = Range | Choices
