@@ -9,7 +9,7 @@ from ddp_launcher.results.rows import Results, Row
 
 # These go by a result's name, which at worst costs a column its place on the screen.
 _BOOKKEEPING = re.compile(
-    r"runtime|per_s(ec|\b)|flos|throughput|(^|[_/.])(epoch|step|lr|learning_rate|grad_norm)s?$", re.I
+    r"runtime|per_s(ec|\b)|flos|throughput|(^|[_/.])(epoch|step|lr|learning_rate|grad_norm)[s_]?$", re.I
 )
 _SCORES = [re.compile(rf"(^|[_/.-])({words})($|[_/.-])", re.I) for words in ("val|valid|validation|eval|dev", "test")]
 _FEWEST_TO_REPEAT = 3  # of different values. With fewer, two results may be equal by chance.
@@ -62,6 +62,8 @@ def _without_repeats(results: Results) -> list[str]:
     for name in names:
         may_be_chance = len({comparable(row.cells[name]) for row in rows if name in row.cells}) < _FEWEST_TO_REPEAT
         others = named if name == "value" else [] if may_be_chance or name in results.objectives else kept
+        if name.endswith("_epoch") and name not in results.objectives:  # Lightning logs a mean under both names
+            others = [*others, name.removesuffix("_epoch")]
         if not any(_repeats(name, other, rows) for other in others):
             kept.append(name)
     return kept

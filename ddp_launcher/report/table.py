@@ -42,7 +42,7 @@ def render_jobs(results: Results, view: View) -> str:
         prefix = f"{sweep.dir}: " * (len(results.sweeps) > 1)
         notes += [prefix + note for note in _sweep_notes(sweep, results, set(matching), shared)]
     folders = shlex.join(str(sweep.dir) for sweep in results.sweeps)
-    if layout.hidden:
+    if set(layout.hidden) - set(results.usage):  # nobody misses a memory figure that they did not ask for
         notes.append(f"No room for {some(layout.hidden)}: hydra-ddp status --csv {folders}")
     if len(rows) < len(matching):
         notes.append(f"{len(matching) - len(rows)} more: hydra-ddp status --all {folders}")

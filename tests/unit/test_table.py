@@ -127,6 +127,13 @@ def test_sorting_puts_numbers_before_text_and_nan_last_in_both_directions(tmp_pa
         table_of(tmp_path, sort="y")
 
 
+def test_a_logged_step_comes_last_and_repeats_and_memory_leave_without_a_note(tmp_path):
+    metrics = {"step_": 60, **{f"metric_{n:02}": n for n in range(15)}, "metric_00_epoch": 0, "kappa": 1}
+    write_sweep(tmp_path, [{"metrics": metrics, "peak_memory_mb": 300}])
+    table = table_of(tmp_path)
+    assert table.splitlines()[0].split()[-2:] == ["kappa", "step_"] and "No room" not in table
+
+
 def test_a_table_too_wide_keeps_the_objective_and_names_the_columns_that_it_leaves_out(tmp_path):
     write_sweep(tmp_path, [{"metrics": {f"metric_{n}": n for n in range(50)}}], ["minimize"], ["metric_49"])
     table = table_of(tmp_path)
