@@ -42,7 +42,7 @@ setup(
             "hypothesis",
             "mypy",
             "optuna",
-            "playwright",
+            "playwright==1.63.*",  # 1.66 sends a command that Firefox ESR 153 does not know
             "plotly",
             "pytest",
             "pytest-timeout",
