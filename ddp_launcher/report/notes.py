@@ -121,7 +121,7 @@ def suspect_note(records: Sequence[JobRecord], sweep_dir: Path) -> list[str]:
     paths = list(dict.fromkeys(path for record in suspects for path in record.suspect_files))
     listed = ",".join(as_override_value(glob.escape(path)) for path in paths[:_MOST_PATHS])
     setting = f'"hydra.launcher.shared_files=[{listed}]"'
-    if not re.fullmatch(r"[\w./,' -]*", listed):  # the shell would not leave it alone within double quotes
+    if not re.fullmatch(r"[\w./,'= -]*", listed):  # the shell would not leave it alone within double quotes
         setting = shlex.quote(setting[1:-1])
     resume, reason = f"hydra-ddp resume {shlex.quote(str(sweep_dir))}", next(iter(suspects[0].suspect_files.values()))
     return [

@@ -134,6 +134,11 @@ def test_a_logged_step_comes_last_and_repeats_and_memory_leave_without_a_note(tm
     assert table.splitlines()[0].split()[-2:] == ["kappa", "step_"] and "No room" not in table
 
 
+def test_the_command_that_accepts_a_lightning_checkpoint_is_readable(tmp_path):
+    write_sweep(tmp_path, [{"status": "suspect", "suspect_files": {"/runs/epoch=1.ckpt": "has loaded it"}}])
+    assert """ "hydra.launcher.shared_files=['/runs/epoch=1.ckpt']"\n""" in table_of(tmp_path)
+
+
 def test_a_table_too_wide_keeps_the_objective_and_names_the_columns_that_it_leaves_out(tmp_path):
     write_sweep(tmp_path, [{"metrics": {f"metric_{n}": n for n in range(50)}}], ["minimize"], ["metric_49"])
     table = table_of(tmp_path)
