@@ -79,13 +79,16 @@ def check_view(view: View, columns: Sequence[str], config_keys: Sequence[str]) -
     check_names("--columns", view.columns, columns, config_keys)
 
 
-def check_names(option: str, names: Sequence[str], columns: Sequence[str], config_keys: Sequence[str]) -> None:
+def check_names(option: str, names: Sequence[str], columns: Sequence[str], config_keys: Sequence[str] | None) -> None:
+    """`config_keys` is None for an option that takes no key of the config."""
     for name in names:
-        if name not in columns and name not in config_keys:
-            close = difflib.get_close_matches(name, [*columns, *config_keys], n=1)
+        if name not in columns and name not in (config_keys or ()):
+            close = difflib.get_close_matches(name, [*columns, *(config_keys or ())], n=1)
             hint = f" Did you mean {close[0]}?" if close and close[0].isprintable() else ""
             listed = ", ".join(each if each.isprintable() else repr(each) for each in dict.fromkeys(columns))
             also = " Any key of the config works too." * bool(config_keys)
+            if config_keys == []:
+                also = " Other keys need a saved config, and no job has one (hydra.output_subdir=null saves none)."
             raise LauncherError(f"{option} {name}: no job has that.{hint} The columns are: {listed}.{also}")
 
 

@@ -139,6 +139,12 @@ def test_the_command_that_accepts_a_lightning_checkpoint_is_readable(tmp_path):
     assert """ "hydra.launcher.shared_files=['/runs/epoch=1.ckpt']"\n""" in table_of(tmp_path)
 
 
+def test_a_key_that_is_unknown_for_lack_of_a_saved_config_says_so(tmp_path):
+    write_sweep(tmp_path, [{}], output_subdir=None)
+    with pytest.raises(LauncherError, match="output_subdir=null saves none"):
+        table_of(tmp_path, sort="method")
+
+
 def test_a_table_too_wide_keeps_the_objective_and_names_the_columns_that_it_leaves_out(tmp_path):
     write_sweep(tmp_path, [{"metrics": {f"metric_{n}": n for n in range(50)}}], ["minimize"], ["metric_49"])
     table = table_of(tmp_path)

@@ -106,7 +106,7 @@ def _goal(option: str, written: str, results: Results) -> Goal:
     name = name.strip()
     if name not in known:  # a result that is named like a setting has its origin in front
         name = results.names.get(("returned", name)) or results.names.get(("logged", name), name)
-    check_names(option, [name], known, [])
+    check_names(option, [name], known, None)
     if not direction:
         raise LauncherError(f"{option} {written}: say which is better, with {name}:max or {name}:min.")
     if objectives.get(name, direction) != direction:
