@@ -104,7 +104,7 @@ class Choices:
     def edge(self, value: Any) -> str:
         if not self._is_ordered or self.size < _FEWEST_WITH_EDGES:
             return ""
-        return {self._choices[0]: "lower" * (value != 0), self._choices[-1]: "upper"}.get(value, "")
+        return {self._choices[0]: "lower" if value != 0 else "", self._choices[-1]: "upper"}.get(value, "")
 
 
 Axis = Range | Choices
