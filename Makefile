@@ -105,7 +105,7 @@ bench-search: .venv/ready
 	$(BIN)/python -m pip install -q onnxruntime
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/search '$(DATA)' $(if $(DECIDING),--deciding)
 
-FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper tensorboard tensorboardX wandb mlflow coverage
+FRAMEWORKS := lightning accelerate transformers hydra-zen hydra-optuna-sweeper hydra-list-sweeper tensorboard tensorboardX wandb mlflow coverage
 PEERS := hydra-joblib-launcher hydra-submitit-launcher torchrunx matplotlib
 .venv-full/ready: EXTRA := 'hydra-core<1.4' python-etcd 'ray[default,tune,train]' $(FRAMEWORKS) $(PEERS)
 .venv-hydra14/ready: EXTRA := 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'

@@ -4,7 +4,7 @@ from setuptools import find_namespace_packages, setup
 
 setup(
     name="hydra-ddp-launcher",
-    version="0.2.0",
+    version="0.3.0",
     description="Parallel Hydra sweeps of distributed PyTorch jobs",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
