@@ -17,6 +17,15 @@ from harness import ROOT
 _BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 _NUMBER = r"-?(\d+m)?\d+(\.\d+)?(e[-+]\d+)?( [kMG]B)?"  # also the minutes of a time, and the unit of a size
 
+# What a search prints depends on its draws, and on the order in which its jobs end.
+LUCK = (
+    r"\d+ done(, \d+ pruned)?$",
+    r"among the .*? ran to (its|their) end",
+    r"(?<=\d)( \(tied with [^)]*\))?: \S+=.*",  # the winner's overrides
+    r"(?<=^Tuning )(gained \S+ over|found nothing better than) the config's own values.*",
+    r"± [\d.]+( \*)?( \([a-z, ]+\))?",  # an entry's marks
+)
+
 
 class Block(NamedTuple):
     file: str

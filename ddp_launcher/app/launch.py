@@ -46,7 +46,7 @@ class HydraSweep:
         # Only the basic sweeper knows beforehand.
         self._is_last_batch = (lambda: True) if given_jobs else getattr(sweeper, "is_done", lambda: False)
         # The basic sweeper would stop at its first batch with a failure, so we raise that failure after its last batch.
-        self._hides_failures = bool(sweeper and (given_jobs or sweepers.is_basic(sweeper)))
+        self._hides_failures = bool(sweeper and (given_jobs or sweepers.is_grid(sweeper)))
         if sweeper is None:  # a launcher that is driven by hand lasts as long as its object
             weakref.finalize(self, resources.close)
         else:

@@ -151,7 +151,8 @@ class Search:
             return []
         count, jobs = len(self._final.runs), ", ".join(str(trial.jobs[0]) for trial in finalists)
         runs = f"{count} run{'s' * (count != 1)}"
-        log.info(f"{self.setup.title}Final round: {runs} of each finalist. They have the configs of jobs {jobs}.")
+        configs = "configs of jobs" if len(finalists) > 1 else "config of job"
+        log.info(f"{self.setup.title}Final round: {runs} of each finalist, with the {configs} {jobs}.")
         self._mark_outdated(runs_before_their_trial(self._earlier))
         return list(self._final.jobs(finalists, self._earlier, self._numbers, superseded_trials(self._records())))
 

@@ -1,7 +1,8 @@
-"""docs/recipes.md, block by block. Its Lightning recipe is in tests/frameworks."""
+"""docs/recipes.md, block by block. The recipes that need other libraries are in tests/frameworks."""
 
 import csv
 import json
+import re
 import signal
 
 import pytest
@@ -9,7 +10,7 @@ from omegaconf import OmegaConf
 
 from ddp_launcher import load_results
 from harness import wait_until
-from manual import Reader
+from manual import LUCK, Reader
 
 
 @pytest.fixture
@@ -48,16 +49,42 @@ def test_compare_methods_over_seeds_and_free_the_disk(app, reader):
 
 @pytest.mark.quick
 def test_search_then_confirm_the_winner(app, reader):
-    # What Optuna draws depends on its version, and on the order in which jobs end.
-    reader.varying = ["optimizer=.*? lr=", "lr=", "the lead is real|on these runs, it is tied.*(?=[.] This)"]
+    reader.varying = LUCK
     reader.follow("Search, then confirm the winner")
     jobs = load_results(app.folder / "search")
-    assert {job["status"] for job in jobs[:12]} == {"done", "pruned"} and len(jobs) == 22
+    assert (jobs[0]["optimizer"], jobs[0]["lr"], jobs[0]["status"]) == ("SGD", 0.1, "done")
+    assert {job["status"] for job in jobs[:12]} <= {"done", "pruned"}
+    assert len(jobs) in (18, 21)  # the config's own values may be among the best two
     winner = OmegaConf.load(app.folder / "search/optimization_results.yaml")
     runs = [jobs[number] for number in winner.best_jobs]
-    assert [job["seed"] for job in runs] == [100, 101, 102, 103, 104]
-    assert winner.best_value == pytest.approx(sum(job["val_loss"] for job in runs) / 5)
+    assert [job["seed"] for job in runs] == [100, 101, 102]
+    assert winner.best_value == pytest.approx(sum(job["val_loss"] for job in runs) / 3)
     assert winner.interval[0] < winner.best_value < winner.interval[1]
+
+
+def test_the_readmes_three_commands(reader):
+    reader.varying = LUCK
+    reader.follow("hydra-ddp-launcher", "README.md")
+
+
+def test_make_a_papers_table(app, reader):
+    reader.varying = LUCK
+    reader.follow("Make a paper's table")
+    winners = [job for job in load_results(app.folder / "paper") if job["best"]]
+    latex = (app.folder / "table.tex").read_text()
+    for optimizer in ("SGD", "Adam"):
+        (row,) = (line for line in latex.splitlines() if line.startswith(f"{optimizer} &"))
+        for noise, shown in zip((0.5, 2), re.findall(r"([\d.]+) \$\\pm", row), strict=True):
+            errors = [job["test_error"] for job in winners if (job["optimizer"], job["noise"]) == (optimizer, noise)]
+            last_digit = 10 ** -len(shown.partition(".")[2])
+            assert len(errors) == 3 and float(shown) == pytest.approx(sum(errors) / 3, abs=last_digit)
+
+
+def test_run_an_ablation(reader):
+    reader.varying = [r"[-+](?=\d)"]  # the sign of a difference near zero
+    reader.follow("Run an ablation")
+    intervals = re.findall(r"^(\w+) .* \[(\S+), (\S+)\]", reader.output, re.MULTILINE)
+    assert {part: float(low) < 0 < float(high) for part, low, high in intervals} == {"bias": True, "momentum": False}
 
 
 def test_leave_a_sweep_running(app, reader):
@@ -103,7 +130,7 @@ def test_find_a_hang(app, reader):
         wait_until(lambda: app.records()[0]["stall"] == f"ranks 0,1 are at {pause}", "the stall")
         reader.run(command)
 
-    failing = "hydra-ddp run --nproc-per-node 2 train.py hydra.sweep.dir=hang"
+    failing = "hydra-ddp run --nproc-per-node 2 -o hang train.py"
     reader.follow("Find a hang", steps={"hydra-ddp status": look_in, failing: lambda command: reader.run(command, 1)})
     assert app.statuses() == ["cancelled"]
     barrier = lines.index("        if dist.get_rank() == 0:") + 2

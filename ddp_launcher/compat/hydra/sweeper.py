@@ -31,6 +31,11 @@ def is_basic(sweeper: Sweeper) -> bool:
     return type(sweeper).__name__ == "BasicSweeper"
 
 
+def is_grid(sweeper: Sweeper) -> bool:
+    """Whether it leaves its jobs' results alone. hydra-list-sweeper does not even look whether they have failed."""
+    return is_basic(sweeper) or type(sweeper).__name__ == "ListSweeper"
+
+
 def wrap_sweep(sweeper: Any, wrapper: Callable[[list[str], Callable[[list[str]], Any]], Any]) -> None:
     """`wrapper` gets the arguments, and the sweeper's own `sweep`."""
     sweep = sweeper.sweep
