@@ -7,7 +7,7 @@ from ddp_launcher.errors import LauncherError
 from ddp_launcher.report import text
 from ddp_launcher.report.columns import main_outputs, shown_outputs, shown_settings
 from ddp_launcher.report.layout import MOST_ROWS, Layout, ranges, some, units_of
-from ddp_launcher.report.notes import tuning_luck_note
+from ddp_launcher.report.notes import TUNED_ONCE
 from ddp_launcher.results.means import Group, Means, average, choose_groups, own_keys
 from ddp_launcher.results.rows import Results, Search, as_float, is_number
 from ddp_launcher.results.selection import View
@@ -70,7 +70,7 @@ def verdicts(means: Means, view: View) -> list[str]:
     # With `for_each`, a search's finalists share their method, and the table of winners has this note.
     finals = [search[0].info for search, part in parts.items() if search and part.is_final and len(part.groups) > 1]
     if finals and not finals[0].for_each and not any(map(results.withheld, parts)):
-        sentences[-1] += " " + tuning_luck_note(["METHOD"], means.over, has_final_round=True)
+        sentences[-1] += " " + TUNED_ONCE
     return sentences
 
 

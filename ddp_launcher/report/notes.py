@@ -19,6 +19,7 @@ from ddp_launcher.store.code_versions import redo_command
 from ddp_launcher.store.record import JobRecord
 from ddp_launcher.store.table import of_last_run
 
+TUNED_ONCE = "This compares these tuned configs, and another search may find others."
 _MOST_PATHS = 20
 
 
@@ -64,10 +65,7 @@ def tuning_luck_note(methods: Sequence[str], seeds: Sequence[str], *, has_final_
     for_each = ",".join(dict.fromkeys([*methods, seed]))
     overrides = [f"{seed}=0,1,2,3,4", f"hydra.sweeper.for_each=[{for_each}]", f"hydra.launcher.mean_over={seed}"]
     overrides += ["hydra.sweeper.finalists=0"] * has_final_round
-    return (
-        "This compares these tuned configs, and another search may find others. "
-        f"To compare methods, give each seed a search of its own: {shlex.join(overrides)}"
-    )
+    return f"{TUNED_ONCE} To compare methods, give each seed a search of its own: {shlex.join(overrides)}"
 
 
 def pasteable_overrides(records: Sequence[JobRecord], shared: Sequence[str]) -> str:
