@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from ddp_launcher.compat.python import enable_loggers
 from ddp_launcher.protocol.node import Output, Printed, Prompt, Terminal
 from ddp_launcher.report.writer import Writer, can_redraw, is_same_file, is_terminal
 from ddp_launcher.store.record import JobRecord
@@ -28,9 +29,7 @@ _OUR_LOG = logging.getLogger("ddp_launcher")
 
 def keep_warnings() -> None:
     """Many projects set `hydra/hydra_logging=disabled`. That should quiet a sweep, but not hide that a job stalls."""
-    for name in list(logging.root.manager.loggerDict):
-        if name.partition(".")[0] == _OUR_LOG.name:
-            logging.getLogger(name).disabled = False
+    enable_loggers(_OUR_LOG.name)
     if _OUR_LOG.level == logging.NOTSET and logging.root.level > logging.WARNING:
         _OUR_LOG.setLevel(logging.WARNING)
     if not _OUR_LOG.hasHandlers():

@@ -38,8 +38,13 @@ class Sample:
 class Comparison:
     ranked: list[Sample]  # from the leader down
     lead: float  # over the runner-up
-    bounds: Bounds  # the lead's 95% interval. An end is infinite if the runs do not give one.
+    bounds_over: Callable[[Sample], Bounds]  # the 95% interval of the lead over a rival. An end may be infinite.
     tied: list[Sample]  # those that are not shown to be behind the leader. If there are none, the lead is real.
+
+    @property
+    def bounds(self) -> Bounds:
+        """Of the lead over the runner-up."""
+        return self.bounds_over(self.ranked[1])
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ def compare(samples: Sequence[Sample], direction: str) -> Comparison:
         # Gupta's subset: the truly best config is lost only if a rival beats it, so the rivals share a one-sided risk.
         risk = min(_RISK, 2 * _RISK / len(rivals))
     tied = [rival for rival in rivals if not tests[rival].pvalue < risk]
-    return Comparison(ranked, abs(leader.mean - rivals[0].mean), tests[rivals[0]].bounds(risk), tied)
+    return Comparison(ranked, abs(leader.mean - rivals[0].mean), lambda rival: tests[rival].bounds(risk), tied)
 
 
 def why_unmeasured(samples: Sequence[Sample]) -> str:

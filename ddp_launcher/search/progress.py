@@ -103,7 +103,7 @@ class Progress:
         elif self._settings.pruner and not self._has_warned_of_silence:
             self._has_warned_of_silence = True
             log.warning(
-                f"Job {job.num} never gave {self.curve_metric} to ddp_launcher.log_metrics, "
+                f"Job {job.num} never logged {self.curve_metric} as it trained, "
                 "so hydra.sweeper.pruner cannot stop such trials early."
             )
         return JobResult(outcome.status, objective.values, problem)

@@ -11,7 +11,6 @@ import optuna
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from ddp_launcher.compat.patching import replaced
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.search import draws, untried
 from ddp_launcher.search.axis import axis_of
@@ -174,9 +173,9 @@ class Study:
 
     def _ask(self, sampler: BaseSampler) -> tuple[int, list[str] | None]:
         """The new trial's number, and its overrides unless `custom_search_space` has rejected it."""
-        trial = None
+        trial, own_sampler, self._study.sampler = None, self._study.sampler, sampler
         try:
-            with replaced(self._study, "sampler", sampler), self._storage.drawing(), warnings.catch_warnings():
+            with self._storage.drawing(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Clip non-finite values")  # GPSampler's, about the failed trials
                 trial = self._study.ask()
                 self._space.suggest(trial)
@@ -190,6 +189,8 @@ class Study:
                 raise
             who = "sampler or custom_search_space" if self._settings.custom_search_space else "sampler"
             raise LauncherError(f"hydra.sweeper.{who} cannot draw a trial: {error!r}") from error
+        finally:
+            self._study.sampler = own_sampler
 
     def _is_repetition(self, trial: FrozenTrial) -> bool:
         is_exhaustive = type(self._study.sampler).__name__ in _EXHAUSTIVE

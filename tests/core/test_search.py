@@ -119,7 +119,7 @@ def test_a_resume_keeps_what_was_logged_before_a_kill_and_heeds_n_jobs(app):
 
 def test_a_pruner_that_hears_nothing_says_so_and_a_long_list_hides_no_returned_value(app):
     app.write("return {'curve': [0.5] * 2000, 'loss': 3}")
-    assert "never gave loss" in app.run(*sweeper(n_trials=1, metric="loss", pruner="median"), X)
+    assert "never logged loss as it trained" in app.run(*sweeper(n_trials=1, metric="loss", pruner="median"), X)
     assert load_results(app.sweep_dir)[0]["loss"] == 3
 
 
