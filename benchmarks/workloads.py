@@ -1,5 +1,6 @@
 """Tiny and Lightning jobs, one job, searches and Ray, each beside its peer in the same run."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from statistics import mean, median
 from omegaconf import OmegaConf
 
 from ddp_launcher import load_results
+from ddp_launcher.store.records import read_sweep
 from measure import CORES, ENVIRONMENT, HERE, ROUNDS, TORCHRUN, alternate, run_sweep, spread, started, sweep, timed
 
 APP = HERE / "contenders/ddp.py"
@@ -134,25 +136,26 @@ def final_round():
 
 
 def search():
-    digits = HERE.parent / "examples/digits"
-    config = OmegaConf.load(digits / "conf/search.yaml")
-    shared = [f"hydra.sweeper.{name}={config.hydra.sweeper[name]}" for name in ("n_trials", "direction")]
-    shared += [f"{key}={text}" for key, text in config.hydra.sweeper.params.items()]
-    ours = ["-cn", "search", "hydra.sweeper.finalists=0"]
-    choices = {"ddp_optuna": ours, "optuna": ["hydra/sweeper=optuna", f"epochs={config.epochs}", *shared]}
-    seconds, best = {name: [] for name in choices}, {name: [] for name in choices}
+    """What `make demo-search` saves on real training. It counts epochs, which the machine's load does not change."""
+    train = [sys.executable, HERE.parent / "examples/digits/train.py", "-m", "-cn", "search"]
+    train += ["hydra.sweeper.finalists=0", "hydra.sweeper.n_jobs=1", "hydra.launcher.nproc_per_node=1"]
+    choices, ours, theirs = {"ours": [], "tpe": ["hydra.sweeper.sampler=tpe", "hydra.sweeper.pruner=none"]}, [], []
     for seed in range(int(os.environ.get("SEEDS", 5))):
         for name, words in choices.items():
-            own = [f"hydra.sweeper.sampler.seed={seed}", "hydra.sweep.dir=sweep"]
-            start = time.perf_counter()
-            with started([sys.executable, digits / "train.py", "-m", *words, *own]) as (process, folder):
-                if process.wait() == 0:
-                    seconds[name].append(time.perf_counter() - start)
-                    best[name].append(OmegaConf.load(folder / "sweep/optimization_results.yaml").best_value)
-            print(f"Seed {seed}, {name}: {seconds[name][-1]:.1f} s, {best[name][-1]:.4f}", flush=True)
-    for name in choices:
-        accuracy = f"{median(best[name]):.4f} ({min(best[name]):.4f} to {max(best[name]):.4f})"
-        print(f"The search on digits, {name}: {spread(seconds[name])}, best accuracy {accuracy}")
+            with started([*train, *words, f"hydra.sweeper.seed={seed}", "hydra.sweep.dir=sweep"]) as (process, folder):
+                process.wait()
+                records = read_sweep(folder / "sweep")
+            scores = list(itertools.accumulate((each.value or 0 for each in records), max))
+            trainings = sum(each.step + 1 for each in records) / max(each.step + 1 for each in records)
+            ours.append((trainings, scores[-1])) if name == "ours" else theirs.append(scores)
+            print(
+                f"Seed {seed}, {name}: {scores[-1]:.4f} for {trainings:.1f} trainings, from {scores[0]:.4f}", flush=True
+            )
+    used, reached = map(mean, zip(*ours, strict=True))
+    curve = list(map(mean, zip(*theirs, strict=True)))
+    needed = next((count for count, score in enumerate(curve, 1) if score >= reached), None)
+    print(f"Ours: a mean of {reached:.4f} for {used:.1f} trainings. TPE has {curve[round(used) - 1]:.4f} by then,")
+    print(f"{curve[-1]:.4f} after {len(curve)}, and matches ours after {needed or 'more than that'}")
 
 
 def ray():
