@@ -175,7 +175,6 @@ WAYS_TO_LOG = """
 """
 
 
-@pytest.mark.quick
 @pytest.mark.matrix
 def test_a_pruned_job_is_left_only_in_log_metrics_or_a_collective_and_can_clean_up(app):
     finished = {

@@ -47,7 +47,6 @@ def test_compare_methods_over_seeds_and_free_the_disk(app, reader):
     assert load_results(app.folder / "compare") == jobs
 
 
-@pytest.mark.quick
 def test_search_then_confirm_the_winner(app, reader):
     reader.varying = LUCK
     reader.follow("Search, then confirm the winner")

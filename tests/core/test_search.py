@@ -59,7 +59,7 @@ def test_a_config_for_hydras_sweeper_moves_over(app):
     assert results(app)["best_value"] == results(app)["best_params"]["lr"] == max(app.values())
 
 
-@pytest.mark.parametrize("has_storage", [pytest.param(False, marks=pytest.mark.quick), True])
+@pytest.mark.parametrize("has_storage", [False, True])
 def test_resume_after_a_kill(app, has_storage):
     if has_storage and optuna.__version__ < "3":
         pytest.skip("this Optuna does not work with today's SQLAlchemy")
