@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddp_launcher.compat.hydra import hydra_state
 from ddp_launcher.compat.hydra import sweeper as sweepers
+from ddp_launcher.compat.own_log import keep_warnings
 from ddp_launcher.compose.composer import refuse_saved_key, resolve_settings
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.node.devices import refuse_own_context_outside
@@ -19,7 +20,6 @@ from ddp_launcher.program import script, shutdown
 from ddp_launcher.program.capture import capture_program, capture_script
 from ddp_launcher.program.libraries import choose_libraries
 from ddp_launcher.protocol.program import Program
-from ddp_launcher.report.console import keep_warnings
 from ddp_launcher.restart.invocation import Invocation, unwrap
 from ddp_launcher.restart.restart import MoveSweepDir, Restart
 from ddp_launcher.settings import schema, submitit

@@ -1,7 +1,6 @@
 """The private names of Python's standard library that we need."""
 
 import atexit
-import logging
 import threading
 
 from ddp_launcher.system.private_names import require
@@ -19,10 +18,3 @@ def join_threads() -> None:
 
 def run_atexit() -> None:
     atexit._run_exitfuncs()
-
-
-def enable_loggers(package: str) -> None:
-    """Undoes `disable_existing_loggers` for one package. `logging` has no call for that."""
-    for name in list(logging.root.manager.loggerDict):
-        if name.partition(".")[0] == package:
-            logging.getLogger(name).disabled = False

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from ddp_launcher.compat.python import enable_loggers
+from ddp_launcher.compat.own_log import OUR_LOG
 from ddp_launcher.protocol.node import Output, Printed, Prompt, Terminal
 from ddp_launcher.report.writer import Writer, can_redraw, is_same_file, is_terminal
 from ddp_launcher.store.record import JobRecord
@@ -24,16 +24,6 @@ if TYPE_CHECKING:
 _PLAIN_PROGRESS_EVERY_S = 5
 _MOST_BACKLOG = 64 << 20
 _STALLED_S = 10  # at the sweep's end, a reader that takes nothing for this long is given up
-_OUR_LOG = logging.getLogger("ddp_launcher")
-
-
-def keep_warnings() -> None:
-    """Many projects set `hydra/hydra_logging=disabled`. That should quiet a sweep, but not hide that a job stalls."""
-    enable_loggers(_OUR_LOG.name)
-    if _OUR_LOG.level == logging.NOTSET and logging.root.level > logging.WARNING:
-        _OUR_LOG.setLevel(logging.WARNING)
-    if not _OUR_LOG.hasHandlers():
-        _OUR_LOG.addHandler(logging.StreamHandler())
 
 
 class Console:
@@ -54,7 +44,7 @@ class Console:
         """Route log records through our writers. Hydra's handler writes directly, and would block on a full pipe."""
         self._flush()
         handlers: list[Any] = [
-            h for h in logging.root.handlers + _OUR_LOG.handlers if isinstance(h, logging.StreamHandler)
+            h for h in logging.root.handlers + OUR_LOG.handlers if isinstance(h, logging.StreamHandler)
         ]
         self._streams = {h: h.stream for h in handlers if h.stream in (sys.stdout, sys.stderr)}
         for handler, stream in self._streams.items():

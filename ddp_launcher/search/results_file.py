@@ -9,7 +9,6 @@ from omegaconf import OmegaConf
 
 from ddp_launcher.history.aside import EARLIER
 from ddp_launcher.program.configs import as_literal
-from ddp_launcher.report.notes import best_note
 from ddp_launcher.results.gain import find_gain
 from ddp_launcher.results.objective import Candidate, Winner
 from ddp_launcher.results.rows import SweepJobs, tabulate
@@ -53,6 +52,9 @@ def refresh(sweep_dir: Path) -> None:
     is_search = any(record.trial for record in sweep.table.contenders)
     if is_search and any(winner.best for winner in sweep.winners):
         write(sweep.winners, sweep_dir)
+        # Only now: it imports rich, which draws a random number, and the script's seeds are captured before that.
+        from ddp_launcher.report.notes import best_note
+
         results = tabulate([sweep])
         for winner in sweep.winners:
             for note in best_note(winner, sweep, results, shared=[]):
