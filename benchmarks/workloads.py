@@ -136,9 +136,10 @@ def final_round():
 
 
 def search():
-    """What `make demo-search` saves on real training. It counts epochs, which the machine's load does not change."""
+    """What a smaller `make demo-search` saves on real training. It counts epochs, which the machine's load does not change."""
     train = [sys.executable, HERE.parent / "examples/digits/train.py", "-m", "-cn", "search"]
     train += ["hydra.sweeper.finalists=0", "hydra.sweeper.n_jobs=1", "hydra.launcher.nproc_per_node=1"]
+    train += ["epochs=10", "hydra.sweeper.n_trials=30"]
     choices, ours, theirs = {"ours": [], "tpe": ["hydra.sweeper.sampler=tpe", "hydra.sweeper.pruner=none"]}, [], []
     for seed in range(int(os.environ.get("SEEDS", 5))):
         for name, words in choices.items():
