@@ -136,7 +136,7 @@ def final_round():
 
 
 def search():
-    """What a smaller `make demo-search` saves on real training. It counts epochs, which the machine's load does not change."""
+    """What a smaller `make demo-search` saves on real training, in epochs, which no load on the machine changes."""
     train = [sys.executable, HERE.parent / "examples/digits/train.py", "-m", "-cn", "search"]
     train += ["hydra.sweeper.finalists=0", "hydra.sweeper.n_jobs=1", "hydra.launcher.nproc_per_node=1"]
     train += ["epochs=10", "hydra.sweeper.n_trials=30"]

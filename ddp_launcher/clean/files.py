@@ -24,7 +24,7 @@ from ddp_launcher.results.rows import SweepJobs
 from ddp_launcher.store.record import JobRecord
 
 # Configs, logs and metrics, ours and those of common loggers, at any depth.
-_KEPT = ("*.yaml", "*.yml", "*.log", "failure.txt", "metrics.*", "events.out.tfevents.*")
+_KEPT = ("*.yaml", "*.yml", "*.log", "failure.txt", "metrics.*", "events.out.tfevents.*", "*.wandb")
 
 
 @dataclass(frozen=True)

@@ -51,18 +51,10 @@ def choose_jobs_to_keep(sweep: SweepJobs, keep: int, sort: str | None, descendin
         finished.append(len(candidates))
         if len(candidates) >= count:
             best |= {row.record for rows in candidates[:count] for row in rows}
-            last_kept = max((place for place, rows in enumerate(own_ranked) if rows[0].record in best), default=-1)
-            # These have no place in the ranking, and are behind any job that has one.
-            lost = [rows for rows in own_configs if candidates and any(_has_lost(row, sort) for row in rows)]
-            behind = (*candidates[count:], *own_ranked[last_kept + 1 :], *lost)
-            # An earlier search's final round may have trained longer, and has no luck in it. A trial cannot beat that.
-            is_confirmed = all(rows[0].record.is_final_run for rows in candidates[:count])
-            outranked |= {
-                row.record
-                for rows in behind
-                for row in rows
-                if is_confirmed or row.competes or not row.record.is_final_run
-            }
+            outranked |= _outranked(candidates, count, own_ranked, own_configs, sort)
+        # The metric's column has last values, and the winner may have won by its best one.
+        winning = winner.best if keep and sort in sweep.info.metrics else []
+        outranked -= {record for each in winning for record in each.records}
     if max(finished) < keep:
         place = f"any cell of {sweep.dir}" if sweep.info.for_each else sweep.dir
         raise LauncherError(
@@ -81,6 +73,20 @@ def choose_jobs_to_keep(sweep: SweepJobs, keep: int, sort: str | None, descendin
             elif record not in outranked:
                 spared[record] = "the best jobs are not known to be better"
     return Choice(sorted(best, key=lambda record: record.job), spared)
+
+
+def _outranked(
+    candidates: list[_Config], count: int, ranked: list[_Config], configs: list[_Config], sort: str | None
+) -> set[JobRecord]:
+    """The jobs that are known to be behind the first `count` candidates."""
+    kept = {rows[0].record for rows in candidates[:count]}
+    last_kept = max((place for place, rows in enumerate(ranked) if rows[0].record in kept), default=-1)
+    # These have no place in the ranking, and are behind any job that has one.
+    lost = [rows for rows in configs if candidates and any(_has_lost(row, sort) for row in rows)]
+    behind = (row for rows in (*candidates[count:], *ranked[last_kept + 1 :], *lost) for row in rows)
+    # An earlier search's final round may have trained longer, and has no luck in it. A trial cannot beat that.
+    is_confirmed = all(record.is_final_run for record in kept)
+    return {row.record for row in behind if is_confirmed or row.competes or not row.record.is_final_run}
 
 
 def _jobs_to_run(sweep: SweepJobs, records: list[JobRecord]) -> set[JobRecord]:

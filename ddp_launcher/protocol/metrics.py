@@ -10,6 +10,7 @@ class Row(NamedTuple):
     source: str  # such as "lightning" or "wandb"
     step: int
     values: dict[str, float]
+    has_known_step: bool = True  # see `Metrics.has_known_step`
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,4 @@ class CollectionPlan:
     is_on: bool  # `hydra.launcher.collect_metrics`
     objectives: tuple[str, ...] = ()  # the metrics that a search ranks by
     watched_metric: str | None = None  # the pruner's
+    is_first_attempt: bool = True

@@ -224,6 +224,8 @@ class Metrics:
     line: bytes | None  # on a cluster, the line that the leader appends to the metrics file
     question: int | None  # if the rank waits for the pruner: the number of this call among such calls, from 1
     is_repeat: bool = False  # for the search alone: an earlier message has brought these values to the record
+    # False if we have counted the step in a later attempt, which may have begun anew or at a checkpoint.
+    has_known_step: bool = True
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from ddp_launcher.results.gain import find_gain
 from ddp_launcher.results.objective import Candidate, Winner, objective_of, saved_curves
 from ddp_launcher.results.packing import suggest_packing
 from ddp_launcher.results.rows import Results, Row, SweepJobs
+from ddp_launcher.results.verdict import describe_bounds
 from ddp_launcher.settings.keys import is_seed, key_of
 from ddp_launcher.store.code_versions import redo_command
 from ddp_launcher.store.record import JobRecord
@@ -47,9 +48,8 @@ def gain_note(winner: Winner) -> list[str]:
         return [f"{cell}Tuning found nothing better than {own}."]
     certainty = "" if winner.is_final else " Part of that is luck, which a final round would take out."
     if gain.bounds:
-        certainty = " Its 95% interval is {:.3g} to {:.3g}".format(*gain.bounds)
-        certainty += "." if gain.bounds[0] > 0 else ", so it may be luck."
-    return [f"{cell}Tuning gained {gain.amount:.3g} over {own}.{certainty}"]
+        certainty = " That may be luck." * (gain.bounds[0] <= 0)
+    return [f"{cell}Tuning gained {gain.amount:.3g}{describe_bounds(gain.bounds)} over {own}.{certainty}"]
 
 
 def edge_note(winner: Winner) -> list[str]:

@@ -5,6 +5,7 @@ Both come from the records, the logged curves and the sweep's info alone.
 
 import contextlib
 import copy
+import itertools
 import json
 import math
 import operator
@@ -180,6 +181,8 @@ def _metric_value(record: JobRecord, info: SweepInfo, index: int, returned: Any,
     if last is None:
         verb = "never logged" if rule in ("last", "best") else "has neither returned nor logged"
         raise _NoValue(f"it {verb} {_lack(record, name)}")
+    if rule == "auto" and name in record.collected and has_several_series(curves_of(record).get(name, [])):
+        raise _Ambiguous(f"it logged {name} twice for a step, as two writers or Trainers do (give each its own name)")
     # The framework keeps its best model, so the last value may be that of a model which nobody will use.
     best_by = record.best_by.get(name) if rule == "auto" else None
     if best_by not in (None, name) and record.status == JobStatus.DONE and not math.isnan(best()) and best() != last:
@@ -187,6 +190,17 @@ def _metric_value(record: JobRecord, info: SweepInfo, index: int, returned: Any,
             f"it keeps the model with the best {best_by}, but logged {name} last as {last:g}, and at best as {best():g}"
         )
     return best() if rule == "best" or best_by == name else last
+
+
+def ranks_by_best(record: JobRecord, info: SweepInfo) -> bool:
+    """Whether the job's one objective is the best value that it has logged."""
+    keeps_best = info.objective == "auto" and any(record.best_by.get(name) == name for name in info.metrics[:1])
+    return info.objective == "best" or keeps_best
+
+
+def has_several_series(curve: Curve) -> bool:
+    steps = [step for step, value in dict.fromkeys(curve) if not math.isnan(value)]  # the pruner gets a point again
+    return any(later <= earlier for earlier, later in itertools.pairwise(steps))
 
 
 def _last_logged(record: JobRecord, name: str, curves_of: CurvesOf) -> float | None:

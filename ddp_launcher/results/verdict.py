@@ -104,7 +104,7 @@ def verdict(samples: Sequence[Sample], result: str, direction: str, among: str, 
     leader = found.ranked[0] if found else samples[0]
     score = f"{leader.mean:.6g}"
     if is_final or not found:
-        score += _describe_bounds(interval(list(leader.by_seed.values()), among=len(samples)))
+        score += describe_bounds(interval(list(leader.by_seed.values()), among=len(samples)))
     if not found:
         noise = "; with one run, noise was not measured" * (len(leader.by_seed) == 1)
         return f"Only {leader.name} has a mean {result}, {score}, so there is nothing to compare{noise}."
@@ -115,7 +115,7 @@ def verdict(samples: Sequence[Sample], result: str, direction: str, among: str, 
         lead = f"is level with {found.ranked[1].name}"
     if why := why_unmeasured(samples):
         return f"{opening}, and {lead}, but {why}."
-    lead += _describe_bounds(found.bounds)
+    lead += describe_bounds(found.bounds)
     lead += " (the noise in this lead was not measured)" * (found.bounds == _UNBOUNDED)
     if not found.tied:
         return f"{opening}, and {lead}: the lead is real."
@@ -124,7 +124,7 @@ def verdict(samples: Sequence[Sample], result: str, direction: str, among: str, 
     return f"{opening}, and {lead}: on these runs, it is tied with {'; '.join(names)}{more}."
 
 
-def _describe_bounds(bounds: Bounds | None) -> str:
+def describe_bounds(bounds: Bounds | None) -> str:
     if bounds is None or not all(map(math.isfinite, bounds)):
         return ""
     low, high = bounds

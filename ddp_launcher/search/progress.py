@@ -1,6 +1,7 @@
 """Passing the trials' progress to Optuna: logged values go to the pruner, and each trial's end to the study."""
 
 import logging
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -8,8 +9,9 @@ import optuna
 from optuna.trial import TrialState
 
 from ddp_launcher.coordinator.events import MetricsLogged
+from ddp_launcher.coordinator.job import Job
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.results.objective import as_numbers, objective_of
+from ddp_launcher.results.objective import as_numbers, has_several_series, objective_of, ranks_by_best
 from ddp_launcher.search.failures import Failures
 from ddp_launcher.search.pruning import Pruning
 from ddp_launcher.search.settings import SearchSettings
@@ -36,27 +38,43 @@ class Progress:
         self._pruning = Pruning(study)
         # The objectives' curves, by job, until it ends. Waiting for its metrics file would delay the pruner's answers.
         self._curves: dict[int, Curves] = defaultdict(Curves)
+        self._lowest: dict[Trial, float] = {}  # the best value that each has logged, signed so that lower is better
         self._has_warned_of_silence = False
 
     def on_metrics(self, trial: Trial, logged: MetricsLogged) -> None:
         job, step = logged.job, logged.metrics.step
         values = {name: value for name, value in logged.metrics.values.items() if name in self._settings.metric}
         self._curves[job.num].add(step, ("this run", logged.attempt_id), values)
-        if (value := values.get(self.curve_metric)) is not None:
-            trial.add_point(job.num, logged.attempt_id, step, value)
+        if (value := values.get(self.curve_metric)) is not None and logged.metrics.has_known_step:
+            self._add_point(trial, job.num, logged.attempt_id, step, value)
         if logged.metrics.question:
-            must_stop = self._pruning.must_stop(trial, job.num, step)
+            must_stop = self._pruning.must_stop(trial, job.num, step) and not self._is_misjudged(trial, job)
             if trial.number is not None and self._has_rungs:
                 self._sweep.note_rungs(job, self._study.rungs(trial.number))
             self._sweep.answer(logged, prune=must_stop)
+
+    def _add_point(self, trial: Trial, job: int, attempt: int | None, step: int, value: float) -> None:
+        trial.add_point(job, attempt, step, value)
+        loss = -value if self._settings.direction == ["maximize"] else value
+        self._lowest[trial] = min(self._lowest.get(trial, math.inf), loss)
+
+    def _is_misjudged(self, trial: Trial, job: Job) -> bool:
+        """Whether the value that the pruner has rejected is not what will rank the trial."""
+        record = self._sweep.record_of(job)
+        if self.curve_metric in record.collected and has_several_series(self._curves[job.num][self.curve_metric]):
+            return True
+        others = (loss for other, loss in self._lowest.items() if other is not trial)
+        return ranks_by_best(record, self.info) and self._lowest.get(trial, math.inf) < min(others, default=-math.inf)
 
     def load_curve(self, trial: Trial, record: JobRecord) -> None:
         """Adds to the trial what the job has logged in earlier runs."""
         curves = read_curves(record.metrics_file(self._sweep.folder.dir)) if self._settings.metric else Curves()
         self._curves[record.job] = curves
         # Trials without a `draw` have counted their steps in another way, so the pruner must not compare with them.
-        for step, value in curves.get(self.curve_metric, []) if trial.info.draw else ():
-            trial.add_point(record.job, None, step, value)
+        # So may a tracker's values from a later attempt; see `Metrics.has_known_step`.
+        is_comparable = trial.info.draw and not (record.attempts > 1 and self.curve_metric in record.collected)
+        for step, value in curves.get(self.curve_metric, []) if is_comparable else ():
+            self._add_point(trial, record.job, None, step, value)
 
     def take_curve(self, trial: Trial) -> dict[int, float]:
         """The points that the study lacks."""
@@ -100,7 +118,7 @@ class Progress:
             log.warning(f"{job.title} counts as a failed trial: {objective.problem}.")
         if (step := trial.last_step(job.num)) is not None:
             self._pruning.last_steps.add(step)
-        elif self._settings.pruner and not self._has_warned_of_silence:
+        elif self._settings.pruner and not (self._has_warned_of_silence or self.curve_metric in curves):
             self._has_warned_of_silence = True
             log.warning(
                 f"Job {job.num} never logged {self.curve_metric} as it trained, "

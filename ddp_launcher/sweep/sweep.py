@@ -108,6 +108,9 @@ class Sweep:
         self._loop.post(inputs.Submit(job, status, is_suspect=bool(record.suspect_files)))
         return None
 
+    def record_of(self, job: Job) -> JobRecord:
+        return self._store.record_of(job)
+
     def note_rungs(self, job: Job, rungs: str) -> None:
         """In memory. The record is written at the job's next change of status."""
         if (record := self._store.record_of(job)).trial:

@@ -124,8 +124,8 @@ def test_failures_restarts_limits_and_resume_across_nodes(app, pod):
     )
     limits = {"max_restarts": 1, "timeout_s": "${limit}", "resume": True}
     leader, follower = pod(0, "x=a,b,c", **limits), pod(1, "x=a,b,c", **limits)
-    # For each attempt, and once more as the command's own error.
-    assert leader.wait(1).output.count("rank 1 on node2 raised ValueError: over there\n  Traceback") == 3
+    # Once for each attempt.
+    assert leader.wait(1).output.count("rank 1 on node2 raised ValueError: over there\n  Traceback") == 2
     assert "timeout_s=3" in leader.output
     follower.wait(1)
     app.forget_notes()

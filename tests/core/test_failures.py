@@ -96,11 +96,10 @@ def test_a_failure_is_printed_while_its_peer_is_still_stopping(app):
 
 def test_the_caller_gets_the_users_exception_with_a_short_traceback(app):
     output = app.write("raise Mine('why') from KeyError('cause')", top="class Mine(Exception): pass").run(code=1)
-    last = output.partition("Error executing job")[2]
-    assert "raise Mine('why')" in last
-    assert "Mine: why" in last
-    assert "KeyError: 'cause'" in last
-    assert "ddp_launcher" not in last
+    report, _, last = output.partition("Job 0 failed")[2].partition("Error executing job")
+    assert "raise Mine('why')" in report and "KeyError: 'cause'" in report
+    assert "Mine: why" in last and "Traceback" not in last
+    assert "ddp_launcher" not in report + last
 
 
 def test_a_caller_that_catches_errors_gets_the_users_own_with_its_traceback_as_the_cause(app):

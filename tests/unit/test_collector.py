@@ -92,3 +92,13 @@ def test_a_curve_has_no_collected_value_of_a_name_that_the_script_logs(tmp_path)
     ]
     (path := tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
     assert (curves := read_curves(path)) == {"a": [(0, 1), (1, 2)], "b": [(0, 2)]} and curves.collected == {"b"}
+
+
+def test_in_a_later_attempt_a_counted_step_is_not_for_the_pruner():
+    sent, asked = [], []
+    plan = CollectionPlan(True, ("val",), "val", is_first_attempt=False)
+    collector = module.Collector(plan, lambda: True, lambda: True, sent.append, lambda values, step: asked.append(step))
+    for step in (None, 7):
+        collector.add("wandb", {"val": 1}, step)
+        collector.ask_pruner()
+    assert asked == [7] and [row.has_known_step for batch in sent for row in batch.rows] == [False, True]

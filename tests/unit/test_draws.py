@@ -140,3 +140,13 @@ def test_each_cell_has_the_budget_for_itself_across_resumes(tmp_path, monkeypatc
     for budget_s, counts in ((25, [25, 3]), (25, [25, 3]), (31, [31, 4])):
         search(tmp_path, task, launcher=RESUME, cells=[("method=a",), ("method=b",)], budget_s=budget_s)
         assert [len(cell.contenders) for cell in SweepJobs.read(tmp_path, is_live=False).table.cells] == counts
+
+
+@pytest.mark.parametrize("objective, ended", [("best", "done"), ("last", "pruned")])
+def test_the_trial_with_the_best_objective_so_far_is_not_pruned(tmp_path, objective, ended):
+    def task(num, x):
+        for step, loss in enumerate([[3, 2, 2, 2], [1, 9, 9, 9], [2, 9, 9, 9]][num]):
+            yield step, {"loss": loss}
+
+    search(tmp_path, task, n_trials=3, metric="loss", objective=objective, pruner=PRUNER)
+    assert statuses(tmp_path) == ["done", ended, "pruned"]

@@ -146,3 +146,18 @@ def test_the_info_of_an_earlier_release_has_no_objective(tmp_path):
     (tmp_path / ".ddp").mkdir()
     (tmp_path / ".ddp/sweep.json").write_text('{"format": 1, "directions": ["minimize"], "metrics": ["loss"]}')
     assert read_info(tmp_path) == SweepInfo(directions=["minimize"], metrics=["loss"], objective=None)
+
+
+@pytest.mark.parametrize(
+    "curve, is_ambiguous",
+    [
+        ([(0, 5), (0, 7), (1, 4), (1, 3)], True),
+        ([(0, 5), (1, 1), (0, 9), (1, 3)], True),
+        ([(0, 5), (0, 5), (1, 3)], False),
+    ],
+)
+def test_a_collected_objective_with_two_values_for_a_step_is_ambiguous(curve, is_ambiguous):
+    record = JobRecord("0", 0, [], "", "", JobStatus.DONE, metrics={"loss": 3}, collected=["loss"])
+    for rule, expected in (("auto", is_ambiguous), ("last", False)):
+        info = SweepInfo(directions=["minimize"], metrics=["loss"], objective=rule)
+        assert objective_of(record, info, lambda _: {"loss": curve}).is_ambiguous == expected

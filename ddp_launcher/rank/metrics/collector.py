@@ -92,15 +92,21 @@ class Collector:
                 self._due[key] = 0 if is_ranked else due
                 if self._sources.setdefault(name, source) != source:  # a name belongs to the first that logs it
                     continue
+                is_known = step is not None or self._plan.is_first_attempt or not is_ranked
                 if step is None or not 0 <= step <= metric_values.LARGEST_STEP:
                     step = self._next_steps.get(name, 0)
                 self._next_steps[name] = step + 1
-                if may_prune and name == self._plan.watched_metric:
+                if may_prune and is_known and name == self._plan.watched_metric:
                     self._to_judge = {name: number}, step
-                if rows and (last := rows[-1]).step == step and last.source == source and name not in last.values:
+                last = rows[-1] if rows else None
+                if (
+                    last
+                    and (last.source, last.step, last.has_known_step) == (source, step, is_known)
+                    and name not in last.values
+                ):
                     last.values[name] = number
                 else:
-                    rows.append(Row(source, step, {name: number}))
+                    rows.append(Row(source, step, {name: number}, is_known))
             if rows and self._is_rank_0():
                 self._send(Batch(rows))
 

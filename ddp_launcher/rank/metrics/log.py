@@ -74,7 +74,9 @@ class MetricsLog:
         self._file: int | None = None
         self._next_steps: dict[str, int] = {}  # of the names that the script has logged itself
         job = assignment.job
-        self.plan = CollectionPlan(job.collect_metrics, job.objectives, job.watched_metric)
+        self.plan = CollectionPlan(
+            job.collect_metrics, job.objectives, job.watched_metric, assignment.start.stamp.attempt == 1
+        )
         self.collector = Collector(
             self.plan, self.may_prune, lambda: assignment.rank == 0, self.collect, self.ask_pruner
         )
@@ -121,12 +123,12 @@ class MetricsLog:
         with off_on_error(Extra.COLLECTED_METRICS, self._reporter.send):
             last: dict[str, float] = {}
             lines, last_step = [], None
-            for source, step, values in batch.rows:
+            for source, step, values, is_known in batch.rows:
                 if values := self._unclaimed(values):
                     lines.append(self._line(step, {**values, "_source": source}))
                     last, last_step = last | values, step
                     if ranked := {name: values[name] for name in self.plan.objectives if name in values}:
-                        self._held.append(Metrics(step, ranked, None, None, is_repeat=True))
+                        self._held.append(Metrics(step, ranked, None, None, is_repeat=True, has_known_step=is_known))
             unwritten = self._write(b"".join(lines)) if lines else None
             self._reporter.send(Collected(last_step, last, unwritten, batch.best_by))
             if self._held and (self._has_finished or self.may_prune()):

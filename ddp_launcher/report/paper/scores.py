@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ddp_launcher.report.paper.request import Goal, Request
-from ddp_launcher.results.objective import saved_curves
+from ddp_launcher.results.objective import ranks_by_best, saved_curves
 from ddp_launcher.results.rows import Results, Row, as_float, is_number
 from ddp_launcher.store.metrics import Curve
 
@@ -40,7 +40,7 @@ def objective_of_search(row: Row) -> Goal | None:
 
 def _read(row: Row, request: Request) -> Score:
     name, objective = request.show.name, objective_of_search(row)
-    by = request.select or (objective if row.sweep.info.objective == "best" else None)
+    by = request.select or (objective if ranks_by_best(row.record, row.sweep.info) else None)
     origin, metric = _source(name, request.results)
     steps = _points(row, _source(by.name, request.results)[1]) if by else {}
     if objective and name == objective.name and len(steps) < 2:
