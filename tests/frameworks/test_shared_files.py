@@ -26,7 +26,7 @@ HARMLESS = """
         import joblib
         tokenize = joblib.Memory("memory", verbose=0).cache(_tokenize)
         yield
-        touch("turn-joblibs_memory-2")  # the second job does not wait for its turn
+        touch("joblibs_memory-2-0")  # the second job does not wait for its turn
         tokenize("a b")
         yield
         tokenize("a b")
