@@ -23,7 +23,6 @@ LUCK = (
     r"\d+ done(, \d+ pruned)?$",
     r"among the .*? ran to (its|their) end",
     r"(?<=\d)( \(tied with [^)]*\))?: \S+=.*",  # the winner's overrides
-    r"(?<=^Tuning )(gained \S+ over|found nothing better than) the config's own values.*",
     r"± [\d.]+( \*)?( \([a-z, ]+\))*",  # an entry's marks
 )
 
