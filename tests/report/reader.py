@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 # For tests of what browsers do in ways of their own: layout, the pointer, the focus and the clipboard.
 in_both_browsers = pytest.mark.parametrize("browser_name", ["chromium", "firefox-esr"])
+DOUBLE_CLICK_MS = 300  # plotly's default
 
 
 class Reader:
@@ -83,6 +84,7 @@ class Reader:
         self.page.mouse.down()
         self.page.mouse.move(*end, steps=3)
         self.page.mouse.up()
+        self.page.wait_for_timeout(DOUBLE_CLICK_MS)  # or a click after the drag would count as its second one
 
     def charts(self, section):
         expect(self.page.locator(f"{section} .chart[aria-busy=true]")).to_have_count(0)

@@ -171,6 +171,18 @@ def test_a_zoom_ends_when_other_jobs_are_chosen(tmp_path, read):
     assert first <= 0 and last >= 2 and low < 10 and high > 12 and reader.ranges("#parameters")[1][1] > 11
 
 
+def test_a_click_that_ends_the_zoom_is_about_the_curve_that_was_under_it(tmp_path, read):
+    write_sweep(tmp_path, [{"curves": {"loss": [n + 1, n + 0.5, n]}} for n in range(3)])
+    reader = read(tmp_path)
+    reader.zoom("#curves", (0.2, 1.2), (0.9, 0.4))
+    reader.page.mouse.move(*reader.position("#curves", 0.5, 0.75))
+    reader.page.mouse.down()
+    # As the second click of a double click does. A real one depends on how busy the machine is.
+    reader.charts("#curves").evaluate("(it) => Plotly.relayout(it, {'yaxis.range': [0, 3]}).then(() => {})")
+    reader.page.mouse.up()
+    expect(reader.page.locator("tr.chosen td:first-child")).to_have_text(["0"])
+
+
 @in_both_browsers
 def test_colours_and_marks_have_a_key_and_log_ticks_are_whole(tmp_path, read):
     jobs = [

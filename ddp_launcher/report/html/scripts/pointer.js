@@ -24,15 +24,15 @@ function listenToLines(target, chart) {
     else hideTip();
   };
   target.onmouseleave = hideTip;
-  let pressed;
-  target.addEventListener("pointerdown", (event) => (pressed = event), true);
+  // The point is found at the press. The second click of a double click ends the zoom, which moves the curves, and it
+  // must undo what the first one chose.
+  let pressed, point;
+  target.addEventListener("pointerdown", (event) => ([pressed, point] = [event, pointOnLine(target, event)]), true);
   // Plotly hands a click on, but not the end of a drag. The browser may send the same click as well.
-  target.onclick = (event) => {
-    const isStill =
-      pressed && Math.hypot(event.clientX - pressed.clientX, event.clientY - pressed.clientY) < OWN_REACH_PX;
-    const point = isStill && pointOnLine(target, pressed);
-    pressed = null;
-    if (point) chooseIn(chart, point);
+  target.onclick = ({ clientX, clientY }) => {
+    if (point && Math.hypot(clientX - pressed.clientX, clientY - pressed.clientY) < OWN_REACH_PX)
+      chooseIn(chart, point);
+    point = null;
   };
 }
 
