@@ -20,7 +20,8 @@ import pytest
 from ddp_launcher.store.records import read_stored
 
 ROOT = Path(__file__).parent.parent
-DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 120))
+# Only a failing test waits this long. Beside the rest of CI on two cores, a start of Lightning can take minutes.
+DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 300))
 HYDRA_DDP = [sys.executable, "-m", "ddp_launcher"]
 BOTH_PATHS = pytest.mark.parametrize("start_method", ["warm", "spawn"])
 

@@ -117,7 +117,7 @@ def test_failures_restarts_limits_and_resume_across_nodes(app, pod):
         note()
         if RANK == 1 and not (HERE / "mended").exists():
             if JOB == 1: raise ValueError("over there")
-            if JOB == 2: time.sleep(300)
+            if JOB == 2: time.sleep(3000)
         return b"x" * 10_000_000
         """,
         config="{x: a, limits: {a: 100, b: 100, c: 3}, limit: '${limits.${x}}'}",

@@ -24,7 +24,7 @@ def start(app, ray, *overrides, **options):
 
 def wait_for_free(app, ray, **amounts):
     code = f"{CONNECT}import time\nwhile not ray.available_resources().items() >= {amounts}.items(): time.sleep(0.1)"
-    app.spawn([*ray, sys.executable, "-c", code]).wait(timeout_s=30)
+    app.spawn([*ray, sys.executable, "-c", code]).wait()
 
 
 def test_jobs_get_only_granted_gpus_and_give_them_back(app, ray):
@@ -34,7 +34,7 @@ class Holder:
     def gpus(self): return [[os.uname().nodename, gpu] for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
 holder = Holder.remote()
 print("holds", json.dumps(ray.get(holder.gpus.remote())), flush=True)
-time.sleep(300)"""
+time.sleep(3000)"""
     holder = app.spawn([*ray, sys.executable, "-c", f"import os, time\n{CONNECT}{other_user}"])
     holder.wait_for_output("]]")
     held = json.loads(holder.output.partition("holds")[2].splitlines()[0])

@@ -188,9 +188,9 @@ def test_lightning_saves_at_the_time_limit_and_each_job_goes_on_from_its_own_ste
         logs = [app.sweep_dir / f"{job}/lightning_time_limit.log" for job in (0, 1)]
         return [re.findall(pattern, log.read_text()) if log.exists() else [] for log in logs]
 
-    wait_until(lambda: all(logged("Starting at")), "training", timeout_s=300)
+    wait_until(lambda: all(logged("Starting at")), "training")
     login.warn_of_time_limit()
-    wait_until(lambda: all(len(found) == 2 for found in logged("Starting at")), "the requeue", timeout_s=300)
+    wait_until(lambda: all(len(found) == 2 for found in logged("Starting at")), "the requeue")
     login.hydra_ddp("cancel")
     run.wait(143)
     saved, started = logged(r"Saved at (.*)"), logged(r"Starting at (.*)")

@@ -178,7 +178,7 @@ def test_a_closed_stdout(app, how):
 
 
 def test_a_job_over_its_time_dumps_its_stacks(app):
-    app.write("JOB == 0 and stuck_here()", top="def stuck_here(): time.sleep(300)", config="limit: 1")
+    app.write("JOB == 0 and stuck_here()", top="def stuck_here(): time.sleep(3000)", config="limit: 1")
     output = app.run("limit=2,100", nproc_per_node=2, timeout_s="${limit}", code=1)
     assert "failed: ran longer than hydra.launcher.timeout_s=2" in output
     assert all("in stuck_here" in (app.sweep_dir / f"0/console/rank{rank}.log").read_text() for rank in (0, 1))

@@ -208,7 +208,7 @@ def test_a_pruned_rank_that_neither_logs_nor_communicates_is_killed_after_the_gr
         """
         try:
             touch(str(RANK)); wait_for("0", "1")
-            time.sleep(300) if RANK else log_metrics({"loss": 1}, 2)
+            time.sleep(3000) if RANK else log_metrics({"loss": 1}, 2)
         finally:
             note()
         """,

@@ -147,7 +147,7 @@ def test_two_ctrl_cs_end_a_launcher_whose_disk_hangs(app):
         from ddp_launcher.sweep.job_store import JobStore
         from ddp_launcher.system import signals
         signals._LAST_CHANCE_S, update = 0.5, JobStore._update
-        JobStore._update = lambda *args, **options: update(*args) if args[2] == "waiting" else time.sleep(300)
+        JobStore._update = lambda *args, **options: update(*args) if args[2] == "waiting" else time.sleep(3000)
     """
     run = app.write("note(); wait_for('never')", guard=guard).start()
     app.wait_for_notes(1)

@@ -92,7 +92,7 @@ def test_a_signal_while_the_fork_server_imports(app, signum):
     app.env["PYTHONPATH"] = str(app.folder / "site-packages")
     app.file(
         "site-packages/slow.py",
-        "import time\nif 'ddp-forkserver' in open('/proc/self/comm').read(): open('importing', 'w'); time.sleep(300)",
+        "import time\nif 'ddp-forkserver' in open('/proc/self/comm').read(): open('importing', 'w'); time.sleep(3000)",
     )
     run = app.write("note()", top="import slow").start(preload="[slow]")
     wait_until((app.folder / "importing").exists)

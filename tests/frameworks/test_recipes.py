@@ -55,8 +55,10 @@ def test_lightning_installs_its_handler_for_slurms_warning(app):
 
 
 def test_lightnings_ddp_spawn_fails_with_the_childs_error_and_the_cure(app):
-    task = 'lightning.Trainer(strategy="ddp_spawn", devices=2, max_epochs=1, **QUIET).fit(Regression())'
-    app.write(task, top=LIGHTNING, torch=True).run(nproc_per_node=1, code=1)
+    # The first child would train alone, and gloo now and then aborts a process at its end. That error could come first.
+    waiting = "class Waiting(Regression):\n    def setup(self, stage):\n        signal.pause()\n"
+    task = 'lightning.Trainer(strategy="ddp_spawn", devices=2, max_epochs=1, **QUIET).fit(Waiting())'
+    app.write(task, top=LIGHTNING + waiting, torch=True).run(nproc_per_node=1, code=1)
     (failure,) = (path.read_text() for path in app.sweep_dir.rglob("failure.txt"))
     assert "RuntimeError: This rank starts ranks of its own" in failure.splitlines()[0], failure
     assert "in setup_distributed" in failure, failure  # a frame of the child's

@@ -19,7 +19,7 @@ def test_200_tutorial_style_jobs_under_load(app):
     )
     load = [app.spawn([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
     try:
-        app.start("+x=range(200)", nproc_per_node=2, n_jobs=4, timeout_s=60, grace_s=1).wait(timeout_s=280)
+        app.start("+x=range(200)", nproc_per_node=2, n_jobs=4, timeout_s=60, grace_s=1).wait()
     finally:
         for run in load:
             run.process.kill()
