@@ -19,7 +19,7 @@ _NUMBER = r"-?(\d+m)?\d+(\.\d+)?(e[-+]\d+)?( [kMG]B)?"  # also the minutes of a 
 
 # What a search prints depends on its draws, and on the order in which its jobs end.
 LUCK = (
-    "^Tuning (gained|found nothing better).*",
+    r"^Tuning (gained \S+( \(95% interval .*?\))? over|found nothing better than)(?= the config's own values)",
     r"\d+ done(, \d+ pruned)?$",
     r"among the .*? ran to (its|their) end",
     r"(?<=\d)( \(tied with [^)]*\))?: \S+=.*",  # the winner's overrides

@@ -6,13 +6,14 @@ from pathlib import Path
 from ddp_launcher.backends import queue
 from ddp_launcher.errors import LauncherError
 from ddp_launcher.report.html.page import render_page
+from ddp_launcher.settings.keys import split_keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", type=Path, metavar="DIR", help="the sweep's folder (hydra.sweep.dir)")
     parser.add_argument(
         "--mean-over",
-        type=lambda text: [name.strip() for name in text.split(",")],
+        type=split_keys,
         action="extend",
         default=[],
         metavar="KEY",

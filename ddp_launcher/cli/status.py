@@ -20,13 +20,14 @@ from ddp_launcher.report.writer import discard, is_terminal
 from ddp_launcher.results.means import average, choose_groups
 from ddp_launcher.results.rows import Results, SweepJobs, tabulate
 from ddp_launcher.results.selection import HasCells, View, choose_jobs
+from ddp_launcher.settings.keys import split_keys
 from ddp_launcher.store.record import FORMAT
 from ddp_launcher.store.records import require_sweep
 from ddp_launcher.store.table import of_last_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, names = parser.add_argument, lambda text: [name.strip() for name in text.split(",")]
+    add, names = parser.add_argument, split_keys
     add("dirs", type=Path, nargs="+", metavar="DIR", help="a sweep's folder (hydra.sweep.dir)")
     add("--mean-over", type=names, action="extend", metavar="KEY", help="a row for each config: its mean over this key")
     add("--where", action="append", default=[], metavar="KEY=VALUE", help="only rows with this value, or one of A,B")

@@ -12,13 +12,14 @@ from ddp_launcher.report.paper.request import make_request
 from ddp_launcher.report.paper.sheet import make_sheet
 from ddp_launcher.report.writer import is_terminal
 from ddp_launcher.results.rows import SweepJobs, tabulate
+from ddp_launcher.settings.keys import split_keys
 
 _FORMATS = {"text": formats.as_text, "markdown": formats.as_markdown, "latex": formats.as_latex}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add_keys(option: str, summary: str) -> None:
-        add(option, type=_keys, action="extend", default=[], metavar="KEY", help=summary)
+        add(option, type=split_keys, action="extend", default=[], metavar="KEY", help=summary)
 
     add = parser.add_argument
     add("dirs", type=Path, nargs="+", metavar="DIR", help="a sweep's folder (hydra.sweep.dir)")
@@ -45,8 +46,3 @@ def execute(arguments: argparse.Namespace) -> None:
     # A reader such as `head` may leave early. Any other error, as from a full disk, fails the command.
     with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
         stdout.write(output.encode(sys.stdout.encoding, "replace"))
-
-
-def _keys(written: str) -> list[str]:
-    """Brackets are allowed, as in `hydra.sweeper.for_each=[method,dataset]`."""
-    return [key.strip() for key in written.strip("[] ").split(",")]

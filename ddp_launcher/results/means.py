@@ -11,6 +11,7 @@ from ddp_launcher.results.configs import comparable
 from ddp_launcher.results.objective import mean_of, saved_curves, winner_among
 from ddp_launcher.results.rows import Results, Row, Search, as_float, is_number
 from ddp_launcher.results.selection import Condition, View, check_names, check_view, parse_conditions, sorted_by
+from ddp_launcher.results.verdict import deviation
 from ddp_launcher.settings.keys import is_under
 
 _FIXED = ("status", "best", "n", "jobs")
@@ -215,8 +216,7 @@ def _cells(rows: list[Row], missing: int, results: Results, keys: list[str], out
             name, (mean,) = _name_among_means(column, results), mean_of([(value,) for value in values])
             cells[name] = mean
             if len(values) > 1:
-                spread = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
-                cells[f"{name}.std"] = spread if len(set(values)) > 1 or not math.isfinite(mean) else 0.0
+                cells[f"{name}.std"] = deviation(values)
     return cells
 
 

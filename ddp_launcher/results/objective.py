@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.store.metrics import Curve, read_curves
@@ -22,6 +22,7 @@ from ddp_launcher.store.sweep_info import SweepInfo
 from ddp_launcher.store.table import Cell
 
 CurvesOf = Callable[[JobRecord], Mapping[str, Curve]]  # called only where the record's last values are not enough
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,9 @@ def winner_among(groups: Iterable[list[JobRecord]], info: SweepInfo, curves_of: 
 
 def _winner(ranked: list[Candidate], info: SweepInfo, noun: str) -> Winner:
     finished = [each for each in ranked if not each.is_pruned]
-    best = _pareto_front(finished) if len(info.directions) > 1 else finished[:1]
+    best = finished[:1]
+    if len(info.directions) > 1:
+        best = sorted(pareto_front(finished, lambda each: each.loss), key=lambda each: each.jobs)
     tied = [each for each in finished[1:] if each.loss == best[0].loss] if len(info.directions) == 1 else []
     among = f"the {len(finished)} {noun}s that ran to their end"
     among = f"the one {noun} that ran to its end" if len(finished) == 1 else among
@@ -245,11 +248,12 @@ def _candidate(records: list[JobRecord], info: SweepInfo, curves_of: CurvesOf) -
     return Candidate(records, scores, values, loss, JobStatus.PRUNED in statuses)
 
 
-def _pareto_front(ranked: list[Candidate]) -> list[Candidate]:
-    front: list[Candidate] = []
-    for each in ranked:
-        # Only a candidate that is ranked earlier can beat this one. With two objectives, the front's last decides.
-        rivals = front[-1:] if len(each.loss) == 2 else front
-        if not any(rival.loss != each.loss and all(map(operator.le, rival.loss, each.loss)) for rival in rivals):
-            front.append(each)
-    return sorted(front, key=lambda each: each.jobs)
+def pareto_front(items: Iterable[_Item], loss_of: Callable[[_Item], Sequence[float]]) -> list[_Item]:
+    """Those that no other beats in every objective, by their losses. With one objective, the best and its ties."""
+    front: list[tuple[Sequence[float], _Item]] = []
+    for loss, item in sorted(((loss_of(item), item) for item in items), key=lambda pair: pair[0]):
+        # Only an item that is ranked earlier can beat this one. With two objectives, the front's last decides.
+        rivals = front[-1:] if len(loss) == 2 else front
+        if not any(other != loss and all(map(operator.le, other, loss)) for other, _ in rivals):
+            front.append((loss, item))
+    return [item for _, item in front]

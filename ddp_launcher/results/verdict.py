@@ -67,9 +67,10 @@ def interval(values: Sequence[float], among: int = 1) -> Bounds | None:
 
 
 def deviation(values: Sequence[float]) -> float:
-    """Of two or more finite values. `statistics.stdev` overflows on a diverged loss in Python 3.10."""
-    mean = statistics.mean(values)
-    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
+    """The standard deviation, and 0 for one value. `statistics.stdev` raises on a diverged loss."""
+    offsets = [value - values[0] for value in values]  # so that equal values give exactly 0
+    mean = sum(offset / len(values) for offset in offsets)
+    return math.hypot(*(offset - mean for offset in offsets)) / math.sqrt(max(1, len(values) - 1))
 
 
 def compare(samples: Sequence[Sample], direction: str) -> Comparison:

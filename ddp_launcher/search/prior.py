@@ -17,6 +17,7 @@ from optuna.samplers import BaseSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from ddp_launcher.results.objective import pareto_front
 from ddp_launcher.search.axis import Axis, axis_of
 
 # Chosen with `make bench-search`. Distances are in units of a key's whole range.
@@ -90,7 +91,8 @@ class PriorSampler(BaseSampler):
         axes = {name: axis_of(each) for name, each in distributions.items()}
         failed = [each for each in trials if _has_failed(each, study.directions)]
         worked = [each for each in trials if _has_run(each) and not _has_failed(each, study.directions)]
-        front = _pareto_front([each for each in worked if each.state == TrialState.COMPLETE], study.directions)
+        complete = (each for each in worked if each.state == TrialState.COMPLETE)
+        front = pareto_front(complete, lambda each: _losses(each, study.directions))
 
         candidates: list[_Candidate] = []
         for _ in range(_CANDIDATES):
@@ -137,16 +139,6 @@ def _has_failed(trial: FrozenTrial, directions: Sequence[StudyDirection]) -> boo
 def _has_run(trial: FrozenTrial) -> bool:
     """A trial that was pruned without a value is one that a custom space has rejected."""
     return trial.state == TrialState.COMPLETE or (trial.state == TrialState.PRUNED and bool(trial.intermediate_values))
-
-
-def _pareto_front(trials: Sequence[FrozenTrial], directions: Sequence[StudyDirection]) -> list[FrozenTrial]:
-    """With one objective, the best trial and those that tie with it."""
-    front: list[tuple[list[float], FrozenTrial]] = []
-    # In this order, a trial can be beaten only by those before it.
-    for losses, trial in sorted(((_losses(each, directions), each) for each in trials), key=lambda pair: pair[0]):
-        if not any(other != losses and all(a <= b for a, b in zip(other, losses, strict=True)) for other, _ in front):
-            front.append((losses, trial))
-    return [trial for _, trial in front]
 
 
 def _places(trials: Sequence[FrozenTrial], name: str, axis: Axis) -> list[float]:

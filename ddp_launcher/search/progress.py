@@ -38,7 +38,7 @@ class Progress:
         self._pruning = Pruning(study)
         # The objectives' curves, by job, until it ends. Waiting for its metrics file would delay the pruner's answers.
         self._curves: dict[int, Curves] = defaultdict(Curves)
-        self._lowest: dict[Trial, float] = {}  # the best value that each has logged, signed so that lower is better
+        self._lowest: dict[Trial, float] = {}  # of each that may win, signed so that lower is better
         self._has_warned_of_silence = False
 
     def on_metrics(self, trial: Trial, logged: MetricsLogged) -> None:
@@ -100,6 +100,8 @@ class Progress:
         """Tells Optuna the trial's result. Call it once all of the trial's jobs have ended."""
         state, values = trial.ending()
         self.failures.note_end(trial, has_result=state != TrialState.FAIL and not trial.why_it_cannot_win)
+        if state != TrialState.COMPLETE or trial.why_it_cannot_win:
+            self._lowest.pop(trial, None)  # a trial that is behind only this one may still win
         if trial.number is not None:
             for step, value in self.take_curve(trial).items():
                 self._study.report(trial.number, step, value)

@@ -26,7 +26,8 @@ class Searches:
         self._settings, self._repeats = cells[0].settings, len(cells[0].space.repeats)  # these are alike in all cells
         self._search_of = {num: search for search in self._searches for num in search.trials}  # by a trial's job
         self._final_jobs: set[int] = set()  # those that are submitted, and have not ended
-        self._has_result = any(map(can_win, sweep.folder.earlier.resumable_search()))
+        self._had_result = any(map(can_win, sweep.folder.earlier.resumable_search()))
+        self._has_new_result = False
         self._deadline = time.monotonic() + (self._settings.timeout_s or math.inf)
         self.size = sum(search.size for search in self._searches)  # in jobs
         self.at_once = self._settings.n_jobs and self._settings.n_jobs * self._repeats
@@ -56,7 +57,7 @@ class Searches:
         winners = {cell.overrides: find_winner(cell, info, self._sweep.curves_of) for cell in make_table(records).cells}
         if any(winner.best for winner in winners.values()):
             results_file.write(list(winners.values()), folder.dir)
-        elif self._has_result:
+        elif self._had_result or self._has_new_result:
             results_file.move_aside(folder.dir, folder.earlier.run)
         for search in self._searches:
             if (winner := winners.get(search.setup.name)) and winner.best:
@@ -125,6 +126,11 @@ class Searches:
 
     def _on_outcome(self, outcome: Outcome) -> None:
         self._final_jobs.discard(outcome.job.num)
-        if can_win(outcome.record) and not self._has_result:  # from now on, an earlier search's winner is superseded
-            self._has_result = True
+        # The results file is written at the search's end, which a killed search never reaches. So it must go now.
+        if (
+            can_win(outcome.record)
+            and outcome.record.run == self._sweep.folder.earlier.run
+            and not self._has_new_result
+        ):
+            self._has_new_result = True
             results_file.move_aside(self._sweep.folder.dir, self._sweep.folder.earlier.run)

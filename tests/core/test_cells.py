@@ -1,5 +1,7 @@
 """`hydra-ddp search --for-each`, with real configs and ranks."""
 
+import re
+
 import pytest
 from omegaconf import OmegaConf
 
@@ -44,7 +46,7 @@ def test_each_method_tunes_its_own_keys_and_resume_rerun_and_clean_work(app, pap
     assert [list(each.best_params) for each in cells] == [["lr"], ["rank"], []]
     trials = [record["trial"] for record in app.records() if record["trial"]["finalist"] is None]
     assert [each["params"] for each in trials[:3]] == [{"lr": 0.5}, {"rank": 2}, {}] and len(trials) == 3 + 2 + 1
-    assert "method=low_rank data=a: Tuning gained 1 " in output
+    assert re.search(r"method=low_rank data=a: Tuning gained 1 over the config's own values \(jobs ", output), output
 
     app.forget_notes()
     assert "is a new trial" in paper("resume", app.sweep_dir, "data='a',b", "--dry-run")

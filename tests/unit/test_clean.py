@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 
 import pytest
@@ -22,6 +23,7 @@ KEPT = [
     "train.log",
     "metrics.jsonl",
     "logs/v0/metrics.csv",
+    "wandb/offline-run/run-a1.wandb",
 ]
 
 
@@ -86,6 +88,15 @@ def test_a_config_with_an_unfinished_repeat_stays_since_it_may_yet_win(sweep):
     for job, value in enumerate([1, None, 3, 3, 4, 4]):
         add(sweep, job, value, "done" if value else "interrupted", overrides=[f"x={job // 2}", f"seed={job % 2}"])
     assert clean(sweep, "--keep", "1", "--yes") == ["0", "1", "2", "3"]
+
+
+def test_sorting_by_the_objectives_last_value_spares_a_winner_by_its_best_value(sweep):
+    write_info(sweep, SweepInfo(directions=["minimize"], metrics=["loss"], objective="best"))
+    for job, curve in enumerate([[1, 9], [3, 2], [4, 4]]):
+        add(sweep, job, metrics={"loss": curve[-1]})
+        lines = (json.dumps({"step": step, "_attempt": 1, "loss": loss}) for step, loss in enumerate(curve))
+        (sweep / f"{job}/metrics.jsonl").write_text("\n".join(lines) + "\n")
+    assert clean(sweep, "--keep", "1", "--sort", "loss", "--yes") == ["0", "1"]
 
 
 def test_the_whole_pareto_front_stays(sweep):

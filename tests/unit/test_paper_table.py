@@ -159,6 +159,13 @@ def test_a_search_shows_its_winners_final_runs_and_speaks_of_tuned_configs(tmp_p
     assert collect(tmp_path, False)["paper"]["boxes"][0][0][0] == "1.25 ± 0.35"
 
 
+@pytest.mark.parametrize("best_by, shown", [({"loss": "loss"}, "11.0"), ({}, "12.0")])
+def test_a_framework_that_keeps_its_best_model_is_shown_at_that_models_step(tmp_path, entries, best_by, shown):
+    trial = job("method=a", {"loss": [3, 1, 2], "acc": [10, 11, 12]}, trial={"search": "s"}, best_by=best_by)
+    write_sweep(tmp_path, [trial], ["minimize"], ["loss"], objective="auto")
+    assert entries(columns="acc") == [shown]
+
+
 def test_with_a_search_for_each_seed_the_winners_are_averaged(tmp_path, table, entries):
     cells = {f"method={m} rep={n}": ([(1, acc + n), (2, 99)],) for m, acc in (("a", 10), ("b", 20)) for n in range(3)}
     write_search(tmp_path, cells, for_each=["method", "rep"])

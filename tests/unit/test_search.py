@@ -1,5 +1,6 @@
 """The search, on a real `Sweep` whose node runs no process."""
 
+import contextlib
 import itertools
 import json
 import threading
@@ -323,6 +324,33 @@ def test_quick_failures_do_not_stop_a_search_whose_first_good_trial_still_runs(t
     assert states(search(tmp_path, task, launcher={"n_jobs": 2}, on_draw=on_draw, n_trials=9))[-1] == "COMPLETE"
 
 
+def test_a_trial_whose_best_value_leads_those_that_may_win_is_not_pruned(tmp_path):
+    curves = [[3, 3, 3, 3], [0], [2, 9, 9, 9], [2.5, 9, 9, 9]]
+
+    def task(num, x):
+        yield from ((step, {"loss": loss}) for step, loss in enumerate(curves[num]))
+        assert num != 1
+
+    with contextlib.suppress(JobError):
+        search(tmp_path, task, n_trials=4, metric="loss", objective="best", pruner=PRUNER)
+    assert statuses(tmp_path) == ["done", "failed", "done", "pruned"] and results(tmp_path).best_jobs == [2]
+
+
+def test_a_resumed_search_that_is_killed_leaves_no_outdated_winner(tmp_path):
+    def task(num, x):
+        yield from ()
+        return -num
+
+    search(tmp_path, task, n_trials=1)
+    is_there = []
+
+    def on_draw(trial, sweep):
+        is_there.append((tmp_path / "optimization_results.yaml").exists())
+
+    search(tmp_path, task, launcher={"n_jobs": 1, **RESUME}, on_draw=on_draw, n_trials=3)
+    assert is_there == [True, False] and results(tmp_path).best_jobs == [2]
+
+
 def test_a_trial_that_the_pruner_rejects_at_its_last_step_finishes(tmp_path):
     curves = [[0, 0], [0, 0, 0, 0], [0, 9], [0, 0, 0, 9], [0, 9, 0, 0], [0, 0, 9, 0]]
 
@@ -340,7 +368,6 @@ def test_a_trial_that_the_pruner_rejects_at_its_last_step_finishes(tmp_path):
         ({"pruner": "median"}, "named in hydra.sweeper.metric"),
         ({"sampler": "tpee"}, "hydra.sweeper.sampler=tpee is not valid. Use tpe"),
         ({"direction": "max"}, "direction=max is not valid"),
-        ({"n_trials": 0}, "n_trials=0 is not valid"),
         ({"n_trials": 0}, "n_trials=0 is not valid"),
         ({"trials": 5}, "The closest is n_trials"),
         ({"sampler": {"seed": 1}}, "names no class"),

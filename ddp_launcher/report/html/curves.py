@@ -7,6 +7,7 @@ from typing import Any
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.results.means import Group
 from ddp_launcher.results.rows import Results, Row
+from ddp_launcher.results.verdict import deviation
 from ddp_launcher.store.metrics import Curve, read_curves
 
 Point = tuple[float, ...]  # a step, a value, and for a mean its standard deviation
@@ -64,9 +65,7 @@ def _mean_curves(repeats: Sequence[Mapping[str, Curve]]) -> dict[str, list[Point
         first, *_ = by_step = [dict(curves[name]) for curves in repeats if name in curves]
         for step in (step for step in first if all(step in curve for curve in by_step)):
             values = [curve[step] for curve in by_step]
-            mean = sum(values) / len(values)
-            spread = math.hypot(*(value - mean for value in values)) / math.sqrt(max(1, len(values) - 1))
-            points.append((step, mean, spread))
+            points.append((step, sum(values) / len(values), deviation(values)))
     return means
 
 
