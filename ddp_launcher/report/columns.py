@@ -54,6 +54,10 @@ def shown_settings(results: Results) -> list[str]:
     return [name for name in results.also_differing if not (groups and name in from_config and follows_groups(name))]
 
 
+def repeating_outputs(results: Results) -> set[str]:
+    return set(results.outputs) - set(_without_repeats(results))
+
+
 def _without_repeats(results: Results) -> list[str]:
     """A returned number that is also logged is shown under its logged name."""
     names, rows = results.objectives_first, results.rows

@@ -248,10 +248,10 @@ def _candidate(records: list[JobRecord], info: SweepInfo, curves_of: CurvesOf) -
     return Candidate(records, scores, values, loss, JobStatus.PRUNED in statuses)
 
 
-def pareto_front(items: Iterable[_Item], loss_of: Callable[[_Item], Sequence[float]]) -> list[_Item]:
+def pareto_front(items: Iterable[_Item], loss_of: Callable[[_Item], Iterable[float]]) -> list[_Item]:
     """Those that no other beats in every objective, by their losses. With one objective, the best and its ties."""
-    front: list[tuple[Sequence[float], _Item]] = []
-    for loss, item in sorted(((loss_of(item), item) for item in items), key=lambda pair: pair[0]):
+    front: list[tuple[tuple[float, ...], _Item]] = []
+    for loss, item in sorted(((tuple(loss_of(item)), item) for item in items), key=lambda pair: pair[0]):
         # Only an item that is ranked earlier can beat this one. With two objectives, the front's last decides.
         rivals = front[-1:] if len(loss) == 2 else front
         if not any(other != loss and all(map(operator.le, other, loss)) for other, _ in rivals):

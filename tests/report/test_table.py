@@ -213,3 +213,18 @@ def test_rows_work_by_keyboard_and_their_text_can_be_selected(tmp_path, read, br
     if browser_name == "chromium":  # to Firefox, playwright sends a double click as two single ones
         page.locator("#rows td:text-is('name3')").dblclick(position={"x": 20, "y": 14})
         assert page.evaluate("getSelection().toString()") == "name3" and not reader.texts("tr.chosen")
+
+
+def test_a_returned_number_that_is_also_logged_has_one_column(tmp_path, read):
+    jobs = [{"overrides": [f"lr={n // 2}", f"seed={n % 2}"], "value": n, "curves": {"loss": [n]}} for n in range(4)]
+    write_sweep(tmp_path, jobs)
+    assert read(tmp_path).texts("#rows th") == ["job", "status", "lr", "seed", "loss", "seconds"]
+    assert read(tmp_path, mean_over=["seed"]).texts("#rows th")[:7] == [
+        "jobs",
+        "status",
+        "lr",
+        "n",
+        "loss",
+        "loss.std",
+        "seconds",
+    ]

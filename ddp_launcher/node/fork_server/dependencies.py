@@ -1,4 +1,8 @@
-"""The variables that a fork server's imports read and wrote. When in doubt, a variable counts as read."""
+"""The variables that a fork server's imports read and wrote. When in doubt, a variable counts as read.
+
+We cannot see what native code reads. So a variable also counts if it has a prefix such as `OMP_`, or if its name stands
+among a loaded library's strings. A wrong guess only costs a cold start.
+"""
 
 import contextlib
 import inspect

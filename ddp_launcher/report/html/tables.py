@@ -6,6 +6,7 @@ from typing import Any
 
 from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
+from ddp_launcher.report.columns import repeating_outputs
 from ddp_launcher.report.html.answer import job_numbers, name_jobs
 from ddp_launcher.report.html.secrets import is_secret_name
 from ddp_launcher.report.layout import MOST_ROWS
@@ -24,7 +25,8 @@ def jobs_table(results: Results) -> dict[str, Any]:
     rows, shared = results.rows, shared_overrides([row.record for row in results.rows])
     index = {row: number for number, row in enumerate(rows)}
     objectives = [name for name in results.objectives if name in results.outputs]
-    others = [name for name in results.outputs if name not in objectives] + ["seconds", *results.usage]
+    left_out = {*objectives, *repeating_outputs(results)}
+    others = [name for name in results.outputs if name not in left_out] + ["seconds", *results.usage]
     settings = [*results.swept, *results.also_differing]
     progress = results.progress_figures(rows)
     # Values from config files come after the results, since one config group may bring many of them.
@@ -51,7 +53,8 @@ def configs_table(means: Means) -> dict[str, Any]:
     settings = [means.name_of(key) for key in means.keys if key in (*results.swept, *results.also_differing)]
     swept = [means.name_of(key) for key in means.keys if key in results.swept]
     objectives = [means.name_of(name) for name in results.objectives if name in means.outputs]
-    others = [name for name in map(means.name_of, means.outputs) if name not in objectives]
+    left_out = {*results.objectives, *repeating_outputs(results)}
+    others = [means.name_of(name) for name in means.outputs if name not in left_out]
     spreads = {name: f"{name}.std" for name in map(means.name_of, means.own_outputs)}
 
     def with_spreads(names: list[str]) -> list[str]:
