@@ -23,8 +23,9 @@ from ddp_launcher.results.configs import read_configs
 from ddp_launcher.results.rows import SweepJobs
 from ddp_launcher.store.record import JobRecord
 
-# Configs, logs and metrics, ours and those of common loggers, at any depth.
-_KEPT = ("*.yaml", "*.yml", "*.log", "failure.txt", "metrics.*", "events.out.tfevents.*", "*.wandb")
+# Configs, logs and metrics, ours and those of common frameworks and trackers, at any depth.
+_KEPT = ("*.yaml", "*.yml", "*.log", "failure.txt", "metrics.*", "*results.json", "events.out.tfevents.*", "mlflow.db")
+_KEPT_FOLDERS = ("wandb", "mlruns")
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _files_in(folder: Path, sweep: SweepJobs, found: Collection[str], job_folder
                 continue
             if entry.is_dir(follow_symlinks=False):
                 is_foreign = path in job_folders or os.path.ismount(path) or (path / ".ddp").exists()
-                waiting += [] if is_foreign else [path]
+                waiting += [] if is_foreign or entry.name in _KEPT_FOLDERS else [path]
             elif entry.is_file(follow_symlinks=False) and not any(fnmatchcase(entry.name, kept) for kept in _KEPT):
                 yield path
 

@@ -23,7 +23,10 @@ KEPT = [
     "train.log",
     "metrics.jsonl",
     "logs/v0/metrics.csv",
-    "wandb/offline-run/run-a1.wandb",
+    "wandb/offline-run/files/requirements.txt",
+    "mlruns/0/a1/params/lr",
+    "mlflow.db",
+    "test_results.json",
 ]
 
 
