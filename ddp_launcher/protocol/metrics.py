@@ -10,7 +10,7 @@ class Row(NamedTuple):
     source: str  # such as "lightning" or "wandb"
     step: int
     values: dict[str, float]
-    has_known_step: bool = True  # see `Metrics.has_known_step`
+    is_counted: bool = False  # the script has given no step
 
 
 @dataclass(frozen=True)
@@ -29,3 +29,7 @@ class CollectionPlan:
     objectives: tuple[str, ...] = ()  # the metrics that a search ranks by
     watched_metric: str | None = None  # the pruner's
     is_first_attempt: bool = True
+
+    def knows_step(self, is_counted: bool) -> bool:
+        """For `Metrics.has_known_step`."""
+        return self.is_first_attempt or not is_counted

@@ -11,7 +11,7 @@ from ddp_launcher.program.configs import as_override_value
 from ddp_launcher.report import text
 from ddp_launcher.report.layout import name_jobs, ranges
 from ddp_launcher.results.gain import find_gain
-from ddp_launcher.results.objective import Candidate, Winner, objective_of, saved_curves
+from ddp_launcher.results.objective import Candidate, Winner, objective_of, ranks_by_best, saved_curves
 from ddp_launcher.results.packing import suggest_packing
 from ddp_launcher.results.rows import Results, Row, SweepJobs
 from ddp_launcher.results.verdict import describe_bounds
@@ -37,6 +37,14 @@ def best_note(winner: Winner, sweep: SweepJobs, results: Results, shared: list[s
         note += f" (tied with {_jobs(winner.tied)})"
     overrides = pasteable_overrides(best[0].records, shared)
     return [f"{note}: {overrides}" if overrides else note, *gain_note(winner), *edge_note(winner)]
+
+
+def objective_note(sweep: SweepJobs, results: Results) -> list[str]:
+    """The winner's sentence names the metric, whose own column may have another number."""
+    ranks_by_it = any(ranks_by_best(record, sweep.info) for record in sweep.table.contenders)
+    if not ranks_by_it or len(results.objectives) != 1 or results.objectives == sweep.info.metrics:
+        return []
+    return [f"{results.objectives[0]} is a job's best {sweep.info.metrics[0]}. Other columns have its last values."]
 
 
 def gain_note(winner: Winner) -> list[str]:

@@ -8,7 +8,15 @@ from ddp_launcher.lifecycle import JobStatus
 from ddp_launcher.report import text
 from ddp_launcher.report.columns import main_outputs, shown_outputs, shown_settings
 from ddp_launcher.report.layout import MOST_ROWS, Layout, name_jobs, some, units_of
-from ddp_launcher.report.notes import best_note, other_code, other_code_note, packing_note, suspect_note, unranked_note
+from ddp_launcher.report.notes import (
+    best_note,
+    objective_note,
+    other_code,
+    other_code_note,
+    packing_note,
+    suspect_note,
+    unranked_note,
+)
 from ddp_launcher.report.paper.own import render_ending
 from ddp_launcher.results.rows import Results, Row, SweepJobs, shared_overrides, tabulate
 from ddp_launcher.results.selection import View, choose_jobs, parse_conditions
@@ -107,7 +115,8 @@ def _is_stalled(row: Row) -> bool:
 
 
 def _sweep_notes(sweep: SweepJobs, results: Results, matching: set[Row], shared: list[str]) -> list[str]:
-    notes = [note for winner in sweep.winners for note in best_note(winner, sweep, results, shared)]
+    notes = objective_note(sweep, results)
+    notes += [note for winner in sweep.winners for note in best_note(winner, sweep, results, shared)]
     notes += [*sweep.damage, *other_code_note(sweep, results)]
     rows = {row for row in matching if row.sweep is sweep and not row.is_superseded}
     notes += unranked_note([row for row in results.unranked() if row in rows])

@@ -42,13 +42,15 @@ class Progress:
         self._has_warned_of_silence = False
 
     def on_metrics(self, trial: Trial, logged: MetricsLogged) -> None:
-        job, step = logged.job, logged.metrics.step
+        job, step, is_known = logged.job, logged.metrics.step, logged.metrics.has_known_step
         values = {name: value for name, value in logged.metrics.values.items() if name in self._settings.metric}
-        self._curves[job.num].add(step, ("this run", logged.attempt_id), values)
-        if (value := values.get(self.curve_metric)) is not None and logged.metrics.has_known_step:
+        self._curves[job.num].add(step, ("this run", logged.attempt_id), values, is_counted=not is_known)
+        if (value := values.get(self.curve_metric)) is not None and is_known:
             self._add_point(trial, job.num, logged.attempt_id, step, value)
         if logged.metrics.question:
-            must_stop = self._pruning.must_stop(trial, job.num, step) and not self._is_misjudged(trial, job)
+            must_stop = (
+                is_known and self._pruning.must_stop(trial, job.num, step) and not self._is_misjudged(trial, job)
+            )
             if trial.number is not None and self._has_rungs:
                 self._sweep.note_rungs(job, self._study.rungs(trial.number))
             self._sweep.answer(logged, prune=must_stop)
@@ -71,8 +73,8 @@ class Progress:
         curves = read_curves(record.metrics_file(self._sweep.folder.dir)) if self._settings.metric else Curves()
         self._curves[record.job] = curves
         # Trials without a `draw` have counted their steps in another way, so the pruner must not compare with them.
-        # So may a tracker's values from a later attempt; see `Metrics.has_known_step`.
-        is_comparable = trial.info.draw and not (record.attempts > 1 and self.curve_metric in record.collected)
+        # So may a later attempt whose steps we have counted; see `Metrics.has_known_step`.
+        is_comparable = trial.info.draw and not (record.attempts > 1 and curves.is_counted(self.curve_metric))
         for step, value in curves.get(self.curve_metric, []) if is_comparable else ():
             self._add_point(trial, record.job, None, step, value)
 

@@ -15,14 +15,26 @@ Curve = list[tuple[int, float]]  # steps and values
 class Curves(dict[str, Curve]):
     """By metric. A later attempt takes the place of the earlier ones from the step at which it begins.
 
+    Where the script gives no step, each attempt counts from 0, though it may have loaded a checkpoint. Its points then
+    follow the earlier ones, so that a best value from before an interruption is not lost.
+
     Once the script has logged a name itself, no collected value of that name counts, whether earlier or later.
     """
 
     def __init__(self) -> None:
         self._attempts: dict[str, object] = {}  # that of each metric's latest point
+        self._offsets: dict[str, int] = {}  # added to that attempt's counted steps
+        self._companions: dict[str, set[str]] = {}  # for each metric with counted steps, the names on all of its lines
         self.collected: set[str] = set()
 
-    def add(self, step: int, attempt: object, values: Mapping[str, float], is_collected: bool = False) -> None:
+    def add(
+        self,
+        step: int,
+        attempt: object,
+        values: Mapping[str, float],
+        is_collected: bool = False,
+        is_counted: bool = False,
+    ) -> None:
         for name, value in values.items():
             if is_collected and name not in self:
                 self.collected.add(name)
@@ -31,9 +43,28 @@ class Curves(dict[str, Curve]):
             elif not is_collected and name in self.collected:
                 self.collected.remove(name)
                 self[name] = []
+            curve = self.setdefault(name, [])
             if self._attempts.setdefault(name, attempt) != attempt:
-                self._attempts[name], self[name] = attempt, [point for point in self[name] if point[0] < step]
-            self.setdefault(name, []).append((step, value))
+                self._attempts[name], self._offsets[name] = attempt, curve[-1][0] + 1 if curve and is_counted else 0
+                curve[:] = [point for point in curve if is_counted or point[0] < step]
+            if is_counted:
+                self._companions.setdefault(name, set(values)).intersection_update(values)
+            else:
+                self._companions.pop(name, None)
+                # MLflow cannot tell step 0 from no step, so only the next one shows that the attempt has begun anew.
+                if offset := self._offsets.pop(name, 0):
+                    curve[:] = [(earlier - offset, point) for earlier, point in curve if earlier >= offset]
+            curve.append((step + self._offsets.get(name, 0), value))
+
+    def is_counted(self, name: str) -> bool:
+        return name in self._companions
+
+    def share_steps(self, name: str, other: str) -> bool:
+        """Whether a step of one metric means the same moment as that step of the other."""
+        if not (self.is_counted(name) or self.is_counted(other)):
+            return True
+        is_one_for_one = [step for step, _ in self[name]] == [step for step, _ in self[other]]
+        return is_one_for_one or other in self._companions.get(name, ()) or name in self._companions.get(other, ())
 
 
 def read_curves(path: Path) -> Curves:
@@ -59,7 +90,7 @@ def for_record(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
 
 
-def _read_lines(path: Path) -> Iterator[tuple[int, object, dict[str, float], bool]]:
+def _read_lines(path: Path) -> Iterator[tuple[int, object, dict[str, float], bool, bool]]:
     """The arguments of `Curves.add`, for each of our lines that was written whole."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         for text in file:
@@ -69,8 +100,9 @@ def _read_lines(path: Path) -> Iterator[tuple[int, object, dict[str, float], boo
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 continue  # torn by a full disk, or a line that the script has written to a file of the same name
             if type(step) is int:
+                is_counted = line.pop("_counted", None) is True
                 values = {name: value for name, value in line.items() if isinstance(value, int | float)}
-                yield step, attempt, values, "_source" in line
+                yield step, attempt, values, "_source" in line, is_counted
 
 
 def _parse_int(text: str) -> float:

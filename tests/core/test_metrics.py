@@ -64,6 +64,21 @@ def test_curves_survive_a_kill_and_stay_right_across_retries_and_runs(app):
     assert len((app.sweep_dir / "0/metrics.jsonl").read_text().splitlines()) == 7
 
 
+def test_a_retry_that_gives_no_steps_keeps_the_best_value_from_before_it(app):
+    app.write(
+        """
+        for loss in (0.5, 0.6) if ATTEMPT else (0.3, 0.1):
+            log_metrics({"loss": loss})
+        assert ATTEMPT
+        """,
+        top=LOG,
+    )
+    search = ["hydra.sweeper.objective=best", "hydra.sweeper.n_trials=1", "+x=interval(0,1)"]
+    output = app.run(*SEARCH[:2], *search, max_restarts=1)
+    assert read_curves(app.sweep_dir / "0/metrics.jsonl") == {"loss": [(0, 0.3), (1, 0.1), (2, 0.5), (3, 0.6)]}
+    assert "with the lowest loss, 0.1:" in output and "objective is a job's best loss." in output, output
+
+
 def test_nothing_that_a_job_logs_returns_or_raises_harms_the_launcher(app):
     app.write(
         """

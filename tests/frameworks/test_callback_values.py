@@ -195,12 +195,14 @@ def test_transformers_keeps_values_from_outside_training_apart(seen):
     trainer.train()
     trainer.evaluate(rows(7))
     trainer.evaluate(rows(8), metric_key_prefix="test")
+    trainer.predict(rows(9))
     assert {name: curve for name, curve in seen.curves.items() if name.endswith("loss")} == {
         "evaluate/eval_loss": [(0, 1)],
         "eval_loss": [(1, 1), (2, 1)],
         "train_loss": [(200, 0)],
         "evaluate_2/eval_loss": [(200, 7)],
         "test_loss": [(200, 8)],
+        "predict/test_loss": [(200, 9)],
     }
     assert seen.asked["eval_loss"] == [1]
     assert {batch.best_by.get("eval_runtime") for batch in seen.batches} == {None, "eval_loss"}

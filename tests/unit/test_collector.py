@@ -8,7 +8,7 @@ import pytest
 
 from ddp_launcher.protocol.metrics import Batch, CollectionPlan, Row
 from ddp_launcher.rank.metrics import collector as module
-from ddp_launcher.store.metrics import read_curves
+from ddp_launcher.store.metrics import Curves, read_curves
 
 
 @pytest.fixture
@@ -101,4 +101,21 @@ def test_in_a_later_attempt_a_counted_step_is_not_for_the_pruner():
     for step in (None, 7):
         collector.add("wandb", {"val": 1}, step)
         collector.ask_pruner()
-    assert asked == [7] and [row.has_known_step for batch in sent for row in batch.rows] == [False, True]
+    assert asked == [7] and [row.is_counted for batch in sent for row in batch.rows] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "later, curve",
+    [
+        ([(0, True), (1, True)], [(0, 5), (1, 5), (2, 7), (3, 7)]),
+        ([(0, True), (1, False)], [(0, 7), (1, 7)]),  # MLflow's steps 0 and 1
+        ([(1, False), (2, False)], [(0, 5), (1, 7), (2, 7)]),
+    ],
+)
+def test_only_a_given_step_replaces_an_earlier_attempts_points(later, curve):
+    curves = Curves()
+    for step in range(2):
+        curves.add(step, 1, {"val": 5}, is_counted=True)
+    for step, is_counted in later:
+        curves.add(step, 2, {"val": 7}, is_counted=is_counted)
+    assert curves["val"] == curve

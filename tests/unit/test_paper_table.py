@@ -96,6 +96,23 @@ def test_a_score_of_another_step_is_never_taken_in_silence(tmp_path, table, entr
     assert entries(f"{USUAL} --select loss:min", "acc") == [value] and words in table(f"{USUAL} --select loss:min")
 
 
+@pytest.mark.parametrize(
+    "lines, value",
+    [
+        ([(0, "loss"), (0, "acc"), (1, "loss"), (1, "acc"), (2, "loss"), (2, "acc")], "11.0"),
+        ([(0, "loss"), (1, "loss acc"), (2, "loss acc")], "11.0"),
+        ([(0, "loss"), (1, "loss"), (0, "acc"), (2, "loss"), (1, "acc")], ""),
+    ],
+)
+def test_steps_that_the_script_has_not_given_match_only_one_for_one_or_in_one_call(tmp_path, entries, lines, value):
+    write_sweep(tmp_path, [job("method=a", {}) | {"curves": None, "metrics": {"loss": 2, "acc": 12}}])
+    curves, ours = {"loss": [3, 1, 2], "acc": [10, 11, 12]}, {"_attempt": 1, "_counted": True}
+    rows = [{"step": step, **{name: curves[name][step] for name in names.split()}, **ours} for step, names in lines]
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert entries(f"{USUAL} --select loss:min", "acc") == [value]
+
+
 def test_bold_is_the_best_and_its_ties_and_troubled_entries_are_marked(tmp_path, table, entries):
     results = {"best": [9, 8, 7], "tied": [7, 8, 8.5], "behind": [1, 2, 1], "few": [0, 0.1], "nan": [99, 98, math.nan]}
     results |= {status: [99, 98, status] for status in ("failed", "suspect", "pruned", "waiting")}

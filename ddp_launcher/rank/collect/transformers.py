@@ -32,8 +32,13 @@ class Hooks(Forwarding, TrainerCallback):  # type: ignore[misc]
         self._forwarder.on_training_end()
 
     @hook
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
+        """`predict` does not log its scores. It calls those of any data `test_`, so each call gets a prefix."""
+        self._forwarder.log_outside(_numbers(metrics), "predict", like_training=set(metrics))
+
+    @hook
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
-        values = {name: value for name, value in (logs or {}).items() if isinstance(value, int | float)}
+        values = _numbers(logs or {})
         of_evaluation = {name for name in values if name.startswith("eval_")}
         if of_evaluation or not self._is_training:
             values.pop("epoch", None)  # the training logs have it too, and their steps may be in another unit
@@ -55,3 +60,7 @@ class CollectMetrics(Hooks):
 
     def __init__(self) -> None:
         super().__init__(Forwarder("auto", source="transformers"))
+
+
+def _numbers(logs: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in logs.items() if isinstance(value, int | float)}

@@ -88,25 +88,24 @@ class Collector:
             points, self._points = self._points, []
             for source, key, number, step, may_prune in points:
                 name = metric_values.name_of(key)
-                is_ranked = name in self._plan.objectives
-                self._due[key] = 0 if is_ranked else due
+                self._due[key] = 0 if name in self._plan.objectives else due
                 if self._sources.setdefault(name, source) != source:  # a name belongs to the first that logs it
                     continue
-                is_known = step is not None or self._plan.is_first_attempt or not is_ranked
+                is_counted = step is None
                 if step is None or not 0 <= step <= metric_values.LARGEST_STEP:
                     step = self._next_steps.get(name, 0)
                 self._next_steps[name] = step + 1
-                if may_prune and is_known and name == self._plan.watched_metric:
+                if may_prune and name == self._plan.watched_metric and self._plan.knows_step(is_counted):
                     self._to_judge = {name: number}, step
                 last = rows[-1] if rows else None
                 if (
                     last
-                    and (last.source, last.step, last.has_known_step) == (source, step, is_known)
+                    and (last.source, last.step, last.is_counted) == (source, step, is_counted)
                     and name not in last.values
                 ):
                     last.values[name] = number
                 else:
-                    rows.append(Row(source, step, {name: number}, is_known))
+                    rows.append(Row(source, step, {name: number}, is_counted))
             if rows and self._is_rank_0():
                 self._send(Batch(rows))
 

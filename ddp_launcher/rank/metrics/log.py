@@ -123,11 +123,12 @@ class MetricsLog:
         with off_on_error(Extra.COLLECTED_METRICS, self._reporter.send):
             last: dict[str, float] = {}
             lines, last_step = [], None
-            for source, step, values, is_known in batch.rows:
+            for source, step, values, is_counted in batch.rows:
                 if values := self._unclaimed(values):
-                    lines.append(self._line(step, {**values, "_source": source}))
+                    lines.append(self._line(step, {**values, "_source": source}, is_counted))
                     last, last_step = last | values, step
                     if ranked := {name: values[name] for name in self.plan.objectives if name in values}:
+                        is_known = self.plan.knows_step(is_counted)
                         self._held.append(Metrics(step, ranked, None, None, is_repeat=True, has_known_step=is_known))
             unwritten = self._write(b"".join(lines)) if lines else None
             self._reporter.send(Collected(last_step, last, unwritten, batch.best_by))
@@ -157,14 +158,16 @@ class MetricsLog:
 
     def _record(self, metrics: Mapping[str, Any], step: int | None, question: int | None) -> None:
         values, step = metric_values.checked(metrics), metric_values.checked_step(step)
+        is_counted = step is None
         if step is None:
             step = max((self._next_steps.get(name, 0) for name in values), default=0)
         self._next_steps.update(dict.fromkeys(values, step + 1))
-        self._reporter.send(Metrics(step, values, self._write(self._line(step, values)), question))
+        line = self._write(self._line(step, values, is_counted))
+        self._reporter.send(Metrics(step, values, line, question, has_known_step=self.plan.knows_step(is_counted)))
 
-    def _line(self, step: int, values: Mapping[str, object]) -> bytes:
-        attempt = self._assignment.start.stamp.attempt
-        return json.dumps({"step": step, **values, "_attempt": attempt, "_time": time.time()}).encode() + b"\n"
+    def _line(self, step: int, values: Mapping[str, object], is_counted: bool) -> bytes:
+        line = {"step": step, **values, "_attempt": self._assignment.start.stamp.attempt, "_time": time.time()}
+        return json.dumps(line | {"_counted": True} if is_counted else line).encode() + b"\n"
 
     def _write(self, lines: bytes) -> bytes | None:
         """Returns them if the leader has to write them. Written here, they outlast a launcher that is killed."""

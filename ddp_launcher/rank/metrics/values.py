@@ -8,7 +8,7 @@ from typing import Any
 
 from ddp_launcher.rank.task.values import fitting_float, printable, short_repr
 
-_OWN_KEYS = ("step", "_attempt", "_time", "_source")  # of a line in the metrics file
+_OWN_KEYS = ("step", "_attempt", "_time", "_source", "_counted")  # of a line in the metrics file
 LARGEST_STEP = 2**53  # beyond it, neither a float nor the report page tells steps apart
 
 

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ddp_launcher.report.paper.request import Goal, Request
-from ddp_launcher.results.objective import ranks_by_best, saved_curves
+from ddp_launcher.results.objective import ranks_by_best
 from ddp_launcher.results.rows import Results, Row, as_float, is_number
-from ddp_launcher.store.metrics import Curve
+from ddp_launcher.store.metrics import Curve, Curves, read_curves
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Score:
 def selecting_value(row: Row, select: Goal, results: Results) -> float:
     """The returned value, or else the best one that was logged. NaN if there is none."""
     origin, metric = _source(select.name, results)
-    if origin == "logged" and (best := _best(_points(row, metric), select)):
+    if origin == "logged" and (best := _best(_points(_curves(row).get(metric, [])), select)):
         return best[1]
     return as_float(value) if is_number(value := row.cells.get(select.name)) else math.nan
 
@@ -42,18 +42,21 @@ def _read(row: Row, request: Request) -> Score:
     name, objective = request.show.name, objective_of_search(row)
     by = request.select or (objective if ranks_by_best(row.record, row.sweep.info) else None)
     origin, metric = _source(name, request.results)
-    steps = _points(row, _source(by.name, request.results)[1]) if by else {}
+    curves, selecting = _curves(row), _source(by.name, request.results)[1] if by else ""
+    steps = _points(curves.get(selecting, [])) if by else {}
     if objective and name == objective.name and len(steps) < 2:
         return Score(row.scores[0] if row.scores else None)
     if objective and name == objective.name:  # it may have been returned too
         origin = "logged"
     if origin != "logged":
         return Score(as_float(value) if is_number(value := row.cells.get(name)) else None)
-    shown = _points(row, metric)
+    shown = _points(curves.get(metric, []))
     if len(shown) < 2:
         return Score(as_float(value) if is_number(value := row.cells.get(name)) else None)
     if not by or len(steps) < 2:
         return Score(as_float(row.cells[name]) if name in row.cells else None, f"A run counts with its last {name}.")
+    if not curves.share_steps(metric, selecting):
+        return Score(None, remark=f"logged {name} and {by.name} unequally often, and with no step to match them by")
     rule = f"A run counts with its {name} at the step of its {by.end} {by.name}."
     if name == by.name:
         rule = f"A run counts with its {by.end} {name}."
@@ -69,9 +72,12 @@ def _source(column: str, results: Results) -> tuple[str, str]:
     return source[0], ".".join(map(str, source[1:]))
 
 
-def _points(row: Row, metric: str) -> dict[tuple[int, int], float]:
+def _curves(row: Row) -> Curves:
+    return read_curves(row.record.metrics_file(row.sweep.dir))
+
+
+def _points(curve: Curve) -> dict[tuple[int, int], float]:
     """By step, and by the number of later points at that step, since a script may log several times in an epoch."""
-    curve: Curve = saved_curves(row.sweep.dir)(row.record).get(metric, [])
     later, points = Counter(step for step, _ in curve), {}
     for step, value in curve:
         later[step] -= 1
