@@ -27,11 +27,11 @@ from ddp_launcher.store.table import of_last_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, names = parser.add_argument, split_keys
+    add = parser.add_argument
     add("dirs", type=Path, nargs="+", metavar="DIR", help="a sweep's folder (hydra.sweep.dir)")
-    add("--mean-over", type=names, action="extend", metavar="KEY", help="a row for each config: its mean over this key")
+    add("--mean-over", type=split_keys, action="extend", metavar="KEY", help="a row for each config, averaged over KEY")
     add("--where", action="append", default=[], metavar="KEY=VALUE", help="only rows with this value, or one of A,B")
-    add("--columns", type=names, action="extend", default=[], metavar="A,B", help="only these columns")
+    add("--columns", type=split_keys, action="extend", default=[], metavar="A,B", help="only these columns")
     add("--sort", metavar="KEY", help="order by a column: value, seconds, a swept key or a metric")
     add("--descending", action="store_true", help="put the highest first")
     add("--all", action="store_true", help="show every job, also those that later runs have superseded")

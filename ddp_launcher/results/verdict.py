@@ -68,7 +68,8 @@ def interval(values: Sequence[float], among: int = 1) -> Bounds | None:
 
 def deviation(values: Sequence[float]) -> float:
     """The standard deviation, and 0 for one value. `statistics.stdev` raises on a diverged loss."""
-    offsets = [value - values[0] for value in values]  # so that equal values give exactly 0
+    lowest = min(values)
+    offsets = sorted(value - lowest for value in values)  # so that equal values give exactly 0
     mean = sum(offset / len(values) for offset in offsets)
     return math.hypot(*(offset - mean for offset in offsets)) / math.sqrt(max(1, len(values) - 1))
 

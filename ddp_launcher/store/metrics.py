@@ -44,8 +44,10 @@ class Curves(dict[str, Curve]):
                 self.collected.remove(name)
                 self[name] = []
             curve = self.setdefault(name, [])
-            if self._attempts.setdefault(name, attempt) != attempt:
-                self._attempts[name], self._offsets[name] = attempt, curve[-1][0] + 1 if curve and is_counted else 0
+            if self._attempts.get(name) != attempt:
+                # The names of one line get one offset, so that they still have the same step.
+                self._offsets[name] = max(self._offset(each, attempt) for each in values) if is_counted else 0
+                self._attempts[name] = attempt
                 curve[:] = [point for point in curve if is_counted or point[0] < step]
             if is_counted:
                 self._companions.setdefault(name, set(values)).intersection_update(values)
@@ -55,6 +57,11 @@ class Curves(dict[str, Curve]):
                 if offset := self._offsets.pop(name, 0):
                     curve[:] = [(earlier - offset, point) for earlier, point in curve if earlier >= offset]
             curve.append((step + self._offsets.get(name, 0), value))
+
+    def _offset(self, name: str, attempt: object) -> int:
+        if self._attempts.get(name) == attempt:
+            return self._offsets.get(name, 0)
+        return curve[-1][0] + 1 if (curve := self.get(name)) else 0
 
     def is_counted(self, name: str) -> bool:
         return name in self._companions

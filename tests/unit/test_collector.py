@@ -119,3 +119,11 @@ def test_only_a_given_step_replaces_an_earlier_attempts_points(later, curve):
     for step, is_counted in later:
         curves.add(step, 2, {"val": 7}, is_counted=is_counted)
     assert curves["val"] == curve
+
+
+def test_values_of_one_call_keep_one_step_in_a_later_attempt():
+    curves = Curves()
+    for attempt in (1, 2):
+        for step in range(3):
+            curves.add(step, attempt, {"val": step} | ({"test": step} if step == 1 else {}), is_counted=True)
+    assert curves["test"] == curves["val"][1::3] == [(1, 1), (4, 1)]
