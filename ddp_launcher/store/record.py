@@ -64,12 +64,11 @@ class JobRecord:
     value_file: str | None = None
     failure: str | None = None
     lost_node: bool = False  # that was its failure, which therefore says nothing about its config
+    # A digest of what the config's references give.
     resolved: str | None = None  # None if it is not known, so that `fingerprint` alone identifies the config
-    replaces: list[str] = field(
-        default_factory=list
-    )  # ids of earlier jobs with its config, which its result supersedes
+    replaces: list[str] = field(default_factory=list)  # ids of earlier jobs with its config, which it supersedes
     suspect_files: dict[str, str] = field(default_factory=dict)  # by path, why another job's data may have come from it
-    folder_seen: bool = False
+    folder_seen: bool = False  # the leader saw the job's folder at the job's end
     world_size: int | None = None
     threads: int | None = None
     hosts: list[str] = field(default_factory=list)
@@ -80,9 +79,9 @@ class JobRecord:
     # For each metric of a model that the framework keeps for being the best: the metric by which it is the best.
     best_by: dict[str, str] = field(default_factory=dict)
     trial: TrialInfo | None = None
-    first_started_at: float | None = None
+    first_started_at: float | None = None  # the first attempt's start, which `${now:}` shows
     variables: str | None = None  # see `Job.variables`
-    config_name: str | None = None
+    config_name: str | None = None  # its primary config
     outdated_in: int | None = None  # in a search: the run which found that this job's config has changed
     rerun_overrides: list[str] = field(default_factory=list)  # those that `rerun --replace` has added to `overrides`
     code: str | None = None  # the name of the archive that holds the user's code; see store/code.py
