@@ -46,7 +46,9 @@ def test_each_method_tunes_its_own_keys_and_resume_rerun_and_clean_work(app, pap
     assert [list(each.best_params) for each in cells] == [["lr"], ["rank"], []]
     trials = [record["trial"] for record in app.records() if record["trial"]["finalist"] is None]
     assert [each["params"] for each in trials[:3]] == [{"lr": 0.5}, {"rank": 2}, {}] and len(trials) == 3 + 2 + 1
-    assert re.search(r"method=low_rank data=a: Tuning gained 1 over the config's own values \(jobs ", output), output
+    assert re.search(
+        r"method=low_rank data=a: Tuning gained 1 \(95% interval .*\) over the config's own values \(jobs ", output
+    ), output
 
     app.forget_notes()
     assert "is a new trial" in paper("resume", app.sweep_dir, "data='a',b", "--dry-run")
