@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 from ddp_launcher.lifecycle import JobStatus
-from ddp_launcher.report.columns import repeating_outputs
 from ddp_launcher.report.html.answer import NO_NOISE, describe_winner, name_jobs
 from ddp_launcher.report.means_table import verdicts
 from ddp_launcher.results.means import Group, Means
@@ -29,8 +28,7 @@ def make_choices(results: Results, means: Means | None) -> list[dict[str, Any]]:
     shared = shared_overrides([row.record for row in results.rows])
     contenders = _contenders(results, means)
     choices = []
-    repeating = repeating_outputs(results) - set(results.objectives)
-    for name in (name for name in results.objectives_first if name not in repeating):
+    for name in results.objectives_first:
         column = means.name_of(name) if means else name
         if not (scored := [each for each in contenders if is_number(value := each.get(column)) and value == value]):
             continue
