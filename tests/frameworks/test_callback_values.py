@@ -25,8 +25,8 @@ class Recorder:
     def collect(self, batch):
         assert isinstance(batch, Batch), batch
         self.batches.append(batch)
-        for _, step, values in batch.rows:
-            self.log(values, step, asks_pruner=False)
+        for row in batch.rows:
+            self.log(row.values, row.step, asks_pruner=False)
 
     def log(self, values, step, asks_pruner):
         assert not asks_pruner and type(step) is int
