@@ -38,7 +38,7 @@ class Progress:
         self._pruning = Pruning(study)
         # The objectives' curves, by job, until it ends. Waiting for its metrics file would delay the pruner's answers.
         self._curves: dict[int, Curves] = defaultdict(Curves)
-        self._lowest: dict[Trial, float] = {}  # of each that may win, signed so that lower is better
+        self._lowest: dict[Trial, float] = {}  # the best value of each that may win, signed so that lower is better
         self._has_warned_of_silence = False
 
     def on_metrics(self, trial: Trial, logged: MetricsLogged) -> None:

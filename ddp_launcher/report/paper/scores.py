@@ -42,7 +42,8 @@ def _read(row: Row, request: Request) -> Score:
     name, objective = request.show.name, objective_of_search(row)
     by = request.select or (objective if ranks_by_best(row.record, row.sweep.info) else None)
     origin, metric = _source(name, request.results)
-    curves, selecting = _curves(row), _source(by.name, request.results)[1] if by else ""
+    curves = _curves(row) if by or origin == "logged" else Curves()
+    selecting = _source(by.name, request.results)[1] if by else ""
     steps = _points(curves.get(selecting, [])) if by else {}
     if objective and name == objective.name and len(steps) < 2:
         return Score(row.scores[0] if row.scores else None)
