@@ -132,7 +132,7 @@ def test_a_dead_fork_server_is_replaced(app):
 
 
 def test_a_dead_supervisor_costs_one_job(app):
-    app.write("import subprocess; subprocess.Popen(['sleep', '300']); note(); JOB or wait_for('never')")
+    app.write("import subprocess; subprocess.Popen(['sleep', '3000']); note(); JOB or wait_for('never')")
     run = app.start("+x=1,2", n_jobs=1)
     app.wait_for_notes(1)
     (supervisor,) = app.processes("ddp-supervisor")
@@ -229,7 +229,7 @@ def test_a_jobs_children_end_with_it(app):
         """
         import subprocess
         if JOB == 0:
-            subprocess.run(["sh", "-c", "trap '' TERM; sleep 300 &"], start_new_session=True)
+            subprocess.run(["sh", "-c", "trap '' TERM; sleep 3000 &"], start_new_session=True)
         else:
             note(); wait_for("looked")
         """

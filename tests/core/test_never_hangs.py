@@ -115,7 +115,7 @@ def test_a_killed_supervisor_leaves_no_child_in_a_session_of_its_own(app):
     app.write(
         """
         import subprocess
-        note(child=subprocess.Popen(['sleep', '300'], start_new_session=True).pid)
+        note(child=subprocess.Popen(['sleep', '3000'], start_new_session=True).pid)
         wait_for('never' if JOB == 0 else 'go')
         """
     )

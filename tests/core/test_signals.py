@@ -13,7 +13,7 @@ STUBBORN = """
     import subprocess
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, lambda signum, _: note(got=signum))
-    subprocess.run(["sh", "-c", "trap '' INT TERM; sleep 300 &"], start_new_session=True)
+    subprocess.run(["sh", "-c", "trap '' INT TERM; sleep 3000 &"], start_new_session=True)
     note(ready=True)
     wait_for("never")
 """
